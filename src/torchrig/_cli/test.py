@@ -1,0 +1,84 @@
+"""`torchrig test`: pytest with `--rig`, and shorter names for its options."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+
+import click
+
+from torchrig._pytest.options import OPTIONS
+
+_NAMES = {f"--{option.name}" for option in OPTIONS}
+_ATTACHED_JOBS = re.compile(r"(-[qvxsl]*)j=?(.*)")
+
+
+def pytest_arguments(words: list[str]) -> Iterator[str]:
+    """Respell our options for pytest. click would take apart pytest's own, such as `-kjit`."""
+    remaining = iter(words)
+    for word in remaining:
+        if word == "--":
+            yield from remaining
+            return
+        if short := _ATTACHED_JOBS.fullmatch(word):
+            if short[1] != "-":
+                yield short[1]
+            word = f"--jobs={short[2]}" if short[2] else "--jobs"
+        name, has_value, value = word.partition("=")
+        if name not in _NAMES:
+            yield word
+            continue
+        following = value if has_value else next(remaining, None)
+        if following is None or (not has_value and following.startswith("--")):
+            raise click.UsageError(f"{name} needs a value")
+        # In one word, or pytest might take the value for a test path.
+        yield f"--rig-{name[2:]}={following}"
+
+
+class _PassThrough(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ours = args[: args.index("--")] if "--" in args else args
+        ctx.params["words"] = args
+        return super().parse_args(ctx, [word for word in ours if word in ("-h", "--help")])
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Options"):
+            formatter.write_dl(
+                [
+                    (f"{'-j, ' * (each.name == 'jobs')}--{each.name} {each.metavar}", each.help)
+                    for each in OPTIONS
+                ]
+            )
+
+
+@click.command(cls=_PassThrough, options_metavar="[OPTIONS] [PYTEST ARGS]")
+def test(words: list[str]) -> int:
+    """Run a pytest suite in disposable workers: the same as `pytest --rig`.
+
+    Other arguments go to pytest, as does everything after `--`.
+
+    \b
+    Example:
+      torchrig test tests/ -k "not slow" -j4 --timeout 60 --max-memory 8GB
+    """
+    arguments = ["-ptorchrig", "--rig", *pytest_arguments(words)]
+    seed = dict(word.partition("=")[::2] for word in arguments).get("--rig-seed", "")
+    from torchrig._pytest.launcher import Launcher
+
+    with contextlib.closing(
+        Launcher(arguments, [], int(seed) if seed.isdecimal() else None)
+    ) as early:
+        import pytest
+
+        # Loaded first, so that pytest does not rewrite their assertions.
+        import torchrig._pytest.controller
+        import torchrig._pytest.plugin  # noqa: F401
+
+        try:
+            status = pytest.main(arguments, plugins=[early])
+            sys.stdout.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+    return int(status)

@@ -1,0 +1,1 @@
+"""Readings of torch, the devices and the machine, taken from inside a process."""

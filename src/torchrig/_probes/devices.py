@@ -1,0 +1,128 @@
+"""The accelerators, behind one small interface. All CUDA code is here."""
+
+import contextlib
+import ctypes
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from typing import Any, Protocol
+
+
+class Devices(Protocol):
+    """No method may initialise a device that the process has not used."""
+
+    kind: str
+
+    def visible(self) -> list[str]:
+        """Name the devices that torch would see, in its order, without importing it."""
+
+    def environment(self, order: list[str]) -> dict[str, str]:
+        """Return the variables under which a process sees the devices in this order."""
+
+    def fork_hazard(self) -> str | None:
+        """Say why a fork of this process could not use the devices, if that is known here."""
+
+    def spoiled_by_fork(self) -> bool:
+        """In a fork, say whether its parent had taken the devices from it."""
+
+    def seed(self, seed: int) -> None: ...
+
+    def used(self) -> list[int]:
+        """List the devices on which this process has a context."""
+
+    def synchronize(self, index: int) -> None:
+        """Wait for a used device. Raises if its context is dead."""
+
+
+def _torch_with_cuda() -> Any:
+    """Return torch if it is imported and is a CUDA build."""
+    torch = sys.modules.get("torch")
+    return torch if hasattr(getattr(torch, "_C", None), "_cuda_getDeviceCount") else None
+
+
+class Cuda:
+    kind = "cuda"
+
+    def visible(self) -> list[str]:
+        if not self._torch_is_built_for_cuda():
+            return []
+        count = self._count_with_nvml()
+        chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if chosen is None:
+            return [str(index) for index in range(count)]
+        return visible_among(chosen, count)
+
+    def _torch_is_built_for_cuda(self) -> bool:
+        if "torch" in sys.modules:
+            return _torch_with_cuda() is not None
+        spec = importlib.util.find_spec("torch")
+        folders = (spec and spec.submodule_search_locations) or ()
+        return any(any(Path(folder, "lib").glob("*c10_cuda.*")) for folder in folders)
+
+    def _count_with_nvml(self) -> int:
+        """NVML, unlike the CUDA driver, leaves a process free to fork."""
+        count = ctypes.c_uint(0)
+        with contextlib.suppress(OSError):
+            nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+            if nvml.nvmlInit_v2() == 0:
+                nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
+                nvml.nvmlShutdown()
+        return count.value
+
+    def environment(self, order: list[str]) -> dict[str, str]:
+        # By default torch.cuda.is_available() starts the driver, which no fork can then use.
+        nvml = os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        return {"CUDA_VISIBLE_DEVICES": ",".join(order), "PYTORCH_NVML_BASED_CUDA_CHECK": nvml}
+
+    def fork_hazard(self) -> str | None:
+        with contextlib.suppress(OSError):
+            driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+            # This succeeds only after cuInit, whichever library called it.
+            if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0:
+                return "CUDA was initialised"
+        return None
+
+    def spoiled_by_fork(self) -> bool:
+        torch = _torch_with_cuda()
+        return torch is not None and bool(torch.cuda._is_in_bad_fork()) and bool(self.visible())
+
+    def seed(self, seed: int) -> None:
+        if torch := _torch_with_cuda():
+            torch.cuda.manual_seed_all(seed)  # Deferred until CUDA starts, if it ever does.
+
+    def used(self) -> list[int]:
+        torch = _torch_with_cuda()
+        if torch is None or not torch.cuda.is_initialized():
+            return []
+        indices = range(torch._C._cuda_getDeviceCount())
+        return [index for index in indices if torch._C._cuda_hasPrimaryContext(index)]
+
+    def synchronize(self, index: int) -> None:
+        _torch_with_cuda().cuda.synchronize(index)
+
+
+def visible_among(chosen: str, count: int) -> list[str]:
+    """Read CUDA_VISIBLE_DEVICES as the driver does: up to the first entry that is invalid."""
+    names: list[str] = []
+    for name in map(str.strip, chosen.split(",")):
+        by_uuid = count > 0 and name.startswith(("GPU-", "MIG-"))
+        if name in names:
+            return []
+        if not by_uuid and not (name.isdecimal() and int(name) < count):
+            break
+        names.append(name)
+    return names
+
+
+current: Devices = Cuda()
+
+
+def lost_context() -> str | None:
+    """Probe each used device, and describe the first whose context is dead."""
+    for index in current.used():
+        try:
+            current.synchronize(index)
+        except Exception as error:
+            return f"{current.kind}:{index}: {error}"
+    return None

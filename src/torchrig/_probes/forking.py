@@ -1,0 +1,78 @@
+"""Whether this process is safe to fork, and making it so."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import stat
+import sys
+import threading
+from pathlib import Path
+
+from torchrig._probes import devices
+
+_OPENMP_RUNTIMES = ("libgomp", "libomp", "libiomp")
+_OMP_PAUSE_SOFT = 1
+
+
+@functools.lru_cache(maxsize=1)
+def _openmp_runtimes(modules_loaded: int) -> list[ctypes.CDLL]:
+    # Wheels bundle their own copies under altered names, so a process may hold several.
+    mapped = {line.split(None, 5)[-1] for line in Path("/proc/self/maps").read_bytes().splitlines()}
+    runtimes = []
+    for path in map(os.fsdecode, mapped):
+        if os.path.basename(path).startswith(_OPENMP_RUNTIMES):
+            with contextlib.suppress(OSError):
+                runtimes.append(ctypes.CDLL(path, mode=os.RTLD_NOLOAD))
+    return runtimes
+
+
+def prepare_to_fork() -> None:
+    """Disband OpenMP's threads, which a fork would otherwise wait for at its first parallel op."""
+    for runtime in _openmp_runtimes(len(sys.modules)):
+        with contextlib.suppress(AttributeError):
+            runtime.omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+
+def open_streams() -> dict[int, str]:
+    """Describe the descriptors that forks would read from each other: sockets and input files."""
+    import fcntl
+
+    streams = {}
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            mode = os.fstat(descriptor).st_mode
+            read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            if stat.S_ISSOCK(mode):
+                streams[descriptor] = "a socket"
+            elif stat.S_ISREG(mode) and read_only:
+                streams[descriptor] = os.readlink(f"/proc/self/fd/{descriptor}")
+    return streams
+
+
+def hazard() -> str | None:
+    """Say what a fork of this process would lose, of the things visible before forking."""
+    if reason := devices.current.fork_hazard():
+        return reason
+    for thread in threading.enumerate():
+        if thread is not threading.main_thread():
+            return f"thread {thread.name!r} was started"
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            if name.read_bytes().startswith(b"PTThreadPool"):
+                return "torch's inter-op threads were started"
+    return None
+
+
+def canary() -> str | None:
+    """In a throwaway fork, try what forking breaks. This may hang, so keep a deadline."""
+    if devices.current.spoiled_by_fork():
+        return f"{devices.current.kind.upper()} was initialised"
+    if torch := sys.modules.get("torch"):
+        try:
+            torch.set_num_threads(max(2, torch.get_num_threads()))
+            with torch.inference_mode(False), torch.enable_grad():
+                torch.ones(1 << 17, device="cpu", requires_grad=True).sum().backward()
+        except Exception as error:
+            return f"a trial fork failed: {str(error).strip().splitlines()[0]}"
+    return None

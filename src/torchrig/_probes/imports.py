@@ -1,0 +1,80 @@
+"""Acting at the moment a module is first imported, without causing the import.
+
+A conftest may set environment variables before it imports torch, so torchrig must never be
+the one to import it first.
+"""
+
+import contextlib
+import importlib.util
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_before: dict[str, list[Callable[[], object]]] = defaultdict(list)
+_after: dict[str, list[Callable[[], object]]] = defaultdict(list)
+
+
+def before_import(name: str, action: Callable[[], object]) -> None:
+    """Call `action` just before `name` is imported; never, if it already has been."""
+    if name not in sys.modules:
+        _watch(_before, name, action)
+
+
+def after_import(name: str, action: Callable[[], object]) -> None:
+    """Call `action` once `name` has been imported, which may be now."""
+    if name in sys.modules:
+        action()
+    else:
+        _watch(_after, name, action)
+
+
+def _watch(actions: dict[str, list[Any]], name: str, action: Callable[[], object]) -> None:
+    actions[name].append(action)
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self._finding: set[str] = set()
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name in self._finding or (name not in _before and name not in _after):
+            return None
+        self._finding.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding.remove(name)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    """Stands in for the real loader only until the module runs."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self._loader
+        name = module.__spec__.name
+        for action in _before.pop(name, ()):
+            action()
+        self._loader.exec_module(module)
+        for action in _after.pop(name, ()):
+            action()
+        if not _before and not _after:
+            with contextlib.suppress(ValueError):
+                sys.meta_path.remove(_finder)
+
+
+_finder = _Finder()

@@ -1,0 +1,71 @@
+"""Importing in a template what its forks would each import for themselves."""
+
+import contextlib
+import gc
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+
+from torchrig._probes import forking
+from torchrig._probes.state import TorchState
+
+# Importing these has no effect that a test could rely on seeing. The user's code may have.
+_INERT = frozenset({"torch", "numpy", "sympy", "mpmath", "_pytest", "pygments"})
+_SETS_GLOBAL_STATE = ("torch.testing._internal", "torch._inductor.runtime.compile_tasks.")
+_YOUNG_OBJECTS_WHILE_IMPORTING = 1_000_000
+
+
+def preloadable(names: Iterable[str]) -> list[str]:
+    return [
+        name
+        for name in names
+        if name.partition(".")[0] in _INERT and not name.startswith(_SETS_GLOBAL_STATE)
+    ]
+
+
+@contextlib.contextmanager
+def rare_collections() -> Iterator[None]:
+    """Imports make few cycles but many objects, which the collector would scan repeatedly."""
+    usual = gc.get_threshold()
+    rare = (_YOUNG_OBJECTS_WHILE_IMPORTING, *usual[1:])
+    gc.set_threshold(*rare)
+    try:
+        yield
+    finally:
+        if gc.get_threshold() == rare:
+            gc.set_threshold(*usual)
+
+
+@contextlib.contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Import under `variables`, and undo whatever the imports do to them."""
+    original = dict(os.environ)
+    os.environ.clear()
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(original)
+
+
+def preload(names: list[str], variables: Mapping[str, str] | None = None) -> str | None:
+    """Import modules, and say so if that has made this process unfit to be a template."""
+    state = TorchState()
+    before = state.read()
+    # torch and NumPy read the environment as they load, and a test may set it first.
+    waiting = {"torch", "numpy"} - sys.modules.keys()
+    with environment(variables or dict(os.environ)), rare_collections(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        filters = list(warnings.filters)
+        for name in names:
+            if name.partition(".")[0] not in waiting:
+                with contextlib.suppress(Exception):
+                    importlib.import_module(name)
+        added = [entry for entry in warnings.filters if entry not in filters]
+    warnings.filters[:0] = added  # type: ignore[index]
+    if state.read() != before:
+        return "an import changed torch's global state"
+    return forking.hazard()

@@ -1,0 +1,200 @@
+"""Seeds that make a test repeatable, and that give way to the suite's own.
+
+Each test, imported file and wide fixture draws from a stream that depends only on the run's
+seed and its own name. A generator that the suite seeds is left to run on instead.
+
+Seeding is seen from marks in each generator's state. Wrapping the seed functions would be
+simpler, but torch.compile and Numba recognise those by identity.
+"""
+
+import contextlib
+import hashlib
+import random
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Protocol
+
+from torchrig._probes import devices
+from torchrig._probes.imports import after_import
+
+
+def derive(seed: int, name: str) -> int:
+    digest = hashlib.blake2b(f"{seed}:{name}".encode(errors="replace"), digest_size=4).digest()
+    return int.from_bytes(digest, "big")
+
+
+class _Generator(Protocol):
+    def seed(self, seed: int) -> None: ...
+
+    def seed_and_mark(self, seed: int) -> None: ...
+
+    def reseeded(self) -> bool:
+        """Say whether someone has seeded it since the mark."""
+
+    def save(self) -> Any: ...
+
+    def restore(self, state: Any) -> None: ...
+
+
+class _Python:
+    def __init__(self) -> None:
+        self._seed, self.save, self._restore = random.seed, random.getstate, random.setstate
+
+    def seed(self, seed: int) -> None:
+        self._seed(seed)
+
+    def seed_and_mark(self, seed: int) -> None:
+        self._seed(seed)
+        random.gauss(0, 1)  # It caches a second value, which seeding discards.
+        self._mark = self.save()[-1]
+
+    def reseeded(self) -> bool:
+        return bool(self.save()[-1] != self._mark)
+
+    def restore(self, state: Any) -> None:
+        self._restore(state)
+
+
+class _NumPy:
+    def __init__(self) -> None:
+        self._module = sys.modules["numpy.random"]
+
+    def seed(self, seed: int) -> None:
+        self._module.seed(seed)
+
+    def seed_and_mark(self, seed: int) -> None:
+        self._module.set_bit_generator(self._module.MT19937(seed))
+
+    def reseeded(self) -> bool:
+        return self._module.get_bit_generator()._seed_seq is None  # numpy.random.seed drops it.
+
+    def save(self) -> Any:
+        return self._module.get_bit_generator(), self._module.get_state(legacy=False)
+
+    def restore(self, state: Any) -> None:
+        self._module.set_bit_generator(state[0])
+        self._module.set_state(state[1])
+
+
+class _Torch:
+    def __init__(self) -> None:
+        self._generator = sys.modules["torch"].default_generator
+
+    def seed(self, seed: int) -> None:
+        self._generator.manual_seed(seed)
+        devices.current.seed(seed)
+
+    def seed_and_mark(self, seed: int) -> None:
+        self.seed(seed)
+        self._mark = seed
+
+    def reseeded(self) -> bool:
+        return bool(self._generator.initial_seed() != self._mark)
+
+    def save(self) -> Any:
+        return self._generator.get_state()
+
+    def restore(self, state: Any) -> None:
+        self._generator.set_state(state)
+        devices.current.seed(self._generator.initial_seed())
+
+
+_States = dict[_Generator, Any]
+
+
+class Seeds:
+    """Make one before the first conftest is imported."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._current = derive(seed, "conftest")
+        self._generators: list[_Generator] = []
+        self._by_conftest: _States = {}
+        self._by_file: dict[str, _States] = {}
+        self._by_fixture: dict[object, list[_Generator]] = {}
+        self._file: str | None = None
+        self._between_imports = True
+        for module, kind in (("random", _Python), ("numpy.random", _NumPy), ("torch", _Torch)):
+            after_import(module, partial(self._add, kind))
+
+    def _add(self, kind: Any) -> None:
+        generator = kind()
+        generator.seed_and_mark(self._current)
+        self._generators.append(generator)
+
+    def _mark(self, generators: list[_Generator], name: str) -> None:
+        self._current = derive(self._seed, name)
+        for generator in generators:
+            generator.seed_and_mark(self._current)
+
+    def _suite_seeded(self) -> _States:
+        return {
+            generator: generator.save()
+            for generator in self._generators
+            if generator in self._by_conftest or generator.reseeded()
+        }
+
+    def note_conftests(self) -> None:
+        """Take what has been seeded outside any test file as meant for all of them."""
+        if self._between_imports:
+            self._by_conftest = self._suite_seeded()
+
+    def _start_stream(self, name: str) -> None:
+        self._mark([each for each in self._generators if each not in self._by_conftest], name)
+        for generator, state in self._by_conftest.items():
+            generator.restore(state)
+
+    @contextlib.contextmanager
+    def importing(self, file: str) -> Iterator[None]:
+        self.note_conftests()
+        self._start_stream(file)
+        try:
+            yield
+        finally:
+            if states := self._suite_seeded():
+                self._by_file[file] = states
+            self._start_stream("conftest")
+
+    def finish_collection(self) -> None:
+        self._between_imports = False
+
+    def suite_seeds(self, file: str) -> bool:
+        return file in self._by_file
+
+    def _free(self) -> list[_Generator]:
+        taken = {*self._by_file.get(self._file or "", ())}.union(*self._by_fixture.values())
+        return [generator for generator in self._generators if generator not in taken]
+
+    def start_test(self, test_id: str, file: str) -> None:
+        if file != self._file:
+            self._file = file
+            held = set[_Generator]().union(*self._by_fixture.values())
+            for generator, state in self._by_file.get(file, {}).items():
+                if generator not in held:
+                    generator.restore(state)
+        self._current = derive(self._seed, test_id)
+        for generator in self._free():
+            generator.seed(self._current)
+
+    @contextlib.contextmanager
+    def setting_up(self, fixture: object, name: str) -> Iterator[None]:
+        """Give a wide fixture the same values whichever test asks for it first."""
+        test_seed, free = self._current, self._free()
+        states = {generator: generator.save() for generator in free}
+        self._mark(free, name)
+        try:
+            yield
+        finally:
+            self._current = test_seed
+            seeded = self._by_fixture[fixture] = []
+            for generator in self._free():
+                if generator.reseeded():
+                    seeded.append(generator)
+                elif generator in states:
+                    generator.restore(states[generator])
+                else:
+                    generator.seed(test_seed)
+
+    def torn_down(self, fixture: object) -> None:
+        self._by_fixture.pop(fixture, None)

@@ -1,0 +1,108 @@
+"""Process-wide settings that one test can leave changed for the next."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from os import getcwd  # Bound now, since tests mock modules.
+from typing import Any
+
+from torchrig._probes.imports import after_import
+
+_Readers = dict[str, Callable[[], object]]
+
+
+def _torch_readers(torch: Any) -> _Readers:
+    backends, core = torch.backends, torch._C
+
+    def default_device() -> str:
+        # torch.get_default_device() makes a tensor there, which would initialise the device.
+        context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        return str(core._get_default_device() if context is None else context.device)
+
+    def function_modes() -> list[str]:
+        modes = map(core._get_function_stack_at, range(core._len_torch_function_stack()))
+        return [name for mode in modes if (name := type(mode).__name__) != "DeviceContext"]
+
+    def dispatch_modes() -> list[str]:
+        modes = map(core._get_dispatch_stack_at, range(core._len_torch_dispatch_stack()))
+        return [type(mode).__name__ for mode in modes]
+
+    def current_cuda_device() -> int:
+        return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
+
+    readers: _Readers = {
+        "default dtype": torch.get_default_dtype,
+        "default device": default_device,
+        "current CUDA device": current_cuda_device,
+        "grad mode": torch.is_grad_enabled,
+        "inference mode": torch.is_inference_mode_enabled,
+        "anomaly detection": torch.is_anomaly_enabled,
+        "deterministic algorithms": torch.are_deterministic_algorithms_enabled,
+        "deterministic warn_only": torch.is_deterministic_algorithms_warn_only_enabled,
+        "thread count": torch.get_num_threads,
+        "function mode stack": function_modes,
+        "dispatch mode stack": dispatch_modes,
+        "cudnn.enabled": core._get_cudnn_enabled,
+        "cudnn.benchmark": core._get_cudnn_benchmark,
+        "cudnn.deterministic": core._get_cudnn_deterministic,
+        "mkldnn.enabled": core._get_mkldnn_enabled,
+        "flash attention": backends.cuda.flash_sdp_enabled,
+        "memory-efficient attention": backends.cuda.mem_efficient_sdp_enabled,
+        "cuDNN attention": backends.cuda.cudnn_sdp_enabled,
+        "math attention": backends.cuda.math_sdp_enabled,
+    }
+    for device in ("cpu", "cuda"):
+        readers[f"{device} autocast"] = partial(torch.is_autocast_enabled, device)
+        readers[f"{device} autocast dtype"] = partial(torch.get_autocast_dtype, device)
+
+    def precision(backend: str, operation: str) -> str:
+        # The allow_tf32 getters raise once old and new setters are mixed; these never do.
+        value: str = core._get_fp32_precision_getter(backend, operation)
+        return "ieee" if value == "none" else value
+
+    for name, backend, operation in (
+        ("cuda.matmul", "cuda", "matmul"),
+        ("cudnn.conv", "cuda", "conv"),
+        ("cudnn.rnn", "cuda", "rnn"),
+        ("mkldnn.matmul", "mkldnn", "matmul"),
+    ):
+        readers[f"{name} float32 precision (TF32)"] = partial(precision, backend, operation)
+    if torch.distributed.is_available():
+        readers["default process group"] = torch.distributed.is_initialized
+    return readers
+
+
+class TorchState:
+    """Reads the settings; torch's join in when it is imported, with `on_torch` told first."""
+
+    def __init__(self, on_torch: Callable[[dict[str, object]], object] | None = None) -> None:
+        self._readers: _Readers = {"working directory": getcwd}
+        self._on_torch = on_torch
+        if on_torch is not None or "torch" in sys.modules:
+            after_import("torch", self._add_torch)
+
+    def _add_torch(self) -> None:
+        readers = _torch_readers(sys.modules["torch"])
+        self._readers |= readers
+        if self._on_torch is not None:
+            self._on_torch({name: value for name, value in self.read().items() if name in readers})
+
+    def watch_descriptors(self, descriptors: list[int]) -> None:
+        fstat = os.fstat
+
+        def are_open() -> str:
+            for descriptor in descriptors:
+                fstat(descriptor)
+            return "open"
+
+        self._readers["pytest's file descriptors"] = are_open
+
+    def read(self) -> dict[str, object]:
+        values = {}
+        for name, reader in self._readers.items():
+            try:
+                values[name] = reader()
+            except Exception as error:
+                values[name] = f"unreadable ({error})"
+        return values

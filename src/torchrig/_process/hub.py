@@ -1,0 +1,190 @@
+"""One blocking wait over the messages, exits and deadlines of a set of processes."""
+
+import contextlib
+import itertools
+import math
+import os
+import selectors
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from time import monotonic
+
+from torchrig._process import interpreter, tree
+from torchrig._process.channel import GarbledError
+from torchrig._process.link import Link
+from torchrig._process.process import Process
+from torchrig._process.server import Exited, Fork, Started
+
+_LONGEST_WAIT = 3600.0  # Selectors overflow on very long timeouts.
+_TIME_TO_SWEEP = 5.0
+
+
+class Hub:
+    """Starts processes and watches them. Closing it ends them all, with their descendants."""
+
+    def __init__(self, *, use_keepers: bool = tree.LINUX and hasattr(os, "fork")) -> None:
+        self.can_fork = use_keepers
+        self.keep_floods_in: Path | None = None
+        self.live: list[Process] = []
+        self._serials = itertools.count()
+        self._selector = selectors.DefaultSelector()
+        self._interest: dict[Process, int] = {}
+        self._woken, self._wake = socket.socketpair()
+        self._wake.setblocking(False)
+        self._selector.register(self._woken, selectors.EVENT_READ)
+        self._interrupted = False
+
+    def spawn(
+        self,
+        job: Callable[[Link], object],
+        env: Mapping[str, str],
+        *,
+        cwd: Path | None = None,
+        path: Sequence[str] | None = None,
+        terminal: tuple[int, ...] = (),
+    ) -> Process:
+        """Call `job` in a fresh interpreter, which exits when it returns."""
+        process = Process(parent=None)
+        descriptors = [*process.descriptors, *terminal]
+        process.popen = interpreter.start(
+            descriptors, env, cwd, path or sys.path, keeper=self.can_fork
+        )
+        process.started(process.popen.pid)
+        self.live.append(process)
+        if self.can_fork:
+            process.is_keeper = True
+            process = self.fork(process)
+        else:
+            threading.Thread(target=self._await_exit, args=(process.popen,), daemon=True).start()
+        process.send(job)
+        return process
+
+    def fork(self, template: Process) -> Process:
+        """Ask a process that is in `serve` for a fork, which takes messages at once."""
+        process = Process(parent=template)
+        if template.ending is not None:
+            process.finish(None, None)
+            return process
+        serial = next(self._serials)
+        template.forks[serial] = process
+        template.send(Fork(serial), process.descriptors)
+        self.live.append(process)
+        return process
+
+    def interrupt(self) -> None:
+        """Make `wait` raise KeyboardInterrupt. Safe in a signal handler."""
+        self._interrupted = True
+        self._wake_up()
+
+    def wait(self, until: float = math.inf) -> None:
+        """Block until something happens to a process, or the monotonic clock reads `until`."""
+        for process in self.live:
+            self._watch(process)
+            until = min(until, process.next_check)
+        for key, events in self._selector.select(min(until - monotonic(), _LONGEST_WAIT)):
+            if key.data is None:
+                self._on_wake_up()
+            elif key.data.ending is None:
+                self._on_ready(key.data, events)
+        now = monotonic()
+        for process in self.live:
+            process.enforce(now)
+        if self._interrupted:
+            self._interrupted = False
+            raise KeyboardInterrupt
+
+    def close(self) -> None:
+        roots = [process for process in self.live if process.parent is None]
+        for root in roots:
+            if root.is_keeper:
+                self._dismiss(root)
+            else:
+                root.end()
+        for root in roots:
+            self._finish_root(root)
+        for resource in (self._selector, self._woken, self._wake):
+            resource.close()
+
+    def _await_exit(self, popen: subprocess.Popen[bytes]) -> None:
+        popen.wait()
+        self._wake_up()
+
+    def _wake_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._wake.send(b".")
+
+    def _on_wake_up(self) -> None:
+        self._woken.recv(4096)
+        for process in list(self.live):
+            if process.popen is not None and process.popen.returncode is not None:
+                self._finish_root(process)
+
+    def _watch(self, process: Process) -> None:
+        channel = process.channel
+        wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE if channel.has_unsent else 0)
+        if channel.closed:
+            wanted = 0
+        current = self._interest.get(process, 0)
+        if wanted != current:
+            if current:
+                self._selector.unregister(channel.socket)
+                del self._interest[process]
+            if wanted:
+                self._selector.register(channel.socket, wanted, process)
+                self._interest[process] = wanted
+
+    def _on_ready(self, process: Process, events: int) -> None:
+        if events & selectors.EVENT_WRITE:
+            with contextlib.suppress(OSError):
+                process.channel.flush()
+        self._read(process)
+        if process.is_keeper and process.channel.closed:
+            self._finish_root(process)
+
+    def _read(self, process: Process) -> bool:
+        inbox = process.channel.inbox
+        known = len(inbox)
+        try:
+            more = process.channel.read()
+        except GarbledError as error:
+            process.channel.closed = True
+            process.end("broken-channel", str(error))
+            return False
+        if process.forks or process.verdict is not None:
+            for message in reversed([inbox.pop() for _ in range(len(inbox) - known)]):
+                if isinstance(message, Started):
+                    process.forks[message.serial].started(message.pid)
+                elif isinstance(message, Exited):
+                    self._finish(process.forks.pop(message.serial), message.status)
+                elif process.verdict is None:
+                    inbox.append(message)
+        return more
+
+    def _dismiss(self, keeper: Process) -> None:
+        with contextlib.suppress(OSError):
+            keeper.channel.socket.shutdown(socket.SHUT_WR)
+
+    def _finish_root(self, root: Process) -> None:
+        assert root.popen is not None
+        try:
+            status = root.popen.wait(_TIME_TO_SWEEP)
+        except subprocess.TimeoutExpired:
+            root.end()
+            status = root.popen.wait()
+        self._finish(root, status)
+
+    def _finish(self, process: Process, status: int | None) -> None:
+        while not process.channel.closed and self._read(process):
+            pass  # Its last words may still be in the socket.
+        process.channel.closed = True
+        self._watch(process)
+        self.live.remove(process)
+        process.finish(status, self.keep_floods_in)
+        while process.forks:
+            self._finish(process.forks.popitem()[1], None)
+        if process.parent is not None and process.parent.is_keeper:
+            self._dismiss(process.parent)

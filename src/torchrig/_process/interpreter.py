@@ -1,0 +1,84 @@
+"""Starting a fresh interpreter, and its first steps.
+
+On Linux the interpreter is a keeper: it forks before it imports anything of the user's, and
+stays behind to report the exit and to sweep up, even if the controller is killed. Elsewhere
+it does the job itself.
+"""
+
+import importlib
+import os
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from torchrig._process.link import Link
+from torchrig._process.server import serve
+
+
+def start(
+    descriptors: Sequence[int],
+    env: Mapping[str, str],
+    cwd: Path | None,
+    path: Sequence[str],
+    *,
+    keeper: bool,
+) -> subprocess.Popen[bytes]:
+    """Start an interpreter that takes `descriptors` as its Link."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        # The channel is a socket, whose number is a handle already.
+        passed = [descriptors[0], *map(msvcrt.get_osfhandle, descriptors[1:])]
+        for handle in passed:
+            os.set_handle_inheritable(handle, True)
+        options = {
+            "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": passed}),
+            "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
+        }
+    else:
+        passed = list(descriptors)
+        options = {"pass_fds": passed, "start_new_session": True}
+    program = (
+        f"import sys; sys.path[:] = {list(map(str, path))!a}; from {__name__} import main; "
+        f"main({passed}, {os.getpid() if keeper else None})"
+    )
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return subprocess.Popen(  # type: ignore[call-overload,no-any-return]
+        [sys.executable, *flags, "-c", program],
+        stdin=subprocess.DEVNULL,
+        stdout=descriptors[1],
+        stderr=descriptors[2],
+        env=env,
+        cwd=cwd,
+        **options,
+    )
+
+
+def main(descriptors: list[int], keep_for: int | None) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        descriptors[1:] = [msvcrt.open_osfhandle(handle, 0) for handle in descriptors[1:]]
+    link = Link(descriptors)
+    if keep_for is None or serve(link, controller=keep_for):
+        run_job(link)
+    link.leave()
+
+
+def run_job(link: Link, job: Callable[[Link], object] | None = None) -> NoReturn:
+    """Call `job`, by default the first thing that the controller sends, and then exit."""
+    status = 0
+    try:
+        (job or link.receive())(link)
+    except BaseException:
+        os.write(link.stderr, traceback.format_exc().encode(errors="replace"))
+        status = 1
+    link.leave(status)
+
+
+def by_name(module: str, function: str, *args: object) -> None:
+    """Call a function of a module that the controller need not import for itself."""
+    getattr(importlib.import_module(module), function)(*args)

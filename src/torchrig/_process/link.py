@@ -1,0 +1,103 @@
+"""A started process's own view: its channel to the controller, and its logs."""
+
+import atexit
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from os import _exit, getpid  # Bound now, since tests mock modules.
+from socket import socket
+from typing import Any, NoReturn
+
+from torchrig._process.channel import Channel
+
+CHANNEL_LOST = 86
+"""The exit status of a process that can no longer reach its controller."""
+
+DUMP_SIGNAL: int | None = getattr(signal, "SIGRTMAX", getattr(signal, "SIGUSR2", None))
+"""Makes a process write every thread's stack and die. The handler needs no GIL."""
+
+
+def _shelter(descriptor: int) -> int:
+    """Move a descriptor above the numbers that careless code closes or reuses."""
+    if sys.platform == "win32":
+        return descriptor
+    import fcntl
+
+    floor = max(3, min(os.sysconf("SC_OPEN_MAX") - 32, 2048))
+    moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, floor)
+    os.close(descriptor)
+    return moved
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(Exception):
+            stream.flush()  # type: ignore[union-attr]
+
+
+class Link:
+    """Only the process that took the link may speak through it: any fork that tries, ends."""
+
+    def __init__(self, descriptors: Sequence[int]) -> None:
+        self.terminal = [_shelter(descriptor) for descriptor in descriptors[4:]]
+        """The controller's standard streams, where it shares them."""
+        self._take(descriptors[:4])
+
+    def renew(self, descriptors: Sequence[int]) -> None:
+        """In a fork, trade the parent's channel and logs for its own."""
+        self.channel.socket.close()
+        for descriptor in (*self.channel.descriptors, self.stdout, self.stderr, self._stacks):
+            os.close(descriptor)
+        self._take(descriptors)
+
+    def _take(self, descriptors: Sequence[int]) -> None:
+        channel, self.stdout, self.stderr, self._stacks = map(_shelter, descriptors)
+        self.channel = Channel(socket(fileno=channel))
+        self.channel.socket.setblocking(True)
+        self._pid = getpid()
+        self._lock = threading.RLock()
+        os.dup2(self.stdout, 1)
+        os.dup2(self.stderr, 2)
+        self.arm_stack_dumps()
+
+    def arm_stack_dumps(self) -> None:
+        faulthandler.enable(self._stacks)
+        if DUMP_SIGNAL is not None:
+            faulthandler.register(DUMP_SIGNAL, self._stacks, chain=True)
+
+    def post(self, message: object) -> None:
+        self._check_pid()
+        with self._lock:
+            self.channel.post(message)
+
+    def send(self, message: object) -> None:
+        self._check_pid()
+        try:
+            with self._lock:
+                self.channel.send(message)
+        except OSError:
+            _exit(CHANNEL_LOST)
+
+    def receive(self, *, with_descriptors: bool = False) -> Any:
+        self._check_pid()
+        while not self.channel.inbox:
+            if not self.channel.read(with_descriptors=with_descriptors):
+                _exit(CHANNEL_LOST)
+        return self.channel.inbox.popleft()
+
+    def _check_pid(self) -> None:
+        if getpid() != self._pid:
+            _exit(1)
+
+    def leave(self, status: int = 0) -> NoReturn:
+        """Exit without tearing the interpreter down, which is slow and waits for threads."""
+        try:
+            self._check_pid()
+            atexit._run_exitfuncs()
+            flush_streams()
+        finally:
+            _exit(status)

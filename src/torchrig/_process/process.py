@@ -1,0 +1,150 @@
+"""The controller's handle on one process: its messages, its limits and its end."""
+
+import contextlib
+import math
+import os
+import signal
+import socket
+import subprocess
+from pathlib import Path
+from time import monotonic
+
+import psutil
+
+from torchrig._process import tree
+from torchrig._process.channel import Channel
+from torchrig._process.link import CHANNEL_LOST, DUMP_SIGNAL
+from torchrig._process.output import excerpt, open_log
+from torchrig._records.ending import Cause, Ending
+from torchrig._records.units import format_size
+
+_WEIGHING_INTERVAL = 0.05
+_TIME_TO_DUMP = 1.0
+
+
+def over_cap(resident: int, cap: int) -> str:
+    return f"{format_size(resident)} resident, over the cap of {format_size(cap)}"
+
+
+class Process:
+    """Made by a Hub, whose `wait` fills `channel.inbox`, enforces limits and sets `ending`."""
+
+    def __init__(self, parent: "Process | None") -> None:
+        ours, self._theirs = socket.socketpair()
+        ours.setblocking(False)
+        self.channel = Channel(ours)
+        self.parent = parent
+        self.forks: dict[int, Process] = {}
+        self.popen: subprocess.Popen[bytes] | None = None
+        self.is_keeper = False
+        self.pid: int | None = None
+        self.ending: Ending | None = None
+        self.verdict: tuple[Cause, str] | None = None
+        """Why torchrig is ending it. From then on, nothing that it says counts."""
+        self._logs = [open_log() for _ in ("stdout", "stderr", "stacks")]
+        self._handle: psutil.Process | None = None
+        self._seconds = 0.0
+        self._cap = 0
+        self._deadline = self._next_weighing = self._kill_at = math.inf
+
+    @property
+    def descriptors(self) -> list[int]:
+        """What the process takes as its Link."""
+        return [self._theirs.fileno(), *(log.fileno() for log in self._logs)]
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.channel.inbox) or self.ending is not None
+
+    @property
+    def next_check(self) -> float:
+        return min(self._deadline, self._next_weighing, self._kill_at)
+
+    def started(self, pid: int) -> None:
+        self.pid = pid
+        self._theirs.close()
+        with contextlib.suppress(psutil.Error):
+            self._handle = psutil.Process(pid)  # It refuses to signal a reused pid.
+
+    def send(self, message: object, descriptors: list[int] | None = None) -> None:
+        with contextlib.suppress(OSError):  # Its ending will say why.
+            self.channel.send(message, descriptors or ())
+
+    def limit_time(self, seconds: float, *, grace: float = 0) -> None:
+        """Allow `seconds` from now; 0 is no limit."""
+        if self.verdict is None:
+            self._seconds = seconds
+            self._deadline = monotonic() + seconds + grace if seconds else math.inf
+
+    def limit_memory(self, cap: int) -> None:
+        """Cap the resident bytes of the process and its descendants; 0 is no cap."""
+        if self.verdict is None:
+            self._cap = cap
+            soon = min(self._next_weighing, monotonic() + _WEIGHING_INTERVAL)
+            self._next_weighing = soon if cap else math.inf
+
+    def lift_limits(self) -> None:
+        self._deadline = self._next_weighing = math.inf
+
+    def enforce(self, now: float) -> None:
+        if now >= self._kill_at:
+            self._kill(now)
+        elif self.channel.inbox:
+            return  # It may have finished in time while the controller was held up.
+        elif now >= self._deadline:
+            self.end("timeout", f"{self._seconds:g} s", dump=True)
+        elif now >= self._next_weighing:
+            resident = None if self.pid is None else tree.resident_over(self.pid, self._cap)
+            if resident is not None:
+                self.end("out-of-memory", over_cap(resident, self._cap), dump=True)
+            else:
+                spent = monotonic() - now
+                self._next_weighing = now + max(_WEIGHING_INTERVAL, 4 * spent)
+
+    def end(self, cause: Cause = "killed", detail: str = "", *, dump: bool = False) -> None:
+        """Start to end the process and its descendants; `ending` is set once they are gone."""
+        if self.ending is not None or self.verdict is not None:
+            return
+        self.verdict = (cause, detail)
+        self.lift_limits()
+        if dump and DUMP_SIGNAL is not None:
+            self._signal(DUMP_SIGNAL)
+            self._signal(signal.SIGCONT)  # A stopped process runs no handler.
+            self._kill_at = monotonic() + _TIME_TO_DUMP
+        else:
+            self._kill(monotonic())
+
+    def interrupt(self) -> None:
+        self._signal(signal.SIGINT)
+
+    def _signal(self, number: int) -> None:
+        if self._handle is not None:
+            with contextlib.suppress(psutil.Error, ValueError):
+                self._handle.send_signal(number)
+
+    def _kill(self, now: float) -> None:
+        if self.parent is not None:
+            self._signal(signal.SIGKILL)
+            self.parent._signal(signal.SIGCONT)  # Only the parent can report the exit.
+        elif self.pid is not None:
+            for member in tree.family(self.pid):
+                with contextlib.suppress(psutil.Error):
+                    member.kill()
+        self._kill_at = now + _TIME_TO_DUMP  # Again, in case its pid is not known yet.
+
+    def finish(self, status: int | None, keep_floods_in: Path | None) -> None:
+        """Note the end, with the evidence. `status` is None if the parent died first."""
+        cause, detail = self.verdict or ("exit" if status is not None else "lost-parent", "")
+        if cause == "exit" and status == CHANNEL_LOST:
+            cause, detail = "broken-channel", "its descriptor was closed"
+        swept = self.parent is not None and not (status is None and self.parent.is_keeper)
+        if not swept and self.pid is not None and hasattr(os, "killpg"):
+            # Its group is all that can still be found, and keeps the id from being reused.
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
+        stdout, stderr, stacks = (excerpt(log, keep_floods_in) for log in self._logs)
+        self.ending = Ending(cause, status, detail, stacks, stdout, stderr)
+        for log in self._logs:
+            log.close()
+        self._theirs.close()
+        self.channel.socket.close()

@@ -1,0 +1,61 @@
+"""Coroutines over a Hub, so that a conversation with a process reads from top to bottom.
+
+asyncio would bring a second event loop, which cannot start inside a notebook's.
+"""
+
+import math
+import types
+from collections.abc import Callable, Coroutine, Generator
+from time import monotonic
+from typing import Any, TypeVar
+
+from torchrig._process.hub import Hub
+from torchrig._process.process import Process
+from torchrig._records.ending import Ending
+
+_Result = TypeVar("_Result")
+_Wish = tuple[Callable[[], object], float]
+
+
+@types.coroutine
+def until(
+    condition: Callable[[], object], latest: float = math.inf
+) -> Generator[_Wish, None, None]:
+    """Pause until `condition` holds, or the monotonic clock reads `latest`."""
+    if not condition():
+        yield condition, latest
+
+
+async def receive(process: Process) -> Any:
+    """Return a process's next message or, after its last, its Ending."""
+    await until(lambda: process.has_news)
+    return process.channel.inbox.popleft() if process.channel.inbox else process.ending
+
+
+async def ended(process: Process) -> Ending:
+    await until(lambda: process.ending)
+    assert process.ending is not None
+    return process.ending
+
+
+def run(hub: Hub, *tasks: Coroutine[Any, Any, _Result]) -> list[_Result]:
+    """Run tasks side by side to their ends. An exception in one closes the rest."""
+    waiting: dict[int, _Wish] = dict.fromkeys(range(len(tasks)), (lambda: True, math.inf))
+    results: dict[int, _Result] = {}
+    try:
+        while waiting:
+            moved = False
+            for number, (condition, latest) in list(waiting.items()):
+                if condition() or monotonic() >= latest:
+                    moved = True
+                    try:
+                        waiting[number] = tasks[number].send(None)
+                    except StopIteration as stop:
+                        results[number] = stop.value
+                        del waiting[number]
+            if not moved:
+                hub.wait(min(latest for _, latest in waiting.values()))
+    finally:
+        for task in tasks:
+            task.close()
+    return [results[number] for number in range(len(tasks))]

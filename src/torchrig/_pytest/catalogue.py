@@ -1,0 +1,136 @@
+"""The collected items of one process, under addresses that hold in every other."""
+
+from collections import Counter
+from collections.abc import Generator, Iterable
+
+import pytest
+
+from torchrig._probes.seeds import Seeds
+from torchrig._process.link import Link
+from torchrig._pytest.messages import Address, Collecting, Launch
+
+
+class NotCollectedError(Exception):
+    pass
+
+
+def _stem(test_id: str) -> str:
+    return test_id.partition("[")[0]
+
+
+def _file_of(item: pytest.Item) -> str:
+    file = item.getparent(pytest.File)  # type: ignore[type-abstract]
+    return str(item.path if file is None else file.path)
+
+
+class Catalogue:
+    """A plugin. When lazy, it imports a file only once one of its tests is wanted."""
+
+    def __init__(self, link: Link, launch: Launch, seeds: Seeds) -> None:
+        self._link = link
+        self._launch = launch
+        self._seeds = seeds
+        self._lazy = launch.role == "lazy worker"
+        self._put_off: dict[str, list[pytest.File]] = {}
+        self._open: list[str] = []
+        self._arrivals: list[pytest.Item] = []
+        self._by_id: dict[tuple[str, str, int], pytest.Item] = {}
+        self._by_ordinal: dict[tuple[str, str, int], pytest.Item] = {}
+        self._errors: dict[str, str] = {}
+        self.addresses: dict[pytest.Item, Address] = {}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        self._session = session
+        broken = {
+            session.config.rootpath / nodeid.partition("::")[0] for nodeid in self._launch.broken
+        }
+        for position, argument in enumerate(session.config.args):
+            path = argument.partition("::")[0]
+            # pytest takes a test that it cannot find in a file for a wrong argument.
+            if self._lazy or (session.startpath / path).resolve() in broken:
+                session.config.args[position] = path
+        result = yield
+        self._seeds.finish_collection()
+        self._index(session.items)
+        return result
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_make_collect_report")
+    def pytest_announce_collector(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        __tracebackhide__ = True
+        self._enter(collector.nodeid)
+        try:
+            if isinstance(collector, pytest.File):
+                with self._seeds.importing(str(collector.path)):
+                    report = yield
+            else:
+                report = yield
+        except (SystemExit, KeyboardInterrupt):
+            error = collector.repr_failure(pytest.ExceptionInfo.from_current())
+            report = pytest.CollectReport(collector.nodeid, "failed", error, None, rig_fault=True)
+        finally:
+            self._leave()
+        if report.outcome != "passed":
+            self._errors[str(collector.path)] = report.longreprtext
+        return report
+
+    def _enter(self, nodeid: str) -> None:
+        self._open.append(nodeid)
+        if self._launch.role == "lead":
+            self._link.send(Collecting(nodeid))
+
+    def _leave(self) -> None:
+        self._open.pop()
+        if self._launch.role == "lead":
+            self._link.send(Collecting(self._open[-1] if self._open else None))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> pytest.CollectReport | None:
+        if (evidence := self._launch.broken.get(collector.nodeid)) is not None:
+            return pytest.CollectReport(collector.nodeid, "failed", evidence, None, rig_fault=True)
+        if self._lazy and isinstance(collector, pytest.File):
+            self._put_off.setdefault(str(collector.path), []).append(collector)
+            return pytest.CollectReport(collector.nodeid, "passed", None, [])
+        return None
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._arrivals.append(item)
+
+    def _index(self, selected: Iterable[pytest.Item]) -> None:
+        """Address items in the order that they arrived, which no plugin has shuffled."""
+        ids: Counter[tuple[str, str]] = Counter()
+        stems: Counter[tuple[str, str]] = Counter()
+        for item in dict.fromkeys([*self._arrivals, *selected]):
+            file = _file_of(item)
+            by_id, by_stem = (file, item.nodeid), (file, _stem(item.nodeid))
+            self.addresses[item] = Address(item.nodeid, ids[by_id], file, stems[by_stem])
+            self._by_id[(*by_id, ids[by_id])] = self._by_ordinal[(*by_stem, stems[by_stem])] = item
+            ids[by_id] += 1
+            stems[by_stem] += 1
+        self._arrivals.clear()
+
+    def must_import(self, address: Address) -> bool:
+        return address.file in self._put_off
+
+    def import_file(self, address: Address) -> None:
+        session, self._lazy = self._session, False
+        items = [
+            item for file in self._put_off.pop(address.file) for item in session.genitems(file)
+        ]
+        # For the markers that hooks add. What runs, and in which order, is already decided.
+        session.config.hook.pytest_collection_modifyitems(
+            session=session, config=session.config, items=items
+        )
+        session.items += items
+        self._index(items)
+
+    def find(self, address: Address) -> pytest.Item:
+        item = self._by_id.get((address.file, address.id, address.occurrence))
+        item = item or self._by_ordinal.get((address.file, _stem(address.id), address.ordinal))
+        if item is None:
+            raise NotCollectedError(self._errors.get(address.file, ""))
+        return item

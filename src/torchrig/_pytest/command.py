@@ -1,0 +1,49 @@
+"""The command that repeats one test of this run."""
+
+import os
+import shlex
+
+import pytest
+
+from torchrig._pytest.messages import Test
+from torchrig._pytest.options import OPTIONS
+
+_OURS = {f"--{option.name}" for option in OPTIONS}
+# These would overwrite this run's reports, or choose other tests.
+_DROPPED = {"--rig", "--lf", "--last-failed", "--ff", "--failed-first", "--sw", "--stepwise"}
+_DROPPED_WITH_VALUE = {"--rig-seed", "--rig-json", "--rig-retries", "--junitxml", "--junit-xml"}
+
+
+class Command:
+    def __init__(self, config: pytest.Config, seed: int) -> None:
+        self._config = config
+        words = list(map(str, config.invocation_params.args))
+        for path in config.option.file_or_dir:
+            if path in words:
+                del words[len(words) - 1 - words[::-1].index(path)]
+        ours, others = ["--seed", str(seed)], []
+        remaining = iter(words)
+        for word in remaining:
+            name, has_value, _ = word.partition("=")
+            if name in _DROPPED_WITH_VALUE:
+                if not has_value:
+                    next(remaining, None)
+            elif word not in _DROPPED and word != "-ptorchrig":
+                others.append(word)
+        if any(word.partition("=")[0] in _OURS for word in others):
+            others.insert(0, "--")
+        else:
+            others = [
+                word.replace("--rig-", "--", 1) if word.startswith("--rig-") else word
+                for word in others
+            ]
+        self._words = ["torchrig", "test", *ours, *others]
+
+    def for_test(self, test: Test) -> str:
+        _, separator, names = test.id.partition("::")
+        # Where the suite seeds at import, a test draws what the file's earlier tests left.
+        return self.for_file(test.address.file, "" if test.seeded_by_suite else separator + names)
+
+    def for_file(self, path: str, names: str = "") -> str:
+        target = os.path.relpath(path, self._config.invocation_params.dir) + names
+        return shlex.join([*self._words, target])

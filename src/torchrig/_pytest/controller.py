@@ -1,0 +1,263 @@
+"""The controller: the user's own pytest process, which decides and reports but runs no test."""
+
+import argparse
+import contextlib
+import os
+import platform
+import signal
+import threading
+import time
+from collections.abc import Generator, Iterator
+from datetime import datetime, timezone
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+
+import torchrig
+from torchrig._probes.preload import rare_collections
+from torchrig._process import tasks
+from torchrig._pytest import peers, private, wire
+from torchrig._pytest.command import Command
+from torchrig._pytest.lane import Lane, Shared
+from torchrig._pytest.launcher import HEAD_START, Launcher
+from torchrig._pytest.messages import Collected, Retire
+from torchrig._pytest.replay import Replay, failure_of
+from torchrig._pytest.settings import read_given, resolve
+from torchrig._pytest.source import CannotStartError, Source
+from torchrig._records import run
+from torchrig._records.units import counted
+from torchrig._report import evidence, summary
+from torchrig._schedule.queue import Queue
+from torchrig._schedule.resources import Reservations
+
+SLOW_NOTICE_SECONDS = 60.0
+_TIME_TO_TEAR_DOWN = 0.4
+
+
+def _launcher(config: pytest.Config, seed: int | None) -> Launcher:
+    early = config.pluginmanager.get_plugin(HEAD_START)
+    if isinstance(early, Launcher):
+        if seed in (None, early.seed):
+            return early
+        early.close()
+    invocation = config.invocation_params
+    named = [plugin for plugin in invocation.plugins or () if isinstance(plugin, str)]
+    return Launcher(list(map(str, invocation.args)), named, seed)
+
+
+class Controller:
+    def __init__(self, config: pytest.Config, options: argparse.Namespace) -> None:
+        self._config = config
+        given = read_given(config, options)
+        self._launcher = launcher = _launcher(config, given.get("seed"))
+        config.add_cleanup(launcher.close)
+        self._settings = settings = resolve(config, options, given | {"seed": launcher.seed})
+        self._started = time.time()
+        self._record = run.RunRecord(
+            torchrig=torchrig.__version__,
+            python=platform.python_version(),
+            arguments=[run.printable(str(word)) for word in config.invocation_params.args],
+            started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            seed=settings.seed,
+            jobs=settings.jobs,
+            isolate=settings.isolate,
+        )
+        self._hub = launcher.hub
+        self._source = Source(launcher, config, settings, self._record)
+        self._importing = contextlib.ExitStack()
+        self._importing.enter_context(rare_collections())
+        config.add_cleanup(self._importing.close)
+        self._collected = Collected()
+        self._blocking_errors = 0
+        self._env_before_hooks = dict(os.environ)
+
+    @property
+    def _reporter(self) -> Any:
+        return self._config.pluginmanager.get_plugin("terminalreporter")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        self._env_before_hooks = dict(os.environ)
+        peers.share_seed(config, self._settings.seed)
+        return (yield)
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Take Ctrl-C only between reports, so that every reporter is left whole."""
+        previous: dict[int, Any] = {}
+
+        def on_signal(number: int, frame: object) -> None:
+            signal.signal(number, previous[number])  # A second one does not wait.
+            self._hub.interrupt()
+
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) is not None:
+                    previous[number] = signal.signal(number, on_signal)
+        try:
+            yield
+        except CannotStartError as error:
+            if self._reporter is not None:
+                self._reporter.write_line(f"torchrig: {error}", red=True)
+            pytest.exit("torchrig could not start a process", pytest.ExitCode.INTERNAL_ERROR)
+        finally:
+            for each, handler in previous.items():
+                signal.signal(each, handler)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> bool:
+        before = self._env_before_hooks
+        self._source.configure({k: v for k, v in os.environ.items() if before.get(k) != v})
+        with self._watching():
+            (collected,) = tasks.run(self._hub, self._source.collect())
+        self._collected, self._record.torch = collected, collected.torch
+        session.testscollected = len(collected.tests)
+        for data in collected.reports:
+            self._replay_collect_report(wire.unpack_report(self._config, data))
+        for warned in collected.warnings:
+            wire.replay_warning(self._config, warned)
+        self._remember_ids()
+        if self._reporter is not None:
+            self._show_collection(session)
+        return True
+
+    def _replay_collect_report(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            ending = self._source.faults.get(report.nodeid)
+            if ending is not None:
+                file = str(self._config.rootpath / report.fspath)
+                command = Command(self._config, self._settings.seed).for_file(file)
+                report.longrepr = f"{report.longrepr}\n\nreproduce: {command}"
+            failure = failure_of(report)
+            if ending is not None:
+                failure.outcome = evidence.outcome(ending)
+                failure.message = evidence.headline(ending, "collection")
+            error = run.CollectionError(id=run.printable(report.nodeid), failure=failure)
+            self._record.collection_errors.append(error)
+            self._blocking_errors += not hasattr(report, "rig_fault")
+        self._config.hook.pytest_collectreport(report=report)
+
+    def _remember_ids(self) -> None:
+        """Do what `--nf` does in a hook that only the lead runs."""
+        config = self._config
+        if config.pluginmanager.has_plugin("nfplugin") and not config.option.collectonly:
+            config.pluginmanager.unregister(name="nfplugin")
+            known = set(config.cache.get("cache/nodeids", []))
+            seen = {*(test.id for test in self._collected.tests), *self._collected.deselected}
+            if not seen <= known:
+                config.cache.set("cache/nodeids", sorted(known | seen))
+
+    def _show_collection(self, session: pytest.Session) -> None:
+        reporter, collected = self._reporter, self._collected
+        deselected = [SimpleNamespace(nodeid=nodeid) for nodeid in collected.deselected]
+        private.announce_collection(reporter, len(collected.tests), deselected)
+        for line in collected.lines:
+            reporter.write_line(line)
+        if collected.listing:
+            reporter.write(("\n" if reporter.verbosity >= 0 else "") + collected.listing)
+        if self._config.getini("console_output_style") == "times":
+            stand_ins: list[Any] = [
+                SimpleNamespace(nodeid=each.id, location=each.location) for each in collected.tests
+            ]
+            session.items = stand_ins
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        option, tests = self._config.option, self._collected.tests
+        shared = Shared(
+            session,
+            self._settings,
+            tests,
+            self._source,
+            Replay(self._config, tests, self._record, self._started),
+            Queue([test.placement for test in tests], self._settings.jobs),
+            Reservations(len(self._collected.devices)),
+        )
+        blocked = self._blocking_errors and not option.continue_on_collection_errors
+        with self._watching():
+            if tests and not (blocked or option.collectonly or shared.stopping):
+                self._run(shared)
+            tasks.run(self._hub, self._source.finish())
+        for stop in shared.stops:
+            if stop.how == "exit":
+                pytest.exit(stop.reason, stop.status)
+            setattr(session, stop.how, stop.reason)
+        if session.shouldfail:
+            raise session.Failed(session.shouldfail)
+        if session.shouldstop:
+            raise session.Interrupted(session.shouldstop)
+        if blocked:
+            raise session.Interrupted(f"{counted(session.testsfailed, 'error')} during collection")
+        return True
+
+    def _run(self, shared: Shared) -> None:
+        tasks.run(self._hub, self._source.choose_rung())
+        reporter = self._reporter
+        if reporter is not None:
+            if reporter.verbosity >= -1 and not reporter.no_header:
+                reporter.write_line(summary.header(self._record))
+                reporter.flush()
+            if self._settings.jobs > 1:
+                reporter.showfspath = False
+        lanes = [Lane(number, shared) for number in range(self._settings.jobs)]
+        try:
+            tasks.run(self._hub, *(lane.run() for lane in lanes), self._name_slow_tests(lanes))
+        except KeyboardInterrupt:
+            self._interrupt(lanes, shared.replay)
+            raise KeyboardInterrupt from None
+
+    async def _name_slow_tests(self, lanes: list[Lane]) -> None:
+        due: dict[tuple[str, float], float] = {}
+        while not all(lane.finished for lane in lanes):
+            now = time.monotonic()
+            running = [
+                (test.id, since) for test, since in filter(None, (lane.running for lane in lanes))
+            ]
+            due = {each: due.get(each, each[1] + SLOW_NOTICE_SECONDS) for each in running}
+            for (test_id, since), when in due.items():
+                if now >= when:
+                    due[test_id, since] = since + 2 * (when - since)
+                    if self._reporter is not None:
+                        line = f"\ntorchrig: still running after {when - since:g} s: {test_id}"
+                        self._reporter.write_line(line, yellow=True)
+                        self._reporter.flush()
+            wake = min(due.values(), default=now + SLOW_NOTICE_SECONDS)
+            await tasks.until(
+                lambda: all(lane.finished for lane in lanes), min(wake, now + SLOW_NOTICE_SECONDS)
+            )
+
+    def _interrupt(self, lanes: list[Lane], replay: Replay) -> None:
+        """Give fixtures a moment to clean up, as Ctrl-C does under plain pytest."""
+        workers = [lane.worker for lane in lanes if lane.worker is not None]
+        for lane in lanes:
+            lane.close_result()
+            if lane.running is not None:
+                replay.note(f"Interrupted while running {lane.running[0].id}")
+        for worker in workers:
+            worker.interrupt()
+            worker.send(Retire())
+        latest = time.monotonic() + _TIME_TO_TEAR_DOWN
+        while any(worker.ending is None for worker in workers) and time.monotonic() < latest:
+            self._hub.wait(latest)
+
+    def pytest_report_teststatus(self, report: Any) -> tuple[str, str, Any] | None:
+        return ("rerun", "R", ("RERUN", {"yellow": True})) if report.outcome == "rerun" else None
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if lines := list(summary.summary(self._record)):
+            terminalreporter.write_sep("=", "torchrig")
+            for line in lines:
+                terminalreporter.write_line(line)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        self._launcher.close()
+        yield
+        if (path := self._settings.json) is not None:
+            self._record.exit_status = int(session.exitstatus)
+            self._record.duration_s = round(time.time() - self._started, 3)
+            try:
+                run.write(self._record, path)
+            except OSError as error:
+                pytest.exit(f"could not write {path}: {error}", pytest.ExitCode.INTERNAL_ERROR)

@@ -1,0 +1,222 @@
+"""What the controller and its pytest processes say to each other.
+
+The lead is the first such process. It collects for the controller, and then becomes the
+template or, where forking it is unsafe, the first worker.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from torchrig._pytest.options import Settings
+from torchrig._records.ending import Cause
+from torchrig._schedule.queue import Placement
+
+PhaseName = Literal["setup", "call", "teardown"]
+Role = Literal["lead", "worker", "lazy worker"]
+
+
+class Address(NamedTuple):
+    """Finds a test in another process, whose collection may differ."""
+
+    id: str
+    occurrence: int
+    file: str
+    ordinal: int
+    """Its place among its function's parameters, for ids that hold addresses or times."""
+
+
+@dataclass(frozen=True, slots=True)
+class Test:
+    address: Address
+    location: tuple[str, int | None, str]
+    placement: Placement
+    timeout: float
+    max_memory: int
+    isolate: str
+    crashes: bool
+    gpus: int | None
+    seeded_by_suite: bool
+
+    @property
+    def id(self) -> str:
+        return self.address.id
+
+
+# From the controller.
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Enough to parse the arguments and load the plugins."""
+
+    args: list[str]
+    argv: list[str]
+    plugins: list[str]
+    seed: int
+    broken: dict[str, str]
+    """Collectors that ended an earlier lead, with the report to give in their place."""
+    role: Role
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Enough to import torch and the conftests."""
+
+    settings: Settings
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What sets one worker apart from the others."""
+
+    workerinput: dict[str, Any]
+    env: dict[str, str]
+    basetemp: Path | None
+    keep_floods_in: Path | None
+
+
+@dataclass(frozen=True)
+class Configure:
+    """Enough to go on and collect."""
+
+    identity: Identity
+    env: dict[str, str]
+    """What the controller's own hooks have added."""
+    varying: frozenset[str]
+    """The keys of `workerinput` that differ between lanes."""
+
+
+@dataclass(frozen=True)
+class Serve:
+    pass
+
+
+@dataclass(frozen=True)
+class Canary:
+    pass
+
+
+@dataclass(frozen=True)
+class Work:
+    identity: Identity
+
+
+class Run(NamedTuple):
+    test: Address
+    upcoming: Address | None
+    max_memory: int
+
+
+@dataclass(frozen=True)
+class Unwind:
+    """The guess at the next test was wrong: tear down what this one does not share."""
+
+    upcoming: Address | None
+
+
+@dataclass(frozen=True)
+class Retire:
+    pass
+
+
+# To the controller.
+
+
+class Collecting(NamedTuple):
+    id: str | None
+
+
+@dataclass(frozen=True)
+class ImportingTorch:
+    env: dict[str, str]
+    path: list[str]
+
+
+class Warned(NamedTuple):
+    text: str
+    category: tuple[str, str]
+    filename: str
+    lineno: int
+    when: str
+    nodeid: str
+
+
+@dataclass
+class Collected:
+    tests: list[Test] = field(default_factory=list)
+    deselected: list[str] = field(default_factory=list)
+    reports: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[Warned] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+    listing: str = ""
+    hazard: str | None = None
+    needs_spawn: bool = False
+    devices: list[str] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
+    modules: list[str] = field(default_factory=list)
+    torch: str | None = None
+
+
+@dataclass(frozen=True)
+class Ready:
+    pass
+
+
+@dataclass(frozen=True)
+class Misused:
+    lines: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Stop:
+    """The suite asked to end the run."""
+
+    how: Literal["exit", "shouldfail", "shouldstop"]
+    reason: str
+    status: int | None = None
+
+
+class Phase(NamedTuple):
+    name: PhaseName
+
+
+class Deadline(NamedTuple):
+    """pytest-timeout has started its timer, or with None stopped it."""
+
+    seconds: float | None
+    grace: float = 0
+
+
+class Reported(NamedTuple):
+    data: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Fatal:
+    """The worker cannot go on, and is about to exit."""
+
+    cause: Cause
+    detail: str
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Missing:
+    why: str
+
+
+class Done(NamedTuple):
+    pollution: list[str]
+    stale: bool
+    """A wide fixture has gone and left its settings behind."""
+    imported: list[str]
+    growth: int
+    """Resident bytes that the worker has gained since it began."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    workeroutput: dict[str, Any]

@@ -1,0 +1,107 @@
+"""The options, described once for the command, pytest's flags and its configuration file."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchrig._records.units import parse_duration, parse_memory_cap
+
+DEFAULT_TIMEOUT = 300.0
+ISOLATIONS = ("worker", "file", "test")
+
+
+def whole_number(least: int) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        text = str(value).strip()
+        if not text.isdecimal() or int(text) < least:
+            raise ValueError(f"{value!r} is not a whole number of at least {least}")
+        return int(text)
+
+    return parse
+
+
+def one_of(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if value not in choices:
+            raise ValueError(f"{value!r} is not one of {', '.join(choices)}")
+        return str(value)
+
+    return parse
+
+
+def _jobs(value: object) -> int:
+    return 0 if value == "auto" else whole_number(1)(value)
+
+
+def _output_file(value: object) -> Path:
+    path = Path(str(value)).expanduser().absolute()
+    if path.is_dir() or str(value).endswith(("/", os.sep)):
+        raise ValueError(f"{value!r} is a folder, not a file")
+    nearest = next(place for place in (path, *path.parents) if place.exists())
+    if nearest != path and not nearest.is_dir():
+        raise ValueError(f"cannot write {value!r}: {nearest} is not a folder")
+    if not os.access(nearest, os.W_OK):
+        raise ValueError(f"cannot write {value!r}: no permission for {nearest}")
+    return path
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    metavar: str
+    parse: Callable[[object], Any]
+    help: str
+
+    @property
+    def field(self) -> str:
+        return self.name.replace("-", "_")
+
+
+OPTIONS = (
+    Option("jobs", "N", _jobs, "Workers at a time (default: by cores, memory and GPUs, up to 8)."),
+    Option(
+        "isolate",
+        "|".join(ISOLATIONS),
+        one_of(*ISOLATIONS),
+        "The most that one process runs (default: worker).",
+    ),
+    Option(
+        "start",
+        "auto|fork|spawn",
+        one_of("auto", "fork", "spawn"),
+        "How workers start (default: auto, the fastest way that is safe).",
+    ),
+    Option(
+        "timeout",
+        "SECONDS",
+        parse_duration,
+        "Limit per test, and per file being collected (default: 300; 0 is none).",
+    ),
+    Option(
+        "max-memory",
+        "SIZE",
+        parse_memory_cap,
+        "Cap on the resident memory of a worker and its descendants, such as 4GB.",
+    ),
+    Option("retries", "N", whole_number(0), "Rerun a failure in a fresh worker, up to N times."),
+    Option("seed", "N", whole_number(0), "Each test's seed derives from it (default: random)."),
+    Option("json", "FILE", _output_file, "Write the run's record."),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    jobs: int
+    seed: int
+    threads: int
+    """For each worker; 0 leaves the libraries to choose."""
+    isolate: str = "worker"
+    start: str = "auto"
+    timeout: float = DEFAULT_TIMEOUT
+    timeout_is_ours: bool = False
+    """It was given to torchrig, and so comes before pytest-timeout's configuration."""
+    max_memory: int = 0
+    retries: int = 0
+    json: Path | None = None

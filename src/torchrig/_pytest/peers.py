@@ -1,0 +1,103 @@
+"""What pytest-cov, pytest-randomly, pytest-rerunfailures and pytest-timeout need in workers."""
+
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from torchrig._process.link import Link
+from torchrig._pytest.messages import Deadline
+from torchrig._pytest.options import Settings
+from torchrig._records.units import parse_duration
+
+_TIME_TO_FAIL = 2.0
+
+
+def share_seed(config: pytest.Config, seed: int) -> None:
+    """One `--seed` should repeat pytest-randomly's order too."""
+    if getattr(config.option, "randomly_seed", None) == "default":
+        config.option.randomly_seed = seed
+
+
+def workerinput(config: pytest.Config) -> dict[str, Any]:
+    """Return the keys that these plugins look up in any worker."""
+    return {
+        "randomly_seed": getattr(config.option, "randomly_seed", None),
+        "cov_master_host": socket.gethostname(),
+        "cov_master_topdir": str(Path(config.invocation_params.dir)),
+    }
+
+
+def before_conftests(config: pytest.Config) -> None:
+    # Or each process that starts would erase the others' coverage.
+    config.known_args_namespace.cov_append = True
+
+
+def before_configure(config: pytest.Config) -> None:
+    rerunfailures: Any = sys.modules.get("pytest_rerunfailures")
+    if rerunfailures is not None:
+        # In a worker it logs failed attempts only if it finds xdist, whose job is done here.
+        rerunfailures.works_with_current_xdist = lambda: True
+
+
+def after_fork(config: pytest.Config) -> None:
+    shared = getattr(config, "failures_db", None)
+    if hasattr(shared, "sock"):  # Forks must not talk through one socket.
+        given = config.workerinput  # type: ignore[attr-defined]
+        address = [given[key] for key in ("sock_port", "statusdb_token") if key in given]
+        counts_across_workers = getattr(config.option, "max_suite_reruns", None) is not None
+        module = sys.modules["pytest_rerunfailures"]
+        own = type(shared)(*address) if counts_across_workers else module.StatusDB()
+        shared.sock.close()  # type: ignore[union-attr]
+        config.failures_db = own  # type: ignore[attr-defined]
+
+
+def own_descriptors(config: pytest.Config) -> list[int]:
+    """List the sockets that `after_fork` replaces."""
+    sock = getattr(getattr(config, "failures_db", None), "sock", None)
+    return [] if sock is None else [sock.fileno()]
+
+
+def save_coverage(config: pytest.Config) -> None:
+    engine = getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None)
+    if engine is not None:
+        engine.cov.save()
+
+
+def marked_timeout(item: pytest.Item) -> float | None:
+    mark = item.get_closest_marker("timeout")
+    value = mark and (mark.args[0] if mark.args else mark.kwargs.get("timeout"))
+    try:
+        return None if value is None else parse_duration(value)
+    except ValueError as error:
+        raise pytest.UsageError(f"{item.nodeid}: timeout(): {error}") from None
+
+
+class TimeoutBridge:
+    """Lets pytest-timeout's limit rule where it comes first, and keeps it from outside too."""
+
+    def __init__(self, link: Link, settings: Settings) -> None:
+        self._link = link
+        self._settings = settings
+        self._running = False
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+        if any(mark.kwargs.get("timeout") is not None for mark in item.iter_markers("rig")):
+            return True
+        if self._settings.timeout_is_ours and marked_timeout(item) is None:
+            return True
+        # Its signal fails the test and runs the teardown, so that gets the first chance. Its
+        # thread would call os._exit, which reads as a crash.
+        by_signal = settings.method == "signal"
+        self._running = True
+        self._link.send(Deadline(settings.timeout, _TIME_TO_FAIL if by_signal else 0))
+        return None if by_signal else True
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_cancel_timer(self) -> None:
+        if self._running:
+            self._running = False
+            self._link.send(Deadline(None))

@@ -1,0 +1,93 @@
+"""pytest's entry point. Without `--rig` it registers names, and imports nothing heavy.
+
+PYTEST_DONT_REWRITE
+"""
+
+import argparse
+from collections.abc import Generator
+
+import pytest
+
+from torchrig._pytest.options import OPTIONS
+
+CHILD = "torchrig-child"
+"""The plugin that marks a pytest process as one that a controller started."""
+_CONTROLLER = "torchrig-controller"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("torchrig", "running tests in disposable workers (torchrig)")
+    group.addoption("--rig", action="store_true", help="Run tests in disposable workers.")
+    group.addoption("--no-rig", action="store_false", dest="rig", help=argparse.SUPPRESS)
+    for option in OPTIONS:
+        group.addoption(f"--rig-{option.name}", metavar=option.metavar, help=option.help)
+        parser.addini(f"rig_{option.field}", option.help, default=None)
+
+
+def _should_control(config: pytest.Config, options: argparse.Namespace) -> bool:
+    if not getattr(options, "rig", False) or config.pluginmanager.has_plugin(CHILD):
+        return False
+    local = ("help", "version", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
+    return not _debugging(options) and not any(getattr(options, name, None) for name in local)
+
+
+def _debugging(options: argparse.Namespace) -> bool:
+    return bool(getattr(options, "usepdb", False) or getattr(options, "trace", False))
+
+
+def _take_control(config: pytest.Config, options: argparse.Namespace) -> None:
+    if _should_control(config, options) and not config.pluginmanager.has_plugin(_CONTROLLER):
+        from torchrig._pytest.controller import Controller
+
+        config.pluginmanager.register(Controller(config, options), _CONTROLLER)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None, None, None]:
+    options = early_config.known_args_namespace
+    if options.rig and not early_config.pluginmanager.has_plugin("xdist"):
+        from torchrig._pytest.xdist import stand_in_for_xdist
+
+        stand_in_for_xdist(early_config, parser)
+        options = parser.parse_known_args(args)
+    # So early that the template imports the conftests while this process does.
+    _take_control(early_config, options)
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
+    _take_control(config, config.option)  # In case a conftest loaded this plugin.
+    if config.option.rig:
+        from torchrig._pytest.xdist import switch_off_xdist
+
+        switch_off_xdist(config)
+    return (yield)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "rig(timeout=, max_memory=, isolate=, crashes=, gpus=, group=, slow=): "
+        "how torchrig runs this test",
+    )
+
+
+def pytest_report_collectionfinish(config: pytest.Config) -> str | None:
+    if config.option.rig and _debugging(config.option):
+        return "torchrig: --pdb and --trace run tests in-process, with no isolation or limits"
+    return None
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if config.pluginmanager.has_plugin(CHILD):
+        return
+    for item in items:
+        said = (
+            mark.kwargs["crashes"] for mark in item.iter_markers("rig") if "crashes" in mark.kwargs
+        )
+        if next(said, False):
+            reason = "it crashes its process: run it with `torchrig test` or `pytest --rig`"
+            item.add_marker(pytest.mark.skip(reason=reason))

@@ -1,0 +1,121 @@
+"""All use of pytest's private API."""
+
+import contextlib
+import io
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import pytest
+from _pytest.capture import FDCapture
+from _pytest.config import create_terminal_writer
+from _pytest.faulthandler import fault_handler_stderr_fd_key
+from _pytest.warnings import catch_warnings_for_item
+
+
+def configured_value(config: pytest.Config, name: str) -> object:
+    """Return a value from the configuration file, whichever TOML type it was given."""
+    try:
+        return config.getini(name)
+    except (TypeError, pytest.UsageError):
+        return config._inicfg[name].value
+
+
+def add_short_option(parser: pytest.Parser, *names: str, **attributes: Any) -> None:
+    """Add an option with a lower-case short name, which pytest reserves for itself."""
+    parser.getgroup("torchrig")._addoption(*names, **attributes)
+
+
+def _descriptor_captures(config: pytest.Config) -> list[FDCapture]:
+    manager = config.pluginmanager.get_plugin("capturemanager")
+    capturing = getattr(manager, "_global_capturing", None)
+    streams = (capturing.out, capturing.err) if capturing else ()
+    return [stream for stream in streams if isinstance(stream, FDCapture)]
+
+
+def capture_into(
+    config: pytest.Config, logs: Sequence[int], take: Callable[[IO[bytes]], str]
+) -> None:
+    """Point capture at these files, and let `take` empty them.
+
+    Starting capture afresh would close streams that logging handlers already hold.
+    """
+    for capture, log in zip(_descriptor_captures(config), logs, strict=False):
+        os.ftruncate(log, 0)
+        os.dup2(log, capture.tmpfile.fileno(), inheritable=False)
+        capture.snap = partial(take, capture.tmpfile.buffer)  # type: ignore[method-assign,arg-type]
+
+
+def uncaptured_output_to(config: pytest.Config, targets: Sequence[int]) -> None:
+    """Say where standard output and error go while capture is suspended, as it is now."""
+    for descriptor, target in zip((1, 2), targets, strict=True):
+        os.dup2(target, descriptor)
+    for capture, target in zip(_descriptor_captures(config), targets, strict=False):
+        os.dup2(target, capture.targetfd_save, inheritable=False)
+    if (dumps := config.stash.get(fault_handler_stderr_fd_key, None)) is not None:
+        os.dup2(targets[1], dumps, inheritable=False)
+
+
+def capture_descriptors(config: pytest.Config) -> list[int]:
+    captures = _descriptor_captures(config)
+    return [number for each in captures for number in (each.targetfd_save, each.tmpfile.fileno())]
+
+
+def basetemp(config: pytest.Config) -> Path | None:
+    factory: pytest.TempPathFactory | None = getattr(config, "_tmp_path_factory", None)
+    return None if factory is None else factory.getbasetemp()
+
+
+def set_basetemp(config: pytest.Config, path: Path | None) -> None:
+    """Each process empties its base folder on first use, so no two may share one."""
+    factory = getattr(config, "_tmp_path_factory", None)
+    if factory is not None and factory._given_basetemp != path:
+        factory._given_basetemp, factory._basetemp = path, None
+
+
+def tear_down(item: pytest.Item, upcoming: pytest.Item | None) -> pytest.TestReport:
+    """Finish a test's teardown, keeping only the fixtures that `upcoming` shares."""
+    config = item.config
+
+    def finish() -> None:
+        __tracebackhide__ = True
+        manager = config.pluginmanager.get_plugin("capturemanager")
+        with contextlib.ExitStack() as stack:
+            if manager is not None:
+                with contextlib.suppress(OSError):  # The test has closed its descriptors.
+                    stack.enter_context(manager.item_capture("teardown", item))
+            item.session._setupstate.teardown_exact(upcoming)
+
+    with recording_warnings(item):
+        call = pytest.CallInfo.from_call(finish, "teardown", reraise=KeyboardInterrupt)
+    return pytest.TestReport.from_item_and_call(item, call)
+
+
+@contextlib.contextmanager
+def recording_warnings(item: pytest.Item) -> Iterator[None]:
+    if item.config.pluginmanager.has_plugin("warnings"):
+        with catch_warnings_for_item(item.config, item.ihook, "runtest", item):
+            yield
+    else:
+        yield
+
+
+def listing(reporter: Any, items: Sequence[pytest.Item]) -> str:
+    """Return what `--collect-only` prints."""
+    text = io.StringIO()
+    writer, reporter._tw = reporter._tw, create_terminal_writer(reporter.config, text)
+    try:
+        reporter._printcollecteditems(items)
+    finally:
+        reporter._tw = writer
+    return text.getvalue()
+
+
+def announce_collection(reporter: Any, selected: int, deselected: Sequence[object]) -> None:
+    """Print "collected N items" for items that live in another process."""
+    reporter._numcollected = selected + len(deselected)
+    if deselected:
+        reporter.pytest_deselected(deselected)
+    reporter.report_collect(True)

@@ -1,0 +1,60 @@
+"""Working out a run's settings from flags, configuration and the machine."""
+
+import argparse
+import contextlib
+import os
+from typing import Any
+
+import pytest
+
+from torchrig._probes import devices, machine
+from torchrig._pytest import private
+from torchrig._pytest.options import OPTIONS, Settings
+from torchrig._pytest.xdist import jobs_asked_of_xdist
+from torchrig._schedule.resources import default_jobs, threads_each
+
+
+def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, Any]:
+    given = {}
+    for option in OPTIONS:
+        key = f"rig_{option.field}"
+        source, value = f"--{option.name}", getattr(options, key, None)
+        folder = config.invocation_params.dir
+        if value is None:
+            source, value = key, private.configured_value(config, key)
+            folder = config.inipath.parent if config.inipath else folder
+            if value in (None, ""):
+                continue
+        if option.metavar == "FILE":
+            value = os.path.join(folder, os.path.expanduser(str(value)))
+        try:
+            given[option.field] = option.parse(value)
+        except (ValueError, OSError) as error:
+            raise pytest.UsageError(f"{source}: {error}") from None
+    return given
+
+
+def resolve(config: pytest.Config, options: argparse.Namespace, given: dict[str, Any]) -> Settings:
+    given = dict(given)
+    cores = machine.usable_cores()
+    jobs = given.pop("jobs", 0)
+    if getattr(options, "rig_jobs", None) is None:
+        jobs = jobs_asked_of_xdist(options, otherwise=jobs)
+    if not jobs:
+        jobs = default_jobs(
+            cores=cores,
+            memory=machine.usable_memory(),
+            cap=given.get("max_memory", 0),
+            devices=len(devices.current.visible()),
+        )
+        with contextlib.suppress(AttributeError):
+            jobs = min(jobs, options.maxprocesses or jobs)
+    if any(getattr(options, f"stepwise{form}", False) for form in ("", "_skip", "_reset")):
+        jobs = 1  # It resumes from a position in the order.
+    threads = threads_each(cores, jobs)
+    return Settings(
+        jobs=jobs,
+        threads=0 if threads == os.cpu_count() else threads,
+        timeout_is_ours="timeout" in given,
+        **given,
+    )

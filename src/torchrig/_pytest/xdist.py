@@ -1,0 +1,177 @@
+"""Keeping the promises that pytest-xdist makes to projects and plugins, with or without it."""
+
+import argparse
+import os
+import sys
+import sysconfig
+import uuid
+from collections.abc import Callable
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import pytest
+
+from torchrig._pytest import private
+from torchrig._pytest.launcher import WORKER_VARIABLE
+
+_DIST = pytest.StashKey[str]()
+_DIST_MODES = ("load", "loadscope", "loadfile", "loadgroup", "worksteal", "no")
+
+
+class _Fixtures:
+    @pytest.fixture(scope="session")
+    def worker_id(self, request: pytest.FixtureRequest) -> str:
+        """The name of this worker's lane: gw0, gw1 and so on."""
+        return str(getattr(request.config, "workerinput", {}).get("workerid", "master"))
+
+    @pytest.fixture(scope="session")
+    def testrun_uid(self, request: pytest.FixtureRequest) -> str:
+        """A name for this run, the same in every worker."""
+        return str(getattr(request.config, "workerinput", {}).get("testrunuid", uuid.uuid4().hex))
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.addinivalue_line("markers", "xdist_group(name): run these tests in one worker")
+
+
+def stand_in_for_xdist(config: pytest.Config, parser: pytest.Parser) -> None:
+    def count(text: str) -> str | int:
+        return text if text in ("auto", "logical") else int(text)
+
+    hidden: dict[str, Any] = {"help": argparse.SUPPRESS}
+    private.add_short_option(parser, "-n", "--numprocesses", type=count, **hidden)
+    parser.addoption("--maxprocesses", type=int, **hidden)
+    parser.addoption("--dist", choices=_DIST_MODES, default="no", **hidden)
+    config.pluginmanager.register(_Fixtures(), "torchrig-xdist-fixtures")
+
+
+def jobs_asked_of_xdist(options: argparse.Namespace, *, otherwise: int) -> int:
+    """Return `-n` as a number of jobs, with 0 for `auto`."""
+    asked = getattr(options, "numprocesses", None)
+    if asked is None:
+        return otherwise
+    if not isinstance(asked, int):
+        asked = os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS", "")
+        if not asked.isdecimal():
+            return 0
+    return max(1, min(int(asked), getattr(options, "maxprocesses", None) or int(asked)))
+
+
+def switch_off_xdist(config: pytest.Config) -> None:
+    mode = config.stash[_DIST] = getattr(config.option, "dist", "no")
+    if mode not in _DIST_MODES:
+        raise pytest.UsageError(f"--dist {mode}: torchrig runs each test once; drop it or --rig")
+    vars(config.option).update(numprocesses=None, dist="no", distload=False, tx=[])
+
+
+def bonds(item: pytest.Item, file: str, scope: str) -> list[str]:
+    """Name what xdist would keep in one worker with this test."""
+    names = [
+        f"group {mark.args[0] if mark.args else mark.kwargs.get('name', 'default')}"
+        for mark in item.iter_markers("xdist_group")
+    ]
+    kept = {"loadfile": file, "loadscope": scope}.get(item.config.stash.get(_DIST, "no"))
+    return names if kept is None else [*names, f"scope {kept}"]
+
+
+class Nodes:
+    """Stand-ins for xdist's nodes, one a lane, for the hooks that prepare and follow workers."""
+
+    def __init__(self, config: pytest.Config, count: int, shared: dict[str, Any]) -> None:
+        self._config = config
+        uid = getattr(config.option, "testrunuid", None) or uuid.uuid4().hex
+        self._nodes = []
+        for lane in range(count):
+            name = f"gw{lane}"
+            workerinput = {"workerid": name, "workercount": count, "testrunuid": uid}
+            node = SimpleNamespace(
+                config=config,
+                gateway=SimpleNamespace(id=name),
+                workerinput={**workerinput, "mainargv": sys.argv, **shared},
+            )
+            self._call("pytest_configure_node", node=node)
+            self._nodes.append(node)
+
+    def workerinput(self, lane: int) -> dict[str, Any]:
+        return dict(self._nodes[lane].workerinput)
+
+    def environment(self, lane: int) -> dict[str, str]:
+        given = self._nodes[lane].workerinput
+        return {
+            WORKER_VARIABLE: given["workerid"],
+            "PYTEST_XDIST_WORKER_COUNT": str(given["workercount"]),
+            "PYTEST_XDIST_TESTRUNUID": given["testrunuid"],
+        }
+
+    def varying(self) -> frozenset[str]:
+        first, *others = (node.workerinput for node in self._nodes)
+        return frozenset(key for key in first for other in others if other.get(key) != first[key])
+
+    def down(self, lane: int, workeroutput: dict[str, Any]) -> None:
+        self._nodes[lane].workeroutput = workeroutput
+        self._call("pytest_testnodedown", node=self._nodes[lane], error=None)
+
+    def _call(self, hook: str, **arguments: object) -> None:
+        manager = self._config.pluginmanager
+        if hasattr(manager.hook, hook):
+            # pytest-cov has these hooks, but they work only in the engine that it uses for -n.
+            left_out = [plugin] if (plugin := manager.get_plugin("_cov")) else []
+            manager.subset_hook_caller(hook, left_out)(**arguments)
+
+
+def conftest_follows_workers(config: pytest.Config) -> bool:
+    hook = getattr(config.hook, "pytest_testnodedown", None)
+    implementations = hook.get_hookimpls() if hook else ()
+    return any(each.plugin_name.endswith("conftest.py") for each in implementations)
+
+
+class IdentityWatch:
+    """Notices the project asking which worker it is in, before any worker exists.
+
+    A port or a device picked from that answer would be the same in every fork.
+    """
+
+    def __init__(self, on_read: Callable[[], object]) -> None:
+        self._on_read: Callable[[], object] | None = on_read
+        self._libraries = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+        self._plain: Any = type(os.environ)
+        plain, watch = self._plain, self
+
+        class Environment(plain):  # type: ignore[misc,valid-type]
+            def __getitem__(self, key: str) -> Any:
+                if key == WORKER_VARIABLE:
+                    watch._read()
+                return super().__getitem__(key)
+
+        os.environ.__class__ = Environment
+
+    def watched(self, workerinput: dict[str, Any], keys: frozenset[str]) -> dict[str, Any]:
+        watch = self
+
+        class WorkerInput(dict[str, Any]):
+            def __getitem__(self, key: str) -> Any:
+                if key in keys:
+                    watch._read()
+                return super().__getitem__(key)
+
+            def get(self, key: str, default: Any = None) -> Any:
+                return self[key] if key in self else default  # noqa: SIM401
+
+        return WorkerInput(workerinput)
+
+    def stop(self) -> None:
+        os.environ.__class__ = self._plain
+        self._on_read = None
+
+    def _read(self) -> None:
+        frame: FrameType | None = sys._getframe(1)
+        go_betweens = (__name__, "os", "collections.abc", "_collections_abc", "xdist.plugin")
+        while frame is not None and frame.f_globals.get("__name__") in go_betweens:
+            if frame.f_code.co_name in ("copy", "__iter__"):
+                return  # It wants the whole environment, not this variable.
+            frame = frame.f_back
+        if frame is None or self._on_read is None:
+            return
+        module, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
+        in_library = file.startswith(self._libraries) or module.startswith("torchrig.")
+        if module.endswith("conftest") or not in_library:
+            self._on_read()

@@ -1,0 +1,1 @@
+"""Outcomes, units and the versioned file formats."""

@@ -1,0 +1,93 @@
+"""The record of a test run, as `--json` stores it."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+Outcome = Literal[
+    "passed",
+    "flaky",
+    "failed",
+    "error",
+    "crashed",
+    "timeout",
+    "out-of-memory",
+    "skipped",
+    "xfailed",
+    "xpassed",
+    "not-run",
+]
+FAILURES: frozenset[Outcome] = frozenset({"failed", "error", "crashed", "timeout", "out-of-memory"})
+Rung = Literal["collected-template", "torch-template", "spawn"]
+
+
+class Failure(msgspec.Struct, kw_only=True):
+    outcome: Outcome
+    phase: str
+    message: str
+    details: str
+    output: str = ""
+
+
+class TestRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
+    id: str
+    outcome: Outcome
+    duration_s: float = 0.0
+    started_s: float | None = None
+    """Since the run began."""
+    worker: str | None = None
+    attempts: int = 0
+    reason: str = ""
+    """Why it was skipped, or expected to fail."""
+    failures: list[Failure] = []
+    reproduce: str = ""
+    pollution: list[str] = []
+
+
+class CollectionError(msgspec.Struct, kw_only=True):
+    id: str
+    failure: Failure
+
+
+class RunRecord(msgspec.Struct, kw_only=True):
+    format: Literal["torchrig-test-run"] = "torchrig-test-run"
+    version: int = 1
+    torchrig: str
+    python: str
+    torch: str | None = None
+    arguments: list[str]
+    started: str
+    duration_s: float = 0.0
+    exit_status: int | None = None
+    seed: int
+    jobs: int
+    isolate: str
+    start: Rung | None = None
+    start_reason: str = ""
+    workers_started: int = 0
+    notes: list[str] = []
+    collection_errors: list[CollectionError] = []
+    tests: list[TestRecord] = []
+
+
+def printable(text: str) -> str:
+    """Spell out lone surrogates, which no UTF-8 file or terminal takes."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def write(record: RunRecord, path: Path) -> None:
+    """Replace `path` in one step, so that a failure leaves the older record whole."""
+    data = msgspec.json.format(msgspec.json.encode(record), indent=1) + b"\n"
+    if path.exists() and not path.is_file():  # Such as /dev/stdout.
+        path.write_bytes(data)
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

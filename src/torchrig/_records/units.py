@@ -1,0 +1,51 @@
+"""Sizes and durations, as people type and read them."""
+
+import math
+import re
+
+_QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)", re.ASCII)
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024), ("", 1024))
+}
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
+_SMALLEST_CAP = 10**6
+
+
+def _quantity(value: object, units: dict[str, int] | dict[str, float]) -> float | None:
+    match = _QUANTITY.fullmatch(str(value).strip().lower())
+    if match is None or match[2] not in units:
+        return None
+    amount = float(match[1]) * units[match[2]]
+    return amount if math.isfinite(amount) else None
+
+
+def parse_memory_cap(value: object) -> int:
+    """Return bytes, with 0 for no cap. `1GB` is 10^9; `1GiB` and `1g` are 2^30."""
+    size = 0 if str(value).lower() == "none" else _quantity(value, _BYTES)
+    if size is None:
+        raise ValueError(f"{value!r} is not a size such as 500MB, 4GB or 2GiB")
+    if 0 < size < _SMALLEST_CAP:
+        raise ValueError(f"{value!r} is less than any process needs; add a unit such as MB or GB")
+    return round(size)
+
+
+def parse_duration(value: object) -> float:
+    """Return seconds, with 0 for no limit."""
+    seconds = _quantity(value, _SECONDS)
+    if seconds is None:
+        raise ValueError(f"{value!r} is not a duration such as 30, 2.5s or 10m (0 is no limit)")
+    return seconds
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if abs(size) < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""Text for people, made from records and never from live state."""

@@ -1,0 +1,1 @@
+"""What runs where and when. Decisions only: nothing here touches a process."""
