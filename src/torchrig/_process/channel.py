@@ -24,7 +24,8 @@ class GarbledError(Exception):
 class Channel:
     """One end of a connection. It blocks exactly when its socket does."""
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, *, takes_descriptors: bool = False) -> None:
+        self._takes_descriptors = takes_descriptors and hasattr(socket, "recv_fds")
         self.socket = sock
         self.inbox: deque[Any] = deque()
         self.descriptors: deque[int] = deque()
@@ -66,10 +67,10 @@ class Channel:
             if sent < len(data):
                 self._outbox.appendleft((memoryview(data)[sent:], ()))
 
-    def read(self, *, with_descriptors: bool = False) -> bool:
+    def read(self) -> bool:
         """Move what has arrived towards `inbox`, and say whether there was anything."""
         try:
-            if with_descriptors:
+            if self._takes_descriptors:
                 data, descriptors, _, _ = socket.recv_fds(self.socket, _CHUNK, _MOST_DESCRIPTORS)
                 self.descriptors += descriptors
             else:

@@ -3,11 +3,14 @@
 import atexit
 import contextlib
 import faulthandler
+import gc
+import io
 import os
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from os import _exit, getpid  # Bound now, since tests mock modules.
 from socket import socket
 from typing import Any, NoReturn
@@ -33,10 +36,20 @@ def _shelter(descriptor: int) -> int:
     return moved
 
 
-def flush_streams() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+def _flush(streams: Iterable[Any]) -> None:
+    for stream in streams:
         with contextlib.suppress(Exception):
-            stream.flush()  # type: ignore[union-attr]
+            stream.flush()
+
+
+def flush_streams() -> None:
+    _flush((sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
+
+
+def _buffered_files() -> list[Any]:
+    """Find the files that an interpreter's teardown would flush."""
+    kinds = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
+    return [each for each in gc.get_objects() if type(each) in kinds]
 
 
 class Link:
@@ -45,6 +58,7 @@ class Link:
     def __init__(self, descriptors: Sequence[int]) -> None:
         self.terminal = [_shelter(descriptor) for descriptor in descriptors[4:]]
         """The controller's standard streams, where it shares them."""
+        self._frozen_files: weakref.WeakSet[Any] = weakref.WeakSet()
         self._take(descriptors[:4])
 
     def renew(self, descriptors: Sequence[int]) -> None:
@@ -56,7 +70,7 @@ class Link:
 
     def _take(self, descriptors: Sequence[int]) -> None:
         channel, self.stdout, self.stderr, self._stacks = map(_shelter, descriptors)
-        self.channel = Channel(socket(fileno=channel))
+        self.channel = Channel(socket(fileno=channel), takes_descriptors=True)
         self.channel.socket.setblocking(True)
         self._pid = getpid()
         self._lock = threading.RLock()
@@ -82,10 +96,10 @@ class Link:
         except OSError:
             _exit(CHANNEL_LOST)
 
-    def receive(self, *, with_descriptors: bool = False) -> Any:
+    def receive(self) -> Any:
         self._check_pid()
         while not self.channel.inbox:
-            if not self.channel.read(with_descriptors=with_descriptors):
+            if not self.channel.read():
                 _exit(CHANNEL_LOST)
         return self.channel.inbox.popleft()
 
@@ -93,11 +107,18 @@ class Link:
         if getpid() != self._pid:
             _exit(1)
 
+    def freeze(self) -> None:
+        """Hide all objects from the collector, or a fork's first collection would copy them."""
+        self._frozen_files.update(_buffered_files())
+        _flush(self._frozen_files)  # Or each fork would write what is buffered now.
+        gc.freeze()
+
     def leave(self, status: int = 0) -> NoReturn:
         """Exit without tearing the interpreter down, which is slow and waits for threads."""
         try:
             self._check_pid()
             atexit._run_exitfuncs()
+            _flush([*self._frozen_files, *_buffered_files()])
             flush_streams()
         finally:
             _exit(status)

@@ -7,7 +7,6 @@ nothing of its siblings'.
 
 import atexit
 import contextlib
-import gc
 import os
 import selectors
 import signal
@@ -15,11 +14,12 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torchrig._probes.forking import prepare_to_fork
+from torchrig._probes.forking import prepare_to_fork, use_huge_pages
 from torchrig._process import tree
 from torchrig._process.link import Link, flush_streams
 
 DESCRIPTORS_PER_FORK = 4
+_FORKS_BEFORE_HUGE_PAGES = 16  # The move costs about as much as this many forks.
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ class _Server:
         self._link = link
         self._pid = os.getpid()
         self._forks: dict[int, int] = {}
+        self._forks_made = 0
         self._helpers = set(tree.children(self._pid))
         tree.adopt_orphans()
         # poll keeps no state in the kernel for forks to share, as epoll would.
@@ -86,7 +87,7 @@ class _Server:
 
     def run(self) -> bool:
         channel = self._link.channel
-        gc.freeze()  # Or a fork's first collection would copy every page.
+        self._link.freeze()
         while not channel.closed:
             while channel.inbox:
                 match channel.inbox.popleft():
@@ -95,7 +96,8 @@ class _Server:
                             return True
                     case Perform(function):
                         self._tell(function())
-                        gc.freeze()
+                        self._forks_made = 0
+                        self._link.freeze()
                     case StopServing():
                         return False
             for key, _ in self._selector.select():
@@ -105,7 +107,7 @@ class _Server:
                     os.read(self._woken, 4096)
                     self._reap()
                 else:
-                    channel.read(with_descriptors=True)
+                    channel.read()
         return False
 
     def _tell(self, message: object) -> None:
@@ -116,6 +118,9 @@ class _Server:
     def _fork(self, serial: int) -> bool:
         received = self._link.channel.descriptors
         descriptors = [received.popleft() for _ in range(DESCRIPTORS_PER_FORK)]
+        self._forks_made += 1
+        if self._forks_made == _FORKS_BEFORE_HUGE_PAGES:
+            use_huge_pages()
         flush_streams()
         prepare_to_fork()
         with warnings.catch_warnings():

@@ -13,6 +13,7 @@ from torchrig._pytest.messages import (
     Deadline,
     Done,
     Fatal,
+    ForJunit,
     Missing,
     Phase,
     PhaseName,
@@ -67,6 +68,7 @@ class Attempt:
     """None until the worker has begun the test."""
     reports: list[pytest.TestReport] = field(default_factory=list)
     warnings: list[Warned] = field(default_factory=list)
+    for_junit: list[ForJunit] = field(default_factory=list)
     done: Done | None = None
     ending: Ending | None = None
     missing: str | None = None
@@ -95,6 +97,8 @@ class Attempt:
                     break
                 case Warned():
                     self.warnings.append(message)
+                case ForJunit():
+                    self.for_junit.append(message)
                 case Deadline(seconds, grace):
                     timer_is_ours = seconds is None
                     worker.limit_time(seconds or self.test.timeout, grace=grace)

@@ -1,7 +1,6 @@
 """A pytest process that the controller started: the lead, or a worker with its own session."""
 
 import contextlib
-import gc
 import os
 import sys
 from collections.abc import Generator
@@ -161,7 +160,7 @@ class Child:
         else:
             self._link.send(Ready())
         self._worker.install(session)
-        gc.freeze()
+        self._link.freeze()
         order = self._link.receive()
         if isinstance(order, Serve):
             if serve(self._link):

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import os
 import platform
 import signal
@@ -107,6 +108,9 @@ class Controller:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> bool:
+        if not gc.get_freeze_count():  # pytest ends with collections, slow once torch is loaded.
+            gc.freeze()
+            self._importing.callback(gc.unfreeze)
         before = self._env_before_hooks
         self._source.configure({k: v for k, v in os.environ.items() if before.get(k) != v})
         with self._watching():

@@ -190,6 +190,14 @@ class Deadline(NamedTuple):
     grace: float = 0
 
 
+class ForJunit(NamedTuple):
+    """What `record_xml_attribute` or, with no test id, `record_testsuite_property` was given."""
+
+    test_id: str | None
+    name: str
+    value: str
+
+
 class Reported(NamedTuple):
     data: dict[str, Any]
 

@@ -6,13 +6,17 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 import pytest
 from _pytest.capture import FDCapture
 from _pytest.config import create_terminal_writer
 from _pytest.faulthandler import fault_handler_stderr_fd_key
+from _pytest.junitxml import xml_key
 from _pytest.warnings import catch_warnings_for_item
+
+from torchrig._pytest.messages import ForJunit
 
 
 def configured_value(config: pytest.Config, name: str) -> object:
@@ -100,6 +104,34 @@ def recording_warnings(item: pytest.Item) -> Iterator[None]:
             yield
     else:
         yield
+
+
+def relay_junit(config: pytest.Config, post: Callable[[ForJunit], None]) -> None:
+    """Give pytest's `record_*` fixtures something to write to: the real file is elsewhere."""
+
+    def add(test_id: object, name: str, value: object) -> None:
+        post(ForJunit(None if test_id is None else str(test_id), str(name), str(value)))
+
+    if getattr(config.option, "xmlpath", None):
+        relay: Any = SimpleNamespace(
+            family=config.getini("junit_family"),
+            add_global_property=partial(add, None),
+            node_reporter=lambda test_id: SimpleNamespace(add_attribute=partial(add, test_id)),
+        )
+        config.stash[xml_key] = relay
+
+
+def add_to_junit(config: pytest.Config, entry: ForJunit) -> None:
+    xml = config.stash[xml_key]
+    if entry.test_id is not None:
+        xml.node_reporter(entry.test_id).add_attribute(entry.name, entry.value)
+    elif (entry.name, entry.value) not in xml.global_properties:  # Each worker may say it.
+        xml.add_global_property(entry.name, entry.value)
+
+
+def remove_junit_relay(config: pytest.Config) -> None:
+    if xml_key in config.stash:
+        del config.stash[xml_key]
 
 
 def listing(reporter: Any, items: Sequence[pytest.Item]) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 import pytest
 
-from torchrig._pytest import wire
+from torchrig._pytest import private, wire
 from torchrig._pytest.attempt import Attempt, Verdict
 from torchrig._pytest.command import Command
 from torchrig._pytest.messages import Test
@@ -93,6 +93,8 @@ class Result:
     def add_final(self, attempt: Attempt) -> None:
         self._count(attempt)
         self._warnings = attempt.warnings
+        for entry in attempt.for_junit:
+            private.add_to_junit(self._replay.config, entry)
         if attempt.done is not None:
             self._record.pollution = list(map(printable, attempt.done.pollution))
         reports = list(attempt.reports)

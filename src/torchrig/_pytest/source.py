@@ -56,7 +56,7 @@ class Source:
         self._devices = devices.current.visible()
         self.faults: dict[str, Ending] = {}
         self._template: Process | None = None
-        self._spare_template: Process | None = None
+        self._early_template: Process | None = None
         self._old_leads: list[Process] = []
         self._importing: ImportingTorch | None = None
         self._busy = False
@@ -126,8 +126,8 @@ class Source:
                     lead.limit_memory(settings.max_memory if collector else 0)
                 case ImportingTorch():
                     self._importing = message
-                    if self._devices and self._may_fork and self._spare_template is None:
-                        self._spare_template = self._spawn_torch_template()  # Likely needed.
+                    if self._devices and self._may_fork and self._early_template is None:
+                        self._early_template = self._spawn_torch_template()  # Likely needed.
                 case Misused(lines):
                     raise pytest.UsageError(*lines)
                 case Stop(_, reason, status):
@@ -158,9 +158,9 @@ class Source:
             self._set_rung("torch-template", hazard)
         else:
             self._set_rung("collected-template", "a trial fork was healthy")
-        if self._record.start != "torch-template" and self._spare_template is not None:
-            self._spare_template.end()
-            self._spare_template = None
+        if self._record.start != "torch-template" and self._early_template is not None:
+            self._early_template.end()
+            self._early_template = None
 
     def _set_rung(self, rung: Rung, reason: str) -> None:
         if self._record.start is not None:
@@ -256,13 +256,13 @@ class Source:
             if hazard := self._collected.hazard or await self._make_lead_a_template():
                 self._set_rung("torch-template", hazard)
             return
-        self._template = self._spare_template or self._spawn_torch_template()
-        self._spare_template = None
+        self._template = self._early_template or self._spawn_torch_template()
+        self._early_template = None
         await self._preload(self._collected.modules, always=True)
 
     def _wanted_imports(self) -> list[str]:
-        """A warm worker imports a module once, so wait for a second to show a pattern."""
-        enough = 2 if self._settings.isolate == "worker" else 1
+        """Wait for a pattern: each module makes every later fork a little slower."""
+        enough = 2 if self._record.workers_started < 20 else 3
         wanted = [name for name, count in self._imports.items() if count >= enough]
         for name in wanted:
             del self._imports[name]

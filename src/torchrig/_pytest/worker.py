@@ -63,6 +63,7 @@ class Worker:
         self._modules = len(sys.modules)
         self._at_start = resident.sizes()
         self._pollution.begin()
+        private.relay_junit(self._config, self._link.post)
         self._working = True
         try:
             while isinstance(order := self._link.receive(), (Run, Unwind)):
@@ -78,6 +79,7 @@ class Worker:
             self._link.send(Fatal("exit", detail, traceback.format_exc()))
             self._tear_down_quietly()
         self._working = False
+        private.remove_junit_relay(self._config)
 
     def _tear_down_quietly(self) -> None:
         with contextlib.suppress(BaseException):

@@ -1,0 +1,77 @@
+"""Timing commands side by side, so that only ratios from one run are ever compared."""
+
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+import xml.etree.ElementTree as ET
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import suites
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "torchrig-benchmarks"
+# It would shuffle each side differently.
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:randomly"]
+TORCHRIG = [sys.executable, "-m", "torchrig", "test", "-q", "-p", "no:randomly"]
+
+
+@dataclass(frozen=True)
+class Suite:
+    cwd: str
+    env: dict[str, str]
+    args: list[str]
+
+    @classmethod
+    def real(cls, name: str) -> "Suite":
+        return cls(*suites.prepare(suites.load()[name], sys.executable, CACHE))
+
+    @classmethod
+    def made(cls, folder: Path, source: str) -> "Suite":
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "pytest.ini").write_text("[pytest]\n")
+        (folder / "test_made.py").write_text(source)
+        return cls(str(folder), {**os.environ, "OMP_NUM_THREADS": "1"}, [])
+
+    def seconds(self, command: Sequence[str], status: int = 0) -> float:
+        start = time.perf_counter()
+        done = subprocess.run(
+            [*command, *self.args], cwd=self.cwd, env=self.env, capture_output=True, text=True
+        )
+        if done.returncode != status:
+            sys.exit(f"{command} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
+        return time.perf_counter() - start
+
+    def outcomes(self, command: Sequence[str]) -> list[tuple[str, str, str]]:
+        junit = CACHE / "junit.xml"
+        self.seconds([*command, f"--junitxml={junit}"])
+        return sorted(
+            (case.attrib["classname"], case.attrib["name"], " ".join(part.tag for part in case))
+            for case in ET.parse(junit).iter("testcase")
+        )
+
+
+def medians(rounds: int, *sides: tuple[Suite, Sequence[str], int]) -> list[float]:
+    """Run each side once a round, in an order that alternates, and return the median times."""
+    times: list[list[float]] = [[] for _ in sides]
+    for number in range(rounds):
+        for position in sorted(range(len(sides)), reverse=number % 2 == 1):
+            suite, command, status = sides[position]
+            times[position].append(suite.seconds(command, status))
+    return [statistics.median(each) for each in times]
+
+
+def describe_machine() -> None:
+    print(
+        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, "
+        f"torch {version('torch')}, pytest {version('pytest')}"
+    )
+
+
+def report(label: str, ours: float, peer: float, unit: str = "s") -> float:
+    print(f"{label:46} {ours:8.3g} {unit} / {peer:8.3g} {unit} = {ours / peer:.3g}", flush=True)
+    return ours / peer

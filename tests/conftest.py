@@ -1,0 +1,18 @@
+import pytest
+from projects import Project
+
+
+@pytest.fixture
+def project(tmp_path):
+    """An empty pytest project, in which commands run as real processes."""
+    made = Project(tmp_path)
+    yield made
+    assert made.survivors() == [], "processes outlived the run"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from torchrig._probes import devices
+
+        if not devices.current.visible():
+            pytest.skip("needs a CUDA device")

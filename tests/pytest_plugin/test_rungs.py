@@ -1,0 +1,157 @@
+"""Workers start in the fastest way that is safe, and the suite cannot tell which."""
+
+import pytest
+
+THREAD = "threading.Thread(target=hang, name='pump', daemon=True).start()"
+
+
+@pytest.mark.parametrize(
+    ("at_import", "reason"),
+    [
+        (THREAD, "thread 'pump' was started"),
+        ("import socket; KEPT = socket.socketpair()", "a socket was opened"),
+        ("KEPT = open(__file__)", "test_it.py was opened"),
+        ("PORT = os.environ.get('PYTEST_XDIST_WORKER')", "reads its xdist worker id"),
+    ],
+)
+def test_what_forks_would_lose_or_share_moves_the_run_down_a_rung(project, at_import, reason):
+    project.tests(f"{at_import}\ndef test_a(): pass\ndef test_b(): pass")
+    run = project.rig("-j2")
+    run.assert_passed(2)
+    assert "workers fork a torch-only template" in run.output
+    assert reason in run.record["start_reason"]
+
+
+def test_copying_the_environment_is_not_reading_the_worker_id(project):
+    project.tests("ENV = os.environ.copy()\ndef test_a(): pass")
+    assert project.rig("-j2").record["start"] == "collected-template"
+
+
+def test_a_trial_fork_that_dies_moves_the_run_down_a_rung(project):
+    project.tests("os.register_at_fork(after_in_child=segfault)\ndef test_a(): pass")
+    run = project.rig()
+    run.assert_passed(1)
+    assert run.record["start"] == "torch-template"
+    assert "a trial fork" in run.record["start_reason"]
+
+
+def test_the_second_rung_imports_torch_as_the_conftest_did_and_only_the_files_it_runs(project):
+    project.tests(
+        """
+        os.environ.setdefault("OMP_NUM_THREADS", "3")
+        os.environ["MKL_DYNAMIC"] = "false"
+        os.environ["TORCH_SHOW_CPP_STACKTRACES"] = os.environ.get("TORCH_SHOW_CPP_STACKTRACES", "") + "0"
+        WARM = "torch" in sys.modules
+        import torch
+        @pytest.fixture
+        def warm(): return WARM
+        def pytest_collection_modifyitems(items):
+            for item in items:
+                if "skipped" in item.name: item.add_marker(pytest.mark.skip)
+        """,
+        "conftest.py",
+    )
+    project.tests(
+        """
+        import torch
+        torch.jit.wait(torch.jit.fork(torch.jit.trace(torch.neg, torch.ones(1)), torch.ones(1)))
+        threading.Thread(target=hang, daemon=True).start()
+        def test_first(): pass
+        """,
+        "test_a.py",
+    )
+    project.tests(
+        """
+        import torch
+        @pytest.mark.parametrize("function", [lambda: 1, lambda: 2], ids=repr)
+        def test_second(warm, function):
+            assert warm and "test_a" not in sys.modules
+            assert torch.get_num_threads() == 3
+            assert os.environ["TORCH_SHOW_CPP_STACKTRACES"] == "0"
+            note(function())
+        def test_skipped(): assert False
+        """,
+        "test_b.py",
+    )
+    run = project.rig("-j1", "--isolate=test")
+    assert list(run.outcomes.values()) == ["passed", "passed", "passed", "skipped"], run.output
+    assert run.record["start"] == "torch-template"
+    assert project.notes() == [1, 2]
+
+
+def test_a_file_that_needs_another_imported_first_falls_back_on_spawning(project):
+    project.write("vendored/thing.py", "")
+    project.tests(f"{THREAD}\nsys.path.append('vendored')\ndef test_a(): pass", "test_a.py")
+    project.tests("import thing\ndef test_b(): pass", "test_b.py")
+    run = project.rig("-j1", "--isolate=file")
+    run.assert_passed(2)
+    assert "Later workers had to spawn" in run.output
+
+
+def test_a_conftest_that_must_come_before_torch_falls_back_on_spawning(project):
+    project.tests("assert 'torch' not in sys.modules\nimport torch", "conftest.py")
+    project.tests(f"{THREAD}\ndef test_a(): pass\ndef test_b(): pass")
+    run = project.rig("-j1", "--isolate=test")
+    run.assert_passed(2)
+    assert run.record["start"] == "spawn"
+
+
+def test_a_test_that_only_the_lead_collects_is_an_error_not_a_pass(project):
+    project.tests("def test_a(): pass\nif first_time():\n    def test_b(): pass")
+    run = project.rig("-j1", "--isolate=test", "--start=spawn")
+    assert run.outcomes == {"test_a": "passed", "test_b": "error"}
+    assert "collection differs" in run.failure("test_b")["message"]
+
+
+def test_parameters_from_sets_agree_across_spawned_workers(project):
+    project.tests("""
+        @pytest.mark.parametrize("word", set("abcdef"), ids=map(str, range(6)))
+        def test_word(word): note(word)
+    """)
+    project.rig("-j2", "--start=spawn").assert_passed(6)
+    assert sorted(project.notes()) == list("abcdef")
+
+
+def test_the_template_imports_what_its_workers_keep_importing(project):
+    project.write("ours.py", "")
+    project.tests("""
+        import torch
+        @pytest.mark.parametrize("n", range(4))
+        def test_lazy(n):
+            note(["torch.utils.cpp_extension" in sys.modules, "ours" in sys.modules])
+            import torch.utils.cpp_extension, ours
+    """)
+    project.rig("-j1", "--isolate=test").assert_passed(4)
+    assert project.notes() == [[False, False], [False, False], [True, False], [True, False]]
+
+
+def test_without_fork_there_is_only_the_spawn_rung(project):
+    project.write("site/sitecustomize.py", "import os\ndel os.fork")
+    project.env["PYTHONPATH"] += f":{project.path / 'site'}"
+    project.tests("""
+        def test_crash(): segfault()
+        @pytest.mark.rig(timeout=0.3)
+        def test_hang():
+            subprocess.Popen(["sleep", "600"])
+            hang()
+        def test_after(): pass
+    """)
+    run = project.rig("-j1")
+    assert list(run.outcomes.values()) == ["crashed", "timeout", "passed"]
+    assert run.record["start"] == "spawn"
+
+
+def test_buffered_files_and_exit_handlers_are_neither_lost_nor_doubled(project):
+    project.tests("""
+        import atexit
+        LOG = open("log.txt", "a")
+        LOG.write("import\\n")
+        atexit.register(note, "template")
+        @pytest.mark.parametrize("n", range(2))
+        def test_it(n):
+            LOG.write(f"test {n}\\n")
+            atexit.register(note, "worker")
+    """)
+    project.rig("-j1", "--isolate=test").assert_passed(2)
+    assert (project.path / "log.txt").read_text() == "import\ntest 0\ntest 1\n"
+    assert project.notes() == ["worker", "worker", "template"]

@@ -1,0 +1,51 @@
+"""For the tests inside throwaway projects."""
+
+import ctypes
+import json
+import os
+import threading
+from pathlib import Path
+
+__all__ = ["alive", "first_time", "hang", "meet", "note", "segfault"]
+
+
+def _project():
+    return Path(os.environ["PROJECT"])
+
+
+def note(value):
+    with open(_project() / "notes.jsonl", "a") as notes:
+        notes.write(json.dumps(value) + "\n")
+
+
+def first_time(name="once"):
+    try:
+        (_project() / f"{name}.flag").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def meet(event, side="inside", folder=None):
+    """Block until the other side arrives: one side says "inside", the other anything else."""
+    path = (folder or _project()) / f"{event}.fifo"
+    try:  # noqa: SIM105
+        os.mkfifo(path)
+    except FileExistsError:
+        pass
+    os.close(os.open(path, os.O_WRONLY if side == "inside" else os.O_RDONLY))
+
+
+def segfault():
+    ctypes.string_at(0)
+
+
+def hang():
+    threading.Event().wait()
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False

@@ -1,0 +1,136 @@
+"""Throwaway pytest projects, and running commands in them."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import uuid
+import xml.etree.ElementTree as ET
+from pathlib import Path
+
+import score
+
+SUPPORT = Path(__file__).parent
+ROOT = SUPPORT.parent.parent
+_OUTER_RUN = ("PYTEST_", "OMP_", "MKL_", "OPENBLAS_", "COV_", "CI", "PYTHONHASHSEED")
+
+
+class Run:
+    def __init__(self, project, status, output):
+        self.status = status
+        self.output = output
+        path = project.scratch / "record.json"
+        self.record = json.loads(path.read_text()) if path.exists() else None
+        self.tests = {
+            test["id"].partition("::")[2] or test["id"]: test
+            for test in (self.record or {}).get("tests", [])
+        }
+        path = project.scratch / "junit.xml"
+        self.junit = ET.parse(path).getroot() if path.exists() else None
+
+    @property
+    def outcomes(self):
+        assert self.record is not None, self.output
+        return {name: test["outcome"] for name, test in self.tests.items()}
+
+    @property
+    def verdicts(self):
+        """What JUnit says, which plain pytest can be asked for too."""
+        cases = self.junit.iter("testcase")
+        return sorted((c.get("classname"), c.get("name"), score.case_verdict(c)) for c in cases)
+
+    @property
+    def last_line(self):
+        return self.output.strip().splitlines()[-1].strip("= ").rpartition(" in ")[0]
+
+    def failure(self, name):
+        return self.tests[name]["failures"][-1]
+
+    def assert_passed(self, count):
+        assert (self.status, list(self.outcomes.values())) == (0, ["passed"] * count), self.output
+
+
+class Project:
+    def __init__(self, base):
+        self.path, self.scratch = base / "project", base / "scratch"
+        self.path.mkdir()
+        self.scratch.mkdir()
+        self.write("pytest.ini", "[pytest]")
+        self._tag = uuid.uuid4().hex
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(_OUTER_RUN)} | {
+            score.TAG_VARIABLE: self._tag,
+            "TMPDIR": str(self.scratch),
+            "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
+            "PYTHONPATH": str(SUPPORT),
+            "COLUMNS": "200",
+            # Each test names the plugins that it is about, which also saves loading the rest.
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        }
+
+    def write(self, name, text):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n") + "\n")
+        return path
+
+    def tests(self, text, name="test_it.py"):
+        header = "import ctypes, os, signal, subprocess, sys, threading, time\nimport pytest\n"
+        return self.write(name, header + "from helpers import *\n" + textwrap.dedent(text))
+
+    def notes(self):
+        """Return, and forget, what tests have passed to `helpers.note`."""
+        path = self.path / "notes.jsonl"
+        lines = path.read_text().splitlines() if path.exists() else []
+        path.unlink(missing_ok=True)
+        return [json.loads(line) for line in lines]
+
+    def start(self, *command, **options):
+        for name in ("record.json", "junit.xml"):
+            (self.scratch / name).unlink(missing_ok=True)
+        defaults = {"stdin": subprocess.DEVNULL, "cwd": self.path, "start_new_session": True}
+        return subprocess.Popen(
+            list(map(str, command)),
+            env=self.env | {"PROJECT": str(self.path)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            **defaults | options,
+        )
+
+    def finish(self, process, feed=None):
+        try:
+            output, _ = process.communicate(feed, timeout=240)
+        finally:
+            process.kill()
+        return Run(self, process.returncode, output.decode(errors="replace"))
+
+    def run(self, *command, **options):
+        return self.finish(self.start(*command, **options))
+
+    @property
+    def _junit(self):
+        return f"--junitxml={self.scratch / 'junit.xml'}"
+
+    def start_rig(self, *args, **options):
+        record = f"--json={self.scratch / 'record.json'}"
+        return self.start("torchrig", "test", record, self._junit, *args, **options)
+
+    def rig(self, *args, **options):
+        return self.finish(self.start_rig(*args, **options))
+
+    def pytest(self, *args):
+        return self.run("pytest", "-p", "torchrig", self._junit, *args)
+
+    def python(self, text):
+        return self.run(sys.executable, self.write("script.py", text))
+
+    def wait_for(self, event):
+        """Block until a test calls `helpers.meet(event)`."""
+        import helpers
+
+        helpers.meet(event, folder=self.path, side="outside")
+
+    def survivors(self):
+        left = score.survivors(self._tag)
+        score.kill_tagged(self._tag)
+        return left
