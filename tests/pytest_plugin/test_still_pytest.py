@@ -89,6 +89,8 @@ def suite(project):
     "flags", [[], ["-v"], ["--collect-only"], ["--collect-only", "-q"], ["-x"]]
 )
 def test_one_job_prints_exactly_what_pytest_prints(project, suite, flags):
+    if "-v" in flags:  # pytest's own capture swallows its lines about unittest's subtests.
+        suite.append("--deselect=test_it.py::Case::test_sub")
     plain, rig = project.pytest(*suite, *flags), project.rig("-j1", *suite, *flags)
     address = re.compile(r"0x[0-9a-f]+")
     assert address.sub("", steady(rig.output)) == address.sub("", steady(plain.output))
@@ -97,7 +99,8 @@ def test_one_job_prints_exactly_what_pytest_prints(project, suite, flags):
 
 @pytest.mark.parametrize("flags", [[], ["--isolate=test"], ["--start=spawn"]])
 def test_parallel_runs_give_the_same_results(project, suite, flags):
-    plain, rig = project.pytest(*suite), project.rig("-j2", "--durations=0", "-vv", *suite, *flags)
+    suite += ["--durations=0", "-vv"]
+    plain, rig = project.pytest(*suite), project.rig("-j2", *suite, *flags)
     assert (rig.status, rig.verdicts, rig.last_line) == (1, plain.verdicts, plain.last_line)
     for text in ("said 42", "logged 48", "Odd: 3 and 4", "s call     test_it.py::test_pass"):
         assert text in rig.output

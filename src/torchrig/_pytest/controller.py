@@ -113,6 +113,8 @@ class Controller:
             self._importing.callback(gc.unfreeze)
         before = self._env_before_hooks
         self._source.configure({k: v for k, v in os.environ.items() if before.get(k) != v})
+        if self._reporter is not None:
+            self._reporter.pytest_collection()
         with self._watching():
             (collected,) = tasks.run(self._hub, self._source.collect())
         self._collected, self._record.torch = collected, collected.torch

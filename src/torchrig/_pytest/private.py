@@ -134,6 +134,12 @@ def remove_junit_relay(config: pytest.Config) -> None:
         del config.stash[xml_key]
 
 
+def mend_subtest(report: Any, data: dict[str, Any]) -> None:
+    """pytest takes the repr of a subtest's parameters again as it reads them: n=1 turns n='1'."""
+    if "_subtest.context" in data:
+        report.context.kwargs.update(data["_subtest.context"]["kwargs"])
+
+
 def listing(reporter: Any, items: Sequence[pytest.Item]) -> str:
     """Return what `--collect-only` prints."""
     text = io.StringIO()

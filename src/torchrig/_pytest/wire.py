@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from torchrig._process import output
+from torchrig._pytest import private
 from torchrig._pytest.messages import Warned
 
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
@@ -56,7 +57,9 @@ def _cut(text: str, keep_in: Path | None) -> str:
 
 
 def unpack_report(config: pytest.Config, data: dict[str, Any]) -> Any:
-    return config.hook.pytest_report_from_serializable(config=config, data=data)
+    report = config.hook.pytest_report_from_serializable(config=config, data=data)
+    private.mend_subtest(report, data)
+    return report
 
 
 def pack_warning(warning: warnings.WarningMessage, when: str, nodeid: str) -> Warned:
