@@ -3,4 +3,27 @@
 PYTEST_DONT_REWRITE: the `torchrig` command imports this package before pytest starts.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torchrig._probes.leak_checks import LeakError, check_leaks, no_leaks
+
 __version__ = "0.1.0"
+__all__ = ["LeakError", "check_leaks", "no_leaks"]
+
+_HOMES = {
+    "_probes.leak_checks": ("LeakError", "check_leaks", "no_leaks"),
+}
+
+
+def __getattr__(name: str) -> object:
+    for home, names in _HOMES.items():
+        if name in names:
+            value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+            return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -93,10 +93,10 @@ def test_the_examples_do_what_the_readme_says(project):
     run = project.rig(
         ROOT / "examples" / "faulty",
         "-j1",
-        "--timeout=15",
+        "--leaks",
         "-k",
         "not prefetch",
         "-p",
         "no:cacheprovider",
     )
-    assert list(run.outcomes.values()) == ["passed", "crashed", "passed", "passed"]
+    assert list(run.outcomes.values()) == ["passed", "crashed", "passed", "passed", "leaked"]

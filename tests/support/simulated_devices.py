@@ -4,11 +4,17 @@ Like CUDA, they are ordered by a variable that is read once, start on first use,
 forks once started, and stay broken after a fault.
 """
 
+import itertools
 import os
+import weakref
 
 from torchrig._probes import devices
 
 VARIABLE = "SIM_VISIBLE_DEVICES"
+
+
+class Buffer:
+    pass
 
 
 class Simulated:
@@ -20,6 +26,11 @@ class Simulated:
         self.contexts = {}
         self.last_seed = None
         self.shows_hazard = True
+        self.live = {0: {}, 1: {}}
+        self.peaks = {0: 0, 1: 0}
+        self.raw = {0: 0, 1: 0}
+        self.workspaces = []
+        self._addresses = itertools.count(1)
 
     def use(self, index=0):
         """Do some work on a device, and return its physical name."""
@@ -35,6 +46,44 @@ class Simulated:
         """Return at once: the fault shows only at the next synchronisation."""
         self.use(index)
         self.contexts[index] = "dead"
+
+    def allocate(self, index, size):
+        """Return a buffer, whose block is freed when it is."""
+        self.use(index)
+        buffer, address = Buffer(), next(self._addresses)
+        self.live[index][address] = size
+        self.peaks[index] = max(self.peaks[index], self.allocated(index))
+        weakref.finalize(buffer, self.live[index].pop, address).atexit = False
+        return buffer
+
+    def raw_malloc(self, index, size):
+        self.use(index)
+        self.raw[index] += size
+
+    def matmul(self, index):
+        """Take a workspace that is never given back unasked, as cuBLAS does."""
+        self.workspaces.append(self.allocate(index, 8_000_000))
+
+    def settle(self, index):
+        self.synchronize(index)
+        self.workspaces.clear()
+
+    def allocated(self, index):
+        return sum(self.blocks(index).values())
+
+    def blocks(self, index):
+        assert index in self.contexts, "this would initialise the device"
+        return dict(self.live[index])
+
+    def outside_allocator(self, index):
+        assert index in self.contexts, "this would initialise the device"
+        return 400_000_000 + self.raw[index]
+
+    def reset_peak(self, index):
+        self.peaks[index] = self.allocated(index)
+
+    def peak(self, index):
+        return self.peaks[index]
 
     def visible(self):
         return devices.visible_among(os.environ.get(VARIABLE, "0,1"), 2)

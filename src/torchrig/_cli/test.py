@@ -10,7 +10,8 @@ import click
 
 from torchrig._pytest.options import OPTIONS
 
-_NAMES = {f"--{option.name}" for option in OPTIONS}
+_NAMES = {f"--{option.name}" for option in OPTIONS if not option.is_switch}
+_SWITCHES = {f"--{no}{each.name}" for each in OPTIONS if each.is_switch for no in ("", "no-")}
 _ATTACHED_JOBS = re.compile(r"(-[qvxsl]*)j=?(.*)")
 
 
@@ -27,7 +28,7 @@ def pytest_arguments(words: list[str]) -> Iterator[str]:
             word = f"--jobs={short[2]}" if short[2] else "--jobs"
         name, has_value, value = word.partition("=")
         if name not in _NAMES:
-            yield word
+            yield f"--rig-{word[2:]}" if word in _SWITCHES else word
             continue
         following = value if has_value else next(remaining, None)
         if following is None or (not has_value and following.startswith("--")):
@@ -43,13 +44,13 @@ class _PassThrough(click.Command):
         return super().parse_args(ctx, [word for word in ours if word in ("-h", "--help")])
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows = []
+        for option in OPTIONS:
+            short = "-j, " if option.name == "jobs" else ""
+            argument = f"/ --no-{option.name}" if option.is_switch else option.metavar
+            rows.append((f"{short}--{option.name} {argument}", option.help))
         with formatter.section("Options"):
-            formatter.write_dl(
-                [
-                    (f"{'-j, ' * (each.name == 'jobs')}--{each.name} {each.metavar}", each.help)
-                    for each in OPTIONS
-                ]
-            )
+            formatter.write_dl(rows)
 
 
 @click.command(cls=_PassThrough, options_metavar="[OPTIONS] [PYTEST ARGS]")

@@ -34,6 +34,21 @@ class Devices(Protocol):
     def synchronize(self, index: int) -> None:
         """Wait for a used device. Raises if its context is dead."""
 
+    def settle(self, index: int) -> None:
+        """Finish a used device's work and drop its scratch space, so that counts are exact."""
+
+    def allocated(self, index: int) -> int: ...
+
+    def blocks(self, index: int) -> dict[int, int]:
+        """Return the size of each live block, by address."""
+
+    def outside_allocator(self, index: int) -> int:
+        """Return the bytes that the driver has given to anyone but this allocator."""
+
+    def reset_peak(self, index: int) -> None: ...
+
+    def peak(self, index: int) -> int: ...
+
 
 def _torch_with_cuda() -> Any:
     """Return torch if it is imported and is a CUDA build."""
@@ -100,6 +115,36 @@ class Cuda:
 
     def synchronize(self, index: int) -> None:
         _torch_with_cuda().cuda.synchronize(index)
+
+    def settle(self, index: int) -> None:
+        self.synchronize(index)
+        _torch_with_cuda()._C._cuda_clearCublasWorkspaces()
+
+    def _statistic(self, index: int, name: str, which: str) -> int:
+        # torch.cuda.memory_allocated() flattens and sorts all of these at each call.
+        return int(_torch_with_cuda().cuda.memory_stats_as_nested_dict(index)[name]["all"][which])
+
+    def allocated(self, index: int) -> int:
+        return self._statistic(index, "allocated_bytes", "current")
+
+    def blocks(self, index: int) -> dict[int, int]:
+        return {
+            block["address"]: block["size"]
+            for segment in _torch_with_cuda().cuda.memory_snapshot()
+            if segment["device"] == index
+            for block in segment["blocks"]
+            if block["state"] == "active_allocated"
+        }
+
+    def outside_allocator(self, index: int) -> int:
+        free, total = _torch_with_cuda().cuda.mem_get_info(index)
+        return int(total - free) - self._statistic(index, "reserved_bytes", "current")
+
+    def reset_peak(self, index: int) -> None:
+        _torch_with_cuda().cuda.reset_peak_memory_stats(index)
+
+    def peak(self, index: int) -> int:
+        return self._statistic(index, "allocated_bytes", "peak")
 
 
 def visible_among(chosen: str, count: int) -> list[str]:

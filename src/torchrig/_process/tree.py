@@ -9,6 +9,8 @@ from collections.abc import Collection
 
 import psutil
 
+from torchrig._probes.peaks import proportional_size
+
 LINUX = sys.platform == "linux"
 
 _PR_SET_PDEATHSIG = 1
@@ -83,10 +85,3 @@ def resident_over(pid: int, cap: int) -> int | None:
         if total <= cap:
             return None
     return total
-
-
-def proportional_size(process: psutil.Process) -> int:
-    with contextlib.suppress(psutil.AccessDenied):
-        sizes = process.memory_full_info()
-        return int(getattr(sizes, "pss", sizes.uss))
-    return process.memory_info().rss

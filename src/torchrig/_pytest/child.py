@@ -17,7 +17,7 @@ from torchrig._process import output
 from torchrig._process.interpreter import run_job
 from torchrig._process.link import Link, flush_streams
 from torchrig._process.server import serve
-from torchrig._pytest import peers, private, wire
+from torchrig._pytest import leak_watch, peers, private, wire
 from torchrig._pytest.catalogue import Catalogue
 from torchrig._pytest.lead import Lead
 from torchrig._pytest.messages import (
@@ -105,6 +105,8 @@ class Child:
     ) -> Generator[None, None, None]:
         settings = self._settings
         self._worker = Worker(self._link, settings, self._catalogue, self._seeds)
+        if settings.leaks:
+            leak_watch.start_counting()
         peers.before_conftests(early_config)
         return (yield)
 

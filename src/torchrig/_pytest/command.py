@@ -10,8 +10,21 @@ from torchrig._pytest.options import OPTIONS
 
 _OURS = {f"--{option.name}" for option in OPTIONS}
 # These would overwrite this run's reports, or choose other tests.
-_DROPPED = {"--rig", "--lf", "--last-failed", "--ff", "--failed-first", "--sw", "--stepwise"}
+_DROPPED = {
+    "--rig",
+    "--lf",
+    "--last-failed",
+    "--ff",
+    "--failed-first",
+    "--sw",
+    "--stepwise",
+    "--rig-blame",
+}
 _DROPPED_WITH_VALUE = {"--rig-seed", "--rig-json", "--rig-retries", "--junitxml", "--junit-xml"}
+
+
+def _names(test: Test) -> str:
+    return "".join(test.id.partition("::")[1:])
 
 
 class Command:
@@ -39,11 +52,21 @@ class Command:
             ]
         self._words = ["torchrig", "test", *ours, *others]
 
+    def for_sequence(self, tests: list[Test]) -> str:
+        """Run these tests in one worker, in this order."""
+        targets = [self._target(test.address.file, _names(test)) for test in tests]
+        in_order = (
+            ["-p", "no:randomly"] if self._config.pluginmanager.has_plugin("randomly") else []
+        )
+        words = [word for word in self._words if not word.startswith(("--jobs=", "--rig-jobs="))]
+        return shlex.join([*words[:2], "-j1", *words[2:], *in_order, *targets])
+
     def for_test(self, test: Test) -> str:
-        _, separator, names = test.id.partition("::")
         # Where the suite seeds at import, a test draws what the file's earlier tests left.
-        return self.for_file(test.address.file, "" if test.seeded_by_suite else separator + names)
+        return self.for_file(test.address.file, "" if test.seeded_by_suite else _names(test))
 
     def for_file(self, path: str, names: str = "") -> str:
-        target = os.path.relpath(path, self._config.invocation_params.dir) + names
-        return shlex.join([*self._words, target])
+        return shlex.join([*self._words, self._target(path, names)])
+
+    def _target(self, path: str, names: str) -> str:
+        return os.path.relpath(path, self._config.invocation_params.dir) + names

@@ -20,10 +20,11 @@ from torchrig._probes.preload import rare_collections
 from torchrig._process import tasks
 from torchrig._pytest import peers, private, wire
 from torchrig._pytest.command import Command
-from torchrig._pytest.lane import Lane, Shared
+from torchrig._pytest.lane import Lane
 from torchrig._pytest.launcher import HEAD_START, Launcher
 from torchrig._pytest.messages import Collected, Retire
 from torchrig._pytest.replay import Replay, failure_of
+from torchrig._pytest.seat import Shared
 from torchrig._pytest.settings import read_given, resolve
 from torchrig._pytest.source import CannotStartError, Source
 from torchrig._records import run
@@ -118,6 +119,7 @@ class Controller:
         with self._watching():
             (collected,) = tasks.run(self._hub, self._source.collect())
         self._collected, self._record.torch = collected, collected.torch
+        self._record.leak_caveat = collected.leak_caveat
         session.testscollected = len(collected.tests)
         for data in collected.reports:
             self._replay_collect_report(wire.unpack_report(self._config, data))
@@ -208,18 +210,20 @@ class Controller:
                 reporter.showfspath = False
         lanes = [Lane(number, shared) for number in range(self._settings.jobs)]
         try:
-            tasks.run(self._hub, *(lane.run() for lane in lanes), self._name_slow_tests(lanes))
+            slow_notices = self._name_slow_tests(lanes, shared)
+            tasks.run(self._hub, *(lane.run() for lane in lanes), slow_notices)
         except KeyboardInterrupt:
-            self._interrupt(lanes, shared.replay)
+            self._interrupt(lanes, shared)
             raise KeyboardInterrupt from None
 
-    async def _name_slow_tests(self, lanes: list[Lane]) -> None:
+    async def _name_slow_tests(self, lanes: list[Lane], shared: Shared) -> None:
+        def finished() -> bool:
+            return all(lane.finished for lane in lanes)
+
         due: dict[tuple[str, float], float] = {}
-        while not all(lane.finished for lane in lanes):
+        while not finished():
             now = time.monotonic()
-            running = [
-                (test.id, since) for test, since in filter(None, (lane.running for lane in lanes))
-            ]
+            running = [(test.id, since) for test, since in shared.running.values()]
             due = {each: due.get(each, each[1] + SLOW_NOTICE_SECONDS) for each in running}
             for (test_id, since), when in due.items():
                 if now >= when:
@@ -228,30 +232,26 @@ class Controller:
                         line = f"\ntorchrig: still running after {when - since:g} s: {test_id}"
                         self._reporter.write_line(line, yellow=True)
                         self._reporter.flush()
-            wake = min(due.values(), default=now + SLOW_NOTICE_SECONDS)
-            await tasks.until(
-                lambda: all(lane.finished for lane in lanes), min(wake, now + SLOW_NOTICE_SECONDS)
-            )
+            await tasks.until(finished, min([now + SLOW_NOTICE_SECONDS, *due.values()]))
 
-    def _interrupt(self, lanes: list[Lane], replay: Replay) -> None:
+    def _interrupt(self, lanes: list[Lane], shared: Shared) -> None:
         """Give fixtures a moment to clean up, as Ctrl-C does under plain pytest."""
-        workers = [lane.worker for lane in lanes if lane.worker is not None]
         for lane in lanes:
-            lane.close_result()
-            if lane.running is not None:
-                replay.note(f"Interrupted while running {lane.running[0].id}")
-        for worker in workers:
+            lane.abandon()
+        for test, _ in shared.running.values():
+            shared.replay.note(f"Interrupted while running {test.id}")
+        for worker in shared.workers:
             worker.interrupt()
             worker.send(Retire())
         latest = time.monotonic() + _TIME_TO_TEAR_DOWN
-        while any(worker.ending is None for worker in workers) and time.monotonic() < latest:
+        while any(each.ending is None for each in shared.workers) and time.monotonic() < latest:
             self._hub.wait(latest)
 
     def pytest_report_teststatus(self, report: Any) -> tuple[str, str, Any] | None:
         return ("rerun", "R", ("RERUN", {"yellow": True})) if report.outcome == "rerun" else None
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if lines := list(summary.summary(self._record)):
+        if lines := list(summary.summary(self._record, self._settings.hungriest)):
             terminalreporter.write_sep("=", "torchrig")
             for line in lines:
                 terminalreporter.write_line(line)

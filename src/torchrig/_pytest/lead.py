@@ -8,13 +8,13 @@ from typing import Any
 
 import pytest
 
-from torchrig._probes import devices, forking
+from torchrig._probes import census, devices, forking
 from torchrig._probes.imports import before_import
 from torchrig._probes.preload import preloadable
 from torchrig._probes.seeds import Seeds
 from torchrig._process import tree
 from torchrig._process.link import Link
-from torchrig._pytest import marker, peers, private, wire, xdist
+from torchrig._pytest import leak_watch, marker, peers, private, wire, xdist
 from torchrig._pytest.catalogue import Catalogue
 from torchrig._pytest.messages import Collected, Identity, ImportingTorch, Misused, Stop, Test
 from torchrig._pytest.options import Settings
@@ -30,6 +30,7 @@ class Lead:
         self._seeds = seeds
         self._collected = Collected()
         self._reported = False
+        self._scopes: dict[object, str] = {}
         self._identity_read: str | None = None
         self._streams = forking.open_streams() if tree.LINUX else {}
         self.watch = xdist.IdentityWatch(self._on_identity_read)
@@ -76,8 +77,9 @@ class Lead:
     def _describe(self, item: pytest.Item) -> Test:
         settings, address = self._settings, self._catalogue.addresses[item]
         marked = marker.arguments(item)
-        scope = (item.parent or item).nodeid
-        bonds = xdist.bonds(item, address.file, scope)
+        parent = item.parent or item
+        scope = self._scopes.setdefault(parent, str(len(self._scopes)))  # Ids can repeat.
+        bonds = xdist.bonds(item, address.file, parent.nodeid)
         if "group" in marked:
             bonds.append(f"group {marked['group']}")
         seeded = self._seeds.suite_seeds(address.file)
@@ -99,6 +101,7 @@ class Lead:
             isolate="test" if crashes else marked.get("isolate", settings.isolate),
             crashes=crashes,
             gpus=marked.get("gpus"),
+            leaks=leak_watch.places_for(item, marked.get("leaks"), settings.leaks),
             seeded_by_suite=seeded,
         )
 
@@ -120,6 +123,8 @@ class Lead:
         collected.torch = wire.plain(getattr(sys.modules.get("torch"), "__version__", None))
         # torch reads its variables once, and these may differ from worker to worker.
         collected.needs_spawn = self._identity_read == "before torch" and "torch" in sys.modules
+        if any("cpu" in test.leaks for test in collected.tests):
+            collected.leak_caveat = census.caveat()
         collected.devices = devices.current.visible()
         collected.env = dict(os.environ)
         collected.modules = preloadable(list(sys.modules))

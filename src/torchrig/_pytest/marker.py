@@ -26,6 +26,7 @@ _ARGUMENTS: dict[str, Callable[[object], Any]] = {
     "timeout": parse_duration,
     "max_memory": parse_memory_cap,
     "isolate": one_of(*ISOLATIONS),
+    "leaks": _switch,
     "crashes": _switch,
     "gpus": whole_number(0),
     "group": _name,

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from torchrig._pytest.options import Settings
 from torchrig._records.ending import Cause
+from torchrig._records.leaks import LeakCheck, Place
 from torchrig._schedule.queue import Placement
 
 PhaseName = Literal["setup", "call", "teardown"]
@@ -36,6 +37,8 @@ class Test:
     isolate: str
     crashes: bool
     gpus: int | None
+    leaks: tuple[Place, ...]
+    """Where it is checked for leaks."""
     seeded_by_suite: bool
 
     @property
@@ -108,6 +111,18 @@ class Run(NamedTuple):
     test: Address
     upcoming: Address | None
     max_memory: int
+    leaks: tuple[Place, ...] = ()
+    """If any, the worker keeps all its wide fixtures until it is told to unwind."""
+    unseen: bool = False
+    """Keep it from the reporting hooks."""
+
+
+@dataclass(frozen=True)
+class Confirm:
+    """Repeat a test, unseen, to learn whether it leaks."""
+
+    test: Address
+    leaks: tuple[Place, ...]
 
 
 @dataclass(frozen=True)
@@ -158,6 +173,7 @@ class Collected:
     env: dict[str, str] = field(default_factory=dict)
     modules: list[str] = field(default_factory=list)
     torch: str | None = None
+    leak_caveat: str | None = None
 
 
 @dataclass(frozen=True)
@@ -223,6 +239,9 @@ class Done(NamedTuple):
     imported: list[str]
     growth: int
     """Resident bytes that the worker has gained since it began."""
+    peaks: dict[str, int]
+    resident_before: int | None
+    leak: LeakCheck | None
 
 
 @dataclass(frozen=True)

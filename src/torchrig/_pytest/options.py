@@ -31,6 +31,14 @@ def one_of(*choices: str) -> Callable[[object], str]:
     return parse
 
 
+def _switch(value: object) -> bool:
+    words = {"true": True, "yes": True, "on": True, "1": True}
+    words |= {"false": False, "no": False, "off": False, "0": False}
+    if (text := str(value).strip().lower()) not in words:
+        raise ValueError(f"{value!r} is not true or false")
+    return words[text]
+
+
 def _jobs(value: object) -> int:
     return 0 if value == "auto" else whole_number(1)(value)
 
@@ -53,6 +61,11 @@ class Option:
     metavar: str
     parse: Callable[[object], Any]
     help: str
+    repeats: bool = False
+
+    @property
+    def is_switch(self) -> bool:
+        return not self.metavar
 
     @property
     def field(self) -> str:
@@ -87,6 +100,16 @@ OPTIONS = (
     ),
     Option("retries", "N", whole_number(0), "Rerun a failure in a fresh worker, up to N times."),
     Option("seed", "N", whole_number(0), "Each test's seed derives from it (default: random)."),
+    Option("leaks", "", _switch, "Fail tests that keep more tensor memory each time they run."),
+    Option(
+        "allow-leak",
+        "GLOB",
+        str,
+        "Let a leak pass if its test's id or its holder matches. May be repeated.",
+        repeats=True,
+    ),
+    Option("hungriest", "N", whole_number(0), "List the N tests with the highest peak memory."),
+    Option("blame", "", _switch, "Find the earlier test that makes a test fail."),
     Option("json", "FILE", _output_file, "Write the run's record."),
 )
 
@@ -104,4 +127,8 @@ class Settings:
     """It was given to torchrig, and so comes before pytest-timeout's configuration."""
     max_memory: int = 0
     retries: int = 0
+    leaks: bool = False
+    allow_leak: tuple[str, ...] = ()
+    hungriest: int = 0
+    blame: bool = False
     json: Path | None = None

@@ -5,6 +5,7 @@ PYTEST_DONT_REWRITE
 
 import argparse
 from collections.abc import Generator
+from typing import Any
 
 import pytest
 
@@ -20,8 +21,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--rig", action="store_true", help="Run tests in disposable workers.")
     group.addoption("--no-rig", action="store_false", dest="rig", help=argparse.SUPPRESS)
     for option in OPTIONS:
-        group.addoption(f"--rig-{option.name}", metavar=option.metavar, help=option.help)
-        parser.addini(f"rig_{option.field}", option.help, default=None)
+        flag, dest = f"--rig-{option.name}", f"rig_{option.field}"
+        if option.is_switch:
+            negations = (f"--rig-no-{option.name}", f"--no-rig-{option.name}")
+            group.addoption(flag, action="store_const", const=True, help=option.help)
+            group.addoption(
+                *negations, action="store_const", const=False, dest=dest, help=argparse.SUPPRESS
+            )
+        else:
+            action = "append" if option.repeats else "store"
+            group.addoption(flag, action=action, metavar=option.metavar, help=option.help)
+        kind: Any = "linelist" if option.repeats else None
+        parser.addini(dest, option.help, kind, default=None)
 
 
 def _should_control(config: pytest.Config, options: argparse.Namespace) -> bool:
@@ -70,7 +81,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "rig(timeout=, max_memory=, isolate=, crashes=, gpus=, group=, slow=): "
+        "rig(timeout=, max_memory=, isolate=, leaks=, crashes=, gpus=, group=, slow=): "
         "how torchrig runs this test",
     )
 

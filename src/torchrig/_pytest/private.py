@@ -1,8 +1,10 @@
 """All use of pytest's private API."""
 
+import builtins
 import contextlib
 import io
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,6 +16,7 @@ from _pytest.capture import FDCapture
 from _pytest.config import create_terminal_writer
 from _pytest.faulthandler import fault_handler_stderr_fd_key
 from _pytest.junitxml import xml_key
+from _pytest.runner import runtestprotocol
 from _pytest.warnings import catch_warnings_for_item
 
 from torchrig._pytest.messages import ForJunit
@@ -98,9 +101,56 @@ def tear_down(item: pytest.Item, upcoming: pytest.Item | None) -> pytest.TestRep
 
 
 @contextlib.contextmanager
-def recording_warnings(item: pytest.Item) -> Iterator[None]:
+def keeping_wide_fixtures(item: pytest.Item) -> Iterator[None]:
+    """Tear down only the test's own fixtures, though hooks still see the real next item."""
+    state: Any = item.session._setupstate
+    tear_down_for = state.teardown_exact
+    state.teardown_exact = lambda nextitem: tear_down_for(item.parent)
+    try:
+        yield
+    finally:
+        del state.teardown_exact
+
+
+def run_unseen(item: pytest.Item, upcoming: pytest.Item | None) -> list[pytest.TestReport]:
+    """Run a test under its warning filters, but tell no reporter."""
+    with recording_warnings(item, record=False):
+        return runtestprotocol(item, log=False, nextitem=upcoming)
+
+
+def forget_failure() -> None:
+    """Drop the frames that pytest keeps for a debugger."""
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+        vars(sys).pop(name, None)
+
+
+def forget_run(item: pytest.Item) -> None:
+    """Drop all that pytest keeps of a finished test."""
+    forget_failure()
+    vars(builtins).pop("_", None)
+    item.user_properties.clear()
+    if getattr(item, "cls", None) is not None and vars(item).pop("_instance", None) is not None:
+        item._obj = None  # type: ignore[attr-defined]
+    vars(item).pop("_excinfo", None)
+    logging_plugin = item.config.pluginmanager.get_plugin("logging-plugin")
+    if logging_plugin is not None:
+        logging_plugin.caplog_handler.reset()
+        logging_plugin.report_handler.reset()
+
+
+def doctest_restorer(item: pytest.Item) -> Callable[[], object]:
+    """A doctest's run empties its namespace; return a function that fills it again."""
+    namespace = item.dtest.globs if isinstance(item, pytest.DoctestItem) else {}
+    return partial(namespace.update, dict(namespace))
+
+
+@contextlib.contextmanager
+def recording_warnings(item: pytest.Item, *, record: bool = True) -> Iterator[None]:
     if item.config.pluginmanager.has_plugin("warnings"):
-        with catch_warnings_for_item(item.config, item.ihook, "runtest", item):
+        nobody: Any = SimpleNamespace(pytest_warning_recorded=SimpleNamespace(call_historic=dict))
+        with catch_warnings_for_item(
+            item.config, item.ihook if record else nobody, "runtest", item
+        ):
             yield
     else:
         yield

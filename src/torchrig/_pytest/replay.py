@@ -1,5 +1,6 @@
 """Passing workers' results through the controller's own hooks, and into the run's record."""
 
+from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -8,7 +9,9 @@ from torchrig._pytest import private, wire
 from torchrig._pytest.attempt import Attempt, Verdict
 from torchrig._pytest.command import Command
 from torchrig._pytest.messages import Test
-from torchrig._records.run import Failure, Outcome, RunRecord, TestRecord, printable
+from torchrig._records.leaks import LeakCheck, explanation
+from torchrig._records.run import Blame, Failure, Outcome, RunRecord, TestRecord, printable
+from torchrig._report.memory import leak_headline
 
 
 def failure_of(report: Any) -> Failure:
@@ -40,6 +43,9 @@ class Replay:
         if self._record.jobs == 1:  # With nothing to interleave, show the test while it runs.
             result.announce()
         return result
+
+    def note_caveat(self, caveat: str | None) -> None:
+        self._record.leak_caveat = self._record.leak_caveat or caveat
 
     def note(self, text: str) -> None:
         self._record.notes.append(printable(text))
@@ -92,15 +98,36 @@ class Result:
 
     def add_final(self, attempt: Attempt) -> None:
         self._count(attempt)
+        self._final = attempt
         self._warnings = attempt.warnings
-        for entry in attempt.for_junit:
-            private.add_to_junit(self._replay.config, entry)
-        if attempt.done is not None:
-            self._record.pollution = list(map(printable, attempt.done.pollution))
-        reports = list(attempt.reports)
+        if (done := attempt.done) is not None:
+            self._record.pollution = list(map(printable, done.pollution))
+            self._record.peak_bytes, self._record.resident_before = done.peaks, done.resident_before
+            if done.leak is not None:
+                self._replay.note_caveat(done.leak.caveat)
+        self._unpublished = reports = list(attempt.reports)
         self._teardown = reports.pop() if reports and reports[-1].when == "teardown" else None
-        for report in reports:
-            self._take(report)
+
+    def add_leak_check(self, check: LeakCheck) -> None:
+        self._record.leak_check = check = replace(check, caveat=None)
+        if check.verdict == "leaked":
+            # The call's own report comes after its subtests'; a skipped set-up has none.
+            verdict = Verdict(self._test, "leaked", leak_headline(check), explanation(check.kept))
+            self._final.overrule(self._unpublished[-1], verdict)
+
+    @property
+    def is_published(self) -> bool:
+        return not self._unpublished
+
+    def add_blame(self, blame: Blame) -> None:
+        self._record.blame = blame
+
+    def publish(self) -> None:
+        for entry in self._final.for_junit:
+            private.add_to_junit(self._replay.config, entry)
+        self._final.for_junit.clear()
+        while self._unpublished:
+            self._take(self._unpublished.pop(0))
 
     def add_late_teardown(self, rest: Attempt) -> None:
         self._warnings += rest.warnings
@@ -117,6 +144,7 @@ class Result:
             held.sections += [each for each in late.sections if each not in held.sections]
 
     def close(self) -> None:
+        self.publish()
         if self._teardown is not None:
             self._take(self._teardown)
         for warned in self._warnings:

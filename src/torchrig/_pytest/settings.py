@@ -28,7 +28,11 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
         if option.metavar == "FILE":
             value = os.path.join(folder, os.path.expanduser(str(value)))
         try:
-            given[option.field] = option.parse(value)
+            if option.repeats:
+                values = value if isinstance(value, list) else [value]
+                given[option.field] = tuple(map(option.parse, values))
+            else:
+                given[option.field] = option.parse(value)
         except (ValueError, OSError) as error:
             raise pytest.UsageError(f"{source}: {error}") from None
     return given

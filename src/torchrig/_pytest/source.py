@@ -196,7 +196,10 @@ class Source:
             self._distrusted = True
         return self._distrusted
 
-    async def worker(self, lane: int) -> Process:
+    async def worker(self, lane: int, *, eager: bool = False) -> Process:
+        """Start a worker; if `eager`, one that has all the imports that others have needed."""
+        if eager:
+            self._imports.update(dict.fromkeys(self._imports, 3))
         self._record.workers_started += 1
         identity = self._identity(lane)
         if lane == 0 and self._lead_is_free and self._lead.ending is None:

@@ -2,26 +2,27 @@
 
 import contextlib
 import gc
-import os
 import sys
 import traceback
 import warnings
 from collections.abc import Generator
+from functools import partial
 from typing import Any, NoReturn
 
-import psutil
 import pytest
 
-from torchrig._probes import devices, resident
+from torchrig._probes import devices
+from torchrig._probes.peaks import Meter
 from torchrig._probes.preload import preloadable, rare_collections
 from torchrig._probes.seeds import Seeds
-from torchrig._process import tree
 from torchrig._process.link import Link
 from torchrig._process.process import over_cap
 from torchrig._pytest import marker, peers, private, wire
 from torchrig._pytest.catalogue import Catalogue, NotCollectedError
+from torchrig._pytest.leak_watch import LeakWatch
 from torchrig._pytest.messages import (
     Address,
+    Confirm,
     Done,
     Fatal,
     Identity,
@@ -34,6 +35,7 @@ from torchrig._pytest.messages import (
 )
 from torchrig._pytest.options import Settings
 from torchrig._pytest.pollution import Intent, Pollution
+from torchrig._records.leaks import LeakCheck
 from torchrig._records.units import counted
 
 
@@ -49,6 +51,7 @@ class Worker:
         self._working = False
         self._raised = False
         self._cap = 0
+        self._leaks: LeakWatch | None = None
 
     def install(self, session: pytest.Session) -> None:
         self._session, self._config = session, session.config
@@ -57,20 +60,22 @@ class Worker:
         self._visible = len(devices.current.visible())
         self._config.pluginmanager.register(self)
         self._config.pluginmanager.register(peers.TimeoutBridge(self._link, self._settings))
+        if self._settings.leaks:
+            self._watch_for_leaks()
 
     def work(self, identity: Identity) -> None:
         self._keep_floods_in = identity.keep_floods_in
         self._modules = len(sys.modules)
-        self._at_start = resident.sizes()
+        self._meter = Meter()
         self._pollution.begin()
         private.relay_junit(self._config, self._link.post)
         self._working = True
         try:
-            while isinstance(order := self._link.receive(), (Run, Unwind)):
-                if isinstance(order, Run):
-                    self._run(order)
-                else:
+            while isinstance(order := self._link.receive(), (Run, Confirm, Unwind)):
+                if isinstance(order, Unwind):
                     self._unwind(order.upcoming)
+                else:
+                    self._run(order)
         except pytest.exit.Exception as stop:
             self._link.send(Stop("exit", stop.msg, stop.returncode))
             self._tear_down_quietly()
@@ -104,30 +109,61 @@ class Worker:
             return None if address is None else self._find(address)
         return None
 
-    def _run(self, order: Run) -> None:
+    def _run(self, order: Run | Confirm) -> None:
         try:
-            item = self._find(order.test)
+            item = self._item = self._find(order.test)
         except NotCollectedError as error:
             self._link.send(Missing(str(error)))
             return
-        upcoming = self._find_upcoming(order.upcoming)
-        self._item, self._cap = item, order.max_memory
         if (wanted := marker.arguments(item).get("gpus", 0)) > self._visible:
             reason = f"needs {counted(wanted, 'GPU')}; {self._visible} visible"
             item.add_marker(pytest.mark.skip(reason=reason))
-        self._tracks_peak = resident.reset_peak()
-        self._seeds.start_test(order.test.id, order.test.file)
-        self._config.hook.pytest_runtest_protocol(item=item, nextitem=upcoming)
-        self._finish()
+        if order.leaks and self._leaks is None:
+            self._watch_for_leaks()
+        if self._leaks is not None:
+            self._leaks.before_any_test()
+        if isinstance(order, Confirm):
+            assert self._leaks is not None
+            repeat = partial(self._run_unseen, item, order.test, None)
+            self._finish(self._leaks.confirm(item, order.leaks, repeat))
+            return
+        upcoming = self._find_upcoming(order.upcoming)
+        self._cap = order.max_memory
+        self._meter.reset()
+        check = None
+        if order.unseen:
+            for report in self._run_unseen(item, order.test, upcoming):
+                self._post(report)
+        else:
+            self._seeds.start_test(order.test.id, order.test.file)
+            run = partial(self._config.hook.pytest_runtest_protocol, item=item, nextitem=upcoming)
+            if self._leaks is not None and order.leaks:
+                check = self._leaks.screen(item, order.leaks, run)
+            else:
+                run()
+        self._finish(check)
+
+    def _watch_for_leaks(self) -> None:
+        self._leaks = LeakWatch()
+        self._config.pluginmanager.register(self._leaks)
+
+    def _run_unseen(
+        self, item: pytest.Item, address: Address, upcoming: pytest.Item | None
+    ) -> list[pytest.TestReport]:
+        self.pytest_runtest_logstart()
+        self._seeds.start_test(address.id, address.file)
+        return private.run_unseen(item, upcoming)
 
     def _unwind(self, address: Address | None) -> None:
         assert self._item is not None
         self._post(private.tear_down(self._item, self._find_upcoming(address)))
-        self._finish()
+        self._finish(None)
 
-    def _finish(self) -> None:
-        if self._raised:
-            self._release_frames()
+    def _finish(self, leak: LeakCheck | None) -> None:
+        if self._raised:  # A failure's frames hold its tensors, in cycles.
+            self._raised = False
+            private.forget_failure()
+            gc.collect()
         for how in ("shouldfail", "shouldstop"):
             if reason := getattr(self._session, how):
                 self._link.post(Stop(how, str(reason)))
@@ -135,18 +171,19 @@ class Worker:
         if len(sys.modules) > self._modules:
             imported = preloadable(list(sys.modules)[self._modules :])
         self._modules = len(sys.modules)
-        now, then = resident.sizes(), self._at_start
-        growth = now.anonymous - then.anonymous if now and then else 0
+        pollution, meter = self._pollution, self._meter
+        peaks, growth = meter.read()
         self._link.send(
-            Done(self._pollution.left_behind(), self._pollution.stale, imported, growth)
+            Done(
+                pollution.left_behind(),
+                pollution.stale,
+                imported,
+                growth,
+                peaks,
+                meter.before,
+                leak,
+            )
         )
-
-    def _release_frames(self) -> None:
-        """pytest keeps a failure's frames for a debugger, and they hold their tensors in cycles."""
-        self._raised = False
-        for name in ("last_type", "last_value", "last_traceback", "last_exc"):
-            vars(sys).pop(name, None)
-        gc.collect()
 
     def _give_up(self, fatal: Fatal) -> NoReturn:
         self._link.send(fatal)
@@ -173,17 +210,10 @@ class Worker:
         if (lost := devices.lost_context()) is not None:
             error = "" if call.excinfo is None else str(item.repr_failure(call.excinfo))
             self._give_up(Fatal("lost-device", lost.partition("\n")[0], error))
-        if self._cap and self._tracks_peak:
-            self._check_peak()
-
-    def _check_peak(self) -> None:
-        """Catch a spike that came and went between the controller's weighings."""
-        sizes = resident.sizes()
-        if sizes is not None and sizes.peak > self._cap:
-            shared = sizes.now - tree.proportional_size(psutil.Process(os.getpid()))
-            if sizes.peak - shared > self._cap:
-                detail = over_cap(sizes.peak - shared, self._cap)
-                self._give_up(Fatal("out-of-memory", detail, "The peak had passed; no stack."))
+        # The controller's weighings can miss a spike.
+        if self._cap and (peak := self._meter.unshared_peak_over(self._cap)) is not None:
+            detail = over_cap(peak, self._cap)
+            self._give_up(Fatal("out-of-memory", detail, "The peak had passed; no stack."))
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

@@ -6,6 +6,8 @@ from typing import Literal
 
 import msgspec
 
+from torchrig._records.leaks import LeakCheck
+
 Outcome = Literal[
     "passed",
     "flaky",
@@ -14,12 +16,16 @@ Outcome = Literal[
     "crashed",
     "timeout",
     "out-of-memory",
+    "leaked",
     "skipped",
     "xfailed",
     "xpassed",
     "not-run",
 ]
-FAILURES: frozenset[Outcome] = frozenset({"failed", "error", "crashed", "timeout", "out-of-memory"})
+FAILURES: frozenset[Outcome] = frozenset(
+    {"failed", "error", "crashed", "timeout", "out-of-memory", "leaked"}
+)
+BlameVerdict = Literal["order", "fails-alone", "sometimes"]
 Rung = Literal["collected-template", "torch-template", "spawn"]
 
 
@@ -29,6 +35,12 @@ class Failure(msgspec.Struct, kw_only=True):
     message: str
     details: str
     output: str = ""
+
+
+class Blame(msgspec.Struct, kw_only=True):
+    verdict: BlameVerdict
+    culprits: list[str]
+    command: str
 
 
 class TestRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -44,6 +56,11 @@ class TestRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     failures: list[Failure] = []
     reproduce: str = ""
     pollution: list[str] = []
+    peak_bytes: dict[str, int] = {}
+    """Under "resident" the worker's own, and under each device's name its allocator's."""
+    resident_before: int | None = None
+    leak_check: LeakCheck | None = None
+    blame: Blame | None = None
 
 
 class CollectionError(msgspec.Struct, kw_only=True):
@@ -67,6 +84,7 @@ class RunRecord(msgspec.Struct, kw_only=True):
     start: Rung | None = None
     start_reason: str = ""
     workers_started: int = 0
+    leak_caveat: str | None = None
     notes: list[str] = []
     collection_errors: list[CollectionError] = []
     tests: list[TestRecord] = []

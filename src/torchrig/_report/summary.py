@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torchrig._records.run import FAILURES, Outcome, Rung, RunRecord
 from torchrig._records.units import counted
+from torchrig._report import memory
 
 RUNGS: dict[Rung, str] = {
     "collected-template": "fork the collected template",
@@ -20,13 +21,27 @@ _FAULTS: dict[Outcome, str] = {
 
 def header(record: RunRecord) -> str:
     assert record.start is not None
+    caveat = "" if record.leak_caveat is None else f"\ntorchrig: {record.leak_caveat}."
     return (
         f"torchrig: {counted(record.jobs, 'job')}, seed {record.seed}; "
-        f"workers {RUNGS[record.start]} ({record.start_reason})"
+        f"workers {RUNGS[record.start]} ({record.start_reason}){caveat}"
     )
 
 
-def summary(record: RunRecord) -> Iterator[str]:
+def _blame(record: RunRecord) -> Iterator[str]:
+    for test in record.tests:
+        if (blame := test.blame) is None:
+            continue
+        if blame.verdict == "order":
+            yield f"BLAME {test.id} passes alone, but fails after {' and '.join(blame.culprits)}"
+            yield f"  see it: {blame.command}"
+        elif blame.verdict == "fails-alone":
+            yield f"BLAME {test.id} fails alone too; no earlier test is to blame"
+        else:
+            yield f"BLAME {test.id} fails only sometimes, whatever runs before it"
+
+
+def summary(record: RunRecord, hungriest: int) -> Iterator[str]:
     outcomes = Counter(test.outcome for test in record.tests)
     if faults := [f"{outcomes[name]} {verb}" for name, verb in _FAULTS.items() if name in outcomes]:
         yield f"{', '.join(faults)}; {counted(record.workers_started, 'worker')} started"
@@ -39,6 +54,9 @@ def summary(record: RunRecord) -> Iterator[str]:
         yield f"{counted(len(polluters), 'test')} left state behind, and cost a fresh worker:"
         for test in polluters:
             yield f"  {test.id}: {'; '.join(test.pollution)}"
+    yield from memory.leaks(record)
+    yield from memory.hungriest(record, hungriest)
+    yield from _blame(record)
     yield from record.notes
     if failed := [test for test in record.tests if test.outcome in FAILURES]:
         yield f"Repeat {'the' if len(failed) == 1 else 'a'} failure: {failed[0].reproduce}"

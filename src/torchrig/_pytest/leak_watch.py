@@ -1,0 +1,129 @@
+"""The worker's side of `--leaks`: screening each test, and repeating a suspect unseen."""
+
+import contextlib
+from collections.abc import Callable, Collection, Generator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pytest
+
+from torchrig._probes import census, leaks
+from torchrig._probes.allocator import UnprovedError
+from torchrig._probes.imports import after_import
+from torchrig._pytest import private
+from torchrig._records.leaks import LeakCheck, Place
+
+_TORCHS_SWITCH = "_do_cuda_memory_leak_check"
+
+
+def start_counting() -> None:
+    after_import("torch", census.cpu_counter)
+
+
+def places_for(item: pytest.Item, marked: bool | None, by_default: bool) -> tuple[Place, ...]:
+    """Say where to check a test. PyTorch's own switch speaks only of accelerators."""
+    if marked is not None:
+        return census.EVERYWHERE if marked else ()
+    said = [vars(getattr(item, "function", None) or object).get(_TORCHS_SWITCH)]
+    for base in getattr(getattr(item, "cls", None), "__mro__", ()):
+        if not base.__module__.startswith("torch."):  # Its TestCase says False for everyone.
+            said.append(vars(base).get(_TORCHS_SWITCH))
+    on_devices = next((each for each in said if each is not None), by_default)
+    wanted = (by_default, on_devices)
+    return tuple(place for place, on in zip(census.EVERYWHERE, wanted, strict=True) if on)
+
+
+class LeakWatch:
+    """A plugin, installed only when some test is to be checked."""
+
+    def __init__(self) -> None:
+        self._screen = leaks.Screen()
+        self._fixtures: dict[str, object] = {}
+        self._failure: str | None = None
+        start_counting()
+
+    def before_any_test(self) -> None:
+        self._screen.thaw()
+
+    def screen(
+        self, item: pytest.Item, places: Collection[Place], run: Callable[[], object]
+    ) -> LeakCheck:
+        """Run a test and leave its wide fixtures up, since freeing those could hide a leak."""
+        self._failure = None
+        with self._noting_failure():
+            self._screen.begin(places)
+        with private.keeping_wide_fixtures(item):
+            run()
+        private.forget_run(item)
+        with self._noting_failure():
+            screened = self._screen.end()
+        if self._failure is not None:
+            self._screen.abandon()
+            return LeakCheck("not-checked", reason=self._failure)
+        check = LeakCheck("clean", runs=1, caveat=census.caveat() if "cpu" in places else None)
+        if screened.suspect:
+            return replace(check, verdict="not-confirmed", bytes=screened.grown)
+        if sizes := screened.by_fixtures:
+            return replace(check, verdict="retained-once", bytes=sizes, reason="by a wide fixture")
+        return check
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Generator[None, None, None]:
+        try:
+            yield
+        except UnprovedError as error:
+            self._failure = str(error)
+
+    def confirm(
+        self,
+        item: pytest.Item,
+        places: Collection[Place],
+        run: Callable[[], list[pytest.TestReport]],
+    ) -> LeakCheck:
+        endings: list[tuple[str, ...]] = []
+        take_census = partial(census.Census, places)
+        restore = private.doctest_restorer(item)
+
+        def step() -> None:
+            restore()
+            with private.keeping_wide_fixtures(item):
+                endings.append(tuple(report.outcome for report in run()))
+            private.forget_run(item)
+
+        try:
+            check = leaks.repeat(step, take_census)
+            if check.verdict == "leaked":
+                return leaks.explain(
+                    check, step, take_census, named=self._fixtures.copy, disposable=True
+                )
+        except UnprovedError as error:
+            return LeakCheck("not-confirmed", reason=str(error))
+        # A repeat that stops short may not have reached the leak.
+        if "failed" in endings[0] or len(set(endings)) > 1:
+            how = "alone" if "failed" in endings[0] else "twice"
+            return replace(check, verdict="not-confirmed", reason=f"it cannot run {how}")
+        return check
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: Any
+    ) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        if request.scope == "function":
+            return (yield)
+        screen, name = self._screen, f"fixture {fixturedef.argname}"
+        sightings = screen.sightings
+
+        def torn_down() -> None:
+            # pytest gives every unittest class a fixture, and a full collection takes long.
+            had_value = self._fixtures.pop(name, None) is not None
+            screen.thaw_wanted |= had_value or screen.sightings != sightings
+
+        request.addfinalizer(torn_down)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._noting_failure())
+            with self._noting_failure():
+                stack.enter_context(screen.excusing())
+            value = self._fixtures[name] = yield
+        return value

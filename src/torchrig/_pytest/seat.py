@@ -1,0 +1,123 @@
+"""A seat: one worker at a time, from its start through its tests to its orderly end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import monotonic
+
+import pytest
+
+from torchrig._process import tasks
+from torchrig._process.process import Process
+from torchrig._pytest.attempt import Attempt
+from torchrig._pytest.messages import Confirm, Finished, Retire, Run, Stop, Test, Unwind
+from torchrig._pytest.options import DEFAULT_TIMEOUT, Settings
+from torchrig._pytest.replay import Replay
+from torchrig._pytest.source import Source
+from torchrig._records.ending import Ending
+from torchrig._report import evidence
+from torchrig._schedule.queue import Queue
+from torchrig._schedule.resources import Reservations
+
+
+@dataclass
+class Shared:
+    """What the lanes of a run have in common."""
+
+    session: pytest.Session
+    settings: Settings
+    tests: list[Test]
+    source: Source
+    replay: Replay
+    queue: Queue
+    reservations: Reservations
+    stops: list[Stop] = field(default_factory=list)
+    workers: set[Process] = field(default_factory=set)
+    running: dict[int, tuple[Test, float]] = field(default_factory=dict)
+    """By lane: the test that is under way, and since when."""
+
+    @property
+    def stopping(self) -> bool:
+        return bool(self.stops or self.session.shouldfail or self.session.shouldstop)
+
+
+class Seat:
+    def __init__(
+        self,
+        shared: Shared,
+        lane: int,
+        *,
+        on_late_teardown: Callable[[Attempt], None] | None = None,
+        follows_others: bool = False,
+    ) -> None:
+        """A seat that `follows_others` repeats their tests, and will need what they imported."""
+        self._shared = shared
+        self._lane = lane
+        self._on_late_teardown = on_late_teardown
+        self._follows_others = follows_others
+        self._worker: Process | None = None
+        self._kept_for: Test | None = None
+        self.last: Attempt | None = None
+        """The latest attempt of the present worker."""
+
+    async def attempt(
+        self, test: Test, order: Run | Confirm, *, kept_for: Test | None, alone: bool = False
+    ) -> Attempt:
+        """Carry out an order, after which the worker keeps the wide fixtures of `kept_for`."""
+        shared = self._shared
+        shared.reservations.ask(self._lane, test.gpus, alone=alone)
+        await tasks.until(lambda: shared.reservations.granted(self._lane))
+        if self._worker is None:
+            self._worker = await shared.source.worker(self._lane, eager=self._follows_others)
+            shared.workers.add(self._worker)
+        self._kept_for = kept_for
+        self.last = attempt = Attempt(test, shared.session.config, f"gw{self._lane}")
+        await self._follow(attempt, order)
+        shared.reservations.release(self._lane)
+        return attempt
+
+    async def _follow(self, attempt: Attempt, order: Run | Confirm | Unwind) -> None:
+        worker, shared = self._worker, self._shared
+        assert worker is not None
+        worker.send(order)
+        worker.limit_time(attempt.test.timeout)
+        worker.limit_memory(attempt.test.max_memory)
+        shared.running[self._lane] = (attempt.test, monotonic())
+        await attempt.follow(worker)
+        del shared.running[self._lane]
+        if attempt.done is not None:
+            shared.source.note_imports(attempt.done.imported)
+
+    async def unwind(self, upcoming: Test | None) -> bool:
+        """Tear down what `upcoming` does not share, and say whether the worker is still fit."""
+        last, kept_for = self.last, self._kept_for
+        if last is None or last.done is None:
+            return False
+        if kept_for is None or (
+            upcoming is not None and upcoming.placement.scope == kept_for.placement.scope
+        ):
+            return True
+        self._kept_for = upcoming
+        rest = Attempt(last.test, last.config, last.worker_name, phase="teardown")
+        await self._follow(rest, Unwind(None if upcoming is None else upcoming.address))
+        rest.judge()
+        if self._on_late_teardown is not None:
+            self._on_late_teardown(rest)
+        return rest.done is not None and not rest.done.stale and not rest.done.pollution
+
+    async def retire(self) -> None:
+        worker = self._worker
+        if worker is None:
+            return
+        if worker.ending is None:
+            await self.unwind(None)
+        if worker.ending is None:
+            worker.send(Retire())
+            worker.limit_time(max(self._shared.settings.timeout, DEFAULT_TIMEOUT / 10))
+            while not isinstance(message := await tasks.receive(worker), Ending):
+                if isinstance(message, Finished) and not self._follows_others:
+                    self._shared.source.nodes.down(self._lane, message.workeroutput)
+            if message.status != 0 and self.last is not None and not self._follows_others:
+                during = f"a worker's exit, after {self.last.test.id}"
+                self._shared.replay.note(evidence.in_full(message, during))
+        self._shared.workers.discard(worker)
+        self._worker = self.last = self._kept_for = None

@@ -1,0 +1,71 @@
+"""What a leak check found."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torchrig._records.units import format_size
+
+Place = Literal["cpu", "devices"]
+LeakVerdict = Literal[
+    "clean",
+    "retained-once",
+    "leaked",
+    "allowed",
+    "kept-by-torch",
+    "not-confirmed",
+    "not-checked",
+]
+_MOST_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Kept:
+    """Blocks of memory that one run left behind, alike in kind, origin and holder."""
+
+    device: str
+    bytes: int
+    count: int
+    holder: str
+    keeper: Literal["code", "torch", "pytest"] = "code"
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    line: str | None = None
+
+    def __str__(self) -> str:
+        kind = "memory" if self.shape is None else f"{self.dtype}{list(self.shape)}"
+        times = f"{self.count} x " if self.count > 1 else ""
+        lines = [f"{format_size(self.bytes)} on {self.device}: {times}{kind}"]
+        if self.line is not None:
+            lines.append(f"  allocated at {self.line}")
+        lines.append(f"  held by {self.holder}")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class LeakCheck:
+    verdict: LeakVerdict
+    bytes: dict[str, int] = field(default_factory=dict)
+    """By device: what each run adds or, where growth stops, all that was retained."""
+    runs: int = 0
+    kept: list[Kept] = field(default_factory=list)
+    reason: str = ""
+    caveat: str | None = None
+    """What was less exact than usual."""
+
+
+def by_device(sizes: dict[str, int]) -> str:
+    return " and ".join(f"{format_size(size)} on {device}" for device, size in sizes.items())
+
+
+def total_by_device(kept: list[Kept]) -> dict[str, int]:
+    totals: dict[str, int] = {}
+    for each in kept:
+        totals[each.device] = totals.get(each.device, 0) + each.bytes
+    return totals
+
+
+def explanation(kept: list[Kept]) -> str:
+    lines = list(map(str, kept[:_MOST_SHOWN]))
+    if rest := kept[_MOST_SHOWN:]:
+        lines.append(f"and {by_device(total_by_device(rest))} in {len(rest)} smaller groups")
+    return "\n".join(lines)

@@ -1,0 +1,77 @@
+"""What a test run found about memory: leaks, and the hungriest tests."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from torchrig._records.leaks import LeakCheck, LeakVerdict, by_device
+from torchrig._records.run import RunRecord
+from torchrig._records.units import counted, format_size
+
+_LARGEST = 5
+_WORDS: dict[LeakVerdict, str] = {
+    "leaked": "leaked",
+    "clean": "clean",
+    "retained-once": "retained once",
+    "kept-by-torch": "kept by torch",
+    "allowed": "allowed",
+    "not-confirmed": "not confirmed",
+    "not-checked": "not checked",
+}
+
+
+def leak_headline(check: LeakCheck) -> str:
+    return f"leaked {by_device(check.bytes)} per run, and grew in each of {check.runs} runs"
+
+
+def leaks(record: RunRecord) -> Iterator[str]:
+    checks: dict[LeakVerdict, list[tuple[str, LeakCheck]]] = defaultdict(list)
+    for test in record.tests:
+        if test.leak_check is not None:
+            checks[test.leak_check.verdict].append((test.id, test.leak_check))
+    if not checks:
+        return
+    unchecked = Counter(check.reason for _, check in checks.pop("not-checked", []))
+    unchecked["not run"] += sum(test.outcome == "not-run" for test in record.tests)
+    unchecked["not asked for"] += sum(
+        test.leak_check is None and test.outcome != "not-run" for test in record.tests
+    )
+    parts = [f"{len(checks[name])} {word}" for name, word in _WORDS.items() if name in checks]
+    if unchecked := +unchecked:
+        reasons = ", ".join(f"{count} {reason}" for reason, count in unchecked.items())
+        parts.append(f"{unchecked.total()} not checked ({reasons})")
+    yield f"Leak checks: {', '.join(parts)}"
+    if record.leak_caveat is not None:
+        yield f"  Less exact than usual: {record.leak_caveat}."
+    for test_id, check in checks["not-confirmed"]:
+        kept = by_device(check.bytes) or "tensors"
+        yield f"  not confirmed: {test_id} kept {kept}, but {check.reason}"
+    for verdict in ("kept-by-torch", "retained-once"):
+        for test_id, check in sorted(checks[verdict], key=_size, reverse=True)[:_LARGEST]:
+            how = f" per run, in {check.kept[0].holder}" if check.kept else f" {check.reason}"
+            yield f"  {_WORDS[verdict]}: {test_id}: {by_device(check.bytes)}{how}".rstrip()
+
+
+def _size(entry: tuple[str, LeakCheck]) -> int:
+    return sum(entry[1].bytes.values())
+
+
+def hungriest(record: RunRecord, count: int) -> Iterator[str]:
+    if not count:
+        return
+    places = dict.fromkeys(place for test in record.tests for place in test.peak_bytes)
+    if not places and record.tests:
+        yield "No test's peak memory was measured."
+    for place in places:
+        # A warm worker's resident size includes what earlier tests left, so rank by the rise.
+        resident = place == "resident"
+        rows = [
+            (peak - (test.resident_before or 0) * resident, peak, test.id)
+            for test in record.tests
+            if (peak := test.peak_bytes.get(place)) is not None
+        ]
+        rows = sorted(rows, key=lambda row: -row[0])[:count]
+        what = "resident memory above where each began" if resident else f"memory on {place}"
+        yield f"Hungriest {counted(len(rows), 'test')}, by peak {what}:"
+        for rise, peak, test_id in rows:
+            total = f" ({format_size(peak)} in all)" if resident else ""
+            yield f"  {format_size(max(0, rise)):>8}  {test_id}{total}"
