@@ -1,4 +1,4 @@
-"""Run tests of PyTorch code in warm, disposable processes.
+"""Run tests and benchmarks of PyTorch code in warm, disposable processes.
 
 PYTEST_DONT_REWRITE: the `torchrig` command imports this package before pytest starts.
 """
@@ -7,13 +7,33 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from torchrig._bench.api import Model, Workload, benchmark, grid
     from torchrig._probes.leak_checks import LeakError, check_leaks, no_leaks
+    from torchrig._worker.errors import WorkerCrashed, WorkerError, WorkerOutOfMemory, WorkerTimeout
+    from torchrig._worker.worker import Worker, isolated
 
 __version__ = "0.1.0"
-__all__ = ["LeakError", "check_leaks", "no_leaks"]
+__all__ = [
+    "LeakError",
+    "Model",
+    "Worker",
+    "WorkerCrashed",
+    "WorkerError",
+    "WorkerOutOfMemory",
+    "WorkerTimeout",
+    "Workload",
+    "benchmark",
+    "check_leaks",
+    "grid",
+    "isolated",
+    "no_leaks",
+]
 
 _HOMES = {
+    "_bench.api": ("Model", "Workload", "benchmark", "grid"),
     "_probes.leak_checks": ("LeakError", "check_leaks", "no_leaks"),
+    "_worker.errors": ("WorkerCrashed", "WorkerError", "WorkerOutOfMemory", "WorkerTimeout"),
+    "_worker.worker": ("Worker", "isolated"),
 }
 
 

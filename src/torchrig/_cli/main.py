@@ -1,29 +1,34 @@
 """The `torchrig` command."""
 
 import gc
+import os
 import sys
 
 import click
 
 import torchrig
+from torchrig._cli.bench import bench
 from torchrig._cli.test import test
 
 WRONG_USAGE = 4
+INTERNAL_ERROR = 3
 INTERRUPTED = 2
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(torchrig.__version__, prog_name="torchrig")
 def cli() -> None:
-    """Run tests of PyTorch code in warm, disposable processes.
+    """Run tests and benchmarks of PyTorch code in warm, disposable processes.
 
     \b
     Example:
       torchrig test tests/ -j4 --timeout 60
+      torchrig bench benchmarks/ -k matmul
     """
 
 
 cli.add_command(test)
+cli.add_command(bench)
 
 
 def main() -> None:
@@ -32,6 +37,12 @@ def main() -> None:
     except click.ClickException as error:
         click.echo(f"ERROR: {error.format_message()}" if sys.argv[1:] else error.message, err=True)
         status = WRONG_USAGE
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    except OSError as error:
+        click.echo(f"ERROR: {error}", err=True)
+        status = INTERNAL_ERROR
     except click.Abort:
         status = INTERRUPTED
     gc.freeze()  # If a conftest imported torch, the collections at exit would take long.

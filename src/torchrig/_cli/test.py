@@ -1,7 +1,6 @@
 """`torchrig test`: pytest with `--rig`, and shorter names for its options."""
 
 import contextlib
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -76,10 +75,6 @@ def test(words: list[str]) -> int:
         import torchrig._pytest.controller
         import torchrig._pytest.plugin  # noqa: F401
 
-        try:
-            status = pytest.main(arguments, plugins=[early])
-            sys.stdout.flush()
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 1
+        status = pytest.main(arguments, plugins=[early])
+    sys.stdout.flush()
     return int(status)

@@ -5,6 +5,7 @@ import ctypes
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -48,6 +49,11 @@ class Devices(Protocol):
     def reset_peak(self, index: int) -> None: ...
 
     def peak(self, index: int) -> int: ...
+
+    def name(self, index: int) -> str: ...
+
+    def cold_timer(self, index: int) -> Callable[[Callable[[], object], int], list[float]]:
+        """Return a function that gives the device's seconds for each call, with caches emptied."""
 
 
 def _torch_with_cuda() -> Any:
@@ -145,6 +151,30 @@ class Cuda:
 
     def peak(self, index: int) -> int:
         return self._statistic(index, "allocated_bytes", "peak")
+
+    def name(self, index: int) -> str:
+        return str(_torch_with_cuda().cuda.get_device_name(index))
+
+    def cold_timer(self, index: int) -> Callable[[Callable[[], object], int], list[float]]:
+        torch = _torch_with_cuda()
+        # Twice the L2 cache, whose replacement policy is not exactly least-recently-used.
+        size = 2 * torch.cuda.get_device_properties(index).L2_cache_size
+        ballast = torch.empty(size, dtype=torch.int8, device=f"cuda:{index}")
+
+        def time_calls(call: Callable[[], object], count: int) -> list[float]:
+            stream = torch.cuda.current_stream(index)
+            events = [
+                [torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)
+            ]
+            for start, end in events:
+                ballast.zero_()
+                start.record(stream)
+                call()
+                end.record(stream)
+            self.synchronize(index)
+            return [start.elapsed_time(end) / 1000 for start, end in events]
+
+        return time_calls
 
 
 def visible_among(chosen: str, count: int) -> list[str]:

@@ -115,11 +115,21 @@ def repeat(step: Callable[[], object], take_census: Callable[[], Census]) -> Lea
     return LeakCheck("leaked", dict(steady or {}), runs)
 
 
-def _empty_torchs_caches() -> None:
+def held_by_torch(
+    blocks: Mapping[Address, Block],
+    found: Mapping[Address, Holder],
+    take_census: Callable[[], Census],
+) -> dict[Address, Holder]:
+    """Empty the compilers' caches, to prove which of the blocks with no named holder are theirs."""
+    unnamed = {address: block for address, block in blocks.items() if not _has_name(found, address)}
+    if not unnamed:
+        return {}
     with contextlib.suppress(Exception):
         sys.modules["torch._dynamo"].reset()
     with contextlib.suppress(Exception):
         sys.modules["torch"].jit._state._python_cu.drop_all_functions()
+    freed = unnamed.keys() - take_census().survivors(unnamed).keys()
+    return dict.fromkeys(freed, Holder(holders.COMPILER, "torch"))
 
 
 def explain(
@@ -158,11 +168,8 @@ def explain(
         for address, block in blocks.items()
         if (alike := twin_sites[_likeness(address, block, found)])
     }
-    unnamed = {address: block for address, block in blocks.items() if not _has_name(found, address)}
-    if disposable and unnamed:
-        _empty_torchs_caches()
-        freed = unnamed.keys() - take_census().survivors(unnamed).keys()
-        found |= dict.fromkeys(freed, Holder(holders.COMPILER, "torch"))
+    if disposable:
+        found |= held_by_torch(blocks, found, take_census)
     kept = group(blocks, found, origins)
     kept += [
         Kept(name, size, 1, "the driver: something allocates without torch, as cudaMalloc does")

@@ -8,13 +8,15 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Sequence
-from pickle import HIGHEST_PROTOCOL, dumps, loads  # Bound now, since tests mock modules.
+from pickle import HIGHEST_PROTOCOL, PickleBuffer, dumps, loads  # Bound now: tests mock modules.
 from typing import Any
 
 _HEADER = struct.Struct("<4sQ")
-_MAGIC = b"rig1"
+_MESSAGE = b"rigM"
+_BUFFER = b"rigB"
+_NOTHING = memoryview(b"")
 _CHUNK = 1 << 16
-_MOST_DESCRIPTORS = 64
+_ROOM_FOR_DESCRIPTORS = 256
 
 
 class GarbledError(Exception):
@@ -33,6 +35,8 @@ class Channel:
         self._outbox: deque[tuple[bytes | memoryview, Sequence[int]]] = deque()
         self._posted: list[bytes] = []
         self._partial = bytearray()
+        self._buffers: list[bytearray] = []
+        self._unfilled = _NOTHING
 
     @property
     def has_unsent(self) -> bool:
@@ -40,14 +44,28 @@ class Channel:
 
     def post(self, message: object) -> None:
         """Queue a message to travel with the next `send`, which saves the peer a wake-up."""
-        body = dumps(message, HIGHEST_PROTOCOL)
-        self._posted += (_HEADER.pack(_MAGIC, len(body)), body)
+        large: list[memoryview] = []
+
+        def is_small(buffer: PickleBuffer) -> bool:
+            if len(raw := buffer.raw()) > _CHUNK:
+                large.append(raw)
+            return len(raw) <= _CHUNK
+
+        body = dumps(message, HIGHEST_PROTOCOL, buffer_callback=is_small)
+        for raw in large:  # Straight from their owners' memory, with no copy.
+            self._posted.append(_HEADER.pack(_BUFFER, len(raw)))
+            self._queue_posted(())
+            self._outbox.append((raw, ()))
+        self._posted += (_HEADER.pack(_MESSAGE, len(body)), body)
+
+    def _queue_posted(self, descriptors: Sequence[int]) -> None:
+        posted, self._posted = self._posted, []
+        self._outbox.append((b"".join(posted), descriptors))
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         """Send a message. The caller keeps `descriptors` open until the peer has them."""
         self.post(message)
-        posted, self._posted = self._posted, []
-        self._outbox.append((b"".join(posted), descriptors))
+        self._queue_posted(descriptors)
         self.flush()
 
     def flush(self) -> None:
@@ -69,35 +87,48 @@ class Channel:
 
     def read(self) -> bool:
         """Move what has arrived towards `inbox`, and say whether there was anything."""
+        data = b""
         try:
-            if self._takes_descriptors:
-                data, descriptors, _, _ = socket.recv_fds(self.socket, _CHUNK, _MOST_DESCRIPTORS)
-                self.descriptors += descriptors
+            if self._unfilled:
+                count = self.socket.recv_into(self._unfilled)
+                self._unfilled = self._unfilled[count:]
+            elif self._takes_descriptors:
+                data, ancillary, _, _ = self.socket.recvmsg(_CHUNK, _ROOM_FOR_DESCRIPTORS)
+                for _, _, numbers in ancillary:
+                    self.descriptors += memoryview(numbers).cast("i")
+                count = len(data)
             else:
-                data = self.socket.recv(_CHUNK)
+                count = len(data := self.socket.recv(_CHUNK))
         except BlockingIOError:
             return False
         except ConnectionError:
-            data = b""
-        if not data:
+            count = 0
+        if not count:
             self.closed = True
             return False
         self._partial += data
-        self._unframe()
+        try:
+            self._unframe()
+        except Exception as error:
+            raise GarbledError("stray bytes were written to it") from error
         return True
 
     def _unframe(self) -> None:
         partial = self._partial
         while len(partial) >= _HEADER.size:
-            magic, size = _HEADER.unpack_from(partial)
-            if magic != _MAGIC:
-                raise GarbledError("stray bytes were written to it")
+            kind, size = _HEADER.unpack_from(partial)
             end = _HEADER.size + size
-            if len(partial) < end:
+            if kind == _BUFFER:
+                arrived = partial[_HEADER.size : end]
+                self._buffers.append(buffer := bytearray(size))
+                buffer[: len(arrived)] = arrived
+                self._unfilled = memoryview(buffer)[len(arrived) :]
+            elif kind != _MESSAGE:
+                raise ValueError(kind)
+            elif len(partial) < end:
                 return
-            try:
+            else:
+                buffers, self._buffers, self._unfilled = self._buffers, [], _NOTHING
                 with memoryview(partial)[_HEADER.size : end] as body:
-                    self.inbox.append(loads(body))
-            except Exception as error:
-                raise GarbledError(f"a message could not be read: {error!r}") from error
+                    self.inbox.append(loads(body, buffers=buffers))
             del partial[:end]

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from torchrig._process import interpreter, tree
 from torchrig._process.channel import GarbledError
@@ -96,6 +97,12 @@ class Hub:
         if self._interrupted:
             self._interrupted = False
             raise KeyboardInterrupt
+
+    def receive(self, process: Process) -> Any:
+        """Block for a process's next message or, after its last, its Ending."""
+        while not process.has_news:
+            self.wait()
+        return process.channel.inbox.popleft() if process.channel.inbox else process.ending
 
     def close(self) -> None:
         roots = [process for process in self.live if process.parent is None]

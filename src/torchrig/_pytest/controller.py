@@ -28,6 +28,7 @@ from torchrig._pytest.seat import Shared
 from torchrig._pytest.settings import read_given, resolve
 from torchrig._pytest.source import CannotStartError, Source
 from torchrig._records import run
+from torchrig._records.files import printable
 from torchrig._records.units import counted
 from torchrig._report import evidence, summary
 from torchrig._schedule.queue import Queue
@@ -59,7 +60,7 @@ class Controller:
         self._record = run.RunRecord(
             torchrig=torchrig.__version__,
             python=platform.python_version(),
-            arguments=[run.printable(str(word)) for word in config.invocation_params.args],
+            arguments=[printable(str(word)) for word in config.invocation_params.args],
             started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             seed=settings.seed,
             jobs=settings.jobs,
@@ -141,7 +142,7 @@ class Controller:
             if ending is not None:
                 failure.outcome = evidence.outcome(ending)
                 failure.message = evidence.headline(ending, "collection")
-            error = run.CollectionError(id=run.printable(report.nodeid), failure=failure)
+            error = run.CollectionError(id=printable(report.nodeid), failure=failure)
             self._record.collection_errors.append(error)
             self._blocking_errors += not hasattr(report, "rig_fault")
         self._config.hook.pytest_collectreport(report=report)

@@ -8,8 +8,9 @@ from torchrig._probes import machine
 from torchrig._pytest.attempt import Attempt
 from torchrig._pytest.messages import Confirm, Run, Test
 from torchrig._pytest.seat import Seat, Shared
+from torchrig._records.files import printable
 from torchrig._records.leaks import LeakCheck, total_by_device
-from torchrig._records.run import Blame, printable
+from torchrig._records.run import Blame
 from torchrig._report import evidence
 from torchrig._schedule.blame import find_culprits
 

@@ -1,11 +1,11 @@
 """The options, described once for the command, pytest's flags and its configuration file."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torchrig._records.files import output_file
 from torchrig._records.units import parse_duration, parse_memory_cap
 
 DEFAULT_TIMEOUT = 300.0
@@ -41,18 +41,6 @@ def _switch(value: object) -> bool:
 
 def _jobs(value: object) -> int:
     return 0 if value == "auto" else whole_number(1)(value)
-
-
-def _output_file(value: object) -> Path:
-    path = Path(str(value)).expanduser().absolute()
-    if path.is_dir() or str(value).endswith(("/", os.sep)):
-        raise ValueError(f"{value!r} is a folder, not a file")
-    nearest = next(place for place in (path, *path.parents) if place.exists())
-    if nearest != path and not nearest.is_dir():
-        raise ValueError(f"cannot write {value!r}: {nearest} is not a folder")
-    if not os.access(nearest, os.W_OK):
-        raise ValueError(f"cannot write {value!r}: no permission for {nearest}")
-    return path
 
 
 @dataclass(frozen=True)
@@ -110,7 +98,7 @@ OPTIONS = (
     ),
     Option("hungriest", "N", whole_number(0), "List the N tests with the highest peak memory."),
     Option("blame", "", _switch, "Find the earlier test that makes a test fail."),
-    Option("json", "FILE", _output_file, "Write the run's record."),
+    Option("json", "FILE", output_file, "Write the run's record."),
 )
 
 

@@ -9,8 +9,9 @@ from torchrig._pytest import private, wire
 from torchrig._pytest.attempt import Attempt, Verdict
 from torchrig._pytest.command import Command
 from torchrig._pytest.messages import Test
+from torchrig._records.files import printable
 from torchrig._records.leaks import LeakCheck, explanation
-from torchrig._records.run import Blame, Failure, Outcome, RunRecord, TestRecord, printable
+from torchrig._records.run import Blame, Failure, Outcome, RunRecord, TestRecord
 from torchrig._report.memory import leak_headline
 
 

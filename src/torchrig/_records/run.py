@@ -1,11 +1,11 @@
 """The record of a test run, as `--json` stores it."""
 
-import os
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
+from torchrig._records.files import replace_file
 from torchrig._records.leaks import LeakCheck
 
 Outcome = Literal[
@@ -90,22 +90,5 @@ class RunRecord(msgspec.Struct, kw_only=True):
     tests: list[TestRecord] = []
 
 
-def printable(text: str) -> str:
-    """Spell out lone surrogates, which no UTF-8 file or terminal takes."""
-    return text.encode(errors="backslashreplace").decode()
-
-
 def write(record: RunRecord, path: Path) -> None:
-    """Replace `path` in one step, so that a failure leaves the older record whole."""
-    data = msgspec.json.format(msgspec.json.encode(record), indent=1) + b"\n"
-    if path.exists() and not path.is_file():  # Such as /dev/stdout.
-        path.write_bytes(data)
-        return
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    replace_file(path, msgspec.json.format(msgspec.json.encode(record), indent=1) + b"\n")

@@ -39,12 +39,19 @@ def parse_duration(value: object) -> float:
     return seconds
 
 
-def format_size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
+def format_size(size: float, unit: str = "B") -> str:
+    for prefix in ("", "k", "M", "G", "T"):
         if abs(size) < 999.5:
-            return f"{size:.3g} {unit}"
+            return f"{size:.3g} {prefix}{unit}"
         size /= 1000
-    return f"{size:.3g} TB"
+    return f"{size:.3g} P{unit}"
+
+
+def format_duration(seconds: float) -> str:
+    for unit, scale in (("ns", 1e9), ("us", 1e6), ("ms", 1e3)):
+        if seconds * scale < 999.5:
+            return f"{seconds * scale:#.3g}".rstrip(".") + f" {unit}"
+    return f"{seconds:.2f} s"
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,0 +1,1 @@
+"""Benchmarks: cases, timing, statistics, and the operator_benchmark adapter."""

@@ -1,0 +1,70 @@
+"""What the command asked for: which cases, and how to measure them."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+_OPERATORS = ("and", "or", "not", "(", ")")
+
+
+class BadInputError(Exception):
+    """A fault in a benchmark file or an argument; the message names the place and the cause."""
+
+
+@functools.cache
+def keyword_matcher(expression: str) -> Callable[[str], bool]:
+    """Read `-k`: pieces of an id, joined by and, or, not and parentheses, in any case."""
+    tokens: list[str] = []
+    for word in expression.split():
+        closing = 0
+        # Ids hold parentheses too, but always in pairs.
+        while word.startswith("(") and word.count("(") > word.count(")"):
+            tokens.append("(")
+            word = word[1:]
+        while word.endswith(")") and word.count(")") > word.count("("):
+            word, closing = word[:-1], closing + 1
+        tokens += [word] * bool(word) + [")"] * closing
+    code = " ".join(each if each in _OPERATORS else f"({each.lower()!r} in id)" for each in tokens)
+    try:
+        if re.search(r"\) \(|\( \)", re.sub(r"\((['\"]).*?\1 in id\)", "()", code)):
+            raise SyntaxError
+        matcher: Callable[[str], bool] = eval(f"lambda id: {code or True}")
+    except SyntaxError:
+        raise BadInputError(f"-k {expression!r}: join words with and, or and not") from None
+    return lambda text: matcher(text.lower())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    keyword: str = ""
+    tags: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    modes: tuple[str, ...] = ()
+    compilers: tuple[str, ...] = ()
+    # For operator_benchmark files alone.
+    operators: tuple[str, ...] = ()
+    first_letters: frozenset[str] = frozenset()
+    test_name: str | None = None
+    forward_only: bool = False
+    jit: bool = False
+
+    def wants_id(self, case_id: str) -> bool:
+        return keyword_matcher(self.keyword)(case_id)
+
+    def wants_device(self, device: str) -> bool:
+        return not self.devices or bool({device, device.partition(":")[0]} & {*self.devices})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    check: bool = False
+    threads: int = 0
+    timeout: float = 0
+    max_memory: int = 0
+    budget: float = 0.35
+    """Seconds after which a case starts no further process."""
+    fewest_processes: int = 3
+    block_length: int | None = None
+    warmup_calls: int | None = None
+    least_measured: float = 0

@@ -1,0 +1,112 @@
+"""A whole `torchrig bench` run, over all its files."""
+
+import contextlib
+import os
+import platform
+import subprocess
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from torchrig._bench import cases
+from torchrig._bench.plan import BadInputError, Method, Selection
+from torchrig._bench.sweep import FileSweep
+from torchrig._probes.machine import usable_cores
+from torchrig._records.bench import CaseInfo, Machine, Result
+
+
+def find_files(paths: Sequence[Path]) -> list[Path]:
+    files: list[Path] = []
+    for path in paths:
+        if not path.exists():
+            raise BadInputError(f"no such file or folder: {path}")
+        found = [] if path.is_dir() else [path]
+        for folder, below, names in os.walk(path):
+            below[:] = sorted(
+                name
+                for name in below
+                if not name.startswith(".") and not Path(folder, name, "pyvenv.cfg").exists()
+            )
+            found += [
+                Path(folder, name) for name in sorted(names) if Path(name).match("bench_*.py")
+            ]
+        if not found:
+            raise BadInputError(f"{path} holds no bench_*.py; name other files one by one")
+        files += found
+    return list(dict.fromkeys(file.resolve() for file in files))
+
+
+def describe_machine() -> Machine:
+    processor = platform.machine()
+    with contextlib.suppress(OSError, StopIteration), open("/proc/cpuinfo") as lines:
+        processor = next(line for line in lines if line.startswith("model name")).split(":")[1]
+    return Machine(
+        platform=platform.platform(),
+        processor=processor.strip(),
+        cores=usable_cores(),
+        memory_bytes=psutil.virtual_memory().total,
+        python=platform.python_version(),
+    )
+
+
+def commit_of(folder: Path) -> str | None:
+    """Return the checked-out commit, with "-dirty" if tracked files differ from it."""
+    describe = ["describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    with contextlib.suppress(OSError):
+        done = subprocess.run(["git", *describe], cwd=folder, capture_output=True, text=True)
+        return done.stdout.strip() or None
+    return None
+
+
+class Run:
+    """A fault in one file goes to `on_error`, and the other files still run."""
+
+    def __init__(
+        self,
+        files: list[Path],
+        selection: Selection,
+        method: Method,
+        env: Mapping[str, str],
+        on_error: Callable[[str], object],
+    ) -> None:
+        self._sweeps = (FileSweep(file, selection, method, env) for file in files)
+        self._on_error = on_error
+        self._seen: dict[object, str] = {}
+
+    @contextlib.contextmanager
+    def _guarding(self, sweep: FileSweep) -> Iterator[None]:
+        try:
+            yield
+        except BadInputError as error:
+            self._on_error(str(error))
+        finally:
+            sweep.close()
+
+    def listing(self) -> Generator[list[CaseInfo], None, None]:
+        for sweep in self._sweeps:
+            with self._guarding(sweep):
+                sweep.open(to_run=False)
+                yield from sweep.listing()
+
+    def results(
+        self, machine: Machine, on_case: Callable[[CaseInfo, int, int | None], object]
+    ) -> Generator[Result, None, None]:
+        """`on_case` hears of each case as it starts, with its number and its file's count."""
+        for sweep in self._sweeps:
+            with self._guarding(sweep):
+                count = sweep.open(to_run=True)
+                for number, info in enumerate(sweep.cases()):
+                    on_case(info, number, count)
+                    yield from sweep.measure(self._unique(info), machine)
+
+    def _unique(self, info: CaseInfo) -> CaseInfo:
+        plain, number = info.id, 1
+        while (first := self._seen.get(cases.key(info))) is not None:
+            if info.operator_case is None:
+                raise cases.duplicate(info, first)
+            number += 1
+            info = msgspec.structs.replace(info, id=f"{plain}#{number}")
+        self._seen[cases.key(info)] = info.location
+        return info

@@ -1,0 +1,153 @@
+"""From what a set-up returns to the one call that is timed."""
+
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torchrig._bench.api import Model, Workload
+from torchrig._bench.cases import Case
+from torchrig._bench.plan import BadInputError
+from torchrig._probes import devices
+
+
+@dataclass
+class Prepared:
+    call: Callable[[], Any]
+    flops: float | None = None
+    bytes: float | None = None
+    leaves: list[Any] = field(default_factory=list)
+    """In backward mode, the tensors whose gradients `call` returns."""
+    output: Any = None
+    """In backward mode, what is being differentiated."""
+
+
+def _torch() -> Any:
+    return importlib.import_module("torch")
+
+
+def why_unavailable(device: str) -> str | None:
+    kind, _, index = device.partition(":")
+    if kind == "cpu":
+        return None
+    if kind == devices.current.kind:
+        count = len(devices.current.visible())
+        return None if int(index or 0) < count else f"no {device} device ({count} visible)"
+    try:
+        _torch().empty(1, device=device)
+    except Exception as error:
+        return f"no {device} device ({str(error).strip().splitlines()[0][:120]})"
+    return None
+
+
+def tensors_in(value: object) -> list[Any]:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return (
+        [each for item in value for each in tensors_in(item)]
+        if isinstance(value, list | tuple)
+        else []
+    )
+
+
+def variants_of(case: Case, made: object) -> dict[str, Any]:
+    """Name each thing to time; a lone one has no name."""
+    variants = (
+        {str(name): each for name, each in made.items()} if isinstance(made, dict) else {"": made}
+    )
+    for name, each in (variants or {"": made}).items():
+        if not (callable(each) or isinstance(each, Workload | Model)):
+            what = "None" if each is None else f"a {type(each).__name__}"
+            raise BadInputError(
+                f"{case.info.location}: {case.info.name}() returned {what}"
+                f"{f' for {name!r}' if name else ''}, and nothing callable to time; "
+                "return a function such as `lambda: a @ b`"
+            )
+    return variants
+
+
+def prepare(case: Case, made: Any, mode: str) -> Prepared:
+    compiler = case.info.compiler
+
+    def compiled(function: Any) -> Any:
+        return (
+            function
+            if compiler in ("eager", "jit")
+            else _torch().compile(function, backend=compiler)
+        )
+
+    if isinstance(made, Model):
+        if mode not in ("eval", "train"):
+            raise NotImplementedError(f"a Model's modes are eval and train, not {mode}")
+        return Prepared(_model_step(made, compiled(made.module), mode))
+    work = made if isinstance(made, Workload) else Workload(made)
+    prepared = Prepared(compiled(work.fn), work.flops, work.bytes)
+    if mode == "forward" or case.handles_mode:
+        return prepared
+    if mode != "backward":
+        raise NotImplementedError(f"only a Model has the mode {mode}")
+    if compiler != "eager":  # A compiled backward would reuse its inputs, and run only once.
+        importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
+    prepared.output = prepared.call()
+    outputs = [each for each in tensors_in(prepared.output) if each.grad_fn is not None]
+    if not outputs:
+        raise ValueError(
+            "backward needs an output that requires grad; set requires_grad on an input"
+        )
+    prepared.leaves = _leaves(outputs)
+    # Not backward(), which would also time adding to each leaf's .grad.
+    seeds = [_torch().ones_like(each) for each in outputs]
+    prepared.call = partial(
+        _torch().autograd.grad,
+        outputs,
+        prepared.leaves,
+        seeds,
+        retain_graph=True,
+        allow_unused=True,
+    )
+    return prepared
+
+
+def _leaves(outputs: list[Any]) -> list[Any]:
+    nodes = dict.fromkeys(each.grad_fn for each in outputs)
+    pending = list(nodes)
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if node is not None and node not in nodes:
+                nodes[node] = None
+                pending.append(node)
+    return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+
+
+def _default_loss(output: Any) -> Any:
+    if (own := getattr(output, "loss", None)) is not None:
+        return own
+    return sum(each.float().mean() for each in tensors_in(output) if each.requires_grad)
+
+
+def _model_step(model: Model, module: Any, mode: str) -> Callable[[], Any]:
+    torch, inputs = _torch(), model.inputs
+    if isinstance(inputs, Mapping):
+        forward = partial(module, **inputs)
+    else:
+        forward = partial(module, *(inputs if isinstance(inputs, tuple | list) else [inputs]))
+    model.module.train(mode == "train")
+    if mode == "eval":
+        return torch.no_grad()(lambda: forward())  # type: ignore[no-any-return]
+    # A tiny rate, so that thousands of steps on one batch do not drift into NaNs.
+    optimizer = (model.optimizer or partial(torch.optim.SGD, lr=1e-6))(model.module.parameters())
+    loss_of = model.loss or _default_loss
+
+    def step() -> Any:
+        loss = loss_of(forward())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step

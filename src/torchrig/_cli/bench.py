@@ -1,0 +1,115 @@
+"""`torchrig bench`: its options. The work is in `bench_run`, which is loaded only when needed."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from torchrig._records.files import output_file
+from torchrig._records.units import parse_duration, parse_memory_cap
+
+FORMATS = ("table", "operator-benchmark", "github-action-benchmark", "pytorch-dashboard")
+_YES, _NO = ("yes", "true", "t", "y", "1"), ("no", "false", "f", "n", "0")
+_OPTIONAL_ANSWERS = ("--forward-only", "--use-jit", "--use-compile", "--report-aibench")
+
+
+class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    def __init__(self, name: str, parse: Callable[[Any], object]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        try:
+            return self._parse(value)
+        except (ValueError, OSError) as error:
+            self.fail(str(error), param, ctx)
+
+
+def _letters(ranges: str) -> frozenset[str]:
+    letters: set[str] = set()
+    for part in [] if ranges == "None" else ranges.lower().split(","):
+        ends = part.strip().split("-")
+        if len(ends) > 2 or any(len(end) != 1 for end in ends) or ends[0] > ends[-1]:
+            raise ValueError(f"{ranges!r} is not a range of first letters such as a-c or b,e-g")
+        letters.update(map(chr, range(ord(ends[0]), ord(ends[-1]) + 1)))
+    return frozenset(letters)
+
+
+_FILE = _Parsed("file", output_file)
+_SECONDS = _Parsed("seconds", parse_duration)
+_COUNT = click.IntRange(min=1)
+
+
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Take operator_benchmark's spellings: underscores, and switches with optional answers."""
+        words: list[str] = []
+        for word in args:
+            if word.startswith("--"):
+                name, equals, value = word.partition("=")
+                word = name.replace("_", "-") + equals + value
+            if words and words[-1] in _OPTIONAL_ANSWERS and word.lower() in _YES + _NO:
+                words[-1] += f"={word}"
+            else:
+                words.append(word)
+        ctx.params["arguments"] = list(args)
+        answered = [f"{word}=yes" if word in _OPTIONAL_ANSWERS else word for word in words]
+        return super().parse_args(ctx, answered)
+
+
+def _operator_options(command: Any) -> Any:
+    kinds: dict[str, Any] = {
+        **dict.fromkeys(_OPTIONAL_ANSWERS, click.BOOL),
+        **dict.fromkeys(("--tag-filter", "--operators", "--test-name", "--benchmark-name"), str),
+        **dict.fromkeys(("--num-runs", "--omp-num-threads", "--mkl-num-threads"), _COUNT),
+        **dict.fromkeys(("--iterations", "--warmup-iterations"), click.IntRange(min=-1)),
+        **dict.fromkeys(("--output-csv", "--output-json", "--output-json-for-dashboard"), _FILE),
+        "--operator-range": _Parsed("letters", _letters),
+        "--min-time-per-test": _SECONDS,
+    }
+    for name, kind in kinds.items():
+        command = click.option(name, type=kind, hidden=True)(command)
+    for name in ("--list-tests", "--list-ops"):
+        command = click.option(name, is_flag=True, hidden=True)(command)
+    return command
+
+
+@click.command(cls=_Command)
+@click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("-k", "keyword", default="", help="Only ids that match, such as 'conv and not n=1'.")
+@click.option("--tag", "tags", multiple=True, help="Only benchmarks with one of these tags.")
+@click.option("--device", "devices", multiple=True, help="Such as cpu, cuda or cuda:1.")
+@click.option("--mode", "modes", multiple=True, help="forward, backward, eval or train.")
+@click.option("--compiler", "compilers", multiple=True, help="eager, or a torch.compile backend.")
+@click.option("--threads", type=_COUNT, metavar="N", help="CPU threads for each case.")
+@click.option("--budget", type=_SECONDS, help="Time after which a case gets no more processes.")
+@click.option("--list/--no-list", "listing", help="Print the cases; set nothing up.")
+@click.option("--check/--no-check", help="Run each case once, as a test.")
+@click.option(
+    "--timeout", type=_SECONDS, help="For each process (default: none; 300 with --check)."
+)
+@click.option("--max-memory", type=_Parsed("size", parse_memory_cap), help="Such as 4GB.")
+@click.option(
+    "--format",
+    "style",
+    type=click.Choice(FORMATS),
+    default="table",
+    help="For the output, --json and --csv.",
+)
+@click.option("--json", "json_file", type=_FILE, help="Write the run's record.")
+@click.option("--csv", "csv_file", type=_FILE, help="Write a row for each case.")
+@click.option("--junitxml", type=_FILE, help="Write a test for each case.")
+@_operator_options
+def bench(**options: Any) -> int:
+    """Time benchmarks, each case in fresh processes.
+
+    A folder is searched for bench_*.py. A file of PyTorch's operator_benchmark runs as it is,
+    and its flags, such as --tag-filter and --use-jit, work too.
+
+    \b
+    Example:
+      torchrig bench benchmarks/ -k matmul --device cuda --csv times.csv
+    """
+    from torchrig._cli.bench_run import run_bench
+
+    return run_bench(options)

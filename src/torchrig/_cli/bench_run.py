@@ -1,0 +1,188 @@
+"""Carrying out `torchrig bench`: from its options to a plan, a run and an exit status."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from datetime import datetime, timezone
+from typing import Any
+
+import click
+
+import torchrig
+from torchrig._bench.api import MODES
+from torchrig._bench.plan import BadInputError, Method, Selection, keyword_matcher
+from torchrig._bench.run import Run, commit_of, describe_machine, find_files
+from torchrig._cli.bench_outputs import Outputs
+from torchrig._probes import devices, machine
+from torchrig._records.bench import BenchRecord, CaseInfo
+from torchrig._records.files import printable
+from torchrig._report import operator_formats
+from torchrig._report.bench_table import harmless
+
+FAILED, INTERRUPTED, WRONG_USAGE, NOTHING_RAN = 1, 2, 4, 5
+_CHECK_TIMEOUT = 300.0
+
+
+def _split(*lists: str | None) -> tuple[str, ...]:
+    names = (
+        name.strip()
+        for each in lists
+        if each not in (None, "None")
+        for name in str(each).split(",")
+    )
+    return tuple(dict.fromkeys(filter(None, names)))
+
+
+def _selection(options: dict[str, Any]) -> Selection:
+    keyword_matcher(options["keyword"])
+    if unknown := set(modes := _split(*options["modes"])) - set(MODES):
+        raise BadInputError(f"--mode: {unknown.pop()!r} is not one of {', '.join(MODES)}")
+    unfiltered = options["list_tests"] or options["list_ops"]
+    return Selection(
+        keyword=options["keyword"],
+        tags=("all",) if unfiltered else _split(*options["tags"], options["tag_filter"]),
+        devices=_split(*options["devices"]),
+        modes=modes,
+        compilers=_split(*options["compilers"], "inductor" if options["use_compile"] else None),
+        operators=_split(options["operators"]),
+        first_letters=options["operator_range"] or frozenset(),
+        test_name=options["test_name"],
+        forward_only=bool(options["forward_only"]),
+        jit=bool(options["use_jit"]),
+    )
+
+
+def _method(options: dict[str, Any]) -> Method:
+    usual, timeout, warmup = Method(), options["timeout"], options["warmup_iterations"]
+    return Method(
+        check=options["check"],
+        threads=options["threads"] or options["omp_num_threads"] or 0,
+        timeout=_CHECK_TIMEOUT * options["check"] if timeout is None else timeout,
+        max_memory=options["max_memory"] or 0,
+        budget=usual.budget if options["budget"] is None else options["budget"],
+        fewest_processes=max(usual.fewest_processes, options["num_runs"] or 0),
+        block_length=max(0, options["iterations"] or 0) or None,
+        warmup_calls=None if warmup == -1 else warmup,
+        least_measured=options["min_time_per_test"] or 0,
+    )
+
+
+def _environment(options: dict[str, Any], method: Method) -> dict[str, str]:
+    # One hash seed, so that cases made from sets come in one order in every process.
+    env = {"PYTHONHASHSEED": "0", **os.environ}
+    if (cores := machine.usable_cores()) != os.cpu_count():
+        env.setdefault("OMP_NUM_THREADS", str(cores))
+    if method.threads:
+        env["OMP_NUM_THREADS"] = str(method.threads)
+    if mkl_threads := options["mkl_num_threads"] or options["threads"]:
+        env["MKL_NUM_THREADS"] = str(mkl_threads)
+    if visible := devices.current.visible():
+        env |= devices.current.environment(visible)
+    return env
+
+
+def run_bench(options: dict[str, Any]) -> int:
+    errors: list[str] = []
+
+    def on_error(text: str) -> None:
+        errors.append(printable(text))
+        click.echo(f"ERROR: {harmless(errors[-1])}", err=True)
+
+    try:
+        files, method = find_files(options["paths"]), _method(options)
+        run = Run(files, _selection(options), method, _environment(options, method), on_error)
+    except BadInputError as error:
+        raise click.UsageError(str(error)) from None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if options["listing"] or options["list_tests"] or options["list_ops"]:
+        found, failed = _list(run, options), False
+    else:
+        record = BenchRecord(
+            torchrig=torchrig.__version__,
+            arguments=list(map(printable, options["arguments"])),
+            started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            commit=commit_of(files[0].parent),
+            check=method.check,
+            machine=describe_machine(),
+        )
+        record.errors = errors
+        _measure(run, record, Outputs(record, options))
+        if not record.complete:
+            return INTERRUPTED
+        found, failed = bool(record.results), any(each.is_failure for each in record.results)
+    if not found and not errors:
+        typed = [word for word in options["arguments"] if word not in map(str, options["paths"])]
+        where = ", ".join(map(str, options["paths"]))
+        cause = f"matches {' '.join(typed)}" if typed else "is declared with @torchrig.benchmark"
+        click.echo(f"ERROR: no case in {where} {cause}", err=True)
+        return NOTHING_RAN
+    return FAILED if failed or errors else 0
+
+
+def _list(run: Run, options: dict[str, Any]) -> bool:
+    found, operators = False, set[str]()
+    if options["list_tests"] or options["list_ops"]:
+        print(operator_formats.header(options["tag_filter"] or "short"))
+        print("# List of tests:" if options["list_tests"] else "# List of Operators to run:")
+    with contextlib.closing(run.listing()) as batches:
+        for infos in batches:
+            found = True
+            if options["list_tests"]:
+                lines = [f"# {each.operator_case or each.id}" for each in infos]
+            elif options["list_ops"]:
+                lines = [
+                    f"# {name}"
+                    for name in dict.fromkeys(each.name for each in infos)
+                    if name not in operators
+                ]
+                operators.update(each.name for each in infos)
+            else:
+                lines = [each.id if each.operator_case else each.label for each in infos]
+            sys.stdout.write(harmless("".join(f"{line}\n" for line in lines)))
+            sys.stdout.flush()
+    return found
+
+
+def _measure(run: Run, record: BenchRecord, outputs: Outputs) -> None:
+    with contextlib.closing(outputs), contextlib.suppress(KeyboardInterrupt):
+        with (
+            _progress() as on_case,
+            contextlib.closing(run.results(record.machine, on_case)) as results,
+        ):
+            for result in results:
+                outputs.add(result)
+        record.complete = True
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[CaseInfo, int, int | None], None]]:
+    if not sys.stderr.isatty():
+        yield lambda *_: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+    )
+    # Drawn between cases only: a refresh thread would compete with what is being timed.
+    with progress.Progress(
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=sys.stdout.isatty(),
+    ) as bar:
+        task = bar.add_task("importing", total=None)
+
+        def on_case(info: CaseInfo, number: int, count: int | None) -> None:
+            bar.tasks[0].total = count
+            bar.update(task, description=harmless(info.label), completed=number, refresh=True)
+
+        bar.refresh()
+        yield on_case

@@ -1,0 +1,37 @@
+"""Writing the files that a run leaves."""
+
+import os
+from pathlib import Path
+
+
+def output_file(value: object) -> Path:
+    """Check, before any work is done, that a file could be written here."""
+    path = Path(str(value)).expanduser().absolute()
+    if path.is_dir() or str(value).endswith(("/", os.sep)):
+        raise ValueError(f"{value!r} is a folder, not a file")
+    nearest = next(place for place in (path, *path.parents) if place.exists())
+    if nearest != path and not nearest.is_dir():
+        raise ValueError(f"cannot write {value!r}: {nearest} is not a folder")
+    if not os.access(nearest, os.W_OK):
+        raise ValueError(f"cannot write {value!r}: no permission for {nearest}")
+    return path
+
+
+def printable(text: str) -> str:
+    """Spell out lone surrogates, which no UTF-8 file or terminal takes."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """Replace `path` in one step, so that a failure leaves the older file whole."""
+    if path.exists() and not path.is_file():  # Such as /dev/stdout.
+        path.write_bytes(data)
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""`Worker` and `@isolated`: calling functions in a disposable process."""
