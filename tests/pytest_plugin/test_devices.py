@@ -137,3 +137,11 @@ def test_a_device_side_assert_costs_one_test_on_real_cuda(project, condition, ru
     assert list(run.outcomes.values()) == ["passed", "crashed", "passed", "passed"]
     assert run.record["start"] == rung
     assert len(set(project.notes())) == 1
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_conftest_chooses_the_devices(project, start):
+    project.tests("os.environ.setdefault('SIM_VISIBLE_DEVICES', '1')", "conftest.py")
+    project.tests(f"{IMPORT}\ndef test_a(): note(sim.visible())\ndef test_b(): note(sim.visible())")
+    project.rig(*SIM, "-j2", f"--start={start}").assert_passed(2)
+    assert project.notes() == [["1"], ["1"]]

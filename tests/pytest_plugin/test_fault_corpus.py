@@ -25,7 +25,7 @@ def test_every_fault_in_a_test(project):
         """,
         "conftest.py",
     )
-    run = project.rig("-j1", "--max-memory=1GB")
+    run = project.rig("-j1", "--max-memory=1GB", "--timeout=60")
     assert (run.status, run.record["start"]) == (1, "collected-template")
     for name in files:
         expected = EXPECTED[name]

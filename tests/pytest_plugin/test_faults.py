@@ -371,3 +371,36 @@ def test_standard_input_is_empty_unless_one_uncaptured_job_runs(project):
     for flags, seen in (([], ""), (["-s", "-j2"], ""), (["-s", "-j1"], "typed")):
         project.finish(project.start_rig(*flags, stdin=subprocess.PIPE), b"typed").assert_passed(1)
         assert project.notes() == [seen]
+
+
+@pytest.mark.parametrize(
+    ("body", "flags", "evidence"),
+    [
+        ("atexit.register(os.abort)", [], "SIGABRT"),
+        ("Cycle(os.abort)", [], "SIGABRT"),
+        ("Cycle(lambda: 1 / 0)", ["-Werror"], "ZeroDivisionError"),
+        ("os.environ['VERDICT'] = '1'", ["--start=spawn"], "set the exit status to 1"),
+        (
+            "request.session.addfinalizer(lambda: 1 / 0); pytest.exit('done', 0)",
+            [],
+            "ZeroDivisionError",
+        ),
+    ],
+)
+def test_what_goes_wrong_after_the_last_test_still_fails_the_run(project, body, flags, evidence):
+    project.tests(
+        "def pytest_sessionfinish(session):\n    if 'VERDICT' in os.environ: session.exitstatus = 1",
+        "conftest.py",
+    )
+    project.tests(f"""
+        import atexit, gc
+        class Cycle:
+            def __init__(self, last_act): self.me, self.last_act = self, last_act
+            def __del__(self): self.last_act()
+        def test_it(request):
+            gc.disable()
+            {body}
+    """)
+    run = project.rig(*flags)
+    assert run.status == 1
+    assert evidence in run.output

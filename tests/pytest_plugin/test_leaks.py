@@ -61,6 +61,17 @@ def test_more_patterns(project):
             KEPT.append(torch.ones(100))
         GROWING = torch.ones(1)
         def test_leak_by_resizing(): GROWING.resize_(len(GROWING) + 100)
+        LATEST = {"joined": torch.ones(1), "size": 3000}
+        def test_leak_by_concatenating():
+            LATEST["joined"] = torch.cat([LATEST["joined"], torch.ones(100)])
+            test_traced()
+        def test_leak_behind_a_cache_of_varying_size():
+            LATEST["size"] = 4000 - LATEST["size"]
+            LATEST["output"] = torch.ones(LATEST["size"])
+            KEPT.append(torch.ones(1000))
+        def test_leak_of_numpy_memory_held_from_cpp():
+            KEPT.append(torch.futures.Future())
+            KEPT[-1].set_result(torch.from_numpy(numpy.ones(100)))
         def test_leak_in_a_library(): atexit.register(id, torch.ones(100))
         def test_leak_global_hook():
             scale = torch.ones(100)
@@ -134,6 +145,8 @@ def test_more_patterns(project):
     assert not {"not-confirmed", "not-checked"} & set(found.values()), run.output
     for name, text in {
         "test_leak_from_numpy": "800 B on cpu: float64[100]",
+        "test_leak_by_concatenating": "held by test_it.py: LATEST -> dict['joined']",
+        "test_leak_behind_a_cache_of_varying_size": "leaked 4 kB on cpu per run",
         "test_leak_into_a_fixture": "held by fixture history -> list[",
         "test_leak_global_hook": "torch.nn.modules.module: _global_forward_hooks",
         "test_leak_hook_cycle": "held by C++, as a tensor's hooks",
@@ -322,3 +335,32 @@ def test_real_cuda(project):
     assert run.tests["test_one_element"]["leak_check"]["bytes"] == {"cuda:0": 512}
     assert "KEPT -> list[" in run.failure("test_one_element")["details"]
     assert list(run.tests["test_driver_only"]["leak_check"]["bytes"]) == ["cuda:0 (driver only)"]
+
+
+def test_a_suspect_that_skips_when_alone_is_not_called_clean(project):
+    project.tests("""
+        import torch
+        READY, KEPT = [], []
+        def test_prepares(): READY.append(1)
+        def test_needs_it():
+            if not READY: pytest.skip("not prepared")
+            KEPT.append(torch.ones(1))
+    """)
+    assert verdicts(project.rig("--leaks", "-j1"))["test_needs_it"] == "not-confirmed"
+
+
+@pytest.mark.parametrize("flags", [[], ["--leaks"]])
+def test_a_tests_own_collection_frees_frozen_cycles(project, flags):
+    project.tests("""
+        import gc, torch, weakref
+        class Node: pass
+        OLD, CYCLES = torch.ones(1), [Node()]
+        CYCLES[0].me = CYCLES[0]
+        def test_it():
+            note("ran")
+            gone = weakref.ref(CYCLES.pop())
+            gc.collect()
+            assert gone() is None
+    """)
+    project.rig(*flags).assert_passed(1)
+    assert project.notes() == ["ran"]

@@ -3,6 +3,7 @@
 CHANGES = {
     "torch.set_default_dtype(torch.float64)": "default dtype: torch.float32 -> torch.float64",
     "torch.set_default_device('meta')": "default device: cpu -> meta",
+    "keep(torch.device('meta'))": "function mode stack: [] -> ['DeviceContext']",
     "torch.set_grad_enabled(False)": "grad mode: True -> False",
     "keep(torch.inference_mode())": "inference mode: False -> True",
     "keep(torch.autocast('cpu'))": "cpu autocast: False -> True",

@@ -11,6 +11,7 @@ THREAD = "threading.Thread(target=hang, name='pump', daemon=True).start()"
         (THREAD, "thread 'pump' was started"),
         ("import socket; KEPT = socket.socketpair()", "a socket was opened"),
         ("KEPT = open(__file__)", "test_it.py was opened"),
+        ("import tempfile; KEPT = tempfile.TemporaryFile()", "forks would share it"),
         ("PORT = os.environ.get('PYTEST_XDIST_WORKER')", "reads its xdist worker id"),
     ],
 )
@@ -155,3 +156,48 @@ def test_buffered_files_and_exit_handlers_are_neither_lost_nor_doubled(project):
     project.rig("-j1", "--isolate=test").assert_passed(2)
     assert (project.path / "log.txt").read_text() == "import\ntest 0\ntest 1\n"
     assert project.notes() == ["worker", "worker", "template"]
+
+
+def test_the_second_rung_never_runs_another_test_under_an_id(project):
+    project.write("registry.py", "NAMES = []")
+    project.tests(
+        f"{THREAD}\nimport registry\nregistry.NAMES.append('bad')\ndef test_a(): pass", "test_a.py"
+    )
+    project.tests(
+        """
+        import registry
+        @pytest.mark.parametrize("name", registry.NAMES or ["default"])
+        def test_b(name): assert name != "bad"
+        """,
+        "test_b.py",
+    )
+    assert project.rig("-j1", "--isolate=file").outcomes == {
+        "test_a": "passed",
+        "test_b[bad]": "failed",
+    }
+
+
+def test_the_second_rung_keeps_skips_that_depend_on_the_whole_collection(project):
+    project.tests(
+        "def pytest_collection_modifyitems(items):\n    for item in items[1:]: item.add_marker('skip')",
+        "conftest.py",
+    )
+    project.tests(f"{THREAD}\ndef test_a(): pass", "test_a.py")
+    project.tests("def test_b(): pass", "test_b.py")
+    assert project.rig("-j1", "--isolate=file").outcomes == {
+        "test_a": "passed",
+        "test_b": "skipped",
+    }
+
+
+def test_a_worker_removes_its_own_temporary_files_and_not_the_templates(project):
+    project.tests("""
+        import tempfile
+        KEPT = [tempfile.TemporaryDirectory(dir=".", prefix="tmp-import")]
+        @pytest.mark.parametrize("n", range(2))
+        def test_it(n):
+            assert os.path.isdir(KEPT[0].name)
+            KEPT.extend([tempfile.TemporaryDirectory(dir="."), tempfile.NamedTemporaryFile(dir=".")])
+    """)
+    project.rig("-j1", "--isolate=test").assert_passed(2)
+    assert list(project.path.glob("tmp*")) == []

@@ -118,3 +118,19 @@ def test_a_long_test_is_named_while_it_runs(project):
     project.wait_for("named")
     assert line == b"torchrig: still running after 0.2 s: test_it.py::test_long\n"
     project.finish(controller).assert_passed(1)
+
+
+@pytest.mark.parametrize("last", ["", "def test_last(errors): pass"])
+def test_a_retry_does_not_excuse_a_wide_fixtures_teardown(project, last):
+    project.tests(f"""
+        @pytest.fixture(scope="module")
+        def errors():
+            yield (logged := [])
+            assert not logged
+        def test_logs(errors): errors.append("boom")
+        def test_flaky(errors): assert not first_time()
+        {last}
+    """)
+    run = project.rig("-j1", "--retries=1")
+    assert (run.status, run.outcomes["test_flaky"]) == (1, "error")
+    assert "boom" in run.failure("test_flaky")["details"]

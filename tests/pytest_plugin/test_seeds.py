@@ -1,5 +1,6 @@
 """`--seed` repeats a test wherever it runs, and the suite's own seeds come first."""
 
+import random
 import shlex
 
 DRAW = """
@@ -74,3 +75,13 @@ def test_a_conftest_seed_rules_only_the_generator_that_it_seeds(project):
     project.rig("--seed=2", "--start=spawn")
     python, numpy = zip(*project.notes(), strict=True)
     assert (len(set(python)), len(set(numpy))) == (1, 3)
+
+
+def test_a_helpers_seed_rules_every_file_after_it(project):
+    project.write("common.py", "import random\nrandom.seed(3)")
+    for name in "ab":
+        project.tests(
+            f"import common, random\ndef test_{name}(): note(random.random())", f"test_{name}.py"
+        )
+    project.rig("-j1")
+    assert project.notes() == [random.Random(3).random()] * 2

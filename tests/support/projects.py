@@ -24,7 +24,7 @@ class Run:
         self.record = json.loads(path.read_text()) if path.exists() else None
         self.tests = {
             test["id"].partition("::")[2] or test["id"]: test
-            for test in (self.record or {}).get("tests", [])
+            for test in (self.record["tests"] if "tests" in (self.record or ()) else [])
         }
         path = project.scratch / "junit.xml"
         self.junit = ET.parse(path).getroot() if path.exists() else None
@@ -33,6 +33,21 @@ class Run:
     def outcomes(self):
         assert self.record is not None, self.output
         return {name: test["outcome"] for name, test in self.tests.items()}
+
+    @property
+    def results(self):
+        """A benchmark run's results, under their id and whatever else is not the default."""
+        assert self.record is not None, self.output
+        names = ("id", "variant", "device", "mode", "compiler")
+        usual = ("", "cpu", "forward", "eager")
+        return {
+            " ".join(each[name] for name in names if each[name] not in usual): each
+            for each in self.record["results"]
+        }
+
+    @property
+    def statuses(self):
+        return {label: result["status"] for label, result in self.results.items()}
 
     @property
     def verdicts(self):
@@ -120,6 +135,18 @@ class Project:
 
     def pytest(self, *args):
         return self.run("pytest", "-p", "torchrig", self._junit, *args)
+
+    def benchmarks(self, text, name="bench_it.py"):
+        header = "import os, sys, time, torchrig\nfrom torchrig import *\nfrom helpers import *\n"
+        return self.write(name, header + textwrap.dedent(text))
+
+    def start_bench(self, *args):
+        return self.start(
+            "torchrig", "bench", "--budget=0", f"--json={self.scratch / 'record.json'}", *args
+        )
+
+    def bench(self, *args):
+        return self.finish(self.start_bench(*args))
 
     def python(self, text):
         return self.run(sys.executable, self.write("script.py", text))

@@ -6,6 +6,7 @@ forks once started, and stay broken after a fault.
 
 import itertools
 import os
+import time
 import weakref
 
 from torchrig._probes import devices
@@ -30,6 +31,7 @@ class Simulated:
         self.peaks = {0: 0, 1: 0}
         self.raw = {0: 0, 1: 0}
         self.workspaces = []
+        self.busy_until = self.launched = 0.0
         self._addresses = itertools.count(1)
 
     def use(self, index=0):
@@ -85,11 +87,32 @@ class Simulated:
     def peak(self, index):
         return self.peaks[index]
 
+    def launch(self, seconds, index=0):
+        """Queue work and return at once, as a kernel launch does."""
+        self.use(index)
+        self.busy_until = max(self.busy_until, time.perf_counter()) + seconds
+        self.launched += seconds
+
+    def name(self, index):
+        return "Simulated 9000"
+
+    def cold_timer(self, index):
+        def time_calls(call, count):
+            times = []
+            for _ in range(count):
+                before = self.launched
+                call()
+                times.append(self.launched - before)
+            self.synchronize(index)
+            return times
+
+        return time_calls
+
     def visible(self):
         return devices.visible_among(os.environ.get(VARIABLE, "0,1"), 2)
 
     def environment(self, order):
-        return {VARIABLE: ",".join(order)}
+        return {VARIABLE: ",".join(order)} if order else {}
 
     def fork_hazard(self):
         return "SIM was initialised" if self.started_in and self.shows_hazard else None
@@ -106,6 +129,7 @@ class Simulated:
     def synchronize(self, index):
         if self.contexts[index] == "dead":
             raise RuntimeError("an unheard-of error")
+        time.sleep(max(0, self.busy_until - time.perf_counter()))
 
 
 sim = devices.current = Simulated()

@@ -260,8 +260,8 @@ class Trial:
         observed = profile.observe(prepared.call)
         sample.peak_bytes = observed.peak_bytes
         asked = self._case.info.compiler not in ("eager", "jit")
-        # A compiled backward runs in no region, so there only its compilation can be seen.
-        ran = sample.compiled if prepared.leaves else observed.compiled_regions
+        # A compiled backward runs in no region, so there only its graph can be seen.
+        ran = profile.graphs() and (prepared.leaves or observed.compiled_regions)
         if profile.recompile_limit_hits() and (asked or sample.compiled):
             sample.warnings.append(
                 "it fell back to eager after too many recompiles; TORCH_LOGS=recompiles says why"

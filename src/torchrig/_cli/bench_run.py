@@ -78,8 +78,8 @@ def _environment(options: dict[str, Any], method: Method) -> dict[str, str]:
         env["OMP_NUM_THREADS"] = str(method.threads)
     if mkl_threads := options["mkl_num_threads"] or options["threads"]:
         env["MKL_NUM_THREADS"] = str(mkl_threads)
-    if visible := devices.current.visible():
-        env |= devices.current.environment(visible)
+    if devices.current.visible():
+        env |= devices.current.environment([])
     return env
 
 

@@ -189,6 +189,9 @@ class Census:
             totals[device] += block.size
         return totals
 
+    def block_counts(self) -> Counter[str]:
+        return Counter(device for device, _ in self.blocks)
+
     def survivors(self, blocks: dict[Address, Block]) -> dict[Address, Block]:
         """Return those of an earlier census's blocks that are still alive in this one."""
         return {

@@ -19,7 +19,10 @@ class Devices(Protocol):
         """Name the devices that torch would see, in its order, without importing it."""
 
     def environment(self, order: list[str]) -> dict[str, str]:
-        """Return the variables under which a process sees the devices in this order."""
+        """Return the variables under which a process sees the devices in this order.
+
+        With no order, leave the choice of devices to the process itself.
+        """
 
     def fork_hazard(self) -> str | None:
         """Say why a fork of this process could not use the devices, if that is known here."""
@@ -94,7 +97,8 @@ class Cuda:
     def environment(self, order: list[str]) -> dict[str, str]:
         # By default torch.cuda.is_available() starts the driver, which no fork can then use.
         nvml = os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-        return {"CUDA_VISIBLE_DEVICES": ",".join(order), "PYTORCH_NVML_BASED_CUDA_CHECK": nvml}
+        chosen = {"CUDA_VISIBLE_DEVICES": ",".join(order)} if order else {}
+        return {"PYTORCH_NVML_BASED_CUDA_CHECK": nvml, **chosen}
 
     def fork_hazard(self) -> str | None:
         with contextlib.suppress(OSError):
@@ -114,13 +118,19 @@ class Cuda:
 
     def used(self) -> list[int]:
         torch = _torch_with_cuda()
-        if torch is None or not torch.cuda.is_initialized():
+        if torch is None or not torch.cuda._initialized:
             return []
         indices = range(torch._C._cuda_getDeviceCount())
         return [index for index in indices if torch._C._cuda_hasPrimaryContext(index)]
 
     def synchronize(self, index: int) -> None:
-        _torch_with_cuda().cuda.synchronize(index)
+        # Below torch.cuda, whose functions a test may have mocked and not yet restored.
+        core = _torch_with_cuda()._C
+        previous = core._cuda_exchangeDevice(index)
+        try:
+            core._cuda_synchronize()
+        finally:
+            core._cuda_maybeExchangeDevice(previous)
 
     def settle(self, index: int) -> None:
         self.synchronize(index)
@@ -128,7 +138,7 @@ class Cuda:
 
     def _statistic(self, index: int, name: str, which: str) -> int:
         # torch.cuda.memory_allocated() flattens and sorts all of these at each call.
-        return int(_torch_with_cuda().cuda.memory_stats_as_nested_dict(index)[name]["all"][which])
+        return int(_torch_with_cuda()._C._cuda_memoryStats(index)[name]["all"][which])
 
     def allocated(self, index: int) -> int:
         return self._statistic(index, "allocated_bytes", "current")
@@ -147,7 +157,7 @@ class Cuda:
         return int(total - free) - self._statistic(index, "reserved_bytes", "current")
 
     def reset_peak(self, index: int) -> None:
-        _torch_with_cuda().cuda.reset_peak_memory_stats(index)
+        _torch_with_cuda()._C._cuda_resetPeakMemoryStats(index)
 
     def peak(self, index: int) -> int:
         return self._statistic(index, "allocated_bytes", "peak")

@@ -61,10 +61,10 @@ def open_streams() -> dict[int, str]:
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
             mode = os.fstat(descriptor).st_mode
-            read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            readable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
             if stat.S_ISSOCK(mode):
                 streams[descriptor] = "a socket"
-            elif stat.S_ISREG(mode) and read_only:
+            elif stat.S_ISREG(mode) and readable and descriptor > 2:
                 streams[descriptor] = os.readlink(f"/proc/self/fd/{descriptor}")
     return streams
 

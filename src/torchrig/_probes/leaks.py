@@ -78,6 +78,13 @@ class Screen:
             self._excused |= new
             self.sightings += bool(grown or new)
 
+    def excuse_the_frozen(self) -> None:
+        """Unfreeze in the middle of a test, without taking old tensors for new ones."""
+        if self._places and gc.get_freeze_count():
+            new = census.scan(gc.get_objects(), self._places).keys()
+            gc.unfreeze()
+            self._excused |= census.scan(gc.get_objects(), self._places).keys() - new
+
     def end(self) -> Screened:
         try:
             self._grown.update(self._change())
@@ -94,25 +101,36 @@ class Screen:
 
 
 def repeat(step: Callable[[], object], take_census: Callable[[], Census]) -> LeakCheck:
-    """Run `step` until its growth has stopped, or has gone on long enough to be a leak."""
+    """Run `step` until its growth has stopped, or has gone on long enough to be a leak.
+
+    Growth is in bytes or in the number of blocks: a cache of one, whose size varies, can hide
+    a leak from the first, and a tensor that is replaced by a larger one from the second.
+    """
     started, first = monotonic(), take_census().totals()
     step()
-    last, runs = take_census().totals(), 1
-    steady: Counter[str] | None = None
+    last, runs = take_census(), 1
+    in_bytes: Counter[str] | None = None
+    in_blocks: Counter[str] | None = None
     while runs < FEWEST_RUNS or (
         runs < MOST_RUNS
         and monotonic() - started < _SECONDS_FOR_EXTRA_RUNS
-        and (last - first).total() < _BYTES_FOR_EXTRA_RUNS
+        and (last.totals() - first).total() < _BYTES_FOR_EXTRA_RUNS
     ):
         step()
         runs += 1
-        before, last = last, take_census().totals()
-        steady = last - before if steady is None else steady & (last - before)
-        if not steady:
+        before, last = last, take_census()
+        in_bytes = _steady(in_bytes, last.totals() - before.totals())
+        in_blocks = _steady(in_blocks, last.block_counts() - before.block_counts())
+        if not in_bytes and not in_blocks:
             # The driver's figure also moves with other processes, and with each new kernel.
-            retained = {name: size for name, size in (last - first).items() if "driver" not in name}
+            grown = last.totals() - first
+            retained = {name: size for name, size in grown.items() if name not in last.driver}
             return LeakCheck("retained-once" if retained else "clean", retained, runs)
-    return LeakCheck("leaked", dict(steady or {}), runs)
+    return LeakCheck("leaked", dict(in_bytes or {}), runs)
+
+
+def _steady(so_far: Counter[str] | None, growth: Counter[str]) -> Counter[str]:
+    return growth if so_far is None else so_far & growth
 
 
 def held_by_torch(
@@ -129,7 +147,8 @@ def held_by_torch(
     with contextlib.suppress(Exception):
         sys.modules["torch"].jit._state._python_cu.drop_all_functions()
     freed = unnamed.keys() - take_census().survivors(unnamed).keys()
-    return dict.fromkeys(freed, Holder(holders.COMPILER, "torch"))
+    # A scan does not see a storage that has been frozen meanwhile.
+    return {each: Holder(holders.COMPILER, "torch") for each in freed if not unnamed[each].is_alive}
 
 
 def explain(
@@ -154,7 +173,9 @@ def explain(
     watched = take_census()
     step()  # It frees what the last run only lent to a cache of one.
     after = take_census()
-    blocks = _without_replacements(after.survivors(plain.newer_than(start)), start, plain)
+    blocks = _without_replacements(after.survivors(plain.newer_than(start)), start, after)
+    swollen = _swollen(check, blocks, watched, after)
+    blocks |= swollen
     twins = after.survivors(watched.newer_than(plain))
     found = holders.find(blocks | twins, named(), frame=frame, may_unfreeze=disposable)
     twin_sites = defaultdict(list)
@@ -168,6 +189,12 @@ def explain(
         for address, block in blocks.items()
         if (alike := twin_sites[_likeness(address, block, found)])
     }
+    replaced = {a: block for a, block in watched.newer_than(plain).items() if a not in twins}
+    for address, block in swollen.items():
+        earlier = [a for a, each in replaced.items() if each.size < block.size and a in recorded]
+        if earlier:
+            largest = max(earlier, key=lambda each: replaced[each].size)
+            origins[address] = sites.Site(recorded[largest].line, block)
     if disposable:
         found |= held_by_torch(blocks, found, take_census)
     kept = group(blocks, found, origins)
@@ -177,6 +204,21 @@ def explain(
         if name in after.driver
     ]
     return judge(replace(check, kept=kept))
+
+
+def _swollen(
+    check: LeakCheck, explained: Mapping[Address, Block], before: Census, after: Census
+) -> dict[Address, Block]:
+    """Where lasting blocks fall short of the growth, find those that replace smaller ones."""
+    short = Counter(check.bytes)
+    for (device, _), block in explained.items():
+        short[device] -= block.size
+    sizes = {(device, block.size) for (device, _), block in before.blocks.items()}
+    return {
+        address: block
+        for address, block in after.newer_than(before).items()
+        if short[address[0]] > 0 and (address[0], block.size) not in sizes
+    }
 
 
 def _without_replacements(
@@ -197,14 +239,16 @@ def _has_name(found: Mapping[Address, Holder], address: Address) -> bool:
 
 
 def judge(check: LeakCheck) -> LeakCheck:
-    """Growth that is all torch's or pytest's is not the step's leak."""
-    keepers = {each.keeper for each in check.kept}
-    if not keepers or keepers == {"code"}:
-        return check
-    if "code" in keepers:
-        own = [each for each in check.kept if each.keeper == "code"]
-        return replace(check, bytes=total_by_device(own), kept=own)
-    return replace(check, verdict="kept-by-torch") if "torch" in keepers else LeakCheck("clean")
+    """Growth is the step's own leak, but for what is shown to be torch's or pytest's."""
+    own = [each for each in check.kept if each.keeper == "code"]
+    others = Counter(total_by_device([each for each in check.kept if each.keeper != "code"]))
+    # Where only the number of blocks grew steadily, their sizes are the measure.
+    grown = total_by_device(own) | dict(Counter(check.bytes) - others)
+    if grown:
+        return replace(check, bytes=grown, kept=own)
+    if any(each.keeper == "torch" for each in check.kept):
+        return replace(check, verdict="kept-by-torch", bytes=dict(others))
+    return LeakCheck("clean", runs=check.runs)
 
 
 def _likeness(address: Address, block: Block, found: Mapping[Address, Holder]) -> object:

@@ -44,6 +44,12 @@ def compilations() -> int:
     return 0 if utils is None else int(utils.counters["frames"]["total"])
 
 
+def graphs() -> int:
+    """Count the graphs that it has captured: a frame can be compiled and hold none."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return 0 if utils is None else int(utils.counters["stats"]["unique_graphs"])
+
+
 def recompile_limit_hits() -> int:
     utils = sys.modules.get("torch._dynamo.utils")
     reasons = {} if utils is None else utils.counters["unimplemented"]

@@ -13,6 +13,7 @@ import random
 import sys
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 from torchrig._probes import devices
@@ -22,6 +23,12 @@ from torchrig._probes.imports import after_import
 def derive(seed: int, name: str) -> int:
     digest = hashlib.blake2b(f"{seed}:{name}".encode(errors="replace"), digest_size=4).digest()
     return int.from_bytes(digest, "big")
+
+
+def _mentions_seeds(file: str) -> bool:
+    with contextlib.suppress(OSError):
+        return b"seed" in Path(file).read_bytes().lower()
+    return True
 
 
 class _Generator(Protocol):
@@ -154,6 +161,8 @@ class Seeds:
         finally:
             if states := self._suite_seeded():
                 self._by_file[file] = states
+                if not _mentions_seeds(file):  # Then a helper did it, and only on its first import.
+                    self._by_conftest = states
             self._start_stream("conftest")
 
     def finish_collection(self) -> None:

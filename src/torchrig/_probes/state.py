@@ -22,7 +22,8 @@ def _torch_readers(torch: Any) -> _Readers:
 
     def function_modes() -> list[str]:
         modes = map(core._get_function_stack_at, range(core._len_torch_function_stack()))
-        return [name for mode in modes if (name := type(mode).__name__) != "DeviceContext"]
+        default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        return [type(mode).__name__ for mode in modes if mode is not default]
 
     def dispatch_modes() -> list[str]:
         modes = map(core._get_dispatch_stack_at, range(core._len_torch_dispatch_stack()))

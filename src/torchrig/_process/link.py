@@ -8,6 +8,7 @@ import io
 import os
 import signal
 import sys
+import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
@@ -48,7 +49,7 @@ def flush_streams() -> None:
 
 def _buffered_files() -> list[Any]:
     """Find the files that an interpreter's teardown would flush."""
-    kinds = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
+    kinds = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, tempfile._TemporaryFileWrapper}
     return [each for each in gc.get_objects() if type(each) in kinds]
 
 
@@ -118,7 +119,11 @@ class Link:
         try:
             self._check_pid()
             atexit._run_exitfuncs()
-            _flush([*self._frozen_files, *_buffered_files()])
+            own = [each for each in _buffered_files() if each not in self._frozen_files]
+            _flush([*self._frozen_files, *own])
             flush_streams()
+            for each in own:  # Teardown would delete these as it freed them.
+                if type(each) is tempfile._TemporaryFileWrapper:
+                    each.close()
         finally:
             _exit(status)

@@ -20,6 +20,7 @@ from torchrig._records.units import format_size
 
 _WEIGHING_INTERVAL = 0.05
 _TIME_TO_DUMP = 1.0
+_TIME_FOR_PARENT = 30.0
 
 
 def over_cap(resident: int, cap: int) -> str:
@@ -45,7 +46,7 @@ class Process:
         self._handle: psutil.Process | None = None
         self._seconds = 0.0
         self._cap = 0
-        self._deadline = self._next_weighing = self._kill_at = math.inf
+        self._deadline = self._next_weighing = self._kill_at = self._killed_at = math.inf
 
     @property
     def descriptors(self) -> list[int]:
@@ -126,6 +127,9 @@ class Process:
         if self.parent is not None:
             self._signal(signal.SIGKILL)
             self.parent._signal(signal.SIGCONT)  # Only the parent can report the exit.
+            self._killed_at = min(self._killed_at, now)
+            if now - self._killed_at > _TIME_FOR_PARENT:
+                self.parent.end("killed", "it stopped answering")
         elif self.pid is not None:
             for member in tree.family(self.pid):
                 with contextlib.suppress(psutil.Error):

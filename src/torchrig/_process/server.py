@@ -11,8 +11,10 @@ import os
 import selectors
 import signal
 import warnings
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torchrig._probes.forking import prepare_to_fork, use_huge_pages
 from torchrig._process import tree
@@ -60,6 +62,14 @@ def serve(link: Link, *, controller: int | None = None) -> bool:
         return server.run()
     finally:
         server.close()
+
+
+def _leave_exit_handlers_to_parent() -> None:
+    atexit._clear()
+    finalize: Any = weakref.finalize
+    for inherited in finalize._registry.values():
+        inherited.atexit = False
+    finalize._registered_with_atexit = False
 
 
 class _Server:
@@ -130,7 +140,7 @@ class _Server:
             os.setsid()
             tree.die_with(self._pid)
             tree.adopt_orphans()
-            atexit._clear()  # The parent will run its own.
+            _leave_exit_handlers_to_parent()
             self._link.renew(descriptors)
             return True
         for descriptor in descriptors:

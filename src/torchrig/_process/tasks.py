@@ -33,9 +33,10 @@ async def receive(process: Process) -> Any:
 
 
 async def ended(process: Process) -> Ending:
-    await until(lambda: process.ending)
-    assert process.ending is not None
-    return process.ending
+    """Wait for the end. Messages are dropped, since unread ones would hold off its deadline."""
+    while not isinstance(message := await receive(process), Ending):
+        pass
+    return message
 
 
 def run(hub: Hub, *tasks: Coroutine[Any, Any, _Result]) -> list[_Result]:

@@ -1,5 +1,6 @@
 """The collected items of one process, under addresses that hold in every other."""
 
+import re
 from collections import Counter
 from collections.abc import Generator, Iterable
 
@@ -9,13 +10,21 @@ from torchrig._probes.seeds import Seeds
 from torchrig._process.link import Link
 from torchrig._pytest.messages import Address, Collecting, Launch
 
+_VOLATILE = re.compile(r"(?<= at )0x[0-9a-fA-F]+|[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+
 
 class NotCollectedError(Exception):
     pass
 
 
-def _stem(test_id: str) -> str:
-    return test_id.partition("[")[0]
+def _steady(test_id: str) -> str:
+    """Blank out what differs between processes for one and the same parameter."""
+    return _VOLATILE.sub("?", test_id)
+
+
+def _verdict_marks(item: pytest.Item) -> tuple[str, ...]:
+    names = (mark.name for mark in item.iter_markers())
+    return tuple(sorted(name for name in names if name in ("skip", "skipif", "xfail")))
 
 
 def _file_of(item: pytest.Item) -> str:
@@ -34,8 +43,7 @@ class Catalogue:
         self._put_off: dict[str, list[pytest.File]] = {}
         self._open: list[str] = []
         self._arrivals: list[pytest.Item] = []
-        self._by_id: dict[tuple[str, str, int], pytest.Item] = {}
-        self._by_ordinal: dict[tuple[str, str, int], pytest.Item] = {}
+        self._items: dict[tuple[str, str, int], pytest.Item] = {}
         self._errors: dict[str, str] = {}
         self.addresses: dict[pytest.Item, Address] = {}
 
@@ -102,15 +110,12 @@ class Catalogue:
 
     def _index(self, selected: Iterable[pytest.Item]) -> None:
         """Address items in the order that they arrived, which no plugin has shuffled."""
-        ids: Counter[tuple[str, str]] = Counter()
-        stems: Counter[tuple[str, str]] = Counter()
+        seen: Counter[tuple[str, str]] = Counter()
         for item in dict.fromkeys([*self._arrivals, *selected]):
-            file = _file_of(item)
-            by_id, by_stem = (file, item.nodeid), (file, _stem(item.nodeid))
-            self.addresses[item] = Address(item.nodeid, ids[by_id], file, stems[by_stem])
-            self._by_id[(*by_id, ids[by_id])] = self._by_ordinal[(*by_stem, stems[by_stem])] = item
-            ids[by_id] += 1
-            stems[by_stem] += 1
+            file, steady = key = _file_of(item), _steady(item.nodeid)
+            self.addresses[item] = Address(item.nodeid, seen[key], file, _verdict_marks(item))
+            self._items[file, steady, seen[key]] = item
+            seen[key] += 1
         self._arrivals.clear()
 
     def must_import(self, address: Address) -> bool:
@@ -129,8 +134,10 @@ class Catalogue:
         self._index(items)
 
     def find(self, address: Address) -> pytest.Item:
-        item = self._by_id.get((address.file, address.id, address.occurrence))
-        item = item or self._by_ordinal.get((address.file, _stem(address.id), address.ordinal))
+        item = self._items.get((address.file, _steady(address.id), address.occurrence))
         if item is None:
             raise NotCollectedError(self._errors.get(address.file, ""))
+        is_lazy = self._launch.role == "lazy worker"
+        if is_lazy and self.addresses[item].verdict_marks != address.verdict_marks:
+            raise NotCollectedError("its markers depend on the other files")
         return item

@@ -87,6 +87,7 @@ class Child:
         self._lead = Lead(link, catalogue, seeds) if launch.role == "lead" else None
         self.early_plugins: list[object] = [catalogue, *([self._lead] if self._lead else [])]
         self.collected = False
+        self._changed_status = 0
 
     @cached_property
     def _settings(self) -> Settings:
@@ -199,5 +200,12 @@ class Child:
             os.dup2(self._link.terminal[0], 0)
         self._worker.work(identity)
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        before = session.exitstatus
+        yield
+        if session.exitstatus != before:
+            self._changed_status = int(session.exitstatus)
+
     def finish(self) -> None:
-        self._link.send(Finished(wire.plain(self._config.workeroutput)))
+        self._link.send(Finished(wire.plain(self._config.workeroutput), self._changed_status))

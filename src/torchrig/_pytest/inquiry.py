@@ -38,11 +38,17 @@ def _allow_holders(patterns: tuple[str, ...], check: LeakCheck) -> LeakCheck:
     return replace(check, bytes=total_by_device(left), kept=left)
 
 
-async def confirm_leak(shared: Shared, lane: int, test: Test, suspicion: LeakCheck) -> LeakCheck:
+async def confirm_leak(
+    shared: Shared, lane: int, first: Attempt, suspicion: LeakCheck
+) -> LeakCheck:
+    test = first.test
+    phases = {report.when: report.outcome for report in first.reports}
     seat = Seat(shared, lane, follows_others=True)
     # Repeats multiply a leak on purpose, so the test's own cap does not apply.
     roomy = replace(test, max_memory=max(test.max_memory, machine.usable_memory() // 2))
-    attempt = await seat.attempt(roomy, Confirm(test.address, test.leaks), kept_for=test)
+    attempt = await seat.attempt(
+        roomy, Confirm(test.address, test.leaks, tuple(phases.values())), kept_for=test
+    )
     await seat.retire()
     if attempt.done is None or attempt.done.leak is None:
         why = evidence.headline(attempt.ending, "a repeat") if attempt.ending else "not collected"

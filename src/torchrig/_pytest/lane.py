@@ -29,6 +29,8 @@ class Lane:
         """The last result, which stays open while wide fixtures may yet fail its teardown."""
         self._history: list[int] = []
         """The tests that the present worker has run."""
+        self._unclaimed: list[Attempt] = []
+        """Wide fixtures that failed as a worker made way for a retry."""
         self._to_blame: list[tuple[int, Result, list[int], int]] = []
         self.finished = False
 
@@ -47,6 +49,8 @@ class Lane:
     def _add_late_teardown(self, rest: Attempt) -> None:
         if self._open is not None:
             self._open.add_late_teardown(rest)
+        elif rest.failed and self._history:
+            self._unclaimed.append(rest)
 
     def abandon(self) -> None:
         """Report the open result, unless a suspicion of a leak still hangs over it."""
@@ -86,6 +90,8 @@ class Lane:
         self._history.append(index)
         result.add_final(attempt)
         self._open = result
+        while self._unclaimed:
+            result.add_late_teardown(self._unclaimed.pop(0))
         if attempt.done is None or attempt.done.pollution or attempt.done.stale:
             await seat.retire()
         if test.leaks or shared.settings.leaks:
@@ -121,8 +127,10 @@ class Lane:
         if upcoming is not None and not _may_share_a_worker(test, upcoming):
             upcoming = None
         address = None if upcoming is None else upcoming.address
-        order = Run(test.address, address, test.max_memory, test.leaks)
-        kept_for = test if test.leaks else upcoming
+        # A wide fixture's teardown speaks of earlier tests too, so no retry may excuse it.
+        keeps_fixtures = bool(test.leaks or self._shared.settings.retries)
+        order = Run(test.address, address, test.max_memory, test.leaks, keeps_fixtures)
+        kept_for = test if keeps_fixtures else upcoming
         return await self._seat.attempt(test, order, kept_for=kept_for, alone=alone)
 
     def _is_excused(self, attempt: Attempt, inherited: int, alone: bool) -> bool:
@@ -152,8 +160,8 @@ class Lane:
             return replace(check, verdict="allowed")
         if any(bond.startswith("group ") for bond in test.placement.bonds):
             await self._seat.retire()  # Its fixtures are a group's to itself.
-        confirmed = await inquiry.confirm_leak(shared, self._number, test, check)
+        confirmed = await inquiry.confirm_leak(shared, self._number, attempt, check)
         if confirmed.verdict == "not-confirmed" and "alone" in confirmed.reason and self._seat.last:
             await self._seat.retire()  # Its fixtures may hold a port or a lock.
-            confirmed = await inquiry.confirm_leak(shared, self._number, test, check)
+            confirmed = await inquiry.confirm_leak(shared, self._number, attempt, check)
         return confirmed

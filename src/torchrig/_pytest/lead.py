@@ -140,7 +140,11 @@ class Lead:
             return None
         if reason := forking.hazard():
             return f"{reason} during collection"
-        known = {*self._streams, *peers.own_descriptors(self._config)}
+        known = {
+            *self._streams,
+            *peers.own_descriptors(self._config),
+            *private.own_descriptors(self._config),
+        }
         for descriptor, name in forking.open_streams().items():
             if descriptor not in known:
                 return f"{name} was opened during collection, and forks would share it"

@@ -43,18 +43,20 @@ class LeakWatch:
         self._failure: str | None = None
         start_counting()
 
+    def before_thaw(self) -> None:
+        self._screen.excuse_the_frozen()
+
     def before_any_test(self) -> None:
         self._screen.thaw()
 
     def screen(
         self, item: pytest.Item, places: Collection[Place], run: Callable[[], object]
     ) -> LeakCheck:
-        """Run a test and leave its wide fixtures up, since freeing those could hide a leak."""
+        """`run` must leave the wide fixtures up, since freeing those could hide a leak."""
         self._failure = None
         with self._noting_failure():
             self._screen.begin(places)
-        with private.keeping_wide_fixtures(item):
-            run()
+        run()
         private.forget_run(item)
         with self._noting_failure():
             screened = self._screen.end()
@@ -79,6 +81,7 @@ class LeakWatch:
         self,
         item: pytest.Item,
         places: Collection[Place],
+        outcomes: tuple[str, ...],
         run: Callable[[], list[pytest.TestReport]],
     ) -> LeakCheck:
         endings: list[tuple[str, ...]] = []
@@ -100,8 +103,8 @@ class LeakWatch:
         except UnprovedError as error:
             return LeakCheck("not-confirmed", reason=str(error))
         # A repeat that stops short may not have reached the leak.
-        if "failed" in endings[0] or len(set(endings)) > 1:
-            how = "alone" if "failed" in endings[0] else "twice"
+        if set(endings) != {outcomes}:
+            how = "alone" if endings[0] != outcomes else "twice"
             return replace(check, verdict="not-confirmed", reason=f"it cannot run {how}")
         return check
 

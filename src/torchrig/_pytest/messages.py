@@ -23,8 +23,8 @@ class Address(NamedTuple):
     id: str
     occurrence: int
     file: str
-    ordinal: int
-    """Its place among its function's parameters, for ids that hold addresses or times."""
+    verdict_marks: tuple[str, ...]
+    """Hooks add these, and may add others when they see fewer tests."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +112,8 @@ class Run(NamedTuple):
     upcoming: Address | None
     max_memory: int
     leaks: tuple[Place, ...] = ()
-    """If any, the worker keeps all its wide fixtures until it is told to unwind."""
+    keeps_fixtures: bool = False
+    """Keep all wide fixtures until told to unwind, whatever the upcoming test needs."""
     unseen: bool = False
     """Keep it from the reporting hooks."""
 
@@ -123,6 +124,8 @@ class Confirm:
 
     test: Address
     leaks: tuple[Place, ...]
+    outcomes: tuple[str, ...]
+    """Of its phases, when it came under suspicion."""
 
 
 @dataclass(frozen=True)
@@ -247,3 +250,5 @@ class Done(NamedTuple):
 @dataclass(frozen=True)
 class Finished:
     workeroutput: dict[str, Any]
+    status: int
+    """What a pytest_sessionfinish hook changed the exit status to, or 0."""

@@ -65,9 +65,17 @@ def uncaptured_output_to(config: pytest.Config, targets: Sequence[int]) -> None:
         os.dup2(targets[1], dumps, inheritable=False)
 
 
-def capture_descriptors(config: pytest.Config) -> list[int]:
+def own_descriptors(config: pytest.Config) -> list[int]:
+    """List what pytest holds open for capture and for stack dumps."""
     captures = _descriptor_captures(config)
-    return [number for each in captures for number in (each.targetfd_save, each.tmpfile.fileno())]
+    numbers = [
+        number for each in captures for number in (each.targetfd_save, each.tmpfile.fileno())
+    ]
+    if captures:
+        capturing = config.pluginmanager.get_plugin("capturemanager")._global_capturing  # type: ignore[union-attr]
+        numbers.append(capturing.in_.targetfd_save)
+    dumps = config.stash.get(fault_handler_stderr_fd_key, None)
+    return numbers if dumps is None else [*numbers, dumps]
 
 
 def basetemp(config: pytest.Config) -> Path | None:
@@ -116,6 +124,12 @@ def run_unseen(item: pytest.Item, upcoming: pytest.Item | None) -> list[pytest.T
     """Run a test under its warning filters, but tell no reporter."""
     with recording_warnings(item, record=False):
         return runtestprotocol(item, log=False, nextitem=upcoming)
+
+
+def report_unraisable(config: pytest.Config) -> None:
+    plugin = config.pluginmanager.get_plugin("unraisableexception")
+    if hasattr(plugin, "collect_unraisable"):  # Before 8.4, pytest does not look at the end.
+        plugin.collect_unraisable(config)  # type: ignore[union-attr]
 
 
 def forget_failure() -> None:

@@ -8,8 +8,19 @@ import pytest
 
 from torchrig._process import tasks
 from torchrig._process.process import Process
+from torchrig._pytest import wire
 from torchrig._pytest.attempt import Attempt
-from torchrig._pytest.messages import Confirm, Finished, Retire, Run, Stop, Test, Unwind
+from torchrig._pytest.messages import (
+    Confirm,
+    Fatal,
+    Finished,
+    Retire,
+    Run,
+    Stop,
+    Test,
+    Unwind,
+    Warned,
+)
 from torchrig._pytest.options import DEFAULT_TIMEOUT, Settings
 from torchrig._pytest.replay import Replay
 from torchrig._pytest.source import Source
@@ -113,11 +124,28 @@ class Seat:
         if worker.ending is None:
             worker.send(Retire())
             worker.limit_time(max(self._shared.settings.timeout, DEFAULT_TIMEOUT / 10))
-            while not isinstance(message := await tasks.receive(worker), Ending):
-                if isinstance(message, Finished) and not self._follows_others:
-                    self._shared.source.nodes.down(self._lane, message.workeroutput)
-            if message.status != 0 and self.last is not None and not self._follows_others:
-                during = f"a worker's exit, after {self.last.test.id}"
-                self._shared.replay.note(evidence.in_full(message, during))
+            if self._follows_others:
+                await tasks.ended(worker)
+            else:
+                await self._hear_last_words(worker)
         self._shared.workers.discard(worker)
         self._worker = self.last = self._kept_for = None
+
+    async def _hear_last_words(self, worker: Process) -> None:
+        """What goes wrong after the last test belongs to no test, but still fails the run."""
+        shared, trouble = self._shared, None
+        while not isinstance(message := await tasks.receive(worker), Ending):
+            if isinstance(message, Warned):
+                wire.replay_warning(shared.session.config, message)
+            elif isinstance(message, Fatal):
+                trouble = message.traceback
+            elif isinstance(message, Finished):
+                shared.source.nodes.down(self._lane, message.workeroutput)
+                if message.status:
+                    trouble = f"pytest_sessionfinish set the exit status to {message.status}"
+        if message.status != 0:
+            trouble = evidence.in_full(message, "its exit")
+        if trouble is not None:
+            after = "" if self.last is None else f", after {self.last.test.id}"
+            shared.replay.note(f"A worker failed as it ended{after}: {trouble}")
+            shared.session.testsfailed += 1

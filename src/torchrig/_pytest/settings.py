@@ -11,6 +11,7 @@ from torchrig._probes import devices, machine
 from torchrig._pytest import private
 from torchrig._pytest.options import OPTIONS, Settings
 from torchrig._pytest.xdist import jobs_asked_of_xdist
+from torchrig._records.files import output_file
 from torchrig._schedule.resources import default_jobs, threads_each
 
 
@@ -35,6 +36,11 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
                 given[option.field] = option.parse(value)
         except (ValueError, OSError) as error:
             raise pytest.UsageError(f"{source}: {error}") from None
+    if junit := getattr(options, "xmlpath", None):
+        try:
+            output_file(os.path.expandvars(junit))
+        except (ValueError, OSError) as error:
+            raise pytest.UsageError(f"--junitxml: {error}") from None
     return given
 
 

@@ -73,13 +73,19 @@ class Source:
 
     def _prepare(self, process: Process, lane: int) -> None:
         count = {"PYTEST_XDIST_WORKER_COUNT": str(self._settings.jobs)}
-        process.send(Prepare(self._settings, count | self._device_env(lane)))
+        env = self._device_env(lane)
+        if process is self._lead and env:  # Its conftests have yet to choose the devices.
+            env = devices.current.environment([])
+        process.send(Prepare(self._settings, count | env))
 
     def configure(self, env: dict[str, str]) -> None:
         """Let the lead go on, now that the controller's own hooks have run and added `env`."""
         self.nodes = xdist.Nodes(self._config, self._settings.jobs, peers.workerinput(self._config))
         self._added_env = env
-        self._basetemp = private.basetemp(self._config)
+        try:
+            self._basetemp = private.basetemp(self._config)
+        except OSError as error:
+            raise pytest.UsageError(f"cannot make pytest's temporary folder: {error}") from None
         self._hub.keep_floods_in = self._basetemp and self._basetemp / "torchrig-output"
         self._configure(self._lead, 0, self._identity(0))
 

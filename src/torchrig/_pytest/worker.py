@@ -56,9 +56,10 @@ class Worker:
     def install(self, session: pytest.Session) -> None:
         self._session, self._config = session, session.config
         self._pollution = Pollution()
-        self._pollution.state.watch_descriptors(private.capture_descriptors(self._config))
+        self._pollution.state.watch_descriptors(private.own_descriptors(self._config))
         self._visible = len(devices.current.visible())
         self._config.pluginmanager.register(self)
+        gc.callbacks.append(self._thaw_for_explicit_collection)
         self._config.pluginmanager.register(peers.TimeoutBridge(self._link, self._settings))
         if self._settings.leaks:
             self._watch_for_leaks()
@@ -76,20 +77,31 @@ class Worker:
                     self._unwind(order.upcoming)
                 else:
                     self._run(order)
+            self._sweep()
         except pytest.exit.Exception as stop:
-            self._link.send(Stop("exit", stop.msg, stop.returncode))
-            self._tear_down_quietly()
+            if (failure := self._tear_down_all()) is None:
+                self._link.send(Stop("exit", stop.msg, stop.returncode))
+            else:
+                self._link.send(Stop("exit", f"{stop.msg}; then a teardown failed:\n{failure}", 1))
         except BaseException as error:
             detail = f"{type(error).__name__} escaped from pytest's test protocol"
             self._link.send(Fatal("exit", detail, traceback.format_exc()))
-            self._tear_down_quietly()
+            self._tear_down_all()
         self._working = False
         private.remove_junit_relay(self._config)
 
-    def _tear_down_quietly(self) -> None:
+    def _sweep(self) -> None:
+        """As pytest does last of all, let the finalizers of cycles run, and hear them raise."""
+        if self._item is not None:
+            gc.collect()
+            with private.recording_warnings(self._item):
+                private.report_unraisable(self._config)
+
+    def _tear_down_all(self) -> str | None:
         with contextlib.suppress(BaseException):
-            if self._item is not None:
-                private.tear_down(self._item, None)
+            if self._item is not None and (report := private.tear_down(self._item, None)).failed:
+                return report.longreprtext
+        return None
 
     def _find(self, address: Address) -> pytest.Item:
         if self._catalogue.must_import(address):
@@ -125,7 +137,7 @@ class Worker:
         if isinstance(order, Confirm):
             assert self._leaks is not None
             repeat = partial(self._run_unseen, item, order.test, None)
-            self._finish(self._leaks.confirm(item, order.leaks, repeat))
+            self._finish(self._leaks.confirm(item, order.leaks, order.outcomes, repeat))
             return
         upcoming = self._find_upcoming(order.upcoming)
         self._cap = order.max_memory
@@ -136,12 +148,26 @@ class Worker:
                 self._post(report)
         else:
             self._seeds.start_test(order.test.id, order.test.file)
-            run = partial(self._config.hook.pytest_runtest_protocol, item=item, nextitem=upcoming)
+            run = partial(self._run_protocol, item, upcoming, order.keeps_fixtures)
             if self._leaks is not None and order.leaks:
                 check = self._leaks.screen(item, order.leaks, run)
             else:
                 run()
         self._finish(check)
+
+    def _run_protocol(self, item: pytest.Item, upcoming: pytest.Item | None, keep: bool) -> None:
+        with private.keeping_wide_fixtures(item) if keep else contextlib.nullcontext():
+            self._config.hook.pytest_runtest_protocol(item=item, nextitem=upcoming)
+
+    def _thaw_for_explicit_collection(self, phase: str, info: dict[str, int]) -> None:
+        """A test that calls gc.collect() expects it to free old cycles too, even frozen ones."""
+        if phase == "start" and info["generation"] == 2 and self._working:
+            caller = sys._getframe(1)
+            package = str(caller.f_globals.get("__name__")).partition(".")[0]
+            if "collect" in caller.f_code.co_names and package not in ("torchrig", "_pytest"):
+                if self._leaks is not None:
+                    self._leaks.before_thaw()
+                gc.unfreeze()
 
     def _watch_for_leaks(self) -> None:
         self._leaks = LeakWatch()

@@ -1,6 +1,7 @@
 """Writing the files that a run leaves."""
 
 import os
+import tempfile
 from pathlib import Path
 
 
@@ -14,6 +15,11 @@ def output_file(value: object) -> Path:
         raise ValueError(f"cannot write {value!r}: {nearest} is not a folder")
     if not os.access(nearest, os.W_OK):
         raise ValueError(f"cannot write {value!r}: no permission for {nearest}")
+    if nearest != path:
+        try:
+            tempfile.TemporaryFile(dir=nearest).close()
+        except OSError:
+            raise ValueError(f"cannot write {value!r}: {nearest} takes no new files") from None
     return path
 
 
