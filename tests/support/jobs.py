@@ -19,7 +19,7 @@ def template(link):
 
 def stop_in_mid_message(link):
     link.channel.post(b"x" * 1000)
-    link.channel.socket.send(b"".join(link.channel._posted)[:500])
+    link.channel.socket.send(link.channel._posted[:500])
     os.kill(os.getpid(), signal.SIGSTOP)
 
 

@@ -23,6 +23,12 @@ class GarbledError(Exception):
     """Something other than the peer's channel wrote to the socket."""
 
 
+def _is_one_message(data: bytes) -> bool:
+    return len(data) > _HEADER.size and data.startswith(
+        _HEADER.pack(_MESSAGE, len(data) - _HEADER.size)
+    )
+
+
 class Channel:
     """One end of a connection. It blocks exactly when its socket does."""
 
@@ -32,8 +38,8 @@ class Channel:
         self.inbox: deque[Any] = deque()
         self.descriptors: deque[int] = deque()
         self.closed = False
-        self._outbox: deque[tuple[bytes | memoryview, Sequence[int]]] = deque()
-        self._posted: list[bytes] = []
+        self._outbox: deque[tuple[bytearray | memoryview, Sequence[int]]] = deque()
+        self._posted = bytearray()
         self._partial = bytearray()
         self._buffers: list[bytearray] = []
         self._unfilled = _NOTHING
@@ -44,28 +50,20 @@ class Channel:
 
     def post(self, message: object) -> None:
         """Queue a message to travel with the next `send`, which saves the peer a wake-up."""
-        large: list[memoryview] = []
-
-        def is_small(buffer: PickleBuffer) -> bool:
-            if len(raw := buffer.raw()) > _CHUNK:
-                large.append(raw)
-            return len(raw) <= _CHUNK
-
-        body = dumps(message, HIGHEST_PROTOCOL, buffer_callback=is_small)
-        for raw in large:  # Straight from their owners' memory, with no copy.
-            self._posted.append(_HEADER.pack(_BUFFER, len(raw)))
-            self._queue_posted(())
+        buffers: list[PickleBuffer] = []
+        body = dumps(message, HIGHEST_PROTOCOL, buffer_callback=buffers.append)
+        for buffer in buffers:  # Straight from their owners' memory, with no copy.
+            raw = buffer.raw()
+            self._outbox.append((self._posted + _HEADER.pack(_BUFFER, len(raw)), ()))
             self._outbox.append((raw, ()))
-        self._posted += (_HEADER.pack(_MESSAGE, len(body)), body)
-
-    def _queue_posted(self, descriptors: Sequence[int]) -> None:
-        posted, self._posted = self._posted, []
-        self._outbox.append((b"".join(posted), descriptors))
+            self._posted.clear()
+        self._posted += _HEADER.pack(_MESSAGE, len(body)) + body
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         """Send a message. The caller keeps `descriptors` open until the peer has them."""
         self.post(message)
-        self._queue_posted(descriptors)
+        self._outbox.append((self._posted, descriptors))
+        self._posted = bytearray()
         self.flush()
 
     def flush(self) -> None:
@@ -76,7 +74,7 @@ class Channel:
                     sent = socket.send_fds(self.socket, [data], descriptors)
                 else:
                     sent = self.socket.send(data)
-            except BlockingIOError:
+            except (BlockingIOError, TimeoutError):
                 self._outbox.appendleft((data, descriptors))
                 return
             except OSError:
@@ -99,16 +97,19 @@ class Channel:
                 count = len(data)
             else:
                 count = len(data := self.socket.recv(_CHUNK))
-        except BlockingIOError:
+        except (BlockingIOError, TimeoutError):
             return False
         except ConnectionError:
             count = 0
         if not count:
             self.closed = True
             return False
-        self._partial += data
         try:
-            self._unframe()
+            if data and not self._partial and not self._buffers and _is_one_message(data):
+                self.inbox.append(loads(data[_HEADER.size :]))
+            else:
+                self._partial += data
+                self._unframe()
         except Exception as error:
             raise GarbledError("stray bytes were written to it") from error
         return True

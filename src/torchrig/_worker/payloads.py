@@ -7,7 +7,6 @@ import io
 import pickle
 import sys
 import traceback
-from collections import ChainMap
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +15,7 @@ import cloudpickle
 Packed = list[Any]
 """A pickle, then the buffers that it refers to, which the channel sends without copying."""
 _SEARCHED_BYTES = 1 << 16
+_SCALARS = frozenset({type(None), bool, int, float})
 
 
 def _storage_from(buffer: Any) -> Any:
@@ -53,7 +53,7 @@ def _dump(kind: Any, usual: Any, value: object) -> Packed:
     pickler = kind.__new__(kind)
     if (storage := sys.modules.get("torch.storage")) is not None:
         ours = {storage.TypedStorage: _reduce_typed, storage.UntypedStorage: _reduce_untyped}
-        pickler.dispatch_table = ChainMap(ours, usual)
+        pickler.dispatch_table = {**usual, **ours}
     pickler.__init__(file, pickle.HIGHEST_PROTOCOL, buffer_callback=packed.append)
     pickler.dump(value)
     data = file.getvalue()
@@ -63,6 +63,8 @@ def _dump(kind: Any, usual: Any, value: object) -> Packed:
 
 def pack(value: object) -> Packed:
     """Use plain pickle, which is ten times quicker to start, where it means the same."""
+    if type(value) in _SCALARS:
+        return [pickle.dumps(value)]
     if not cloudpickle.list_registry_pickle_by_value():
         try:
             packed = _dump(pickle.Pickler, copyreg.dispatch_table, value)

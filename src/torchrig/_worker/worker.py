@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import cloudpickle
 
+from torchrig._process.channel import GarbledError
 from torchrig._process.hub import Hub
 from torchrig._records.ending import Ending
 from torchrig._records.units import parse_duration, parse_memory_cap
@@ -25,6 +26,8 @@ _Self = TypeVar("_Self", bound="Worker")
 
 _TIME_TO_IMPORT = 300.0
 _TIME_TO_EXIT = 2.0
+_TIME_FOR_A_QUICK_ANSWER = 0.001
+"""A call waits this long on its channel alone, before it pays for deadlines and the hub."""
 
 
 def _close(hub: Hub, owner: int) -> None:
@@ -65,6 +68,7 @@ class Worker:
         try:
             job = functools.partial(remote.answer_calls, self._cap)
             self._process = self._hub.spawn(job, {**os.environ, **self._env})
+            self._process.channel.socket.settimeout(_TIME_FOR_A_QUICK_ANSWER)
             self._exchange((remote.preload, (self._preload,), {}), _TIME_TO_IMPORT, "start-up")
         except BaseException:
             self._closer()
@@ -162,6 +166,14 @@ class Worker:
         process, is_new, self._is_new = self._process, self._is_new, False
         # Unpickling a first call may import torch, which is not the call's own time.
         process.send([*request, is_new])
+        channel = process.channel
+        if not is_new and not self._cap and not channel.has_unsent:
+            try:
+                channel.read()
+            except GarbledError as error:
+                process.end("broken-channel", str(error))
+            if channel.inbox:
+                return channel.inbox.popleft()
         process.limit_time(timeout and max(timeout, _TIME_TO_IMPORT) if is_new else timeout)
         process.limit_memory(self._cap)
         reply = self._hub.receive(process)
