@@ -75,6 +75,10 @@ def test_modes_variants_and_memory(project):
         @benchmark()
         def unchecked(): return {"raises": lambda: 1 / 0, "other": lambda: 1}
         @benchmark()
+        def mixed(): return {"a": lambda: (torch.ones(1), 1), "b": lambda: (torch.ones(1), 2)}
+        @benchmark()
+        def silent(): return {"a": lambda: None, "b": lambda: None}
+        @benchmark()
         def threads(): return lambda: 1 / (torch.get_num_threads() == 1)
         class Net(torch.nn.Linear):
             def forward(self, x, scale):
@@ -97,10 +101,15 @@ def test_modes_variants_and_memory(project):
         "rivals close": "ok",
         "unchecked raises": "failed",
         "unchecked other": "skipped",
+        "mixed a": "ok",
+        "mixed b": "failed",
+        "silent a": "ok",
+        "silent b": "ok",
         "threads": "ok",
         "model eval": "ok",
         "model train": "ok",
     }
+    assert "not checked against 'a'" in run.results["silent b"]["warnings"][0]
     forwards = project.notes()
     assert len(forwards) == len(set(forwards)) == 3  # Once in each fresh process.
     assert (project.path / "stepped.flag").exists()

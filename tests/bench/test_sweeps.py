@@ -180,3 +180,9 @@ def test_formats(project):
         each["metric"]["name"] for each in project.bench(".", "--format=pytorch-dashboard").record
     ]
     assert metrics == ["latency", "peak memory"] * 2 + ["memory bandwidth"]
+
+
+def test_an_id_that_the_terminal_cannot_show_is_spelled_out(project):
+    project.benchmarks("@benchmark(grid(word=['caf\\xe9\\x1b']))\ndef case(word): return int")
+    project.env["PYTHONIOENCODING"] = "ascii"
+    assert project.bench(".", "--list").output == "case[word=caf\\xe9\\x1b]\n"

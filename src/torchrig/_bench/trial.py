@@ -1,7 +1,6 @@
 """What one fresh process does with one case: set it up, then time it or check it."""
 
 import contextlib
-import copy
 import random
 import statistics
 import sys
@@ -12,12 +11,13 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from torchrig._bench import workloads
+from torchrig._bench import outputs, workloads
 from torchrig._bench.api import Model
 from torchrig._bench.cases import Case
+from torchrig._bench.outputs import Answer, WrongError
 from torchrig._bench.plan import BadInputError, Method
 from torchrig._bench.timing import Stopwatch, waiter
-from torchrig._bench.workloads import Prepared, tensors_in
+from torchrig._bench.workloads import Prepared
 from torchrig._probes import census, devices, holders, leaks, profile
 from torchrig._probes.seeds import Seeds
 from torchrig._records.bench import Status
@@ -60,21 +60,10 @@ class Sample:
     warnings: list[str] = field(default_factory=list)
 
 
-class _WrongError(Exception):
-    """It ran, but did not give what it should."""
-
-
 def _is_out_of_memory(error: BaseException) -> bool:
     torchs = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
     # The CPU allocator raises a plain RuntimeError.
     return isinstance(error, MemoryError | torchs) or "DefaultCPUAllocator" in str(error)
-
-
-def _copy(value: Any) -> Any:
-    """Keep an output as it is now, since the next variant may write to the same buffer."""
-    if not tensors_in(value):
-        return copy.copy(value)
-    return [each.detach().clone() for each in tensors_in(value)]
 
 
 class Trial:
@@ -103,7 +92,7 @@ class Trial:
             status: Status = "out-of-memory" if _is_out_of_memory(error) else "failed"
             if isinstance(error, NotImplementedError):
                 status, message, details = "skipped", str(error) or "not implemented", ""
-            elif isinstance(error, _WrongError | BadInputError):
+            elif isinstance(error, WrongError | BadInputError):
                 message, details = str(error), ""
             for variant in variants:
                 self.samples[variant] = Sample(status, message, details)
@@ -129,7 +118,7 @@ class Trial:
     def _first_calls(self) -> dict[str, Prepared]:
         """Run each variant once, and return those that work and agree with the first."""
         ready: dict[str, Prepared] = {}
-        expected: tuple[Prepared, Any] | None = None
+        expected: Answer | None = None
         for name, made in self._set_up().items():
             with self._blaming(name):
                 self._reseed()
@@ -143,69 +132,32 @@ class Trial:
                     flops=prepared.flops,
                     bytes=prepared.bytes,
                 )
-                if self._method.check:
-                    self._inspect([result, prepared.output])
+                # Operator files feed operators anything, and move tensors, on purpose.
+                if self._method.check and self._case.info.operator_case is None:
+                    for output in (result, prepared.output):
+                        outputs.inspect(output, self._case.info.device)
                 if self._order.first and len(self._variants) > 1:
                     if name == self._variants[0]:
-                        expected = (prepared, _copy(result))
+                        expected = Answer.of(prepared, result)
                     else:
-                        self._compare(prepared, _copy(result), expected)
+                        self._compare(name, Answer.of(prepared, result), expected)
                 ready[name] = prepared
         return ready
 
-    def _compare(self, ours: Prepared, result: Any, expected: tuple[Prepared, Any] | None) -> None:
-        baseline = self._variants[0]
+    def _compare(self, name: str, answer: Answer, expected: Answer | None) -> None:
+        baseline, case = self._variants[0], self._case
         if expected is None:
             raise NotImplementedError(f"there is no result from {baseline!r} to check it against")
-        theirs, wanted = expected
-        if ours.leaves:  # Compare the outputs, and the gradients of the inputs that they share.
-            positions = {id(leaf): position for position, leaf in enumerate(theirs.leaves)}
-            shared = [
-                (i, positions[id(leaf)])
-                for i, leaf in enumerate(ours.leaves)
-                if id(leaf) in positions
-            ]
-            if len(result) != len(ours.leaves) or len(wanted) != len(theirs.leaves):
-                shared = []  # Some input has no gradient, so positions mean nothing.
-            result = [*_copy(ours.output), *(result[mine] for mine, _ in shared)]
-            wanted = [*_copy(theirs.output), *(wanted[other] for _, other in shared)]
-        if result is None and wanted is None:
-            raise _WrongError("variants must return their results, so that they can be compared")
-        from torch.testing import assert_close
-
-        rtol, atol = self._case.rtol, self._case.atol
-        if (rtol is None) != (atol is None):
-            rtol, atol = rtol or 0.0, atol or 0.0
-        try:
-            if tensors_in(wanted) or not isinstance(wanted, str):
-                assert_close(result, wanted, rtol=rtol, atol=atol, equal_nan=True)
-            elif result != wanted:
-                raise AssertionError(f"{result!r} is not {wanted!r}")
-        except (AssertionError, TypeError, ValueError) as error:
-            raise _WrongError(f"disagrees with {baseline!r}: {error}") from None
-
-    def _inspect(self, outputs: object) -> None:
-        info = self._case.info
-        kind, _, index = info.device.partition(":")
-        for tensor in tensors_in(outputs):
-            device = tensor.device
-            # Operator files move tensors between devices, and feed operators anything, on purpose.
-            if info.operator_case is not None:
-                continue
-            if device.type != kind or (index and device.index != int(index)):
-                raise _WrongError(f"an output is on {device}, not {info.device}")
-            if (tensor.is_floating_point() or tensor.is_complex()) and kind != "meta":
-                values = tensor.values() if tensor.is_nested else tensor.to_dense()
-                if not (values.float() if values.itemsize == 1 else values).isfinite().all():
-                    raise _WrongError(f"an output of shape {list(values.shape)} is not finite")
-        if isinstance(outputs, list) and isinstance(outputs[0], float) and outputs[0] - outputs[0]:
-            raise _WrongError(f"the output is {outputs[0]}, which is not finite")
+        if answer.output is None and expected.output is None:
+            warning = f"not checked against {baseline!r}, since neither returns its result"
+            self.samples[name].warnings.append(warning)
+        elif (difference := answer.disagreement(expected, case.rtol, case.atol)) is not None:
+            raise WrongError(f"disagrees with {baseline!r}: {difference}")
 
     def _check(self) -> None:
         take_census = partial(census.Census, census.EVERYWHERE)
         before = take_census()
-        passed = list(self._first_calls())
-        if passed and len(passed) == len(self.samples):  # A failure's frames may hold tensors.
+        if passed := list(self._first_calls()):
             with self._blaming(*passed):
                 blocks = take_census().newer_than(before)
                 found = holders.find(blocks, {}, may_unfreeze=True)
@@ -214,7 +166,7 @@ class Trial:
                     each for each in leaks.group(blocks, found, {}) if each.keeper == "code"
                 ]:
                     sizes = by_device(total_by_device(kept))
-                    raise _WrongError(f"{sizes} remained after it was deleted\n{explanation(kept)}")
+                    raise WrongError(f"{sizes} remained after it was deleted\n{explanation(kept)}")
 
     def _time(self, ready: dict[str, Prepared]) -> None:
         watches: dict[str, Stopwatch] = {}

@@ -1,6 +1,7 @@
 """Carrying out `torchrig bench`: from its options to a plan, a run and an exit status."""
 
 import contextlib
+import io
 import os
 import signal
 import sys
@@ -92,9 +93,12 @@ def run_bench(options: dict[str, Any]) -> int:
 
     try:
         files, method = find_files(options["paths"]), _method(options)
-        run = Run(files, _selection(options), method, _environment(options, method), on_error)
+        selection = _selection(options)
+        run = Run(files, selection, method, _environment(options, method), on_error)
     except BadInputError as error:
         raise click.UsageError(str(error)) from None
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if options["listing"] or options["list_tests"] or options["list_ops"]:
         found, failed = _list(run, options), False
@@ -113,9 +117,14 @@ def run_bench(options: dict[str, Any]) -> int:
             return INTERRUPTED
         found, failed = bool(record.results), any(each.is_failure for each in record.results)
     if not found and not errors:
-        typed = [word for word in options["arguments"] if word not in map(str, options["paths"])]
         where = ", ".join(map(str, options["paths"]))
-        cause = f"matches {' '.join(typed)}" if typed else "is declared with @torchrig.benchmark"
+        if selection == Selection():
+            cause = "is declared with @torchrig.benchmark, or tagged short for operator_benchmark"
+        else:
+            typed = (
+                word for word in options["arguments"] if word not in map(str, options["paths"])
+            )
+            cause = f"matches {' '.join(typed)}"
         click.echo(f"ERROR: no case in {where} {cause}", err=True)
         return NOTHING_RAN
     return FAILED if failed or errors else 0

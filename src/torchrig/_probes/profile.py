@@ -17,22 +17,23 @@ class Observed:
 
 
 def observe(call: Callable[[], object]) -> Observed:
-    import torch
-
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or each start and stop prints a line.
-    accelerator = devices.current
+    accelerator, torch = devices.current, sys.modules.get("torch")
     before = {index: accelerator.allocated(index) for index in accelerator.used()}
     for index in before:
         accelerator.reset_peak(index)
-    with torch.autograd.profiler.profile(use_kineto=True, profile_memory=True) as profile:
+    events, changes = [], []
+    if torch is None:
         call()
-    events = profile.kineto_results.events()
-    on_cpu = torch.autograd.DeviceType.CPU
-    changes = [
-        each for each in events if each.name() == "[memory]" and each.device_type() == on_cpu
-    ]
-    changes.sort(key=lambda each: each.start_ns())
-    peaks = {"cpu": max(accumulate((each.nbytes() for each in changes), initial=0))}
+    else:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or each start and stop prints a line.
+        with torch.autograd.profiler.profile(use_kineto=True, profile_memory=True) as profile:
+            call()
+        events = sorted(profile.kineto_results.events(), key=lambda each: each.start_ns())
+        memory_on_cpu = ("[memory]", torch.autograd.DeviceType.CPU)
+        changes = [
+            each.nbytes() for each in events if (each.name(), each.device_type()) == memory_on_cpu
+        ]
+    peaks = {"cpu": max(accumulate(changes, initial=0))}
     for index, size in before.items():
         peaks[f"{accelerator.kind}:{index}"] = accelerator.peak(index) - size
     return Observed(peaks, sum(each.name().startswith("Torch-Compiled Region") for each in events))
