@@ -91,6 +91,12 @@ def test_each_backward_case_has_its_own_inputs(project, bench):
     assert project.notes() == [[False, False], [True, True], [True, False], [False, True]]
 
 
+def test_an_input_that_gets_no_gradient_is_a_skip(project, bench):
+    project.write("pt/scale_test.py", FILE.replace("return a * b", "return a * b.detach()"))
+    run = bench("--check", "-k", "scale and bwd")
+    assert (run.status, list(run.statuses.values())) == (0, ["ok", "ok", "skipped"])
+
+
 def test_its_flags_and_outputs(project, bench):
     flags = ["--forward-only", "true", "--use_jit", "--test-name", SCALE, "--iterations", "7"]
     run = bench(*flags, "--num-runs=4", "--format=operator-benchmark", "--csv=out.csv")

@@ -74,6 +74,8 @@ def _set_up(
     inputs, traffic = tuple(bench.inputs.values()), bench.get_memory_traffic_bytes()
     if registration.backward:
         mean = bench.forward(*inputs).mean()
+        if only_gradient and not mean.requires_grad:
+            raise NotImplementedError(f"the output has no gradient for input {only_gradient}")
         return Workload(partial(mean.backward, retain_graph=True), bytes=traffic)
     forward = torch.jit.script(bench).forward if jit else bench.forward
     return Workload(lambda: forward(*inputs), bytes=traffic)
