@@ -4,11 +4,14 @@ multiprocessing's Connection blocks until a message is whole, so a peer that sto
 mid-message would freeze the controller. Here a read takes only what has arrived.
 """
 
+import os
+import select
 import socket
 import struct
 from collections import deque
 from collections.abc import Sequence
 from pickle import HIGHEST_PROTOCOL, PickleBuffer, dumps, loads  # Bound now: tests mock modules.
+from time import perf_counter
 from typing import Any
 
 _HEADER = struct.Struct("<4sQ")
@@ -16,6 +19,7 @@ _MESSAGE = b"rigM"
 _BUFFER = b"rigB"
 _NOTHING = memoryview(b"")
 _CHUNK = 1 << 16
+_SPIN_SECONDS = 100e-6
 _ROOM_FOR_DESCRIPTORS = 256
 
 
@@ -33,7 +37,7 @@ class Channel:
     """One end of a connection. It blocks exactly when its socket does."""
 
     def __init__(self, sock: socket.socket, *, takes_descriptors: bool = False) -> None:
-        self._takes_descriptors = takes_descriptors and hasattr(socket, "recv_fds")
+        self.takes_descriptors = takes_descriptors and hasattr(socket, "recv_fds")
         self.socket = sock
         self.inbox: deque[Any] = deque()
         self.descriptors: deque[int] = deque()
@@ -43,6 +47,9 @@ class Channel:
         self._partial = bytearray()
         self._buffers: list[bytearray] = []
         self._unfilled = _NOTHING
+        self._poll = select.poll() if hasattr(select, "poll") else None
+        if self._poll is not None:
+            self._poll.register(sock, select.POLLIN)
 
     @property
     def has_unsent(self) -> bool:
@@ -74,7 +81,7 @@ class Channel:
                     sent = socket.send_fds(self.socket, [data], descriptors)
                 else:
                     sent = self.socket.send(data)
-            except (BlockingIOError, TimeoutError):
+            except BlockingIOError:
                 self._outbox.appendleft((data, descriptors))
                 return
             except OSError:
@@ -83,6 +90,17 @@ class Channel:
             if sent < len(data):
                 self._outbox.appendleft((memoryview(data)[sent:], ()))
 
+    def is_readable_soon(self) -> bool:
+        """Spin for a moment. Waking a sleeping core takes longer than a quick call does."""
+        if self._poll is None:
+            return False
+        latest = perf_counter() + _SPIN_SECONDS
+        while not self._poll.poll(0):
+            if perf_counter() > latest:
+                return False
+            os.sched_yield()  # The peer may need this very core.
+        return True
+
     def read(self) -> bool:
         """Move what has arrived towards `inbox`, and say whether there was anything."""
         data = b""
@@ -90,14 +108,14 @@ class Channel:
             if self._unfilled:
                 count = self.socket.recv_into(self._unfilled)
                 self._unfilled = self._unfilled[count:]
-            elif self._takes_descriptors:
+            elif self.takes_descriptors:
                 data, ancillary, _, _ = self.socket.recvmsg(_CHUNK, _ROOM_FOR_DESCRIPTORS)
                 for _, _, numbers in ancillary:
                     self.descriptors += memoryview(numbers).cast("i")
                 count = len(data)
             else:
                 count = len(data := self.socket.recv(_CHUNK))
-        except (BlockingIOError, TimeoutError):
+        except BlockingIOError:
             return False
         except ConnectionError:
             count = 0

@@ -24,6 +24,8 @@ CHANNEL_LOST = 86
 DUMP_SIGNAL: int | None = getattr(signal, "SIGRTMAX", getattr(signal, "SIGUSR2", None))
 """Makes a process write every thread's stack and die. The handler needs no GIL."""
 
+_finalize: Any = weakref.finalize
+
 
 def _shelter(descriptor: int) -> int:
     """Move a descriptor above the numbers that careless code closes or reuses."""
@@ -59,6 +61,7 @@ class Link:
     def __init__(self, descriptors: Sequence[int]) -> None:
         self.terminal = [_shelter(descriptor) for descriptor in descriptors[4:]]
         """The controller's standard streams, where it shares them."""
+        self._first_own_finalizer = 0
         self._frozen_files: weakref.WeakSet[Any] = weakref.WeakSet()
         self._take(descriptors[:4])
 
@@ -68,6 +71,10 @@ class Link:
         for descriptor in (*self.channel.descriptors, self.stdout, self.stderr, self._stacks):
             os.close(descriptor)
         self._take(descriptors)
+        # The parent will run its own exit handlers.
+        atexit._clear()
+        _finalize._registered_with_atexit = False
+        self._first_own_finalizer = next(_finalize._index_iter)
 
     def _take(self, descriptors: Sequence[int]) -> None:
         channel, self.stdout, self.stderr, self._stacks = map(_shelter, descriptors)
@@ -113,11 +120,15 @@ class Link:
         self._frozen_files.update(_buffered_files())
         _flush(self._frozen_files)  # Or each fork would write what is buffered now.
         gc.freeze()
+        gc.collect()  # This empties the free lists, whose entries lie all over the heap.
 
     def leave(self, status: int = 0) -> NoReturn:
         """Exit without tearing the interpreter down, which is slow and waits for threads."""
         try:
             self._check_pid()
+            if _finalize._registered_with_atexit:
+                for each in list(_finalize._registry.values()):
+                    each.atexit &= each.index >= self._first_own_finalizer
             atexit._run_exitfuncs()
             own = [each for each in _buffered_files() if each not in self._frozen_files]
             _flush([*self._frozen_files, *own])

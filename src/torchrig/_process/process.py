@@ -68,8 +68,10 @@ class Process:
             self._handle = psutil.Process(pid)  # It refuses to signal a reused pid.
 
     def send(self, message: object, descriptors: list[int] | None = None) -> None:
-        with contextlib.suppress(OSError):  # Its ending will say why.
+        try:  # noqa: SIM105 (on the path of every call)
             self.channel.send(message, descriptors or ())
+        except OSError:
+            pass  # Its ending will say why.
 
     def limit_time(self, seconds: float, *, grace: float = 0) -> None:
         """Allow `seconds` from now; 0 is no limit."""

@@ -5,16 +5,13 @@ is the orphan of a fork that died. That makes the sweep exact: all that the fork
 nothing of its siblings'.
 """
 
-import atexit
 import contextlib
 import os
 import selectors
 import signal
 import warnings
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from torchrig._probes.forking import prepare_to_fork, use_huge_pages
 from torchrig._process import tree
@@ -62,14 +59,6 @@ def serve(link: Link, *, controller: int | None = None) -> bool:
         return server.run()
     finally:
         server.close()
-
-
-def _leave_exit_handlers_to_parent() -> None:
-    atexit._clear()
-    finalize: Any = weakref.finalize
-    for inherited in finalize._registry.values():
-        inherited.atexit = False
-    finalize._registered_with_atexit = False
 
 
 class _Server:
@@ -140,7 +129,6 @@ class _Server:
             os.setsid()
             tree.die_with(self._pid)
             tree.adopt_orphans()
-            _leave_exit_handlers_to_parent()
             self._link.renew(descriptors)
             return True
         for descriptor in descriptors:

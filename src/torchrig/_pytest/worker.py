@@ -93,7 +93,7 @@ class Worker:
     def _sweep(self) -> None:
         """As pytest does last of all, let the finalizers of cycles run, and hear them raise."""
         if self._item is not None:
-            gc.collect()
+            gc.collect(2 if gc.get_objects(2) else 1)  # A full one costs a fork many page faults.
             with private.recording_warnings(self._item):
                 private.report_unraisable(self._config)
 

@@ -8,13 +8,16 @@ import pickle
 import sys
 import traceback
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
 
 Packed = list[Any]
-"""A pickle, then the buffers that it refers to, which the channel sends without copying."""
+"""A pickle, then the buffers that it refers to, which the channel sends without copying; or None,
+then a number that needs no pickle of its own."""
 _SEARCHED_BYTES = 1 << 16
+_NAMED = (type, FunctionType)
 _SCALARS = frozenset({type(None), bool, int, float})
 
 
@@ -64,7 +67,7 @@ def _dump(kind: Any, usual: Any, value: object) -> Packed:
 def pack(value: object) -> Packed:
     """Use plain pickle, which is ten times quicker to start, where it means the same."""
     if type(value) in _SCALARS:
-        return [pickle.dumps(value)]
+        return [None, value]
     if not cloudpickle.list_registry_pickle_by_value():
         try:
             packed = _dump(pickle.Pickler, copyreg.dispatch_table, value)
@@ -75,8 +78,20 @@ def pack(value: object) -> Packed:
     return _dump(cloudpickle.Pickler, cloudpickle.Pickler.dispatch_table, value)
 
 
+def pack_call(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Packed:
+    """Skip making a pickler for the commonest call: a named function, with numbers or nothing."""
+    is_named = type(function) in _NAMED and not cloudpickle.list_registry_pickle_by_value()
+    if is_named and not kwargs and _SCALARS.issuperset(map(type, args)):
+        try:
+            if b"__main__" not in (data := pickle.dumps((function, args, kwargs))):
+                return [data]
+        except Exception:
+            pass
+    return pack((function, args, kwargs))
+
+
 def unpack(packed: Packed) -> Any:
-    return pickle.loads(packed[0], buffers=packed[1:])
+    return packed[1] if packed[0] is None else pickle.loads(packed[0], buffers=packed[1:])
 
 
 class RemoteTraceback(Exception):

@@ -51,6 +51,7 @@ def answer_calls(cap: int, link: Link) -> None:
     )
     logs = [io.FileIO(each, "r+", closefd=False) for each in (link.stdout, link.stderr)]
     meter = Meter()
+    link.channel.takes_descriptors = False  # A plain read is quicker.
     while (request := link.receive()) is not None:
         if cap:
             meter.reset()
@@ -63,6 +64,7 @@ def answer_calls(cap: int, link: Link) -> None:
         )
         link.send((kind, answer, None if silent else [output.take(log, None) for log in logs]))
         del answer
+        link.channel.is_readable_soon()
 
 
 def _answer(link: Link, request: list[Any]) -> tuple[int, object]:

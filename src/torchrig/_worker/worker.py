@@ -26,8 +26,6 @@ _Self = TypeVar("_Self", bound="Worker")
 
 _TIME_TO_IMPORT = 300.0
 _TIME_TO_EXIT = 2.0
-_TIME_FOR_A_QUICK_ANSWER = 0.001
-"""A call waits this long on its channel alone, before it pays for deadlines and the hub."""
 
 
 def _close(hub: Hub, owner: int) -> None:
@@ -68,7 +66,6 @@ class Worker:
         try:
             job = functools.partial(remote.answer_calls, self._cap)
             self._process = self._hub.spawn(job, {**os.environ, **self._env})
-            self._process.channel.socket.settimeout(_TIME_FOR_A_QUICK_ANSWER)
             self._exchange((remote.preload, (self._preload,), {}), _TIME_TO_IMPORT, "start-up")
         except BaseException:
             self._closer()
@@ -139,7 +136,7 @@ class Worker:
             raise WorkerError("the worker has ended; restart() gives a fresh one")
         if os.getpid() != self._owner:
             raise WorkerError("the worker belongs to the process that made it, not to its forks")
-        request = payloads.pack(call)
+        request = payloads.pack_call(*call)
         try:
             reply = self._converse(request, timeout)
         except BaseException:  # Such as Ctrl-C: the call may be running still.
@@ -167,7 +164,8 @@ class Worker:
         # Unpickling a first call may import torch, which is not the call's own time.
         process.send([*request, is_new])
         channel = process.channel
-        if not is_new and not self._cap and not channel.has_unsent:
+        # A quick call need not pay for deadlines and the hub.
+        if not is_new and not self._cap and not channel.has_unsent and channel.is_readable_soon():
             try:
                 channel.read()
             except GarbledError as error:
