@@ -1,3 +1,5 @@
+import tempfile
+
 import pytest
 from projects import Project
 
@@ -5,9 +7,11 @@ from projects import Project
 @pytest.fixture
 def project(tmp_path):
     """An empty pytest project, in which commands run as real processes."""
-    made = Project(tmp_path)
-    yield made
-    assert made.survivors() == [], "processes outlived the run"
+    # Not below tmp_path: a DataLoader hangs if its socket's path passes 107 bytes.
+    with tempfile.TemporaryDirectory() as temporary:
+        made = Project(tmp_path, temporary)
+        yield made
+        assert made.survivors() == [], "processes outlived the run"
 
 
 def pytest_runtest_setup(item):

@@ -67,7 +67,7 @@ class Run:
 
 
 class Project:
-    def __init__(self, base):
+    def __init__(self, base, temporary):
         self.path, self.scratch = base / "project", base / "scratch"
         self.path.mkdir()
         self.scratch.mkdir()
@@ -75,7 +75,7 @@ class Project:
         self._tag = uuid.uuid4().hex
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(_OUTER_RUN)} | {
             score.TAG_VARIABLE: self._tag,
-            "TMPDIR": str(self.scratch),
+            "TMPDIR": temporary,
             "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
             "PYTHONPATH": str(SUPPORT),
             "COLUMNS": "200",
