@@ -72,7 +72,8 @@ CONFTEST = """
 
 
 def steady(output):
-    """Drop times, and what torchrig adds."""
+    """Drop times, the name by which each script calls the interpreter, and what torchrig adds."""
+    output = re.sub(r"bin/python[\d.]*", "", output)
     output = re.sub(r"=+ torchrig =+\n(?:[^=].*\n)*|torchrig: .*\n", "", output)
     return re.sub(r"=* ?(.*) in \d+\.\d+s.*", r"\1", output)
 
