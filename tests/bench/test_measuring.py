@@ -30,7 +30,7 @@ def test_the_interval_covers_the_truth_as_often_as_it_claims():
     ],
 )
 def test_verdicts(ratio, word):
-    assert verdict(Estimate(*ratio)) == word
+    assert verdict(Estimate(*ratio), 0.02) == word
 
 
 def test_warm_up_outlasts_a_slow_start_and_fits_the_block(monkeypatch):
@@ -43,7 +43,7 @@ def test_warm_up_outlasts_a_slow_start_and_fits_the_block(monkeypatch):
     monkeypatch.setattr(timing, "perf_counter", lambda: clock["now"])
     watch = timing.Stopwatch(call, "cpu", Method())
     watch.warm_up(5e-3)
-    assert (watch.block(), watch.length) == (pytest.approx(1e-5), 200)
+    assert (watch.block(), watch.length) == (pytest.approx(1e-5), 100)
 
 
 def test_modes_variants_and_memory(project):

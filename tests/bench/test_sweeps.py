@@ -160,7 +160,7 @@ def test_formats(project):
     assert 'case[text=[red]a,"b"]  =1+1' in run.output
     result = run.record["results"][1]
     assert result["flops_per_s"] * result["median_s"] == pytest.approx(10)
-    assert [len(each["times_s"]) >= 3 for each in result["processes"]] == [True] * 3
+    assert [len(each["times_s"]) >= 3 for each in result["processes"]] == [True] * 4
     with (project.path / "out.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
     assert ",".join(rows[0]).startswith(

@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from torchrig._bench.api import Benchmark, Row
 from torchrig._bench.plan import BadInputError, Selection
@@ -17,6 +16,7 @@ from torchrig._records.files import printable
 
 _GIVEN = ("device", "mode")
 _LONGEST_VALUE = 60
+Key = tuple[str, str, str, str]
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def expand(declared: Benchmark, selection: Selection) -> Iterator[Case]:
         yield from _Expander(declared, selection)
 
 
-def key(info: Any) -> tuple[str, ...]:
+def key(info: CaseInfo) -> Key:
     return info.id, info.device, info.mode, info.compiler
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from torchrig._bench import api, cases, operator_cases
+from torchrig._bench import api, cases, layout, operator_cases, origin
 from torchrig._bench.cases import Case
 from torchrig._bench.plan import BadInputError, Method, Selection
 from torchrig._bench.trial import Order, Sample, Trial, device_names
@@ -27,6 +27,15 @@ from torchrig._process.server import serve
 from torchrig._records.bench import CaseInfo, Torch
 
 _MOST_TO_SURVEY = 100_000
+_MOST_TO_PASS_OVER = 10_000
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str
+    selection: Selection
+    method: Method
+    origin: origin.Origin
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,7 @@ class Tried:
     imported: list[str]
     torch: Torch | None
     devices: dict[str, str]
+    loaded: origin.Loaded | None
 
 
 class _OperatorBenchmark(ModuleType):
@@ -64,30 +74,36 @@ def _blame(error: BaseException, path: Path) -> BadInputError:
     if isinstance(error, SyntaxError) and error.filename == str(path):
         lines.append(error.lineno or 1)
     where = cases.place(str(path), lines[-1] if lines else 1)
-    return BadInputError(f"{where}: {type(error).__name__}: {error}")
+    blamed = BadInputError(f"{where}: {type(error).__name__}: {error}")
+    if isinstance(error, ImportError):
+        blamed.importers = tuple(frame.filename for frame in frames if frame.filename != str(path))
+    return blamed
 
 
 class _File:
-    def __init__(self, path: Path, selection: Selection, method: Method) -> None:
-        self.path, self.method, self._selection = path, method, selection
+    def __init__(self, source: Source) -> None:
+        self.path = path = Path(source.path)
+        self.method = method = source.method
+        self._selection = source.selection
         self.seeds = Seeds(0)  # So that every process makes the same cases and inputs.
         if method.check:
             after_import("torch", census.cpu_counter)
         if method.threads:
             after_import("torch", lambda: sys.modules["torch"].set_num_threads(method.threads))
         with rare_collections(), self.seeds.importing(os.path.relpath(path)):
-            self._import()
+            self._import(source.origin)
         self._declared = [each for each in api.REGISTERED if each.file == str(path)]
         self.upcoming = self._cases()
         self.current: Case | None = None
+        self.passed_over: dict[cases.Key, Case] = {}
 
-    def _import(self) -> None:
+    def _import(self, code: origin.Origin) -> None:
         packages = list(
             itertools.takewhile(lambda each: (each / "__init__.py").exists(), self.path.parents)
         )
         # As with `python FILE` and with `python -m PACKAGE.FILE`, from any folder above it.
-        folders = [os.getcwd(), *self.path.parents[: len(packages) + 1][::-1]]
-        sys.path[:0] = map(str, folders[::-1] if not packages else folders)
+        folders = [Path.cwd(), *self.path.parents[: len(packages) + 1][::-1]]
+        code.install(self.path, folders if packages else folders[::-1])
         sys.modules["operator_benchmark"] = _OperatorBenchmark("operator_benchmark")
         name = ".".join([*(each.name for each in reversed(packages)), self.path.stem])
         name = f"{name}_benchmarks" if name in sys.modules else name
@@ -125,7 +141,8 @@ def advance(count: int) -> list[CaseInfo] | BadInputError:
     """Go `count` cases on. Forks made from now on have the last of them."""
     infos = []
     try:
-        for case in itertools.islice(_file.upcoming, count):
+        passed_over = (_file.passed_over.pop(key) for key in list(_file.passed_over))
+        for case in itertools.islice(itertools.chain(passed_over, _file.upcoming), count):
             _file.current = case
             infos.append(case.info)
     except (Exception, SystemExit) as error:
@@ -133,13 +150,33 @@ def advance(count: int) -> list[CaseInfo] | BadInputError:
     return infos
 
 
-def host(path: Path, selection: Selection, method: Method, survey: bool, link: Link) -> None:
-    global _file
+def seek(key: cases.Key, keeping: bool) -> bool | BadInputError:
+    """Go to a case if the file makes it, perhaps `keeping` those before it for later."""
+    waiting = _file.passed_over
     try:
-        _file = _File(path, selection, method)
+        while key not in waiting and len(waiting) < _MOST_TO_PASS_OVER:
+            if (case := next(_file.upcoming, None)) is None:
+                break
+            if keeping or cases.key(case.info) == key:
+                waiting[cases.key(case.info)] = case
+    except (Exception, SystemExit) as error:
+        return _blame(error, _file.path)
+    _file.current = waiting.pop(key, None)
+    return _file.current is not None
+
+
+def load(source: Source) -> None:
+    global _file
+    _file = _File(source)
+
+
+def host(source: Source, survey: bool, link: Link) -> None:
+    layout.shift_heap()
+    try:
+        load(source)
         count = _file.survey() if survey else None
     except (Exception, SystemExit) as error:
-        link.send(_blame(error, path))
+        link.send(_blame(error, Path(source.path)))
         return
     link.send(Opened(count, forking.hazard() if tree.LINUX else "this system cannot fork safely"))
     if not tree.LINUX or not hasattr(os, "fork"):
@@ -149,14 +186,10 @@ def host(path: Path, selection: Selection, method: Method, survey: bool, link: L
         run_job(link)
 
 
-def canary(link: Link) -> None:
-    link.send(forking.canary())
-
-
 def try_current(order: Order, link: Link) -> None:
     assert _file.current is not None
     known = len(sys.modules)
-    trial = Trial(_file.current, order, _file.method, _file.seeds, link.send)
+    trial = Trial(_file.current, order, _file.method, _file.seeds, link)
     trial.run()
     build = None
     if order.first and (torch := sys.modules.get("torch")):
@@ -165,14 +198,14 @@ def try_current(order: Order, link: Link) -> None:
             str(torch.__version__), version.git_version, version.cuda, torch.get_num_threads()
         )
     imported = preloadable(list(sys.modules)[known:])
-    link.send(Tried(trial.mode, trial.also_trains, trial.samples, imported, build, device_names()))
+    loaded = origin.loaded() if order.first and order.paced else None
+    link.send(
+        Tried(trial.mode, trial.also_trains, trial.samples, imported, build, device_names(), loaded)
+    )
 
 
-def try_afresh(
-    path: Path, selection: Selection, method: Method, number: int, order: Order, link: Link
-) -> None:
+def try_afresh(source: Source, key: cases.Key, order: Order, link: Link) -> None:
     """Where the host cannot be forked, import the file again and go to the same case."""
-    global _file
-    _file = _File(path, selection, method)
-    _file.current = next(itertools.islice(_file.upcoming, number, None))
+    load(source)
+    _file.current = next(case for case in _file.upcoming if cases.key(case.info) == key)
     try_current(order, link)

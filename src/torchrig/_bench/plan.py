@@ -5,11 +5,20 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torchrig._records.bench import DEFAULT_MARGIN
+
 _OPERATORS = ("and", "or", "not", "(", ")")
 
 
 class BadInputError(Exception):
     """A fault in a benchmark file or an argument; the message names the place and the cause."""
+
+    importers: tuple[str, ...] = ()
+    """Where an import failed: the other files that were running."""
+
+
+class RefusedError(Exception):
+    """A comparison cannot be made, for the one-line reason given. It ends the run."""
 
 
 @functools.cache
@@ -64,6 +73,9 @@ class Method:
     max_memory: int = 0
     budget: float = 0.35
     """Seconds after which a case starts no further process."""
+    comparing_budget: float = 2.7
+    """Seconds for a case that needs a verdict, on average."""
+    margin: float = DEFAULT_MARGIN
     fewest_processes: int = 3
     block_length: int | None = None
     warmup_calls: int | None = None

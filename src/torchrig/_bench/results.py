@@ -2,73 +2,147 @@
 
 import statistics
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from torchrig._bench.estimates import Estimate, estimate, verdict
+from torchrig._bench import host, looks
+from torchrig._bench.estimates import estimate
+from torchrig._bench.hosting import Running
+from torchrig._bench.looks import Judgement, Purse
+from torchrig._bench.origin import Loaded
 from torchrig._bench.plan import Method
-from torchrig._bench.trial import Sample
-from torchrig._records.bench import CaseInfo, ProcessSamples, Result
+from torchrig._bench.trial import Order, Sample
+from torchrig._records.bench import CaseInfo, ProcessSamples, Result, Status
+from torchrig._records.ending import Ending
 from torchrig._records.files import printable
+from torchrig._report import evidence
 
 _TIGHT = 0.01
 _NOISY = 0.15
 _MOST_PROCESSES = 100
 
 
+def _died(ending: Ending) -> Sample:
+    outcome = evidence.outcome(ending)
+    status: Status = outcome if outcome == "timeout" or outcome == "out-of-memory" else "crashed"
+    headline, _, details = evidence.in_full(ending, "its process").partition("\n\n")
+    return Sample(status, headline, details)
+
+
 class Gathered:
     def __init__(self, info: CaseInfo, method: Method) -> None:
         self._info = info
         self._method = method
-        self.mode = info.mode
-        self.variants: list[str] = []
+        self._mode = info.mode
         self._good: dict[str, list[Sample]] = defaultdict(list)
-        self.ended: dict[str, Sample] = {}
+        self._ended: dict[str, Sample] = {}
         """The variants that failed or skipped, which later processes leave out."""
-
-    @property
-    def has_samples(self) -> bool:
-        return bool(self._good)
+        self.variants: list[str] = []
+        self.also_trains = False
+        self.loaded: Loaded | None = None
 
     @property
     def running(self) -> list[str]:
-        if "" in self.ended:
+        if "" in self._ended:
             return []
-        return [name for name in self.variants or [""] if name not in self.ended]
+        return [name for name in self.variants or [""] if name not in self._ended]
 
-    def add(self, samples: dict[str, Sample]) -> None:
+    @property
+    def rivals(self) -> list[str]:
+        """The variants that can be set against the first."""
+        running = [] if self._method.check else self.running
+        return running[1:] if running[:1] == self.variants[:1] else []
+
+    @property
+    def processes(self) -> int:
+        return min((len(self._good.get(name, ())) for name in self.running), default=0)
+
+    def order(self, mode: str, *, paced: bool = False) -> Order:
+        return Order(mode, not self._good, frozenset(self._ended), paced)
+
+    def take(self, trial: Running, mode: str, *, timings: bool = True) -> host.Tried | None:
+        """Add what a finished trial found, and return that if it lived.
+
+        Its `timings` are not wanted if its partner died, or the two sides would fall out of step.
+        """
+        trying, outcome = trial.trying, trial.outcome
+        assert outcome is not None
+        self.variants = self.variants or (trying.variants if trying else [])
+        self._mode = (trying and trying.mode) or mode
+        if isinstance(outcome, Ending):
+            guilty = self.running if trying is None or trying.variant is None else [trying.variant]
+            self._ended |= dict.fromkeys(guilty, _died(outcome))
+            return None
+        self.also_trains |= outcome.also_trains
+        self.loaded = self.loaded or outcome.loaded
+        samples = outcome.samples
+        if samples.keys() != set(self.running) and samples.get("", Sample()).status == "ok":
+            samples = {"": Sample("failed", "its variants differ from process to process")}
         for name, sample in samples.items():
-            if sample.status == "ok":
+            if sample.status != "ok":
+                self._ended[name] = sample
+            elif timings:
                 self._good[name].append(sample)
-            else:
-                self.ended[name] = sample
+        return outcome
+
+    def times(self, name: str) -> list[list[float]]:
+        return [sample.times for sample in self._good[name]]
 
     def _medians(self, name: str) -> list[float]:
-        return [statistics.median(sample.times) for sample in self._good[name]]
+        return list(map(statistics.median, self.times(name)))
 
-    def is_enough(self, spent: float) -> bool:
-        running, method = self.running, self._method
-        if not running or not self._good:
-            return not running
-        processes = len(self._good[running[0]])
+    def _judge_rivals(self, share: float) -> dict[str, Judgement]:
+        """Each process holds every variant, and so is a pair."""
+        return {
+            name: looks.judge(
+                list(map(looks.log_ratio, self.times(name), self.times(self.variants[0]))),
+                share / len(self.rivals),
+                self._method.margin,
+            )
+            for name in self.rivals
+        }
+
+    def wants_more(self, spent: float, share: float, purse: Purse) -> bool:
+        method, processes = self._method, self.processes
+        if not processes:
+            return bool(self.running)
         if method.check or processes >= max(_MOST_PROCESSES, method.fewest_processes):
-            return True
-        if processes < method.fewest_processes:
             return False
-        return spent >= method.budget or all(
-            estimate(self._medians(name)).spread <= _TIGHT for name in running
+        if processes < method.fewest_processes:
+            return True
+        if self.rivals:
+            return processes not in looks.LOOKS or purse.buys_another_look(
+                list(self._judge_rivals(share).values()), processes, spent
+            )
+        return spent < method.budget and any(
+            estimate(self._medians(name)).spread > _TIGHT for name in self.running
         )
 
-    def results(self) -> list[Result]:
-        return [self._result(name) for name in self.variants or [""]]
+    def results(self, share: float) -> Iterator[Result]:
+        judgements = self._judge_rivals(share)
+        for name in self.variants or [""]:
+            result = self.result(name)
+            assert result is not None
+            if (judgement := judgements.get(name)) is not None:
+                result.ratio, result.ratio_low, result.ratio_high = judgement.ratio
+                result.verdict, result.detectable = judgement.verdict, judgement.detectable
+            elif result.low_s and estimate(self._medians(name)).spread > _NOISY and not judgements:
+                result.warnings.append(
+                    "noisy; raise --budget, try --threads 1, or stop other work on the machine"
+                )
+            yield result
 
-    def _result(self, name: str) -> Result:
+    def result(self, name: str) -> Result | None:
+        """Return None if the case has no such variant. A failed set-up fails every name."""
+        if self.variants and name not in self.variants:
+            return None
         fields: dict[str, Any] = msgspec.structs.asdict(self._info) | {
-            "mode": self.mode or "forward"
+            "mode": self._mode or "forward"
         }
         result = Result(**fields, variant=printable(name), status="ok")
-        if (ended := self.ended.get(name, self.ended.get(""))) is not None:
+        if (ended := self._ended.get(name, self._ended.get(""))) is not None:
             result.status = ended.status
             result.message, result.details = printable(ended.message), printable(ended.details)
         elif not self._method.check:
@@ -80,7 +154,8 @@ class Gathered:
         first, time = samples[0], estimate(self._medians(name))
         result.median_s, result.low_s, result.high_s = time
         result.processes = [
-            ProcessSamples(each.block_length, each.times, each.device_times) for each in samples
+            ProcessSamples(each.block_length, each.times, each.device_times, each.yardstick)
+            for each in samples
         ]
         if all(each.device_times for each in samples):
             cold = estimate([statistics.median(each.device_times) for each in samples])
@@ -93,17 +168,3 @@ class Gathered:
         result.flops_per_s = first.flops and float(first.flops) / time.middle
         result.bytes_per_s = first.bytes and float(first.bytes) / time.middle
         result.warnings = list(dict.fromkeys(text for each in samples for text in each.warnings))
-        if time.spread > _NOISY:
-            result.warnings.append(
-                "noisy; raise --budget, try --threads 1, or stop other work on the machine"
-            )
-        if (ratio := self._ratio(name)) is not None:
-            result.ratio, result.ratio_low, result.ratio_high = ratio
-            result.verdict = verdict(ratio)
-
-    def _ratio(self, name: str) -> Estimate | None:
-        """Pair each process's figure with the baseline's from the same process."""
-        if not self.variants or name == self.variants[0] or self.variants[0] in self.ended:
-            return None
-        pairs = zip(self._medians(name), self._medians(self.variants[0]), strict=True)
-        return estimate([ours / baseline for ours, baseline in pairs])

@@ -4,17 +4,20 @@ import contextlib
 import os
 import platform
 import subprocess
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 import psutil
 
-from torchrig._bench import cases
+from torchrig._bench import cases, host, sweep
+from torchrig._bench.ancestry import Ancestry
+from torchrig._bench.origin import Origin
 from torchrig._bench.plan import BadInputError, Method, Selection
-from torchrig._bench.sweep import FileSweep
+from torchrig._bench.sides import Side
 from torchrig._probes.machine import usable_cores
-from torchrig._records.bench import CaseInfo, Machine, Result
+from torchrig._process.hub import Hub
+from torchrig._records.bench import BenchRecord, CaseInfo, Machine, Result
 
 
 def find_files(paths: Sequence[Path]) -> list[Path]:
@@ -68,38 +71,53 @@ class Run:
         files: list[Path],
         selection: Selection,
         method: Method,
-        env: Mapping[str, str],
+        sides: Sequence[Side],
         on_error: Callable[[str], object],
     ) -> None:
-        self._sweeps = (FileSweep(file, selection, method, env) for file in files)
+        """`sides` is ours, and then the baseline if there is one."""
+        self._sources = [host.Source(str(file), selection, method, Origin()) for file in files]
+        self._method = method
+        self._sides = sides
         self._on_error = on_error
         self._seen: dict[object, str] = {}
 
     @contextlib.contextmanager
-    def _guarding(self, sweep: FileSweep) -> Iterator[None]:
+    def _guarding(self) -> Iterator[None]:
         try:
             yield
         except BadInputError as error:
             self._on_error(str(error))
-        finally:
-            sweep.close()
 
     def listing(self) -> Generator[list[CaseInfo], None, None]:
-        for sweep in self._sweeps:
-            with self._guarding(sweep):
-                sweep.open(to_run=False)
-                yield from sweep.listing()
+        with contextlib.closing(Hub()) as hub:
+            for source in self._sources:
+                with self._guarding():
+                    yield from sweep.listing(hub, source, self._sides[0])
 
     def results(
-        self, machine: Machine, on_case: Callable[[CaseInfo, int, int | None], object]
+        self, record: BenchRecord, on_case: Callable[[CaseInfo, int, int | None], object]
     ) -> Generator[Result, None, None]:
         """`on_case` hears of each case as it starts, with its number and its file's count."""
-        for sweep in self._sweeps:
-            with self._guarding(sweep):
-                count = sweep.open(to_run=True)
-                for number, info in enumerate(sweep.cases()):
-                    on_case(info, number, count)
-                    yield from sweep.measure(self._unique(info), machine)
+        from torchrig._bench import looks, paired  # Listing needs no SciPy.
+
+        ours, method = self._sides[0], self._method
+        against_itself = record.comparison is not None and record.comparison.kind == "noise"
+        purse = looks.Purse(method.comparing_budget, method.margin, saves=not against_itself)
+        with contextlib.closing(Hub()) as hub:
+            contest = paired.Contest(hub, Ancestry(hub), (ours, self._sides[-1]), against_itself)
+            for source in self._sources:
+                file = (
+                    sweep.FileSweep(hub, source, ours, record)
+                    if record.comparison is None
+                    else paired.PairedSweep(contest, source, record)
+                )
+                with self._guarding():
+                    count = file.open()
+                    for number, info in enumerate(file.cases()):
+                        on_case(info, number, count)
+                        share = looks.share_of_case(number, count) / len(self._sources)
+                        yield from file.measure(self._unique(info), share, purse)
+                file.close()
 
     def _unique(self, info: CaseInfo) -> CaseInfo:
         plain, number = info.id, 1

@@ -10,11 +10,16 @@ from time import perf_counter
 from torchrig._bench.plan import Method
 from torchrig._probes import devices
 
-_BLOCK_SECONDS = 0.002
-_LEAST_WARMUP_SECONDS = 0.012
+_BLOCK_SECONDS = 0.001
+_LEAST_WARMUP_SECONDS = 0.006
 _MOST_WARMUP_SECONDS = 1.0
 _STILL_IMPROVING = 0.95
 _WINDOW = 3
+_SPELL_SECONDS = 0.01
+_BLOCKS_IN_A_SPELL = 4
+_FEW_FAULTS = 16
+_MOST_BLOCKS_FOR_HEAP = 16
+_MOST_SECONDS_FOR_HEAP = 0.1
 _MOST_COLD_CALLS = 200
 
 
@@ -34,6 +39,19 @@ def waiter(device: str) -> Callable[[], None]:
     return wait
 
 
+def _page_faults() -> int:
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def yardstick() -> float:
+    """Time a fixed piece of work, which shows how quick the machine is just now."""
+    return statistics.median(timeit.repeat("for n in range(4000): n * n", number=1, repeat=5))
+
+
 class Stopwatch:
     """Make one after the call has run once, when the devices that it uses are known."""
 
@@ -41,6 +59,7 @@ class Stopwatch:
         self._call = call
         self._method = method
         self.length = method.block_length or 1
+        self.per_call = _BLOCK_SECONDS
         wait = waiter(device)
 
         def settled_clock() -> float:
@@ -53,21 +72,44 @@ class Stopwatch:
         """Return the mean seconds of a call, over one block."""
         return self._timer.timeit(self.length) / self.length
 
-    def warm_up(self, first_call: float) -> None:
+    def clear_spell(self, before_block: Callable[[], object]) -> float:
+        """Time short blocks over several time slices, to catch some with every thread running."""
+        calls, times, end = max(1, self.length // 3), list[float](), perf_counter() + _SPELL_SECONDS
+        while len(times) < _BLOCKS_IN_A_SPELL or perf_counter() < end:
+            before_block()
+            times.append(self._timer.timeit(calls) / calls)
+        return sorted(times)[len(times) // 8]
+
+    def lead_in(self) -> None:
+        """After a pause, wake the threads and refill the caches. A long call needs none."""
+        if self.length > 1:
+            self._timer.timeit(max(1, self.length // 8))
+
+    def warm_up(self, first_call: float, before_block: Callable[[], object] = object) -> None:
         """Run until blocks stop getting quicker, and fit their length to the call as it does."""
         fixed_calls, times, started = self._method.warmup_calls, [first_call], perf_counter()
+        self.per_call = first_call
         if fixed_calls:
             self._timer.timeit(fixed_calls)
         if fixed_calls is not None and self._method.block_length:
             return
+        quiet = 0
         while True:
+            before_block()
+            faults = _page_faults()
             times.append(self.block())
-            fitting = max(1, round(_BLOCK_SECONDS / max(times[-1], 1e-9)))
+            faults = _page_faults() - faults
+            self.per_call = max(min(times[-_WINDOW:]), 1e-9)  # One block may have been held up.
+            fitting = max(1, round(_BLOCK_SECONDS / self.per_call))
             if not self._method.block_length:
                 self.length = min(fitting, 10 * self.length)
             spent = perf_counter() - started
             if spent >= _MOST_WARMUP_SECONDS:
                 return
+            # A young heap takes fresh pages for a dozen calls, at a steady cost that then ends.
+            quiet = 0 if faults > _FEW_FAULTS else quiet + 1
+            if quiet < 2 and len(times) < _MOST_BLOCKS_FOR_HEAP and spent < _MOST_SECONDS_FOR_HEAP:
+                continue
             if spent >= _LEAST_WARMUP_SECONDS and len(times) >= 2 * _WINDOW:
                 earlier, latest = times[-2 * _WINDOW : -_WINDOW], times[-_WINDOW:]
                 if statistics.median(latest) >= _STILL_IMPROVING * statistics.median(earlier):

@@ -9,22 +9,24 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
-from torchrig._bench import outputs, workloads
+from torchrig._bench import layout, outputs, timing, workloads
 from torchrig._bench.api import Model
 from torchrig._bench.cases import Case
 from torchrig._bench.outputs import Answer, WrongError
 from torchrig._bench.plan import BadInputError, Method
 from torchrig._bench.timing import Stopwatch, waiter
 from torchrig._bench.workloads import Prepared
-from torchrig._probes import census, devices, holders, leaks, profile
+from torchrig._probes import census, cores, devices, holders, leaks, profile
 from torchrig._probes.seeds import Seeds
+from torchrig._process.link import Link
 from torchrig._records.bench import Status
 from torchrig._records.leaks import by_device, explanation, total_by_device
 
 _SAMPLING_SECONDS = 0.025
 _FEWEST_BLOCKS = 3
+_RECOMPILED = "it recompiled while being timed; TORCH_LOGS=recompiles says why"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,28 @@ class Order:
     first: bool
     """The first process also compares the variants, and measures memory."""
     left_out: frozenset[str]
+    paced: bool = False
+    """It says when it is Ready, and then times a block for each Turn that it is sent."""
+
+
+class Ready(NamedTuple):
+    blocks: dict[str, tuple[int, float]]
+    """For each variant: the calls in a block, and the seconds of a call."""
+    core: "Core"
+    crowded: bool
+    """Its threads had to share their cores while it warmed up."""
+
+
+class Core(NamedTuple):
+    number: int | None
+
+
+class Turn(NamedTuple):
+    variant: str
+    length: int
+    core: Core
+    """Where the other side ran. The cores of a shared machine differ from moment to moment."""
+    crowded: bool
 
 
 @dataclass(frozen=True)
@@ -52,6 +76,7 @@ class Sample:
     times: list[float] = field(default_factory=list)
     device_times: list[float] = field(default_factory=list)
     block_length: int = 0
+    yardstick: float = 0.0
     first_call: float = 0.0
     compiled: bool = False
     peak_bytes: dict[str, int] = field(default_factory=dict)
@@ -67,13 +92,11 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 
 class Trial:
-    def __init__(
-        self, case: Case, order: Order, method: Method, seeds: Seeds, tell: Callable[[Trying], None]
-    ) -> None:
+    def __init__(self, case: Case, order: Order, method: Method, seeds: Seeds, link: Link) -> None:
         self._case = case
         self._order = order
         self._method = method
-        self._tell = tell
+        self._link = link
         self._reseed = partial(
             seeds.start_test, case.info.id, case.info.location.rpartition(":")[0]
         )
@@ -84,7 +107,8 @@ class Trial:
 
     @contextlib.contextmanager
     def _blaming(self, *variants: str) -> Iterator[None]:
-        self._tell(Trying(variants[0] if len(variants) == 1 else None, self._variants, self.mode))
+        guilty = variants[0] if len(variants) == 1 else None
+        self._link.send(Trying(guilty, self._variants, self.mode))
         try:
             yield
         except (Exception, SystemExit) as error:
@@ -103,6 +127,8 @@ class Trial:
         elif self._method.check:
             self._check()
         else:
+            layout.shift_heap()
+            self._seating = cores.Seating()
             self._time(self._first_calls())
 
     def _set_up(self) -> dict[str, Any]:
@@ -170,21 +196,26 @@ class Trial:
 
     def _time(self, ready: dict[str, Prepared]) -> None:
         watches: dict[str, Stopwatch] = {}
+        self._seating.is_crowded()
         for name, prepared in ready.items():
             with self._blaming(name):
                 watch = Stopwatch(prepared.call, self._case.info.device, self._method)
-                watch.warm_up(self.samples[name].first_call)
+                watch.warm_up(self.samples[name].first_call, partial(self._seating.take, None))
                 watches[name] = watch
         if not watches:
             return
         with self._blaming(*watches):
-            self._sample(watches)
+            if self._order.paced:
+                self._take_turns(watches)
+            else:
+                self._sample(watches)
+        yardstick = timing.yardstick()
         for name, watch in watches.items():
             if (sample := self.samples[name]).status == "ok":
                 with self._blaming(name):
                     per_call = statistics.median(sample.times)
                     sample.device_times = watch.device_times(_SAMPLING_SECONDS, per_call)
-                    sample.block_length = watch.length
+                    sample.block_length, sample.yardstick = watch.length, yardstick
                     if self._order.first:
                         self._observe(ready[name], sample)
 
@@ -194,19 +225,34 @@ class Trial:
         seconds = max(
             _SAMPLING_SECONDS, self._method.least_measured / self._method.fewest_processes
         )
-        end, rounds, recompiled = perf_counter() + seconds * len(names), 0, set()
+        end, rounds = perf_counter() + seconds * len(names), 0
         while rounds < _FEWEST_BLOCKS or perf_counter() < end:
             rounds += 1
             shuffle(names)
             for name in names:
-                compilations = profile.compilations()
-                self.samples[name].times.append(watches[name].block())
-                if profile.compilations() > compilations:
-                    recompiled.add(name)
-        for name in recompiled:
-            self.samples[name].warnings.append(
-                "it recompiled while being timed; TORCH_LOGS=recompiles says why"
-            )
+                self._seating.take(None)
+                self._time_block(name, watches[name].block)
+
+    def _take_turns(self, watches: dict[str, Stopwatch]) -> None:
+        blocks = {name: (watch.length, watch.per_call) for name, watch in watches.items()}
+        self._link.send_and_pause(Ready(blocks, Core(cores.current()), self._seating.is_crowded()))
+        while (turn := self._link.receive()) is not None:
+            self._seating.take(turn.core.number)
+            watch = watches[turn.variant]
+            watch.length = turn.length
+            if turn.crowded:
+                stay = partial(self._seating.take, None)
+                self._time_block(turn.variant, partial(watch.clear_spell, stay))
+            else:
+                watch.lead_in()
+                self._time_block(turn.variant, watch.block)
+            self._link.send_and_pause(Core(cores.current()))
+
+    def _time_block(self, name: str, block: Callable[[], float]) -> None:
+        sample, compilations = self.samples[name], profile.compilations()
+        sample.times.append(block())
+        if profile.compilations() > compilations and _RECOMPILED not in sample.warnings:
+            sample.warnings.append(_RECOMPILED)
 
     def _observe(self, prepared: Prepared, sample: Sample) -> None:
         observed = profile.observe(prepared.call)

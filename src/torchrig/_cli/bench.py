@@ -1,28 +1,16 @@
 """`torchrig bench`: its options. The work is in `bench_run`, which is loaded only when needed."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from torchrig._records.files import output_file
+from torchrig._cli.options import FILE, Parsed, margin_option, report_options
 from torchrig._records.units import parse_duration, parse_memory_cap
 
 FORMATS = ("table", "operator-benchmark", "github-action-benchmark", "pytorch-dashboard")
 _YES, _NO = ("yes", "true", "t", "y", "1"), ("no", "false", "f", "n", "0")
 _OPTIONAL_ANSWERS = ("--forward-only", "--use-jit", "--use-compile", "--report-aibench")
-
-
-class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
-    def __init__(self, name: str, parse: Callable[[Any], object]) -> None:
-        self.name, self._parse = name, parse
-
-    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
-        try:
-            return self._parse(value)
-        except (ValueError, OSError) as error:
-            self.fail(str(error), param, ctx)
 
 
 def _letters(ranges: str) -> frozenset[str]:
@@ -35,8 +23,7 @@ def _letters(ranges: str) -> frozenset[str]:
     return frozenset(letters)
 
 
-_FILE = _Parsed("file", output_file)
-_SECONDS = _Parsed("seconds", parse_duration)
+_SECONDS = Parsed("seconds", parse_duration)
 _COUNT = click.IntRange(min=1)
 
 
@@ -63,8 +50,8 @@ def _operator_options(command: Any) -> Any:
         **dict.fromkeys(("--tag-filter", "--operators", "--test-name", "--benchmark-name"), str),
         **dict.fromkeys(("--num-runs", "--omp-num-threads", "--mkl-num-threads"), _COUNT),
         **dict.fromkeys(("--iterations", "--warmup-iterations"), click.IntRange(min=-1)),
-        **dict.fromkeys(("--output-csv", "--output-json", "--output-json-for-dashboard"), _FILE),
-        "--operator-range": _Parsed("letters", _letters),
+        **dict.fromkeys(("--output-csv", "--output-json", "--output-json-for-dashboard"), FILE),
+        "--operator-range": Parsed("letters", _letters),
         "--min-time-per-test": _SECONDS,
     }
     for name, kind in kinds.items():
@@ -75,20 +62,26 @@ def _operator_options(command: Any) -> Any:
 
 
 @click.command(cls=_Command)
-@click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
 @click.option("-k", "keyword", default="", help="Only ids that match, such as 'conv and not n=1'.")
 @click.option("--tag", "tags", multiple=True, help="Only benchmarks with one of these tags.")
 @click.option("--device", "devices", multiple=True, help="Such as cpu, cuda or cuda:1.")
 @click.option("--mode", "modes", multiple=True, help="forward, backward, eval or train.")
 @click.option("--compiler", "compilers", multiple=True, help="eager, or a torch.compile backend.")
 @click.option("--threads", type=_COUNT, metavar="N", help="CPU threads for each case.")
-@click.option("--budget", type=_SECONDS, help="Time after which a case gets no more processes.")
+@click.option(
+    "--budget", type=_SECONDS, help="Time for a case (default: 0.35; in comparisons, 2.7)."
+)
+@click.option("--against", metavar="REF", help="Compare with the code at a git ref.")
+@click.option("--against-python", metavar="PATH", help="Compare with another environment.")
+@click.option("--noise/--no-noise", help="Find the smallest change that this machine can detect.")
+@margin_option
 @click.option("--list/--no-list", "listing", help="Print the cases; set nothing up.")
 @click.option("--check/--no-check", help="Run each case once, as a test.")
 @click.option(
     "--timeout", type=_SECONDS, help="For each process (default: none; 300 with --check)."
 )
-@click.option("--max-memory", type=_Parsed("size", parse_memory_cap), help="Such as 4GB.")
+@click.option("--max-memory", type=Parsed("size", parse_memory_cap), help="Such as 4GB.")
 @click.option(
     "--format",
     "style",
@@ -96,9 +89,10 @@ def _operator_options(command: Any) -> Any:
     default="table",
     help="For the output, --json and --csv.",
 )
-@click.option("--json", "json_file", type=_FILE, help="Write the run's record.")
-@click.option("--csv", "csv_file", type=_FILE, help="Write a row for each case.")
-@click.option("--junitxml", type=_FILE, help="Write a test for each case.")
+@click.option("--json", "json_file", type=FILE, help="Write the run's record.")
+@click.option("--csv", "csv_file", type=FILE, help="Write a row for each case.")
+@report_options
+@click.option("--junitxml", type=FILE, help="Write a test for each case.")
 @_operator_options
 def bench(**options: Any) -> int:
     """Time benchmarks, each case in fresh processes.
@@ -109,6 +103,7 @@ def bench(**options: Any) -> int:
     \b
     Example:
       torchrig bench benchmarks/ -k matmul --device cuda --csv times.csv
+      torchrig bench benchmarks/ --against main --markdown comment.md
     """
     from torchrig._cli.bench_run import run_bench
 

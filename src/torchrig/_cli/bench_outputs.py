@@ -8,9 +8,11 @@ from typing import Any
 
 import click
 
+from torchrig._cli.options import write_reports
 from torchrig._records.bench import BenchRecord, Journal, Result
 from torchrig._records.files import replace_file
 from torchrig._report import bench_formats, bench_table, operator_formats
+from torchrig._report.text import harmless
 
 LAST_RUN = Path(".pytest_cache", "torchrig", "last-bench.json")
 
@@ -70,7 +72,7 @@ class Outputs:
                 tag = options["tag_filter"] or ",".join(options["tags"]) or "short"
                 print(operator_formats.header(None if options["test_name"] else tag))
             text = "\n".join(operator_formats.text(result, self._runs, aibench))
-            print(bench_table.harmless(text), flush=True)
+            print(harmless(text), flush=True)
 
     def _save(self) -> None:
         try:
@@ -113,6 +115,7 @@ class Outputs:
         ):
             if path:
                 replace_file(path, self._foreign(style).encode())
+        write_reports(record, options)
         if self._style == "table":
             print("\n".join(bench_table.table(record)))
         elif self._style != "operator-benchmark":

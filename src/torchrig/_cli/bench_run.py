@@ -1,28 +1,32 @@
 """Carrying out `torchrig bench`: from its options to a plan, a run and an exit status."""
 
 import contextlib
-import io
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any
 
 import click
 
 import torchrig
+from torchrig._bench import sides
 from torchrig._bench.api import MODES
-from torchrig._bench.plan import BadInputError, Method, Selection, keyword_matcher
+from torchrig._bench.plan import BadInputError, Method, RefusedError, Selection, keyword_matcher
 from torchrig._bench.run import Run, commit_of, describe_machine, find_files
+from torchrig._bench.sides import Side
 from torchrig._cli.bench_outputs import Outputs
 from torchrig._probes import devices, machine
-from torchrig._records.bench import BenchRecord, CaseInfo
+from torchrig._records.bench import BenchRecord, CaseInfo, Comparison
 from torchrig._records.files import printable
 from torchrig._report import operator_formats
-from torchrig._report.bench_table import harmless
+from torchrig._report.text import harmless
 
 FAILED, INTERRUPTED, WRONG_USAGE, NOTHING_RAN = 1, 2, 4, 5
+NOISE_CASES = Path(sides.__file__).with_name("noise_cases.py")
 _CHECK_TIMEOUT = 300.0
 
 
@@ -57,12 +61,15 @@ def _selection(options: dict[str, Any]) -> Selection:
 
 def _method(options: dict[str, Any]) -> Method:
     usual, timeout, warmup = Method(), options["timeout"], options["warmup_iterations"]
+    budget = options["budget"]
     return Method(
         check=options["check"],
         threads=options["threads"] or options["omp_num_threads"] or 0,
         timeout=_CHECK_TIMEOUT * options["check"] if timeout is None else timeout,
         max_memory=options["max_memory"] or 0,
-        budget=usual.budget if options["budget"] is None else options["budget"],
+        budget=usual.budget if budget is None else budget,
+        comparing_budget=usual.comparing_budget if budget is None else budget,
+        margin=options["margin"],
         fewest_processes=max(usual.fewest_processes, options["num_runs"] or 0),
         block_length=max(0, options["iterations"] or 0) or None,
         warmup_calls=None if warmup == -1 else warmup,
@@ -84,22 +91,47 @@ def _environment(options: dict[str, Any], method: Method) -> dict[str, str]:
     return env
 
 
+def _sides(
+    options: dict[str, Any], file: Path, ours: Side, scratch: Path
+) -> tuple[list[Side], Comparison | None]:
+    asked = [name for name in ("against", "against_python") if options[name] is not None]
+    asked += [name for name in ("noise", "check") if options[name]]
+    if len(asked) > 1:
+        first, second = (f"--{name.replace('_', '-')}" for name in asked[:2])
+        raise BadInputError(f"{first} and {second} cannot be used together")
+    if options["against"] is not None:
+        ours, theirs = sides.against_ref(options["against"], file, ours, scratch)
+        label = printable(theirs.label)
+        return [ours, theirs], Comparison(kind="ref", baseline=label, commit=theirs.commit)
+    if options["against_python"] is not None:
+        theirs = sides.against_python(options["against_python"], ours, scratch)
+        label, version = printable(theirs.label), theirs.python_version
+        return [ours, theirs], Comparison(kind="python", baseline=label, python=version)
+    return [ours], Comparison(kind="noise", baseline="itself") if options["noise"] else None
+
+
 def run_bench(options: dict[str, Any]) -> int:
+    if not options["paths"] and not options["noise"]:
+        raise click.UsageError("name the benchmark files or folders to run")
+    options["paths"] = options["paths"] or [NOISE_CASES]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="torchrig-") as scratch:
+        try:
+            return _run(options, Path(scratch))
+        except (BadInputError, RefusedError) as error:
+            raise click.UsageError(harmless(printable(str(error)))) from None
+
+
+def _run(options: dict[str, Any], scratch: Path) -> int:
     errors: list[str] = []
 
     def on_error(text: str) -> None:
         errors.append(printable(text))
         click.echo(f"ERROR: {harmless(errors[-1])}", err=True)
 
-    try:
-        files, method = find_files(options["paths"]), _method(options)
-        selection = _selection(options)
-        run = Run(files, selection, method, _environment(options, method), on_error)
-    except BadInputError as error:
-        raise click.UsageError(str(error)) from None
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    files, method, selection = find_files(options["paths"]), _method(options), _selection(options)
+    both, comparison = _sides(options, files[0], Side(_environment(options, method)), scratch)
+    run = Run(files, selection, method, both, on_error)
     if options["listing"] or options["list_tests"] or options["list_ops"]:
         found, failed = _list(run, options), False
     else:
@@ -109,13 +141,15 @@ def run_bench(options: dict[str, Any]) -> int:
             started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             commit=commit_of(files[0].parent),
             check=method.check,
+            margin=method.margin,
             machine=describe_machine(),
+            comparison=comparison,
         )
         record.errors = errors
         _measure(run, record, Outputs(record, options))
         if not record.complete:
             return INTERRUPTED
-        found, failed = bool(record.results), any(each.is_failure for each in record.results)
+        found, failed = bool(record.results), record.has_failed
     if not found and not errors:
         where = ", ".join(map(str, options["paths"]))
         if selection == Selection():
@@ -158,7 +192,7 @@ def _measure(run: Run, record: BenchRecord, outputs: Outputs) -> None:
     with contextlib.closing(outputs), contextlib.suppress(KeyboardInterrupt):
         with (
             _progress() as on_case,
-            contextlib.closing(run.results(record.machine, on_case)) as results,
+            contextlib.closing(run.results(record, on_case)) as results,
         ):
             for result in results:
                 outputs.add(result)

@@ -1,6 +1,7 @@
 """The `torchrig` command."""
 
 import gc
+import io
 import os
 import sys
 
@@ -8,6 +9,8 @@ import click
 
 import torchrig
 from torchrig._cli.bench import bench
+from torchrig._cli.compare import compare
+from torchrig._cli.show import show
 from torchrig._cli.test import test
 
 WRONG_USAGE = 4
@@ -29,9 +32,13 @@ def cli() -> None:
 
 cli.add_command(test)
 cli.add_command(bench)
+cli.add_command(compare)
+cli.add_command(show)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.argv[1:2] != ["test"]:
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = cli.main(prog_name="torchrig", standalone_mode=False)
     except click.ClickException as error:

@@ -34,9 +34,13 @@ def _openmp_runtimes(modules_loaded: int) -> list[ctypes.CDLL]:
     return runtimes
 
 
+def openmp_runtimes() -> list[ctypes.CDLL]:
+    return _openmp_runtimes(len(sys.modules))
+
+
 def prepare_to_fork() -> None:
     """Disband OpenMP's threads, which a fork would otherwise wait for at its first parallel op."""
-    for runtime in _openmp_runtimes(len(sys.modules)):
+    for runtime in openmp_runtimes():
         with contextlib.suppress(AttributeError):
             runtime.omp_pause_resource_all(_OMP_PAUSE_SOFT)
 

@@ -47,12 +47,13 @@ class Hub:
         cwd: Path | None = None,
         path: Sequence[str] | None = None,
         terminal: tuple[int, ...] = (),
+        python: str | None = None,
     ) -> Process:
         """Call `job` in a fresh interpreter, which exits when it returns."""
         process = Process(parent=None)
         descriptors = [*process.descriptors, *terminal]
         process.popen = interpreter.start(
-            descriptors, env, cwd, path or sys.path, keeper=self.can_fork
+            descriptors, env, cwd, path or sys.path, keeper=self.can_fork, python=python
         )
         process.started(process.popen.pid)
         self.live.append(process)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from torchrig._probes import forking
 from torchrig._process.link import Link
 from torchrig._process.server import serve
 
@@ -25,6 +26,7 @@ def start(
     path: Sequence[str],
     *,
     keeper: bool,
+    python: str | None,
 ) -> subprocess.Popen[bytes]:
     """Start an interpreter that takes `descriptors` as its Link."""
     if sys.platform == "win32":
@@ -45,9 +47,9 @@ def start(
         f"import sys; sys.path[:] = {list(map(str, path))!a}; from {__name__} import main; "
         f"main({passed}, {os.getpid() if keeper else None})"
     )
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    flags = [] if python else subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     return subprocess.Popen(  # type: ignore[call-overload,no-any-return]
-        [sys.executable, *flags, "-c", program],
+        [python or sys.executable, *flags, "-c", program],
         stdin=subprocess.DEVNULL,
         stdout=descriptors[1],
         stderr=descriptors[2],
@@ -77,6 +79,10 @@ def run_job(link: Link, job: Callable[[Link], object] | None = None) -> NoReturn
         os.write(link.stderr, traceback.format_exc().encode(errors="replace"))
         status = 1
     link.leave(status)
+
+
+def canary(link: Link) -> None:
+    link.send(forking.canary())
 
 
 def by_name(module: str, function: str, *args: object) -> None:

@@ -24,6 +24,8 @@ CHANNEL_LOST = 86
 DUMP_SIGNAL: int | None = getattr(signal, "SIGRTMAX", getattr(signal, "SIGUSR2", None))
 """Makes a process write every thread's stack and die. The handler needs no GIL."""
 
+CAN_PAUSE = hasattr(signal, "SIGSTOP")
+
 _finalize: Any = weakref.finalize
 
 
@@ -103,6 +105,12 @@ class Link:
                 self.channel.send(message)
         except OSError:
             _exit(CHANNEL_LOST)
+
+    def send_and_pause(self, message: object) -> None:
+        """Then stop every thread and child until resumed. A signal from outside would come late."""
+        self.send(message)
+        if CAN_PAUSE:
+            os.killpg(self._pid, signal.SIGSTOP)
 
     def receive(self) -> Any:
         self._check_pid()

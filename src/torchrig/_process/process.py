@@ -7,13 +7,13 @@ import signal
 import socket
 import subprocess
 from pathlib import Path
-from time import monotonic
+from time import monotonic, sleep
 
 import psutil
 
 from torchrig._process import tree
 from torchrig._process.channel import Channel
-from torchrig._process.link import CHANNEL_LOST, DUMP_SIGNAL
+from torchrig._process.link import CAN_PAUSE, CHANNEL_LOST, DUMP_SIGNAL
 from torchrig._process.output import excerpt, open_log
 from torchrig._records.ending import Cause, Ending
 from torchrig._records.units import format_size
@@ -21,6 +21,7 @@ from torchrig._records.units import format_size
 _WEIGHING_INTERVAL = 0.05
 _TIME_TO_DUMP = 1.0
 _TIME_FOR_PARENT = 30.0
+_STILL = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)
 
 
 def over_cap(resident: int, cap: int) -> str:
@@ -119,6 +120,17 @@ class Process:
 
     def interrupt(self) -> None:
         self._signal(signal.SIGINT)
+
+    def await_pause(self) -> None:
+        """Wait until a process that is in `Link.send_and_pause` has stopped."""
+        with contextlib.suppress(psutil.Error):
+            while CAN_PAUSE and self._handle is not None and self._handle.status() not in _STILL:
+                sleep(20e-6)
+
+    def resume(self) -> None:
+        if CAN_PAUSE and self.pid is not None and self.ending is None:
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, signal.SIGCONT)
 
     def _signal(self, number: int) -> None:
         if self._handle is not None:

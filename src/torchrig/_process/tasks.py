@@ -9,11 +9,13 @@ from collections.abc import Callable, Coroutine, Generator
 from time import monotonic
 from typing import Any, TypeVar
 
+from torchrig._process import interpreter
 from torchrig._process.hub import Hub
 from torchrig._process.process import Process
 from torchrig._records.ending import Ending
 
 _Result = TypeVar("_Result")
+_CANARY_SECONDS = 5.0
 _Wish = tuple[Callable[[], object], float]
 
 
@@ -37,6 +39,17 @@ async def ended(process: Process) -> Ending:
     while not isinstance(message := await receive(process), Ending):
         pass
     return message
+
+
+async def trial_fork(hub: Hub, template: Process) -> str | Ending | None:
+    """Try in a throwaway fork what forking can break. None means that all is well."""
+    canary = hub.fork(template)
+    canary.send(interpreter.canary)
+    canary.limit_time(_CANARY_SECONDS)
+    verdict: str | Ending | None = await receive(canary)
+    if verdict is not None:
+        await ended(canary)
+    return verdict
 
 
 def run(hub: Hub, *tasks: Coroutine[Any, Any, _Result]) -> list[_Result]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from torchrig._probes import forking, machine
+from torchrig._probes import machine
 from torchrig._probes.imports import before_import
 from torchrig._probes.preload import environment, rare_collections
 from torchrig._probes.seeds import Seeds
@@ -21,7 +21,6 @@ from torchrig._pytest import leak_watch, peers, private, wire
 from torchrig._pytest.catalogue import Catalogue
 from torchrig._pytest.lead import Lead
 from torchrig._pytest.messages import (
-    Canary,
     Configure,
     Finished,
     Identity,
@@ -179,8 +178,8 @@ class Child:
 
         def job(link: Link) -> None:
             order = link.receive()
-            if isinstance(order, Canary):
-                link.send(forking.canary())
+            if not isinstance(order, Work):
+                order(link)
                 return
             peers.after_fork(self._config)
             self._work(order.identity)

@@ -20,7 +20,14 @@ _DROPPED = {
     "--stepwise",
     "--rig-blame",
 }
-_DROPPED_WITH_VALUE = {"--rig-seed", "--rig-json", "--rig-retries", "--junitxml", "--junit-xml"}
+_DROPPED_WITH_VALUE = {
+    "--rig-seed",
+    "--rig-json",
+    "--rig-html",
+    "--rig-retries",
+    "--junitxml",
+    "--junit-xml",
+}
 
 
 def _names(test: Test) -> str:

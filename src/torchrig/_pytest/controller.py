@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Generator, Iterator
 from datetime import datetime, timezone
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,7 +29,7 @@ from torchrig._pytest.seat import Shared
 from torchrig._pytest.settings import read_given, resolve
 from torchrig._pytest.source import CannotStartError, Source
 from torchrig._records import run
-from torchrig._records.files import printable
+from torchrig._records.files import printable, replace_file
 from torchrig._records.units import counted
 from torchrig._report import evidence, summary
 from torchrig._schedule.queue import Queue
@@ -47,6 +48,12 @@ def _launcher(config: pytest.Config, seed: int | None) -> Launcher:
     invocation = config.invocation_params
     named = [plugin for plugin in invocation.plugins or () if isinstance(plugin, str)]
     return Launcher(list(map(str, invocation.args)), named, seed)
+
+
+def _write_page(record: run.RunRecord, path: Path) -> None:
+    from torchrig._report import run_page
+
+    replace_file(path, run_page.page(record).encode())
 
 
 class Controller:
@@ -261,10 +268,12 @@ class Controller:
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         self._launcher.close()
         yield
-        if (path := self._settings.json) is not None:
-            self._record.exit_status = int(session.exitstatus)
-            self._record.duration_s = round(time.time() - self._started, 3)
+        record = self._record
+        record.exit_status, record.complete = int(session.exitstatus), True
+        record.duration_s = round(time.time() - self._started, 3)
+        for path, write in ((self._settings.json, run.write), (self._settings.html, _write_page)):
             try:
-                run.write(self._record, path)
+                if path is not None:
+                    write(record, path)
             except OSError as error:
                 pytest.exit(f"could not write {path}: {error}", pytest.ExitCode.INTERNAL_ERROR)

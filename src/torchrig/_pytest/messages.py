@@ -98,11 +98,6 @@ class Serve:
 
 
 @dataclass(frozen=True)
-class Canary:
-    pass
-
-
-@dataclass(frozen=True)
 class Work:
     identity: Identity
 

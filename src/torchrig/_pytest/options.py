@@ -99,6 +99,7 @@ OPTIONS = (
     Option("hungriest", "N", whole_number(0), "List the N tests with the highest peak memory."),
     Option("blame", "", _switch, "Find the earlier test that makes a test fail."),
     Option("json", "FILE", output_file, "Write the run's record."),
+    Option("html", "FILE", output_file, "Write the run's report page."),
 )
 
 
@@ -120,3 +121,4 @@ class Settings:
     hungriest: int = 0
     blame: bool = False
     json: Path | None = None
+    html: Path | None = None

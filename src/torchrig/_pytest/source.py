@@ -15,7 +15,6 @@ from torchrig._process.server import Perform, StopServing
 from torchrig._pytest import peers, private, xdist
 from torchrig._pytest.launcher import Launcher
 from torchrig._pytest.messages import (
-    Canary,
     Collected,
     Collecting,
     Configure,
@@ -35,8 +34,6 @@ from torchrig._records.run import Rung, RunRecord
 from torchrig._report import evidence
 from torchrig._report.summary import RUNGS
 from torchrig._schedule.resources import rotated
-
-_CANARY_SECONDS = 5.0
 
 
 class CannotStartError(Exception):
@@ -176,18 +173,12 @@ class Source:
 
     async def _make_lead_a_template(self) -> str | None:
         self._lead.send(Serve())
-        canary = self._hub.fork(self._lead)
-        canary.send(Canary())
-        canary.limit_time(_CANARY_SECONDS)
-        verdict = await tasks.receive(canary)
+        verdict = await tasks.trial_fork(self._hub, self._lead)
         if verdict is None:
             self._template, self._lead_is_free = self._lead, False
-            return None
-        await tasks.ended(canary)
-        self._lead.send(StopServing())
-        if isinstance(verdict, Ending):
-            return evidence.headline(verdict, "a trial fork")
-        return str(verdict)
+        else:
+            self._lead.send(StopServing())
+        return evidence.of_trial_fork(verdict)
 
     def _spawn_torch_template(self) -> Process:
         return self._launcher.spawn_torch_template(self._importing)

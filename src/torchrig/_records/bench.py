@@ -7,6 +7,9 @@ import msgspec
 
 Status = Literal["ok", "skipped", "failed", "crashed", "timeout", "out-of-memory"]
 Verdict = Literal["slower", "faster", "same", "inconclusive"]
+MemoryVerdict = Literal["more", "less", "same"]
+Change = Literal["added", "removed", "newly-fails", "newly-runs", "newly-skips"]
+DEFAULT_MARGIN = 0.02
 
 
 class CaseInfo(msgspec.Struct, kw_only=True):
@@ -38,6 +41,22 @@ class ProcessSamples(msgspec.Struct):
     times_s: list[float]
     """For each block, the mean of its calls."""
     device_times_s: list[float]
+    yardstick_s: float = 0.0
+    """The time of a fixed piece of work, taken just after the blocks."""
+
+
+class Baseline(msgspec.Struct, kw_only=True):
+    """How a case went on the other side of a comparison."""
+
+    status: Status
+    message: str = ""
+    details: str = ""
+    median_s: float | None = None
+    low_s: float | None = None
+    high_s: float | None = None
+    peak_bytes: int | None = None
+    warnings: list[str] = []
+    processes: list[ProcessSamples] = []
 
 
 class Result(CaseInfo, kw_only=True):
@@ -60,6 +79,10 @@ class Result(CaseInfo, kw_only=True):
     ratio_low: float | None = None
     ratio_high: float | None = None
     verdict: Verdict | None = None
+    detectable: float | None = None
+    change: Change | None = None
+    memory_verdict: MemoryVerdict | None = None
+    baseline: Baseline | None = None
     warnings: list[str] = []
     processes: list[ProcessSamples] = []
 
@@ -70,6 +93,10 @@ class Result(CaseInfo, kw_only=True):
     @property
     def label(self) -> str:
         return self._label(self.variant)
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        return self.id, self.variant, self.device, self.mode, self.compiler
 
 
 class Torch(msgspec.Struct):
@@ -89,6 +116,16 @@ class Machine(msgspec.Struct, kw_only=True):
     devices: dict[str, str] = {}
 
 
+class Comparison(msgspec.Struct, kw_only=True):
+    kind: Literal["ref", "python", "noise", "saved"]
+    baseline: str
+    commit: str | None = None
+    python: str | None = None
+    torch: Torch | None = None
+    imports: dict[str, tuple[str, str]] = {}
+    """For each package that the sides took from different files: the baseline's, then ours."""
+
+
 class BenchRecord(msgspec.Struct, kw_only=True):
     format: Literal["torchrig-bench-run"] = "torchrig-bench-run"
     version: int = 1
@@ -97,10 +134,23 @@ class BenchRecord(msgspec.Struct, kw_only=True):
     started: str
     commit: str | None
     check: bool
-    results: list[Result] = []
+    margin: float = DEFAULT_MARGIN
     machine: Machine
+    comparison: Comparison | None = None
+    results: list[Result] = []
     errors: list[str] = []
+    notes: list[str] = []
     complete: bool = False
+
+    def counts_against(self, result: Result) -> bool:
+        """In a comparison, only what has got worse fails the run."""
+        if self.comparison is None or self.comparison.kind == "noise":
+            return result.is_failure
+        return result.verdict == "slower" or result.change == "newly-fails"
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.errors) or any(map(self.counts_against, self.results))
 
 
 class Journal:
@@ -113,6 +163,7 @@ class Journal:
         self._record = record
         self._path = path
         self._file: IO[bytes] | None = None
+        self._opening = b""
         self._written = self._end_of_results = self._size = 0
 
     def update(self) -> None:
@@ -121,7 +172,10 @@ class Journal:
         data = b""
         if self._file is None:  # Only now, so that a run that never starts destroys nothing.
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._file, data = self._path.open("wb", buffering=0), opening + marker
+            self._file = self._path.open("wb", buffering=0)
+        if opening != self._opening:  # It seldom does, as when a case uses another device.
+            self._opening, data = opening, opening + marker
+            self._written = self._end_of_results = 0
         for result in self._record.results[self._written :]:
             data += (b",\n" if self._written else b"\n") + msgspec.json.encode(result)
             self._written += 1

@@ -88,6 +88,8 @@ class RunRecord(msgspec.Struct, kw_only=True):
     notes: list[str] = []
     collection_errors: list[CollectionError] = []
     tests: list[TestRecord] = []
+    complete: bool = False
+    """It comes last, and so is false in a file that was cut short."""
 
 
 def write(record: RunRecord, path: Path) -> None:

@@ -39,6 +39,14 @@ def parse_duration(value: object) -> float:
     return seconds
 
 
+def parse_margin(value: object) -> float:
+    """Return a percentage, with or without its sign, as a fraction."""
+    percent = _quantity(str(value).strip().removesuffix("%"), {"": 1})
+    if percent is None:
+        raise ValueError(f"{value!r} is not a percentage such as 2 or 5%")
+    return percent / 100
+
+
 def format_size(size: float, unit: str = "B") -> str:
     for prefix in ("", "k", "M", "G", "T"):
         if abs(size) < 999.5:

@@ -7,12 +7,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchrig._records.bench import BenchRecord, Result
-from torchrig._report.bench_table import harmless
+from torchrig._report.bench_table import ratio
+from torchrig._report.text import harmless
 
 CSV_COLUMNS = (
     *("id", "variant", "device", "mode", "compiler", "status"),
     *("median_s", "low_s", "high_s", "peak_bytes", "ratio", "ratio_low", "ratio_high", "verdict"),
     *("device_median_s", "compile_s", "flops_per_s", "bytes_per_s", "message", "warnings"),
+    *("change", "memory_verdict", "baseline_status", "baseline_median_s", "baseline_peak_bytes"),
 )
 
 
@@ -29,7 +31,12 @@ def csv_line(cells: Iterable[object]) -> str:
 
 
 def csv_row(result: Result) -> str:
-    cells = (getattr(result, column) for column in CSV_COLUMNS)
+    cells = (
+        getattr(result.baseline, column.removeprefix("baseline_"), None)
+        if column.startswith("baseline_")
+        else getattr(result, column)
+        for column in CSV_COLUMNS
+    )
     return csv_line("; ".join(cell) if isinstance(cell, list) else cell for cell in cells)
 
 
@@ -39,15 +46,19 @@ def junit(record: BenchRecord) -> bytes:
         "testsuite",
         name="torchrig bench",
         tests=str(len(results) + len(record.errors)),
-        failures=str(sum(each.is_failure for each in results)),
+        failures=str(sum(map(record.counts_against, results))),
         errors=str(len(record.errors)),
-        skipped=str(sum(each.status == "skipped" for each in results)),
+        skipped=str(
+            sum(each.status != "ok" and not record.counts_against(each) for each in results)
+        ),
     )
     for result in results:
         file = harmless(result.location.rpartition(":")[0])
         case = ET.SubElement(suite, "testcase", classname=file, name=harmless(result.label))
-        if result.status != "ok":
-            tag = "failure" if result.is_failure else "skipped"
+        if result.status == "ok" and record.counts_against(result):
+            ET.SubElement(case, "failure", type="slower", message=ratio(result))
+        elif result.status != "ok":
+            tag = "failure" if record.counts_against(result) else "skipped"
             entry = ET.SubElement(case, tag, type=result.status, message=harmless(result.message))
             entry.text = harmless(result.details)
     for error in map(harmless, record.errors):

@@ -43,6 +43,10 @@ def headline(ending: Ending, during: str) -> str:
     return f"crashed in {during}: the process {describe_status(ending.status)}"
 
 
+def of_trial_fork(verdict: str | Ending | None) -> str | None:
+    return headline(verdict, "a trial fork") if isinstance(verdict, Ending) else verdict
+
+
 def stacks(ending: Ending) -> str:
     """Return every thread's stack, less the frames of pytest and torchrig."""
     lines = [

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from torchrig._records.leaks import LeakCheck, LeakVerdict, by_device
-from torchrig._records.run import RunRecord
+from torchrig._records.run import RunRecord, TestRecord
 from torchrig._records.units import counted, format_size
 
 _LARGEST = 5
@@ -55,6 +55,13 @@ def _size(entry: tuple[str, LeakCheck]) -> int:
     return sum(entry[1].bytes.values())
 
 
+def rise(test: TestRecord, place: str) -> int | None:
+    """A warm worker's resident size includes what earlier tests left, so take that off."""
+    if (peak := test.peak_bytes.get(place)) is None:
+        return None
+    return max(0, peak - (test.resident_before or 0)) if place == "resident" else peak
+
+
 def hungriest(record: RunRecord, count: int) -> Iterator[str]:
     if not count:
         return
@@ -62,16 +69,15 @@ def hungriest(record: RunRecord, count: int) -> Iterator[str]:
     if not places and record.tests:
         yield "No test's peak memory was measured."
     for place in places:
-        # A warm worker's resident size includes what earlier tests left, so rank by the rise.
         resident = place == "resident"
         rows = [
-            (peak - (test.resident_before or 0) * resident, peak, test.id)
+            (size, test.peak_bytes[place], test.id)
             for test in record.tests
-            if (peak := test.peak_bytes.get(place)) is not None
+            if (size := rise(test, place)) is not None
         ]
         rows = sorted(rows, key=lambda row: -row[0])[:count]
         what = "resident memory above where each began" if resident else f"memory on {place}"
         yield f"Hungriest {counted(len(rows), 'test')}, by peak {what}:"
-        for rise, peak, test_id in rows:
+        for size, peak, test_id in rows:
             total = f" ({format_size(peak)} in all)" if resident else ""
-            yield f"  {format_size(max(0, rise)):>8}  {test_id}{total}"
+            yield f"  {format_size(size):>8}  {test_id}{total}"

@@ -1,12 +1,16 @@
 """The lines that torchrig adds to a test run's header and summary."""
 
+import heapq
+import textwrap
 from collections import Counter
 from collections.abc import Iterator
+from typing import get_args
 
 from torchrig._records.run import FAILURES, Outcome, Rung, RunRecord
-from torchrig._records.units import counted
+from torchrig._records.units import counted, format_duration
 from torchrig._report import memory
 
+_LISTED = 5
 RUNGS: dict[Rung, str] = {
     "collected-template": "fork the collected template",
     "torch-template": "fork a torch-only template",
@@ -65,3 +69,35 @@ def summary(record: RunRecord, hungriest: int) -> Iterator[str]:
                 "Tests ran in parallel. If some share a file or a port, try -j1, "
                 'or mark them @pytest.mark.rig(group="name").'
             )
+
+
+def first_line(text: str) -> str:
+    return text.strip().partition("\n")[0]
+
+
+def totals(record: RunRecord) -> str:
+    outcomes = Counter(test.outcome for test in record.tests)
+    parts = [f"{outcomes[name]} {name}" for name in get_args(Outcome) if name in outcomes]
+    if record.collection_errors:
+        parts.append(counted(len(record.collection_errors), "collection error"))
+    return (", ".join(parts) or "none") + ("" if record.complete else " (not the whole run)")
+
+
+def in_full(record: RunRecord) -> Iterator[str]:
+    """Tell a saved run from its failures to its totals."""
+    failures = [(each.id, each.failure) for each in record.collection_errors]
+    failures += [
+        (test.id, failure)
+        for test in record.tests
+        if test.outcome in FAILURES
+        for failure in test.failures
+    ]
+    for name, failure in failures:
+        yield f"{failure.outcome.upper()} {name}"
+        yield textwrap.indent(f"{failure.details}\n{failure.output}".rstrip(), "  ") + "\n"
+    ran = [test for test in record.tests if test.started_s is not None]
+    if slowest := heapq.nlargest(_LISTED, ran, key=lambda test: test.duration_s):
+        yield f"Slowest {counted(len(slowest), 'test')}:"
+        yield from (f"  {format_duration(test.duration_s):>8}  {test.id}" for test in slowest)
+    yield from summary(record, _LISTED if ran else 0)
+    yield f"{totals(record)} in {format_duration(record.duration_s)}"

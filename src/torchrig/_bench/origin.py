@@ -1,0 +1,168 @@
+"""Where a host process takes the project's code from, and what it did take.
+
+A search path alone cannot give one side the code of a git ref: an editable install has a finder
+of its own, and a benchmark file may add folders. So every import is looked up as usual, and one
+that leads into the working tree is sent to the same place in the copy.
+"""
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+EXTENSIONS_VARIABLE = "TORCH_EXTENSIONS_DIR"
+# What every host has, whatever it runs.
+_STANDARD = {
+    *sys.stdlib_module_names,
+    *(name.partition(".")[0] for name in sys.modules),
+    *("cloudpickle", "msgspec", "operator_benchmark"),
+}
+_NATIVE = (".so", ".pyd", ".dylib", ".dll")
+
+
+def is_installed(path: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+def is_native(path: str) -> bool:
+    return path.endswith(_NATIVE) or ".so." in os.path.basename(path)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """It holds text only: a Path does not unpickle in every other Python."""
+
+    tree: str | None = None
+    """The working tree, in a comparison with a git ref."""
+    copy: str | None = None
+    """The ref's files, on the side that runs them."""
+    installed_first: bool = False
+    """Let the environment's packages come before the working folder's."""
+    extensions: str | None = None
+    """torch keeps what it builds on the fly by name, not by source, so each side needs a folder."""
+
+    def is_projects(self, path: Path) -> bool:
+        """Say whether a real path is in the working tree, and not in a venv there."""
+        if self.tree is None or not path.is_relative_to(self.tree) or is_installed(path):
+            return False
+        prefixes = (Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix))
+        return not any(
+            Path(self.tree) in each.parents and each in path.parents for each in prefixes
+        )
+
+    def source_roots(self, file: Path) -> list[Path]:
+        """List the folders that hold a flat or a src layout, for each project round the file."""
+        if self.tree is None:
+            return []
+        tree = Path(self.tree)
+        above = [each for each in (*file.parents, Path.cwd()) if each.is_relative_to(tree)]
+        markers = ("pyproject.toml", "setup.py", "setup.cfg")
+        projects = [each for each in above if any((each / name).exists() for name in markers)]
+        return [
+            root
+            for project in dict.fromkeys([*projects, tree])
+            for root in (project / "src", project)
+            if not (root / "__init__.py").exists()
+        ]
+
+    def shared(self, file: Path) -> Path:
+        """Return what belongs to the benchmarks, and so is the working tree's on both sides."""
+        top = Path(self.tree or Path.cwd())
+        for folder in file.parents:
+            if top.is_relative_to(folder) or folder in self.source_roots(file):
+                break
+            if folder.name.lower().startswith("bench"):
+                return folder
+        holds_code = file.parent in (top, *self.source_roots(file))
+        return file if holds_code or file.with_name("__init__.py").exists() else file.parent
+
+    def install(self, file: Path, folders: Sequence[Path]) -> None:
+        added = list(map(str, [*folders, *self.source_roots(file)]))
+        sys.path[:] = [*sys.path, *added] if self.installed_first else [*added, *sys.path]
+        if self.extensions is not None:
+            os.environ[EXTENSIONS_VARIABLE] = self.extensions
+        if self.copy is not None:
+            sys.meta_path.insert(0, _Redirect(self, self.shared(file)))
+
+
+class _Redirect:
+    def __init__(self, origin: Origin, shared: Path) -> None:
+        self._origin, self._shared = origin, shared
+        self._tree, self._copy = Path(str(origin.tree)), Path(str(origin.copy))
+
+    def _within_project(self, place: str) -> Path | None:
+        path = Path(place).resolve()
+        if path.is_relative_to(self._copy):
+            return path.relative_to(self._copy)
+        return path.relative_to(self._tree) if self._origin.is_projects(path) else None
+
+    def _usual(self, name: str, path: list[str] | None) -> ModuleSpec | None:
+        others: list[Any] = [each for each in sys.meta_path if each is not self]
+        specs = (each.find_spec(name, path) for each in others if hasattr(each, "find_spec"))
+        return next(filter(None, specs), None)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
+        if name.partition(".")[0] in sys.stdlib_module_names:
+            return None
+        folders = {each: self._within_project(each) for each in map(str, path or sys.path)}
+        ours = [each for each in folders.values() if each is not None]
+        if path is not None and not ours:
+            return None
+        in_tree = [
+            given if own is None else str(self._tree / own) for given, own in folders.items()
+        ]
+        usual = self._usual(name, None if path is None else in_tree)
+        has_file = usual is not None and usual.has_location
+        file = self._within_project(str(usual and usual.origin)) if has_file else None
+        if file is not None and (self._tree / file).is_relative_to(self._shared):
+            return usual
+        if file is not None and (self._copy / file).is_file():
+            return importlib.util.spec_from_file_location(name, self._copy / file)
+        own = importlib.machinery.PathFinder.find_spec(name, [str(self._copy / f) for f in ours])
+        if own is not None and (own.has_location or usual is None or file is not None):
+            return own  # The ref has it elsewhere, or alone.
+        if file is None or self._is_generated(file):
+            return usual
+        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+    def _is_generated(self, file: Path) -> bool:
+        """No ref holds what a build writes, such as _version.py."""
+        ask = ["git", "check-ignore", "--quiet", "--", str(file)]
+        return file.suffix == ".py" and subprocess.run(ask, cwd=self._tree).returncode == 0
+
+
+@dataclass(frozen=True)
+class Loaded:
+    modules: dict[str, str]
+    """The real path of each package, and of each module that is not an installed package's."""
+    libraries: list[str]
+    """The compiled code in the process, however it was loaded."""
+    python: str
+
+
+def loaded() -> Loaded:
+    modules: dict[str, str] = {}
+    for name, module in sorted(sys.modules.items()):
+        package = name.partition(".")[0]
+        if package in _STANDARD:
+            continue
+        if package in modules and is_installed(Path(modules[package])):
+            continue
+        file = getattr(module, "__dict__", {}).get("__file__")  # Not getattr: some load lazily.
+        if isinstance(file, str) and os.path.isfile(file):
+            modules[name] = os.path.realpath(file)
+    mapped: list[str] = []
+    with contextlib.suppress(AttributeError):  # macOS cannot list them.
+        mapped = [each.path for each in psutil.Process().memory_maps()]
+    return Loaded(modules, list(filter(is_native, {*mapped, *modules.values()})), sys.version)

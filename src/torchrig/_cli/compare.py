@@ -1,0 +1,62 @@
+"""`torchrig compare`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from torchrig._cli.options import (
+    FILE,
+    keep_inputs,
+    margin_option,
+    report_options,
+    warn,
+    write_reports,
+)
+
+
+@click.command()
+@click.argument("old", type=click.Path(path_type=Path))
+@click.argument("new", type=click.Path(path_type=Path))
+@margin_option
+@click.option("--json", type=FILE, help="Write the comparison's record.")
+@click.option("--csv", type=FILE, help="Write a row for each case.")
+@report_options
+def compare(old: Path, new: Path, margin: float, **outputs: Any) -> int:
+    """Compare two runs that `torchrig bench --json` saved.
+
+    They cannot be paired, so this finds only large changes. `torchrig bench --against` finds
+    small ones.
+
+    \b
+    Example:
+      torchrig compare monday.json friday.json --html report.html
+    """
+    import msgspec
+
+    from torchrig._bench import saved
+    from torchrig._records import reading
+    from torchrig._records.bench import BenchRecord
+    from torchrig._records.files import printable, replace_file
+    from torchrig._report import bench_formats, bench_table
+
+    keep_inputs([old, new], outputs)
+    try:
+        records = [reading.read(path, warn, BenchRecord) for path in (old, new)]
+    except reading.UnreadableError as error:
+        raise click.UsageError(str(error)) from None
+    for path, each in zip((old, new), records, strict=True):
+        if each.check:
+            raise click.UsageError(f"{path} is from a run with --check, and holds no times")
+    record = saved.compare(records[0], records[1], printable(str(old)), margin)
+    if outputs["json"]:
+        replace_file(outputs["json"], msgspec.json.encode(record) + b"\n")
+    if outputs["csv"]:
+        rows = map(bench_formats.csv_row, record.results)
+        text = "".join([bench_formats.csv_line(bench_formats.CSV_COLUMNS), *rows])
+        replace_file(outputs["csv"], text.encode())
+    write_reports(record, outputs)
+    print("\n".join([*bench_table.table(record), *bench_table.remarks(record)]))
+    if record.has_failed:
+        return 1
+    return 0 if any(each.verdict for each in record.results) else 5

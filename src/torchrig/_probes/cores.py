@@ -1,0 +1,72 @@
+"""Choosing the cores that timed work runs on. Off Linux, nothing here has any effect."""
+
+import contextlib
+import ctypes
+import os
+import sys
+import threading
+
+from torchrig._probes import forking
+
+_PREEMPTIONS_IN_A_CROWD = 3
+_sched_getcpu = ctypes.CDLL(None).sched_getcpu if sys.platform == "linux" else None
+
+
+def current() -> int | None:
+    return int(_sched_getcpu()) if _sched_getcpu else None
+
+
+def _openmp_helpers(size: int) -> set[int]:
+    """Start OpenMP's team, and have each member give its thread id."""
+    members: set[int] = set()
+    sign = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: members.add(threading.get_native_id()))
+    for runtime in forking.openmp_runtimes():
+        with contextlib.suppress(AttributeError):
+            runtime.GOMP_parallel(sign, None, size, 0)
+    return members - {threading.get_native_id()}
+
+
+class Seating:
+    """Keeps OpenMP's helpers off the calling thread's core.
+
+    On a busy machine the system may put two of them on one core, where each spins through its
+    time slice waiting for the other, and a call of microseconds takes 15 ms.
+    """
+
+    def __init__(self) -> None:
+        self._allowed = os.sched_getaffinity(0) if _sched_getcpu else set()
+        self._helpers: set[int] = set()
+        self._kept_off: int | None = None
+        torch = sys.modules.get("torch")
+        if torch is not None and 1 < (size := torch.get_num_threads()) <= len(self._allowed):
+            self._helpers = _openmp_helpers(size)
+        self._preemptions = 0
+        self.take(None)
+
+    def is_crowded(self) -> bool:
+        """Say whether other work has taken cores from a team of threads since the last call."""
+        if not self._helpers:
+            return False
+        import resource
+
+        before, self._preemptions = (
+            self._preemptions,
+            resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw,
+        )
+        return self._preemptions - before >= _PREEMPTIONS_IN_A_CROWD
+
+    def take(self, core: int | None) -> None:
+        """Move to a core, or stay. Not pinned, or any thread started from here would be too."""
+        if core not in self._allowed:
+            core = current()
+        if core is None:
+            return
+        with contextlib.suppress(OSError):
+            if core != self._kept_off:
+                self._kept_off = core
+                for helper in self._helpers:
+                    os.sched_setaffinity(helper, self._allowed - {core})
+            if core != current():
+                allowed = os.sched_getaffinity(0)
+                os.sched_setaffinity(0, {core})
+                os.sched_setaffinity(0, allowed)

@@ -1,0 +1,121 @@
+"""The one reader of stored records, whatever an editor or a kill has done to the file."""
+
+import codecs
+import contextlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jiter
+import msgspec
+
+from torchrig._records.bench import BenchRecord
+from torchrig._records.run import RunRecord
+from torchrig._records.units import counted, format_size
+
+LARGEST_RECORD = 2 * 10**9
+Record = BenchRecord | RunRecord
+_KINDS: dict[str, tuple[type[Record], str, str]] = {
+    "torchrig-bench-run": (BenchRecord, "a benchmark run", "results"),
+    "torchrig-test-run": (RunRecord, "a test run", "tests"),
+}
+_NEWEST_VERSION = 1
+_FOREIGN = {
+    "traceEvents": "a trace",
+    "machine_info": "pytest-benchmark's results",
+}
+
+
+class UnreadableError(Exception):
+    """The message names the file and the cause, in one line."""
+
+
+def read_text(path: Path, largest: int = LARGEST_RECORD) -> str:
+    """Return a JSON file's text, less any character that a cut has split."""
+    try:
+        with path.open("rb") as file:
+            data = b"" if path.stat().st_size > largest else file.read(largest + 1)
+        if max(len(data), path.stat().st_size) > largest:
+            raise UnreadableError(f"{path} is over the limit of {format_size(largest)}")
+        return codecs.getincrementaldecoder(json.detect_encoding(data))().decode(data)
+    except OSError as error:
+        raise UnreadableError(f"{path}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise UnreadableError(f"{path} is not JSON in UTF-8: {error}") from None
+
+
+def is_cut_short(data: bytes) -> bool:
+    """Say whether faulty JSON is sound as far as it goes. msgspec's errors do not always tell."""
+    try:
+        jiter.from_json(data)
+    except ValueError as error:
+        return str(error).startswith("EOF")
+    return False
+
+
+def parse(text: str, path: Path) -> Any:
+    if not text.strip():
+        raise UnreadableError(f"{path} is empty")
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        cause = "is cut short" if is_cut_short(text.encode()) else f"is not valid JSON: {error}"
+        raise UnreadableError(f"{path} {cause}") from None
+
+
+def _salvage(text: str) -> dict[str, Any] | None:
+    """Return what a record that was cut short holds, less the entry that the cut fell in."""
+    if not is_cut_short(text.encode()):
+        return None
+    with contextlib.suppress(TypeError, ValueError):  # Cut between two entries.
+        return dict(jiter.from_json(f"{text.rstrip().removesuffix(',')}]}}".encode()))
+    try:
+        fields = dict(jiter.from_json(text.encode(), partial_mode=True))
+    except (TypeError, ValueError):
+        return None
+    closed = {}
+    with contextlib.suppress(ValueError):
+        closed = jiter.from_json(f"{text[: text.rfind(']')]}]}}".encode())
+    for name in list(fields)[-1:]:
+        if isinstance(fields[name], list) and name not in closed:
+            del fields[name][-1:]
+    return fields
+
+
+def read(path: Path, warn: Callable[[str], object], wanted: type[Record] | None = None) -> Any:
+    text, is_cut = read_text(path), False
+    try:
+        fields = parse(text, path)
+    except UnreadableError:
+        if (fields := _salvage(text)) is None or "version" not in fields:
+            raise
+        is_cut = True
+    name = fields.get("format") if isinstance(fields, dict) else None
+    if not isinstance(name, str) or name not in _KINDS:
+        known = [
+            what for key, what in _FOREIGN.items() if isinstance(fields, dict) and key in fields
+        ]
+        what = f"{name!r}" if isinstance(name, str) else next(iter(known), "other JSON")
+        raise UnreadableError(f"{path} holds {what}, not a run that torchrig's --json saved")
+    kind, what, entries = _KINDS[name]
+    if wanted not in (None, kind):
+        needed = next(words for each, words, _ in _KINDS.values() if each is wanted)
+        raise UnreadableError(f"{path} holds {what} ({name}), not {needed}")
+    if isinstance(version := fields.get("version"), int) and version > _NEWEST_VERSION:
+        raise UnreadableError(
+            f"{path} is in version {version} of {name}, and this torchrig reads up to "
+            f"{_NEWEST_VERSION}; upgrade it"
+        )
+    if is_cut and not fields.get(entries):
+        raise UnreadableError(f"{path} is cut short before its first whole entry")
+    try:
+        record = msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise UnreadableError(
+            f"{path} is {'cut short' if is_cut else 'damaged'}: {error}"
+        ) from None
+    if is_cut:
+        warn(f"{path} is cut short, and holds {counted(len(fields[entries]), entries[:-1])}")
+        record.complete = False
+    return record

@@ -1,0 +1,86 @@
+"""A run as a pull request comment."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from torchrig._records.bench import BenchRecord
+from torchrig._records.run import FAILURES, RunRecord
+from torchrig._report import bench_table, summary
+from torchrig._report.text import harmless
+
+# GitHub takes 65,536 characters. Three parts share them: what changed, the notes, and the rest.
+_ROOM_FOR_A_PART = 20_000
+_LONGEST_TEXT = 500
+
+
+def _text(text: str) -> str:
+    """Only in a code span does GitHub leave alone HTML, links, @mentions and #references."""
+    text = " ".join(harmless(text).split())
+    text = text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    gap = " " if "`" in text else ""
+    return f"{fence}{gap}{text}{gap}{fence}" if text else ""
+
+
+def _within_room(lines: Iterable[str]) -> Iterator[str]:
+    remaining, room = iter(lines), _ROOM_FOR_A_PART
+    for line in remaining:
+        if (room := room - len(line) - 1) < 0:
+            yield f"\n... and {1 + sum(1 for _ in remaining)} more."
+            return
+        yield line
+
+
+def _table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    if rows:
+        rule = ["--:" if bench_table.is_figure(title) else "---" for title in titles]
+        escaped = ([cell.replace("|", "\\|") for cell in row] for row in rows)
+        yield from _within_room(f"| {' | '.join(row)} |" for row in (titles, rule, *escaped))
+        yield ""
+
+
+def _benchmarks(record: BenchRecord) -> Iterator[str]:
+    columns = bench_table.columns(record)
+    titles, notable, rest = list(columns), [], []
+    for result, *cells in zip(record.results, *columns.values(), strict=True):
+        row = [
+            cell if bench_table.is_figure(title) or title in ("verdict", "status") else _text(cell)
+            for title, cell in zip(titles, cells, strict=True)
+        ]
+        changed = result.verdict in ("slower", "faster") or result.change or result.is_failure
+        if changed or result.memory_verdict in ("more", "less") or record.comparison is None:
+            notable.append((not record.counts_against(result), row))
+        else:
+            rest.append(row)
+    against = "" if record.comparison is None else f" against {_text(record.comparison.baseline)}"
+    yield f"### Benchmarks{against}: {'failed' if record.has_failed else 'passed'}\n"
+    yield f"{_text(bench_table.totals(record))}\n"
+    yield from _table(titles, [row for _, row in sorted(notable, key=lambda each: each[0])])
+    failures = [f"{each.label}: {each.message}" for each in record.results if each.is_failure]
+    notes = [*record.errors, *failures, *bench_table.notes(record)]
+    yield from _within_room(f"- {_text(note)}" for note in notes)
+    if rest:
+        yield f"\n<details><summary>{len(rest)} with no change found</summary>\n"
+        yield from _table(titles, rest)
+        yield "</details>"
+
+
+def _tests(record: RunRecord) -> Iterator[str]:
+    yield f"### Tests: {summary.totals(record)}\n"
+    failed = [(each.id, each.failure.outcome, each.failure) for each in record.collection_errors]
+    failed += [
+        (test.id, test.outcome, test.failures[-1])
+        for test in record.tests
+        if test.failures and test.outcome in (*FAILURES, "flaky")
+    ]
+    rows = [
+        [_text(name), outcome, _text(summary.first_line(failure.message))]
+        for name, outcome, failure in failed
+    ]
+    yield from _table(["test", "outcome", "message"], rows)
+    yield from _within_room(f"- {_text(note)}" for note in record.notes)
+
+
+def comment(record: BenchRecord | RunRecord) -> str:
+    lines = _benchmarks(record) if isinstance(record, BenchRecord) else _tests(record)
+    return "\n".join(lines).rstrip() + "\n"

@@ -1,0 +1,28 @@
+"""Putting users' text in a terminal."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from rich.cells import cell_len
+
+
+def harmless(text: str) -> str:
+    """Spell out the control characters that a terminal would act on, or XML refuse."""
+    return re.sub(
+        r"[^\t\n -~\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]",
+        lambda found: ascii(found[0])[1:-1],
+        text,
+    )
+
+
+def aligned(
+    columns: Mapping[str, Sequence[str]], is_figure: Callable[[str], bool]
+) -> Iterator[str]:
+    """Yield a table's rows. They are never wrapped, so that an id can be copied or searched for."""
+    padded = []
+    for title, cells in columns.items():
+        width = max(map(cell_len, [title, *cells]))
+        gaps = [(cell, " " * (width - cell_len(cell))) for cell in [title, *cells]]
+        padded.append([gap + cell if is_figure(title) else cell + gap for cell, gap in gaps])
+    for row in zip(*padded, strict=True):
+        yield "  ".join(row).rstrip()

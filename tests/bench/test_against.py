@@ -1,0 +1,351 @@
+"""Comparisons through the real command. Verdicts are asked only of changes of 50 times or more."""
+
+import csv
+import itertools
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+from records import bench_record, result, save
+
+QUICK, SLOW = "def work(): return sum(range(100))", "def work(): return sum(range(20_000))"
+USES_IT = """
+    from mylib import ops
+    @benchmark()
+    def case(): return ops.work
+"""
+
+
+def git(project, *words, folder=""):
+    settings = ["-c", "user.name=test", "-c", "user.email=none", "-c", "protocol.file.allow=always"]
+    command = ["git", "-C", project.path / folder, *settings, *words]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def commit(project, folder=""):
+    project.write(Path(folder, ".gitignore"), "*.so\n_version.py\nnotes.jsonl\nenv\n.pytest_cache")
+    for words in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "Change"]):
+        git(project, *words, folder=folder)
+
+
+def library(project, ops, root=""):
+    project.write(f"{root}mylib/__init__.py", "")
+    project.write(f"{root}mylib/ops.py", ops)
+
+
+def against(project, *args):
+    return project.bench("--against=HEAD", "--budget=20", "--margin=300", *args)
+
+
+def environment(project, name="env"):
+    """A venv with nothing in it, not even what torchrig needs."""
+    venv.create(folder := project.path / name, symlinks=True)
+    return folder, Path(sysconfig.get_path("purelib", vars={"base": folder}))
+
+
+def test_a_slowdown_fails_the_run_and_the_repository_is_left_alone(project):
+    library(project, QUICK, "src/")
+    project.write(".gitattributes", "src export-ignore")
+    commit(project)
+    project.write("src/mylib/ops.py", "stashed")
+    git(project, "stash")
+    library(project, SLOW, "src/")
+    project.benchmarks(USES_IT, "benchmarks/bench_it.py")
+    git(project, "add", "benchmarks")
+    files = lambda: {p: p.read_bytes() for p in project.path.rglob("*") if p.is_file()}  # noqa: E731
+    before, table, page = files(), project.scratch / "out.csv", project.scratch / "out.md"
+    run = against(project, "benchmarks", f"--csv={table}", f"--markdown={page}", project._junit)
+    assert (run.status, run.results["case"]["verdict"]) == (1, "slower"), run.output
+    assert files() == before
+    assert list(Path(project.env["TMPDIR"]).iterdir()) == []
+    assert (
+        f"mylib: HEAD:src/mylib/__init__.py -> {project.path}/src/mylib/__init__.py" in run.output
+    )
+    (row,) = csv.DictReader(table.read_text().splitlines())
+    assert 1 < float(row["ratio_low"]) < float(row["ratio"]) < float(row["ratio_high"])
+    assert float(row["median_s"]) > float(row["baseline_median_s"])
+    assert "| slower |" in page.read_text()
+    assert [verdict for *_, verdict in run.verdicts] == ["failed"]
+
+
+@pytest.mark.parametrize("install", ["path", "finder", "copy", "by hand"])
+def test_no_kind_of_install_gives_the_ref_the_working_trees_code(project, install):
+    root = "src/" if install == "copy" else "python/"
+    library(project, SLOW, root)
+    commit(project)
+    library(project, QUICK, root)
+    site, header = project.scratch / "site-packages", ""
+    site.mkdir()
+    project.env["PYTHONPATH"] += f":{project.path / root if install == 'path' else site}"
+    if install == "copy":
+        library(project, "raise ImportError('stale')", f"{site}/")
+    elif install == "by hand":
+        header = "    sys.path.insert(0, os.path.join(os.path.dirname(__file__), 'python'))"
+    elif install == "finder":
+        finder = f"""
+            import sys, importlib.util
+            class Editable:
+                def find_spec(name, path=None, target=None):
+                    if name == "mylib": return importlib.util.spec_from_file_location(name, "{project.path}/python/mylib/__init__.py")
+            sys.meta_path.append(Editable)
+        """
+        project.write(site / "sitecustomize.py", finder)
+    project.benchmarks(header + USES_IT)
+    run = against(project, ".")
+    assert (run.status, run.results["case"]["verdict"]) == (0, "faster"), run.output
+
+
+def test_a_moved_layout_a_submodule_a_generated_file_and_a_new_helper(project):
+    project.write(project.scratch / "inner/__init__.py", SLOW)
+    commit(project, project.scratch / "inner")
+    library(project, "from .inner import work\nfrom ._version import VERSION")
+    git(project, "init", "-q")
+    git(project, "submodule", "add", project.scratch / "inner", "mylib/inner")
+    commit(project)
+    project.write("mylib/inner/__init__.py", QUICK)
+    project.write("mylib/_version.py", "VERSION = 1")
+    project.write("benchmarks/shapes.py", "")
+    project.benchmarks("    import shapes" + USES_IT, "benchmarks/bench_it.py")
+    run = against(project, "benchmarks")
+    assert run.results["case"]["verdict"] == "faster", run.output
+    assert "both sides imported mylib._version" in run.output
+    library(project, QUICK, "src/")
+    (project.path / "mylib").rename(project.scratch / "gone")
+    git(project, "update-index", "--force-remove", "mylib/inner")
+    library(project, SLOW)
+    commit(project)
+    (project.path / "mylib").rename(project.scratch / "gone too")
+    git(project, "rm", "-rq", "--cached", "src")
+    git(project, "commit", "-qm", "Flat")
+    assert against(project, "benchmarks").results["case"]["verdict"] == "faster"
+
+
+def test_cases_that_exist_or_run_on_one_side_only(project):
+    old = "dict(kept=ok, removed=ok, moved=ok, broken=ok, mended=bad, never=bad, dropped=ok)"
+    new = "dict(moved=ok, added=ok, kept=ok, broken=segfault, mended=ok, never=bad, dropped=skip)"
+    header = "from helpers import *\nok, bad = int, lambda: 1 / 0\ndef skip(): raise NotImplementedError\n"
+    library(project, f"{header}OPS = {old}\nRIVALS = dict(a=ok, b=ok, c=ok)")
+    commit(project)
+    library(project, f"{header}OPS = {new}\nRIVALS = dict(a=ok, b=segfault, d=ok)")
+    project.write("mylib/fresh.py", QUICK)
+    project.benchmarks("""
+        from mylib import ops
+        @benchmark({"name": name} for name in ops.OPS)
+        def op(name): return ops.OPS[name]
+        @benchmark()
+        def rivals(): return ops.RIVALS
+    """)
+    project.benchmarks(
+        "from mylib.fresh import work\n@benchmark()\ndef fresh(): return work", "bench_new.py"
+    )
+    run = against(project, ".", "--budget=0")
+    said = {
+        label: each["change"] or each["ratio"] is not None for label, each in run.results.items()
+    }
+    assert said == {
+        "op[name=kept]": True,
+        "op[name=moved]": True,
+        "op[name=added]": "added",
+        "op[name=removed]": "removed",
+        "op[name=broken]": "newly-fails",
+        "op[name=mended]": "newly-runs",
+        "op[name=dropped]": "newly-skips",
+        "op[name=never]": False,
+        "rivals a": True,
+        "rivals b": "newly-fails",
+        "rivals c": "removed",
+        "rivals d": "added",
+        "fresh": "added",
+    }, run.output
+    assert run.status == 1
+    assert "HEAD cannot load bench_new.py:4: ModuleNotFoundError" in run.output
+    assert against(project, ".", "--budget=0", "-k", "never or added or mended").status == 0
+
+
+def test_sides_alternate_in_fresh_pairs_and_the_idle_one_is_stopped(project):
+    source = "import os\nfrom helpers import note\ndef work(): note([{!r}, os.getpid()])"
+    library(project, source.format("old"))
+    commit(project)
+    library(project, source.format("new"))
+    project.benchmarks("""
+        import threading
+        from mylib import ops
+        @benchmark()
+        def case():
+            def spin():
+                while True: note(["spinning", os.getpid()]); time.sleep(0.0002)
+            threading.Thread(target=spin, daemon=True).start()
+            return ops.work
+    """)
+    against(project, ".", "--budget=0", "--iterations=1", "--warmup-iterations=0")
+    notes = project.notes()
+    calls = [(side, pid) for side, pid in notes if side != "spinning"]
+    assert sorted(side for side, _ in set(calls)) == ["new"] * 4 + ["old"] * 4
+    turns = len(list(itertools.groupby(calls)))
+    assert turns >= 4 * 5
+    # A thread that ran on while its side was idle would break up the other side's turns.
+    assert len(list(itertools.groupby(pid for _, pid in notes))) <= turns + 8
+
+
+def test_torch_is_shared_after_the_files_variables_and_memory_is_compared(project):
+    source = "import torch\ndef work(): return torch.ones({})"
+    library(project, source.format(1000))
+    commit(project)
+    library(project, source.format(2000))
+    project.benchmarks("""
+        os.environ["OMP_NUM_THREADS"] = "1"
+        import torch
+        from mylib import ops
+        @benchmark()
+        def case():
+            note([torch.get_num_threads(), id(torch.Tensor)])
+            return ops.work
+    """)
+    run = against(project, ".", "--budget=0")
+    case = run.results["case"]
+    assert (case["baseline"]["peak_bytes"], case["peak_bytes"], case["memory_verdict"]) == (
+        4000,
+        8000,
+        "same",
+    )
+    ((threads, _),) = set(map(tuple, project.notes()))
+    assert threads == 1
+    record = project.scratch / "saved.json"
+    (project.scratch / "record.json").rename(record)
+    save(bench_record([result("case", peak_bytes=4000)]), project.path / "old.json")
+    assert "4 kB -> 8 kB (more)" in project.run("torchrig", "compare", "old.json", record).output
+
+
+def test_the_same_files_on_both_sides_are_never_a_quiet_same(project):
+    library(project, QUICK)
+    commit(project)
+    project.benchmarks("@benchmark()\ndef case(): return int")
+    run = against(project, ".")
+    assert run.results["case"]["verdict"] == "inconclusive"
+    assert "both sides imported the very same files" in run.output
+    project.benchmarks(USES_IT)
+    assert against(project, ".").results["case"]["verdict"] == "same"
+    folder, site = environment(project)
+    (site / "editable.pth").write_text(str(project.path))
+    run = project.bench(".", f"--against-python={folder}", "--margin=300")
+    assert run.results["case"]["verdict"] != "same"
+    assert "both sides imported" in run.output
+
+
+def test_another_environment_runs_what_it_has_installed(project):
+    library(project, SLOW)
+    folder, site = environment(project)
+    library(project, QUICK, f"{site}/")
+    project.benchmarks(USES_IT)
+    run = project.bench("bench_it.py", f"--against-python={folder}/bin/python", "--budget=20")
+    assert (run.status, run.results["case"]["verdict"]) == (1, "slower"), run.output
+    assert run.record["comparison"]["imports"]["mylib"][0] == str(site / "mylib/__init__.py")
+
+
+def assert_refused(run, cause):
+    assert (run.status, run.output.count("\n"), run.record) == (4, 1, None), run.output
+    assert cause in run.output
+
+
+@pytest.mark.parametrize("how", ["imported", "loaded", "not built"])
+def test_code_that_needs_building_is_refused(project, how):
+    project.write("mylib/csrc/kernel.c", "")
+    load = "import ctypes, os\ntry: ctypes.CDLL(os.path.dirname(__file__) + '/_bisect.so')\nexcept OSError: pass"
+    library(project, f"{load if how == 'loaded' else 'from . import _bisect'}\n{QUICK}")
+    commit(project)
+    if how != "not built":
+        import psutil
+
+        built = next(Path(psutil.__file__).parent.glob("_psutil_linux*"))
+        (project.path / "mylib" / ("_bisect.so" if how == "loaded" else built.name)).write_bytes(
+            built.read_bytes()
+        )
+        if how == "imported":
+            library(project, f"from . import _psutil_linux\n{QUICK}")
+            commit(project)
+    project.benchmarks(USES_IT)
+    assert_refused(
+        against(project, "."), "built; install it in another environment, and use --against-python"
+    )
+
+
+def test_bad_input_gets_one_line(project):
+    project.benchmarks("import torch")
+    assert_refused(against(project, "."), "not a git repository")
+    commit(project)
+    folder, _ = environment(project)
+    project.write("broken", "#!/bin/sh\necho no >&2; exit 3").chmod(0o755)
+    for args, cause in (
+        (["--against=nowhere"], "'nowhere' is no branch, tag or commit"),
+        (["--against=--output=x"], "'--output=x' is no branch"),
+        (["--against="], "'' is no branch"),
+        (["--against=HEAD", "--check"], "--against and --check cannot be used together"),
+        (["--margin=-1"], "'-1' is not a percentage"),
+        (["--against-python=nowhere"], "nowhere is not a Python interpreter"),
+        (["--against-python=./broken"], "./broken is no working Python 3: no"),
+        (
+            [f"--against-python={folder}"],
+            "cannot run the cases: bench_it.py:4: ModuleNotFoundError: No module named 'torch'",
+        ),
+    ):
+        assert_refused(project.bench("bench_it.py", *args), cause)
+
+
+def test_noise_reports_what_can_be_detected_and_rivals_get_the_same_method(project):
+    project.benchmarks("""
+        @benchmark()
+        def rivals(): return {"quick": lambda: sum(range(100)) * 0, "slow": lambda: sum(range(20_000)) * 0}
+    """)
+    run = project.bench(".", "--noise")
+    assert (run.status, len(run.results["rivals slow"]["baseline"]["processes"])) == (0, 4)
+    assert (
+        f"{max(each['detectable'] for each in run.results.values()):.1%} for the worst"
+        in run.output
+    )
+    run = project.bench(".", "--budget=20")
+    slow = run.results["rivals slow"]
+    assert (run.status, slow["verdict"], len(slow["processes"]) in (4, 8, 12, 16)) == (
+        0,
+        "slower",
+        True,
+    )
+    listed = project.run("torchrig", "bench", "--noise", "--list", "--device=cpu")
+    assert (listed.status, len(listed.output.splitlines())) == (0, 5)
+
+
+def test_saved_runs(project):
+    old = [result("steady"), result("slowed"), result("removed"), result("broken")]
+    new = [
+        result("steady"),
+        result("slowed", [2, 2.01, 2.02]),
+        result("broken", [], status="crashed"),
+    ]
+    save(bench_record(old), project.path / "old.json")
+    save(bench_record(new, threads=2), project.path / "new.json")
+    run = project.run(
+        sys.executable,
+        "-m",
+        "torchrig",
+        "compare",
+        "old.json",
+        "new.json",
+        "--json",
+        project.scratch / "record.json",
+    )
+    assert run.status == 1
+    assert [each["verdict"] or each["change"] for each in run.results.values()] == [
+        "inconclusive",
+        "slower",
+        "newly-fails",
+        "removed",
+    ]
+    assert "the weaker test" in run.output
+    assert "the number of threads differs between the runs: 1, then 2" in run.output
+    assert project.run("torchrig", "compare", "old.json", "old.json").status == 0
+    assert_refused(
+        project.run("torchrig", "compare", "old.json", "new.json", "--html=old.json"),
+        "would be overwritten",
+    )

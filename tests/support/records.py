@@ -1,0 +1,63 @@
+"""Records made by hand, for what reads and shows them."""
+
+import statistics
+
+import msgspec
+
+from torchrig._records import bench, run
+
+
+def result(name, times=(1.0, 1.01, 0.99), yardstick=1.0, params=None, **fields):
+    inside = ",".join(f"{key}={value}" for key, value in (params or {}).items())
+    usual = {
+        "id": f"{name}[{inside}]" if params else name,
+        "name": name,
+        "params": params or {},
+        "tags": (),
+        "device": "cpu",
+        "mode": "forward",
+        "compiler": "eager",
+        "location": "bench_it.py:1",
+        "variant": "",
+        "status": "ok",
+    }
+    if times:
+        usual |= {"median_s": statistics.median(times), "low_s": min(times), "high_s": max(times)}
+        usual["processes"] = [
+            bench.ProcessSamples(1, [t, t * 1.01, t / 1.01], [], yardstick) for t in times
+        ]
+    return bench.Result(**usual | fields)
+
+
+def bench_record(results, threads=1, **fields):
+    torch = bench.Torch("2.13.0", "0" * 40, None, threads)
+    machine = bench.Machine(
+        platform="Linux", processor="x", cores=2, memory_bytes=1, python="3", torch=torch
+    )
+    usual = {
+        "torchrig": "0",
+        "arguments": [],
+        "started": "",
+        "commit": None,
+        "check": False,
+        "complete": True,
+    }
+    return bench.BenchRecord(**usual | fields, machine=machine, results=results)
+
+
+def run_record(tests, **fields):
+    usual = {
+        "torchrig": "0",
+        "python": "3",
+        "arguments": [],
+        "started": "",
+        "seed": 0,
+        "jobs": 2,
+        "complete": True,
+    }
+    return run.RunRecord(**usual | fields, isolate="worker", tests=tests)
+
+
+def save(record, path):
+    path.write_bytes(msgspec.json.encode(record))
+    return path
