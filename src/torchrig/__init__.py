@@ -8,12 +8,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torchrig._bench.api import Model, Workload, benchmark, grid
+    from torchrig._probes.counting import count
     from torchrig._probes.leak_checks import LeakError, check_leaks, no_leaks
+    from torchrig._probes.reported import Backend, Counter
+    from torchrig._probes.tracing import trace
     from torchrig._worker.errors import WorkerCrashed, WorkerError, WorkerOutOfMemory, WorkerTimeout
     from torchrig._worker.worker import Worker, isolated
 
 __version__ = "0.1.0"
 __all__ = [
+    "Backend",
+    "Counter",
     "LeakError",
     "Model",
     "Worker",
@@ -24,14 +29,19 @@ __all__ = [
     "Workload",
     "benchmark",
     "check_leaks",
+    "count",
     "grid",
     "isolated",
     "no_leaks",
+    "trace",
 ]
 
 _HOMES = {
     "_bench.api": ("Model", "Workload", "benchmark", "grid"),
     "_probes.leak_checks": ("LeakError", "check_leaks", "no_leaks"),
+    "_probes.counting": ("count",),
+    "_probes.reported": ("Backend", "Counter"),
+    "_probes.tracing": ("trace",),
     "_worker.errors": ("WorkerCrashed", "WorkerError", "WorkerOutOfMemory", "WorkerTimeout"),
     "_worker.worker": ("Worker", "isolated"),
 }

@@ -45,8 +45,8 @@ def tally(judgements):
 @pytest.mark.parametrize("noise", NOISES)
 def test_few_unchanged_suites_have_any_false_alarm(noise, counted):
     draw = random.Random(1)
-    tallies = [tally(suite(draw, [0] * 20, NOISES[noise], counted)[0]) for _ in range(60)]
-    assert sum(bool(each["slower"] or each["faster"]) for each in tallies) <= 5
+    tallies = [tally(suite(draw, [0] * 8, NOISES[noise], counted)[0]) for _ in range(200)]
+    assert sum(bool(each["slower"] or each["faster"]) for each in tallies) <= 14  # 5%, and chance.
 
 
 @pytest.mark.parametrize("noise", ["normal", "outliers"])

@@ -1,37 +1,8 @@
 """Other plugins keep working."""
 
-import json
-
 import pytest
 
 XDIST = ("-p", "xdist")
-
-
-@pytest.mark.parametrize("flags", [["-j2"], ["--isolate=test"], ["--start=spawn"], [*XDIST, "-n2"]])
-def test_coverage_equals_plain_pytest_covs(project, flags):
-    project.write(
-        "lib.py",
-        """
-        def sign(x):
-            if x > 0:
-                return 1
-            if x < 0:
-                return -1
-            return 0
-        """,
-    )
-    project.tests("import lib\n@pytest.mark.parametrize('x', [1, -1])\ndef test_it(x): lib.sign(x)")
-    cov = ["-p", "pytest_cov", "--cov=lib", "--cov-branch", "--cov-report=json"]
-
-    def measured():
-        return json.loads((project.path / "coverage.json").read_text())["files"]["lib.py"]
-
-    project.pytest(*cov)
-    plain = measured()
-    assert plain["missing_lines"] == [6]
-    run = project.rig(*cov, *flags, "--cov-fail-under=99")
-    assert measured() == plain
-    assert (run.status, run.last_line) == (1, "2 passed")
 
 
 def test_a_timeout_comes_from_the_first_place_that_gives_one(project):

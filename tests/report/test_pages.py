@@ -1,5 +1,7 @@
 """The report pages, in a real browser, and the Markdown, through a real parser."""
 
+import json
+
 from markdown_it import MarkdownIt
 from records import bench_record, result, run_record, save
 
@@ -133,3 +135,34 @@ def test_markdown_keeps_text_as_text_and_fits_in_a_comment():
         assert {token.type for token in tokens} == {"text", "code_inline"}
         assert NASTY in [token.content for token in tokens if token.type == "code_inline"]
         assert not any("@you" in token.content for token in tokens if token.type == "text")
+
+
+def test_a_memory_timeline(project, visit):
+    def event(**fields):
+        return {"pid": 1, "tid": 1, **fields}
+
+    events = [
+        event(ph="X", cat="module", name=name, ts=n * 50_000, dur=49_999)
+        for n, name in enumerate([NASTY, "b.c"])
+    ]
+    for step in range(100_000):
+        size = (10**6 if step // 2 == 40_000 else 1000) * (-1 if step % 2 else 1)
+        events.append(event(ph="i", name="[memory]", ts=step, args={"Addr": 1, "Bytes": size}))
+    project.write("t.json", json.dumps(events))
+    project.run("torchrig", "show", "t.json", "--html=page.html")
+    page = visit(project.path / "page.html")
+    assert page.locator("#timeline .annotation").text_content() == "peak: 1 MB"
+    assert sorted(
+        each[:9] for each in page.locator("#timeline .legendtext").all_text_contents()
+    ) == ["</script>", "b"]
+    assert page.locator("#alive tr.row td").all_text_contents() == ["1 MB", "1", "b.c", ""]
+    highest = "Math.max(...document.getElementById('timeline').data.flatMap(trace => trace.y))"
+    assert page.evaluate(highest) == 10**6
+    box = page.locator("#timeline .nsewdrag").bounding_box()
+    page.mouse.move(box["x"] + 50, box["y"] + 100)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 250, box["y"] + 100, steps=3)
+    page.mouse.up()
+    page.locator("#timeline .annotation").wait_for(state="detached")
+    assert page.evaluate(highest) == 1000
+    assert page.locator("img, main a:not(.modebar-btn)").count() == 0

@@ -7,6 +7,7 @@ from torchrig._bench import host, layout
 from torchrig._bench.origin import EXTENSIONS_VARIABLE
 from torchrig._bench.sides import Side
 from torchrig._probes import forking
+from torchrig._process import interpreter
 from torchrig._process.hub import Hub
 from torchrig._process.process import Process
 from torchrig._process.server import Perform
@@ -24,7 +25,9 @@ class Ancestry:
         self._made: dict[tuple[Needs, int], Process | None] = {}
 
     def _spawn(self, side: Side) -> Process:
-        return self._hub.spawn(layout.be_ancestor, side.env, path=side.path, python=side.python)
+        return self._hub.spawn(
+            interpreter.be_template, side.env, cwd=side.cwd, path=side.path, python=side.python
+        )
 
     def needs(self, side: Side, source: host.Source) -> Needs:
         """A file may set variables before it imports torch; an ancestor must not defeat that."""

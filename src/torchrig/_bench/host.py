@@ -21,9 +21,8 @@ from torchrig._probes.imports import after_import
 from torchrig._probes.preload import preloadable, rare_collections
 from torchrig._probes.seeds import Seeds
 from torchrig._process import tree
-from torchrig._process.interpreter import run_job
+from torchrig._process.interpreter import be_template
 from torchrig._process.link import Link
-from torchrig._process.server import serve
 from torchrig._records.bench import CaseInfo, Torch
 
 _MOST_TO_SURVEY = 100_000
@@ -182,8 +181,7 @@ def host(source: Source, survey: bool, link: Link) -> None:
     if not tree.LINUX or not hasattr(os, "fork"):
         while True:
             link.send(link.receive().function())
-    if serve(link):
-        run_job(link)
+    be_template(link)
 
 
 def try_current(order: Order, link: Link) -> None:

@@ -49,7 +49,7 @@ class Host:
     def _begin(self, job: Callable[..., object]) -> Process:
         side = self._side
         if self._ancestor is None:
-            return self._hub.spawn(job, side.env, path=side.path, python=side.python)
+            return self._hub.spawn(job, side.env, cwd=side.cwd, path=side.path, python=side.python)
         process = self._hub.fork(self._ancestor)
         process.send(job)
         return process

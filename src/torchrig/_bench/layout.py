@@ -12,9 +12,7 @@ from collections.abc import Callable, Mapping
 
 from torchrig._probes.imports import before_import
 from torchrig._probes.preload import environment, rare_collections
-from torchrig._process.interpreter import run_job
 from torchrig._process.link import Link
-from torchrig._process.server import serve
 
 _ballast: list[object] = []
 
@@ -24,11 +22,6 @@ def shift_heap() -> None:
     for size in range(16, 1024, 16):  # Each size has a pool of its own.
         _ballast.extend(bytes(size) for _ in range(draw.randrange(8)))
     _ballast.append(bytes(draw.randrange(1024, 65536)))
-
-
-def be_ancestor(link: Link) -> None:
-    if serve(link):
-        run_job(link)
 
 
 def scout(load: Callable[[], object], link: Link) -> None:

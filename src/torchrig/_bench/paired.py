@@ -42,7 +42,10 @@ class PairedSweep:
     def __init__(self, contest: Contest, source: host.Source, record: BenchRecord) -> None:
         self._contest = contest
         self._sources = [replace(source, origin=side.origin) for side in contest.sides]
-        self._method = source.method
+        self._method = method = source.method
+        if method.traces is not None:
+            apart = replace(method, traces=os.path.join(method.traces, "baseline"))
+            self._sources[THEIRS] = replace(self._sources[THEIRS], method=apart)
         self._record = record
         self._hosts: dict[tuple[int, int], Host] = {}
         """By slot and side. Pairs go round the slots."""

@@ -69,6 +69,7 @@ class Selection:
 class Method:
     check: bool = False
     threads: int = 0
+    mkl_threads: int = 0
     timeout: float = 0
     max_memory: int = 0
     budget: float = 0.35
@@ -80,3 +81,4 @@ class Method:
     block_length: int | None = None
     warmup_calls: int | None = None
     least_measured: float = 0
+    traces: str | None = None

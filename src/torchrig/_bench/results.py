@@ -162,7 +162,7 @@ class Gathered:
             result.device_median_s, result.device_low_s, result.device_high_s = cold
         if first.compiled:
             result.compile_s = max(0.0, first.first_call - time.middle)
-        result.peak_bytes_by_device = first.peak_bytes
+        result.path, result.peak_bytes_by_device = first.path, first.peak_bytes
         on_accelerators = [size for place, size in first.peak_bytes.items() if place != "cpu"]
         result.peak_bytes = max(on_accelerators, default=first.peak_bytes.get("cpu"))
         result.flops_per_s = first.flops and float(first.flops) / time.middle

@@ -4,8 +4,9 @@ import contextlib
 import os
 import platform
 import subprocess
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
+from time import monotonic
 
 import msgspec
 import psutil
@@ -14,10 +15,12 @@ from torchrig._bench import cases, host, sweep
 from torchrig._bench.ancestry import Ancestry
 from torchrig._bench.origin import Origin
 from torchrig._bench.plan import BadInputError, Method, Selection
+from torchrig._bench.sharding import Share
 from torchrig._bench.sides import Side
 from torchrig._probes.machine import usable_cores
 from torchrig._process.hub import Hub
 from torchrig._records.bench import BenchRecord, CaseInfo, Machine, Result
+from torchrig._records.shards import Shard
 
 
 def find_files(paths: Sequence[Path]) -> list[Path]:
@@ -63,6 +66,14 @@ def commit_of(folder: Path) -> str | None:
     return None
 
 
+def _timed(results: Iterator[Result]) -> Iterator[Result]:
+    since = monotonic()
+    for result in results:
+        result.elapsed_s = round(monotonic() - since, 6)
+        yield result
+        since = monotonic()
+
+
 class Run:
     """A fault in one file goes to `on_error`, and the other files still run."""
 
@@ -73,6 +84,8 @@ class Run:
         method: Method,
         sides: Sequence[Side],
         on_error: Callable[[str], object],
+        splits: Sequence[Shard] = (),
+        timings: Mapping[str, float] = {},
     ) -> None:
         """`sides` is ours, and then the baseline if there is one."""
         self._sources = [host.Source(str(file), selection, method, Origin()) for file in files]
@@ -80,6 +93,20 @@ class Run:
         self._sides = sides
         self._on_error = on_error
         self._seen: dict[object, str] = {}
+        self._share = Share(self._list_all(), splits, timings) if splits else None
+
+    def _list_all(self) -> Iterator[tuple[str, CaseInfo]]:
+        """A split needs every case. Faults are met again, and reported, when their file runs."""
+        with contextlib.closing(Hub()) as hub:
+            for source in self._sources:
+                with contextlib.suppress(BadInputError):
+                    for infos in sweep.listing(hub, source, self._sides[0]):
+                        yield from ((source.path, self._unique(info)) for info in infos)
+        self._seen.clear()
+
+    @property
+    def elsewhere(self) -> list[str]:
+        return [] if self._share is None else self._share.elsewhere
 
     @contextlib.contextmanager
     def _guarding(self) -> Iterator[None]:
@@ -92,7 +119,9 @@ class Run:
         with contextlib.closing(Hub()) as hub:
             for source in self._sources:
                 with self._guarding():
-                    yield from sweep.listing(hub, source, self._sides[0])
+                    for infos in sweep.listing(hub, source, self._sides[0]):
+                        share = self._share
+                        yield list(filter(share.has, map(self._unique, infos))) if share else infos
 
     def results(
         self, record: BenchRecord, on_case: Callable[[CaseInfo, int, int | None], object]
@@ -101,11 +130,16 @@ class Run:
         from torchrig._bench import looks, paired  # Listing needs no SciPy.
 
         ours, method = self._sides[0], self._method
+        if record.shard is not None:
+            record.shard.elsewhere = self.elsewhere
         against_itself = record.comparison is not None and record.comparison.kind == "noise"
         purse = looks.Purse(method.comparing_budget, method.margin, saves=not against_itself)
         with contextlib.closing(Hub()) as hub:
             contest = paired.Contest(hub, Ancestry(hub), (ours, self._sides[-1]), against_itself)
             for source in self._sources:
+                if self._share is not None and not self._share.needs(source.path):
+                    self._seen |= self._share.taken_by(source.path)
+                    continue
                 file = (
                     sweep.FileSweep(hub, source, ours, record)
                     if record.comparison is None
@@ -114,9 +148,12 @@ class Run:
                 with self._guarding():
                     count = file.open()
                     for number, info in enumerate(file.cases()):
+                        info = self._unique(info)
+                        if self._share is not None and not self._share.has(info):
+                            continue
                         on_case(info, number, count)
                         share = looks.share_of_case(number, count) / len(self._sources)
-                        yield from file.measure(self._unique(info), share, purse)
+                        yield from _timed(file.measure(info, share, purse))
                 file.close()
 
     def _unique(self, info: CaseInfo) -> CaseInfo:

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchrig._bench.origin import Origin
-from torchrig._bench.plan import RefusedError
+from torchrig._bench.plan import Method, RefusedError
+from torchrig._probes import devices, machine
 
 _HOSTS_NEED = ("cloudpickle", "msgspec", "psutil")
 _OLDEST_PYTHON = [3, 10]
@@ -33,6 +34,21 @@ class Side:
     python: str | None = None
     python_version: str | None = None
     path: list[str] | None = None
+    cwd: Path | None = None
+
+
+def environment(base: Mapping[str, str], method: Method) -> dict[str, str]:
+    # One hash seed, so that cases made from sets come in one order in every process.
+    env = {"PYTHONHASHSEED": "0", **base}
+    if (cores := machine.usable_cores()) != os.cpu_count():
+        env.setdefault("OMP_NUM_THREADS", str(cores))
+    if method.threads:
+        env["OMP_NUM_THREADS"] = str(method.threads)
+    if method.mkl_threads:
+        env["MKL_NUM_THREADS"] = str(method.mkl_threads)
+    if devices.current.visible():
+        env |= devices.current.environment([])
+    return env
 
 
 def _git(folder: Path, *words: str, index: Path | None = None) -> str:
@@ -127,4 +143,12 @@ def against_python(given: str, ours: Side, scratch: Path) -> Side:
     programs = os.pathsep.join([os.path.dirname(python), ours.env.get("PATH", "")])
     origin = Origin(installed_first=True, extensions=str(scratch / "extensions"))
     env = {**ours.env, "PATH": programs}
-    return Side(env, origin, given, python=python, python_version=spelled, path=[str(lent), *path])
+    return Side(
+        env,
+        origin,
+        given,
+        python=python,
+        python_version=spelled,
+        path=[str(lent), *path],
+        cwd=ours.cwd,
+    )

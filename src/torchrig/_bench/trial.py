@@ -8,17 +8,18 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from torchrig._bench import layout, outputs, timing, workloads
+from torchrig._bench import layout, observing, outputs, timing, workloads
 from torchrig._bench.api import Model
 from torchrig._bench.cases import Case
 from torchrig._bench.outputs import Answer, WrongError
 from torchrig._bench.plan import BadInputError, Method
 from torchrig._bench.timing import Stopwatch, waiter
 from torchrig._bench.workloads import Prepared
-from torchrig._probes import census, cores, devices, holders, leaks, profile
+from torchrig._probes import census, compilers, cores, devices, holders, leaks, side_trace
 from torchrig._probes.seeds import Seeds
 from torchrig._process.link import Link
 from torchrig._records.bench import Status
@@ -80,6 +81,7 @@ class Sample:
     first_call: float = 0.0
     compiled: bool = False
     peak_bytes: dict[str, int] = field(default_factory=dict)
+    path: dict[str, int] = field(default_factory=dict)
     flops: float | None = None
     bytes: float | None = None
     warnings: list[str] = field(default_factory=list)
@@ -148,13 +150,13 @@ class Trial:
         for name, made in self._set_up().items():
             with self._blaming(name):
                 self._reseed()
-                compilations, started = profile.compilations(), perf_counter()
+                compilations, started = compilers.compilations(), perf_counter()
                 prepared = workloads.prepare(self._case, made, self.mode)
                 result = prepared.call()
                 waiter(self._case.info.device)()
                 self.samples[name] = Sample(
                     first_call=perf_counter() - started,
-                    compiled=profile.compilations() > compilations,
+                    compiled=compilers.compilations() > compilations,
                     flops=prepared.flops,
                     bytes=prepared.bytes,
                 )
@@ -218,6 +220,7 @@ class Trial:
                     sample.block_length, sample.yardstick = watch.length, yardstick
                     if self._order.first:
                         self._observe(ready[name], sample)
+                        self._trace(ready[name], name)
 
     def _sample(self, watches: dict[str, Stopwatch]) -> None:
         """Alternate the variants' blocks in random order, so that drift falls on all alike."""
@@ -249,18 +252,29 @@ class Trial:
             self._link.send_and_pause(Core(cores.current()))
 
     def _time_block(self, name: str, block: Callable[[], float]) -> None:
-        sample, compilations = self.samples[name], profile.compilations()
+        sample, compilations = self.samples[name], compilers.compilations()
         sample.times.append(block())
-        if profile.compilations() > compilations and _RECOMPILED not in sample.warnings:
+        if compilers.compilations() > compilations and _RECOMPILED not in sample.warnings:
             sample.warnings.append(_RECOMPILED)
 
+    def _trace(self, prepared: Prepared, variant: str) -> None:
+        if (folder := self._method.traces) is not None:
+            info, warnings = self._case.info, self.samples[variant].warnings
+            label = " ".join([info.id, variant, info.device, self.mode, info.compiler])
+            file = Path(folder, side_trace.file_name(label, info.location.rpartition(":")[0]))
+            with side_trace.tracing(file, lambda why: warnings.append(f"it has no trace: {why}")):
+                prepared.call()
+
     def _observe(self, prepared: Prepared, sample: Sample) -> None:
-        observed = profile.observe(prepared.call)
-        sample.peak_bytes = observed.peak_bytes
+        observed = observing.observe(prepared.call)
+        sample.peak_bytes, sample.path = observed.peak_bytes, observed.path
+        if observed.missed is not None:
+            sample.warnings.append(f"its path and its CPU memory were not seen: {observed.missed}")
+            return
         asked = self._case.info.compiler not in ("eager", "jit")
         # A compiled backward runs in no region, so there only its graph can be seen.
-        ran = profile.graphs() and (prepared.leaves or observed.compiled_regions)
-        if profile.recompile_limit_hits() and (asked or sample.compiled):
+        ran = compilers.graphs() and (prepared.leaves or "compile.executed" in observed.path)
+        if compilers.recompile_limit_hits() and (asked or sample.compiled):
             sample.warnings.append(
                 "it fell back to eager after too many recompiles; TORCH_LOGS=recompiles says why"
             )

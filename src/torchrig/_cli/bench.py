@@ -6,6 +6,8 @@ from typing import Any
 import click
 
 from torchrig._cli.options import FILE, Parsed, margin_option, report_options
+from torchrig._pytest.options import shard, timings_file
+from torchrig._records.files import output_folder
 from torchrig._records.units import parse_duration, parse_memory_cap
 
 FORMATS = ("table", "operator-benchmark", "github-action-benchmark", "pytorch-dashboard")
@@ -76,6 +78,9 @@ def _operator_options(command: Any) -> Any:
 @click.option("--against-python", metavar="PATH", help="Compare with another environment.")
 @click.option("--noise/--no-noise", help="Find the smallest change that this machine can detect.")
 @margin_option
+@click.option("--shard", type=Parsed("I/N", shard), help="Run the I-th of N parts, I from 1.")
+@click.option("--timings", type=Parsed("file", timings_file), help="Durations to split by.")
+@click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster.")
 @click.option("--list/--no-list", "listing", help="Print the cases; set nothing up.")
 @click.option("--check/--no-check", help="Run each case once, as a test.")
 @click.option(
@@ -93,6 +98,7 @@ def _operator_options(command: Any) -> Any:
 @click.option("--csv", "csv_file", type=FILE, help="Write a row for each case.")
 @report_options
 @click.option("--junitxml", type=FILE, help="Write a test for each case.")
+@click.option("--traces", type=Parsed("dir", output_folder), help="Write a trace of each case.")
 @_operator_options
 def bench(**options: Any) -> int:
     """Time benchmarks, each case in fresh processes.

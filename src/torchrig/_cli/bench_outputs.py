@@ -97,7 +97,7 @@ class Outputs:
         record, options = self._record, self._options
         if options["junitxml"] and (record.errors or record.results):
             replace_file(options["junitxml"], bench_formats.junit(record))
-        if not record.results:
+        if not record.results and not (record.shard and record.complete):
             return
         self._save()
         if self._journal is not None:

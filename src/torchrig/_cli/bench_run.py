@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,10 @@ from torchrig._bench.plan import BadInputError, Method, RefusedError, Selection,
 from torchrig._bench.run import Run, commit_of, describe_machine, find_files
 from torchrig._bench.sides import Side
 from torchrig._cli.bench_outputs import Outputs
-from torchrig._probes import devices, machine
+from torchrig._process.process import ClusterError
 from torchrig._records.bench import BenchRecord, CaseInfo, Comparison
 from torchrig._records.files import printable
+from torchrig._records.shards import Shard
 from torchrig._report import operator_formats
 from torchrig._report.text import harmless
 
@@ -65,30 +67,18 @@ def _method(options: dict[str, Any]) -> Method:
     return Method(
         check=options["check"],
         threads=options["threads"] or options["omp_num_threads"] or 0,
+        mkl_threads=options["mkl_num_threads"] or options["threads"] or 0,
         timeout=_CHECK_TIMEOUT * options["check"] if timeout is None else timeout,
         max_memory=options["max_memory"] or 0,
         budget=usual.budget if budget is None else budget,
         comparing_budget=usual.comparing_budget if budget is None else budget,
         margin=options["margin"],
+        traces=options["traces"] and str(options["traces"]),
         fewest_processes=max(usual.fewest_processes, options["num_runs"] or 0),
         block_length=max(0, options["iterations"] or 0) or None,
         warmup_calls=None if warmup == -1 else warmup,
         least_measured=options["min_time_per_test"] or 0,
     )
-
-
-def _environment(options: dict[str, Any], method: Method) -> dict[str, str]:
-    # One hash seed, so that cases made from sets come in one order in every process.
-    env = {"PYTHONHASHSEED": "0", **os.environ}
-    if (cores := machine.usable_cores()) != os.cpu_count():
-        env.setdefault("OMP_NUM_THREADS", str(cores))
-    if method.threads:
-        env["OMP_NUM_THREADS"] = str(method.threads)
-    if mkl_threads := options["mkl_num_threads"] or options["threads"]:
-        env["MKL_NUM_THREADS"] = str(mkl_threads)
-    if devices.current.visible():
-        env |= devices.current.environment([])
-    return env
 
 
 def _sides(
@@ -99,6 +89,8 @@ def _sides(
     if len(asked) > 1:
         first, second = (f"--{name.replace('_', '-')}" for name in asked[:2])
         raise BadInputError(f"{first} and {second} cannot be used together")
+    if options["check"] and options["traces"]:
+        raise BadInputError("--check and --traces cannot be used together")
     if options["against"] is not None:
         ours, theirs = sides.against_ref(options["against"], file, ours, scratch)
         label = printable(theirs.label)
@@ -118,7 +110,7 @@ def run_bench(options: dict[str, Any]) -> int:
     with tempfile.TemporaryDirectory(prefix="torchrig-") as scratch:
         try:
             return _run(options, Path(scratch))
-        except (BadInputError, RefusedError) as error:
+        except (BadInputError, RefusedError, ClusterError) as error:
             raise click.UsageError(harmless(printable(str(error)))) from None
 
 
@@ -130,9 +122,19 @@ def _run(options: dict[str, Any], scratch: Path) -> int:
         click.echo(f"ERROR: {harmless(errors[-1])}", err=True)
 
     files, method, selection = find_files(options["paths"]), _method(options), _selection(options)
-    both, comparison = _sides(options, files[0], Side(_environment(options, method)), scratch)
-    run = Run(files, selection, method, both, on_error)
-    if options["listing"] or options["list_tests"] or options["list_ops"]:
+    both, comparison = _sides(
+        options, files[0], Side(sides.environment(os.environ, method)), scratch
+    )
+    shard, timings = options["shard"], options["timings"]
+    plan = files, selection, method, both, on_error, [shard] if shard else []
+    only_lists = options["listing"] or options["list_tests"] or options["list_ops"]
+    kind: type[Run] | Callable[..., Run] = Run
+    if options["ray"] is not None and not only_lists:
+        from torchrig._bench.remote import RemoteRun
+
+        kind = partial(RemoteRun, options["ray"])
+    run = kind(*plan, timings.benchmarks if timings else {})
+    if only_lists:
         found, failed = _list(run, options), False
     else:
         record = BenchRecord(
@@ -144,13 +146,14 @@ def _run(options: dict[str, Any], scratch: Path) -> int:
             margin=method.margin,
             machine=describe_machine(),
             comparison=comparison,
+            shard=shard and Shard(shard.index, shard.count),
         )
         record.errors = errors
         _measure(run, record, Outputs(record, options))
         if not record.complete:
             return INTERRUPTED
         found, failed = bool(record.results), record.has_failed
-    if not found and not errors:
+    if not found and not errors and not run.elsewhere:
         where = ", ".join(map(str, options["paths"]))
         if selection == Selection():
             cause = "is declared with @torchrig.benchmark, or tagged short for operator_benchmark"

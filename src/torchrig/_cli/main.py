@@ -12,6 +12,7 @@ from torchrig._cli.bench import bench
 from torchrig._cli.compare import compare
 from torchrig._cli.show import show
 from torchrig._cli.test import test
+from torchrig._cli.trace import trace
 
 WRONG_USAGE = 4
 INTERNAL_ERROR = 3
@@ -33,6 +34,7 @@ def cli() -> None:
 cli.add_command(test)
 cli.add_command(bench)
 cli.add_command(compare)
+cli.add_command(trace)
 cli.add_command(show)
 
 

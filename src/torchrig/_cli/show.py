@@ -1,36 +1,84 @@
 """`torchrig show`."""
 
+import gc
 from pathlib import Path
 from typing import Any
 
 import click
 
-from torchrig._cli.options import keep_inputs, report_options, warn, write_reports
+from torchrig._cli.options import FILE, keep_inputs, report_options, warn, write_reports
+from torchrig._records.files import printable, replace_file
 
 
-@click.command()
-@click.argument("file", type=click.Path(path_type=Path))
-@report_options
-def show(file: Path, **outputs: Any) -> int:
-    """Show a saved run, in the terminal or as a page.
+def show_trace(file: Path, html: Path | None) -> None:
+    from torchrig._records import trace_file, trace_memory
+    from torchrig._records.trace_spans import Spans
+    from torchrig._report import trace_summary
 
-    \b
-    Example:
-      torchrig show run.json --html report.html
-    """
-    from torchrig._records import reading
+    gc.disable()  # Millions of objects, in no cycle.
+    spans = Spans(trace_file.read(file, warn))
+    pools = trace_memory.replay(spans)
+    if html is not None:
+        from torchrig._report import trace_page
+
+        replace_file(html, trace_page.page(printable(file.name), spans, pools).encode())
+    print("\n".join(trace_summary.summary(spans, pools)))
+
+
+def _show_records(files: tuple[Path, ...], outputs: dict[str, Any]) -> int:
+    import msgspec
+
+    from torchrig._records import merging, reading, timings
     from torchrig._records.bench import BenchRecord
     from torchrig._report import bench_table, summary
     from torchrig._report.text import harmless
 
-    keep_inputs([file], outputs)
-    try:
-        record = reading.read(file, warn)
-    except reading.UnreadableError as error:
-        raise click.UsageError(str(error)) from None
+    record, problems = reading.read(files[0], warn), list[str]()
+    is_bench = isinstance(record, BenchRecord)
+    if len(files) > 1 or (record.shard is not None and outputs["timings"]):
+        records = [record, *(reading.read(file, warn, type(record)) for file in files[1:])]
+        record, problems = (merging.merge_benchmarks if is_bench else merging.merge_tests)(records)
+    if outputs["timings"]:
+        measured = timings.of_benchmarks(record) if is_bench else timings.of_tests(record)
+        timings.write(measured, outputs["timings"])
+    if outputs["json"]:
+        replace_file(outputs["json"], msgspec.json.encode(record) + b"\n")
     write_reports(record, outputs)
-    if isinstance(record, BenchRecord):
+    if is_bench:
         print("\n".join([*bench_table.table(record), *bench_table.remarks(record)]))
     else:
         print(harmless("\n".join(summary.in_full(record))))
-    return 0
+    return 1 if problems else 0
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--timings", type=FILE, help="Write the durations, for --timings.")
+@click.option("--json", type=FILE, help="Write the merged record.")
+@report_options
+def show(files: tuple[Path, ...], **outputs: Any) -> int:
+    """Show a saved run or any PyTorch trace, in the terminal or as a page.
+
+    Several records are merged. The exit status is 1 if a shard or a test is missing or doubled.
+
+    \b
+    Example:
+      torchrig show run.json --html report.html
+      torchrig show shard-*.json --timings timings.json
+      torchrig show step.json.gz
+    """
+    from torchrig._records.reading import UnreadableError
+    from torchrig._records.trace_file import NotATraceError
+
+    keep_inputs(files, outputs)
+    try:
+        if len(files) == 1 and not any(outputs[name] for name in ("markdown", "timings", "json")):
+            try:
+                show_trace(files[0], outputs["html"])
+                return 0
+            except NotATraceError:
+                if files[0].suffix == ".gz":
+                    raise
+        return _show_records(files, outputs)
+    except UnreadableError as error:
+        raise click.UsageError(str(error)) from None

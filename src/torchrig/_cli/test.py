@@ -1,8 +1,6 @@
 """`torchrig test`: pytest with `--rig`, and shorter names for its options."""
 
-import contextlib
 import re
-import sys
 from collections.abc import Iterator
 
 import click
@@ -63,18 +61,15 @@ def test(words: list[str]) -> int:
       torchrig test tests/ -k "not slow" -j4 --timeout 60 --max-memory 8GB
     """
     arguments = ["-ptorchrig", "--rig", *pytest_arguments(words)]
-    seed = dict(word.partition("=")[::2] for word in arguments).get("--rig-seed", "")
-    from torchrig._pytest.launcher import Launcher
+    flags = dict(word.partition("=")[::2] for word in arguments)
+    typed = flags.get("--rig-seed", "0" if "--rig-shard" in flags else "")
+    seed = int(typed) if typed.isdecimal() else None
+    if "--rig-watch" in flags and "--rig-no-watch" not in flags:
+        from torchrig._pytest.watching import watch
 
-    with contextlib.closing(
-        Launcher(arguments, [], int(seed) if seed.isdecimal() else None)
-    ) as early:
-        import pytest
+        return watch(arguments, seed)
+    from torchrig._pytest.launcher import Launcher, run_controller
 
-        # Loaded first, so that pytest does not rewrite their assertions.
-        import torchrig._pytest.controller
-        import torchrig._pytest.plugin  # noqa: F401
-
-        status = pytest.main(arguments, plugins=[early])
-    sys.stdout.flush()
-    return int(status)
+    return run_controller(
+        arguments, None if "--rig-ray" in flags else Launcher(arguments, [], seed)
+    )

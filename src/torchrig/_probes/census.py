@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torchrig._probes import devices
+from torchrig._probes import devices, reported
 from torchrig._probes.allocator import ExactCounter, UnprovedError
 from torchrig._probes.allocator_events import EventCounter
 from torchrig._records.leaks import Place
@@ -45,7 +45,7 @@ def cpu_counter() -> ExactCounter | EventCounter:
     try:
         return ExactCounter(torch)
     except UnprovedError as error:
-        return EventCounter(torch, str(error))
+        return EventCounter(str(error))
 
 
 def collect_garbage() -> None:
@@ -144,6 +144,8 @@ def counts(places: Collection[Place]) -> Counter[str]:
     for index, name in _settled_devices(places).items():
         totals[name] = devices.current.allocated(index)
         totals[outside_allocator(name)] = devices.current.outside_allocator(index)
+    if "devices" in places:
+        totals.update(reported.bytes_by_backend())
     return totals
 
 
@@ -173,6 +175,8 @@ class Census:
         for index, name in _settled_devices(places).items():
             self._add(name, devices.current.blocks(index))
             self.driver[outside_allocator(name)] = devices.current.outside_allocator(index)
+        if "devices" in places:
+            self.blocks |= {address: Block(size) for address, size in reported.blocks().items()}
         for address, block in scan(gc.get_objects(), places).items():
             # A device's allocator rounds sizes up, and its figure is the one to compare.
             self.blocks[address] = replace(block, size=self.blocks.get(address, block).size)

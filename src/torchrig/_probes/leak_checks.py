@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -28,6 +29,8 @@ def _counting() -> Iterator[None]:
         raise RuntimeError(f"tensor memory could not be counted: {error}") from None
     finally:
         census.pause()
+    if (caveat := census.caveat()) is not None:
+        warnings.warn(f"torchrig's leak check is less exact than usual: {caveat}", stacklevel=2)
 
 
 def _survey() -> tuple[Callable[[], Census], dict[int, int]]:
@@ -84,3 +87,5 @@ def check_leaks(step: Callable[[], object]) -> None:
             )
     if check.verdict == "leaked":
         raise LeakError(f"each call kept {by_device(check.bytes)} more\n{explanation(check.kept)}")
+    if check.verdict == "not-confirmed":
+        warnings.warn(f"the step may leak: {check.reason}", stacklevel=2)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from types import FrameType
 
-from torchrig._probes import census, holders, sites
+from torchrig._probes import census, holders, reported, sites
 from torchrig._probes.census import Address, Block, Census
 from torchrig._probes.holders import Holder
 from torchrig._records.leaks import Kept, LeakCheck, Place, total_by_device
@@ -178,23 +178,9 @@ def explain(
     blocks |= swollen
     twins = after.survivors(watched.newer_than(plain))
     found = holders.find(blocks | twins, named(), frame=frame, may_unfreeze=disposable)
-    twin_sites = defaultdict(list)
-    for address, block in twins.items():
-        site = recorded.get(address)
-        # Unless it tells of an earlier block at the same address.
-        if site is not None and site.block.is_alive:
-            twin_sites[_likeness(address, block, found)].append(site)
-    origins = {
-        address: alike.pop()
-        for address, block in blocks.items()
-        if (alike := twin_sites[_likeness(address, block, found)])
-    }
+    origins = _lines_of_twins(blocks, twins, found, recorded)
     replaced = {a: block for a, block in watched.newer_than(plain).items() if a not in twins}
-    for address, block in swollen.items():
-        earlier = [a for a, each in replaced.items() if each.size < block.size and a in recorded]
-        if earlier:
-            largest = max(earlier, key=lambda each: replaced[each].size)
-            origins[address] = sites.Site(recorded[largest].line, block)
+    origins |= _lines_of_forerunners(swollen, replaced, recorded)
     if disposable:
         found |= held_by_torch(blocks, found, take_census)
     kept = group(blocks, found, origins)
@@ -204,6 +190,42 @@ def explain(
         if name in after.driver
     ]
     return judge(replace(check, kept=kept))
+
+
+def _lines_of_twins(
+    blocks: Mapping[Address, Block],
+    twins: Mapping[Address, Block],
+    found: Mapping[Address, Holder],
+    recorded: Mapping[Address, sites.Site],
+) -> dict[Address, sites.Site]:
+    """Give each block the site of one like it from the watched run."""
+    alike = defaultdict(list)
+    for address, block in twins.items():
+        site = recorded.get(address)
+        # Unless it tells of an earlier block at the same address. A backend's has no storage.
+        if site is not None and (site.block.is_alive or site.block.storage is None):
+            alike[_likeness(address, block, found)].append(site)
+    return {
+        address: candidates.pop()
+        for address, block in blocks.items()
+        if (candidates := alike[_likeness(address, block, found)])
+    }
+
+
+def _lines_of_forerunners(
+    swollen: Mapping[Address, Block],
+    replaced: Mapping[Address, Block],
+    recorded: Mapping[Address, sites.Site],
+) -> dict[Address, sites.Site]:
+    """Give a block that took a smaller one's place that one's line."""
+    origins = {}
+    for address, block in swollen.items():
+        if earlier := [
+            a for a, each in replaced.items() if each.size < block.size and a in recorded
+        ]:
+            largest = max(earlier, key=lambda each: replaced[each].size)
+            origins[address] = sites.Site(recorded[largest].line, block)
+    return origins
 
 
 def _swollen(
@@ -248,7 +270,10 @@ def judge(check: LeakCheck) -> LeakCheck:
         return replace(check, bytes=grown, kept=own)
     if any(each.keeper == "torch" for each in check.kept):
         return replace(check, verdict="kept-by-torch", bytes=dict(others))
-    return LeakCheck("clean", runs=check.runs)
+    if check.kept:  # All of it is pytest's.
+        return LeakCheck("clean", runs=check.runs)
+    reason = "the number of its blocks grew in each run, and then none could be found"
+    return LeakCheck("not-confirmed", runs=check.runs, reason=reason)
 
 
 def _likeness(address: Address, block: Block, found: Mapping[Address, Holder]) -> object:
@@ -263,8 +288,10 @@ def group(
     origins: Mapping[Address, sites.Site],
 ) -> list[Kept]:
     groups: dict[object, Kept] = {}
+    backends = reported.bytes_by_backend()
     for address, block in blocks.items():
-        holder = found.get(address, Holder(holders.UNSEEN))
+        unseen = "the backend: it reported no free" if address[0] in backends else holders.UNSEEN
+        holder = found.get(address, Holder(unseen))
         # As it was made: what is held may be a small view of it.
         line, made = origins.get(address, (None, block))
         key = (_likeness(address, block, found), line, made.shape, made.dtype)

@@ -10,6 +10,8 @@ import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+defaulted: dict[str, str] = {}
+"""The variables that `default_threads` has set."""
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -44,4 +46,4 @@ def usable_memory() -> int:
 def default_threads(count: int, variable: str) -> None:
     """Set a thread count for libraries loaded from now on, unless the user has set one."""
     if not any(os.environ.get(name) for name in (variable, *_THREAD_VARIABLES)):
-        os.environ[variable] = str(count)
+        os.environ[variable] = defaulted[variable] = str(count)

@@ -9,6 +9,7 @@ simpler, but torch.compile and Numba recognise those by identity.
 
 import contextlib
 import hashlib
+import os
 import random
 import sys
 from collections.abc import Iterator
@@ -153,7 +154,8 @@ class Seeds:
             generator.restore(state)
 
     @contextlib.contextmanager
-    def importing(self, file: str) -> Iterator[None]:
+    def importing(self, file: str, root: str = "") -> Iterator[None]:
+        """`file` is a path from `root`, so that it gives the same stream in every checkout."""
         self.note_conftests()
         self._start_stream(file)
         try:
@@ -161,7 +163,8 @@ class Seeds:
         finally:
             if states := self._suite_seeded():
                 self._by_file[file] = states
-                if not _mentions_seeds(file):  # Then a helper did it, and only on its first import.
+                if not _mentions_seeds(os.path.join(root, file)):
+                    # Then a helper did it, and only on its first import.
                     self._by_conftest = states
             self._start_stream("conftest")
 

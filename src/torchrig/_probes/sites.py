@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+from torchrig._probes import reported
 from torchrig._probes.census import Address, Block, memory_of, unobserved
 
 _PLUMBING = frozenset({"torch", "torchrig", "pytest", "_pytest", "pluggy"})
@@ -53,10 +54,22 @@ def _tensors(torch: Any, values: object) -> Iterator[Any]:
 @contextlib.contextmanager
 def recording() -> Iterator[dict[Address, Site]]:
     sites: dict[Address, Site] = {}
-    torch: Any = sys.modules.get("torch")
-    if torch is None:
+
+    def on_report(report: reported.Ran | reported.Moved) -> None:
+        if isinstance(report, reported.Moved) and report.bytes > 0:
+            address = reported.census_address(report.backend, report.address)
+            sites[address] = Site(_users_line(sys._getframe()), Block(report.bytes))
+
+    torch = sys.modules.get("torch")
+    with (
+        reported.listening(on_report),
+        _dispatching(torch, sites) if torch else contextlib.nullcontext(),
+    ):
         yield sites
-        return
+
+
+@contextlib.contextmanager
+def _dispatching(torch: Any, sites: dict[Address, Site]) -> Iterator[None]:
     from torch.utils._python_dispatch import TorchDispatchMode
 
     def blocks_of(values: object) -> dict[Address, Block]:
@@ -99,6 +112,6 @@ def recording() -> Iterator[dict[Address, Site]]:
     threading.Thread.start = start_recorded  # type: ignore[method-assign,assignment]
     try:
         with Recorder():
-            yield sites
+            yield
     finally:
         threading.Thread.start = start  # type: ignore[method-assign]

@@ -14,6 +14,8 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+import psutil
+
 from torchrig._process import interpreter, tree
 from torchrig._process.channel import GarbledError
 from torchrig._process.link import Link
@@ -48,13 +50,20 @@ class Hub:
         path: Sequence[str] | None = None,
         terminal: tuple[int, ...] = (),
         python: str | None = None,
+        as_copy: bool = False,
     ) -> Process:
-        """Call `job` in a fresh interpreter, which exits when it returns."""
+        """Call `job` in a fresh interpreter, which exits when it returns.
+
+        One made `as_copy` starts with this process's modules and surroundings, and so at once.
+        """
         process = Process(parent=None)
         descriptors = [*process.descriptors, *terminal]
-        process.popen = interpreter.start(
-            descriptors, env, cwd, path or sys.path, keeper=self.can_fork, python=python
-        )
+        if as_copy and self.can_fork:
+            process.popen = interpreter.copy(descriptors, closing=process.channel.socket)
+        else:
+            process.popen = interpreter.start(
+                descriptors, env, cwd, path or sys.path, keeper=self.can_fork, python=python
+            )
         process.started(process.popen.pid)
         self.live.append(process)
         if self.can_fork:
@@ -80,7 +89,7 @@ class Hub:
     def interrupt(self) -> None:
         """Make `wait` raise KeyboardInterrupt. Safe in a signal handler."""
         self._interrupted = True
-        self._wake_up()
+        self.wake_up()
 
     def wait(self, until: float = math.inf) -> None:
         """Block until something happens to a process, or the monotonic clock reads `until`."""
@@ -103,7 +112,7 @@ class Hub:
         """Block for a process's next message or, after its last, its Ending."""
         while not process.has_news:
             self.wait()
-        return process.channel.inbox.popleft() if process.channel.inbox else process.ending
+        return process.next_news()
 
     def close(self) -> None:
         roots = [process for process in self.live if process.parent is None]
@@ -117,18 +126,19 @@ class Hub:
         for resource in (self._selector, self._woken, self._wake):
             resource.close()
 
-    def _await_exit(self, popen: subprocess.Popen[bytes]) -> None:
+    def _await_exit(self, popen: interpreter.Child) -> None:
         popen.wait()
-        self._wake_up()
+        self.wake_up()
 
-    def _wake_up(self) -> None:
+    def wake_up(self) -> None:
+        """Make `wait` return. Safe on any thread."""
         with contextlib.suppress(OSError):
             self._wake.send(b".")
 
     def _on_wake_up(self) -> None:
         self._woken.recv(4096)
         for process in list(self.live):
-            if process.popen is not None and process.popen.returncode is not None:
+            if getattr(process.popen, "returncode", None) is not None:
                 self._finish_root(process)
 
     def _watch(self, process: Process) -> None:
@@ -180,7 +190,7 @@ class Hub:
         assert root.popen is not None
         try:
             status = root.popen.wait(_TIME_TO_SWEEP)
-        except subprocess.TimeoutExpired:
+        except (subprocess.TimeoutExpired, psutil.TimeoutExpired):
             root.end()
             status = root.popen.wait()
         self._finish(root, status)

@@ -7,16 +7,22 @@ it does the job itself.
 
 import importlib
 import os
+import socket
 import subprocess
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeAlias
+
+import psutil
 
 from torchrig._probes import forking
-from torchrig._process.link import Link
+from torchrig._process.link import Link, flush_streams
 from torchrig._process.server import serve
+
+Child: TypeAlias = "subprocess.Popen[bytes] | psutil.Process"
 
 
 def start(
@@ -59,6 +65,23 @@ def start(
     )
 
 
+def copy(descriptors: Sequence[int], closing: socket.socket) -> psutil.Process:
+    """Fork a keeper from this process, which must have run nothing of the user's."""
+    controller = os.getpid()
+    flush_streams()
+    forking.prepare_to_fork()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About native threads.
+        if pid := os.fork():
+            return psutil.Process(pid)
+    try:
+        os.setsid()
+        closing.close()
+        main(list(map(os.dup, descriptors)), controller)
+    finally:
+        os._exit(1)
+
+
 def main(descriptors: list[int], keep_for: int | None) -> None:
     if sys.platform == "win32":
         import msvcrt
@@ -81,10 +104,15 @@ def run_job(link: Link, job: Callable[[Link], object] | None = None) -> NoReturn
     link.leave(status)
 
 
+def be_template(link: Link) -> None:
+    if serve(link):
+        run_job(link)
+
+
 def canary(link: Link) -> None:
     link.send(forking.canary())
 
 
-def by_name(module: str, function: str, *args: object) -> None:
+def by_name(module: str, function: str, *args: object) -> object:
     """Call a function of a module that the controller need not import for itself."""
-    getattr(importlib.import_module(module), function)(*args)
+    return getattr(importlib.import_module(module), function)(*args)

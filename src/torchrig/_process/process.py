@@ -8,6 +8,7 @@ import socket
 import subprocess
 from pathlib import Path
 from time import monotonic, sleep
+from typing import Any
 
 import psutil
 
@@ -24,6 +25,14 @@ _TIME_FOR_PARENT = 30.0
 _STILL = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)
 
 
+class ClusterError(Exception):
+    """A cluster cannot be used, for the one-line reason given."""
+
+
+class NodeLostError(Exception):
+    """The machine that a process ran on has gone, and nothing more is known of the process."""
+
+
 def over_cap(resident: int, cap: int) -> str:
     return f"{format_size(resident)} resident, over the cap of {format_size(cap)}"
 
@@ -37,7 +46,7 @@ class Process:
         self.channel = Channel(ours)
         self.parent = parent
         self.forks: dict[int, Process] = {}
-        self.popen: subprocess.Popen[bytes] | None = None
+        self.popen: subprocess.Popen[bytes] | psutil.Process | None = None
         self.is_keeper = False
         self.pid: int | None = None
         self.ending: Ending | None = None
@@ -61,6 +70,10 @@ class Process:
     @property
     def next_check(self) -> float:
         return min(self._deadline, self._next_weighing, self._kill_at)
+
+    def next_news(self) -> Any:
+        """Take its next message or, after its last, its Ending."""
+        return self.channel.inbox.popleft() if self.channel.inbox else self.ending
 
     def started(self, pid: int) -> None:
         self.pid = pid
@@ -161,6 +174,8 @@ class Process:
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
         stdout, stderr, stacks = (excerpt(log, keep_floods_in) for log in self._logs)
+        if self.parent is not None and self.parent.is_keeper and self.parent.ending is not None:
+            stderr += self.parent.ending.stderr  # Why the interpreter did not start, perhaps.
         self.ending = Ending(cause, status, detail, stacks, stdout, stderr)
         for log in self._logs:
             log.close()

@@ -31,7 +31,7 @@ def until(
 async def receive(process: Process) -> Any:
     """Return a process's next message or, after its last, its Ending."""
     await until(lambda: process.has_news)
-    return process.channel.inbox.popleft() if process.channel.inbox else process.ending
+    return process.next_news()
 
 
 async def ended(process: Process) -> Ending:

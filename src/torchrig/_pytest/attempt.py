@@ -20,6 +20,7 @@ from torchrig._pytest.messages import (
     Reported,
     Stop,
     Test,
+    Traced,
     Warned,
 )
 from torchrig._records.ending import Ending
@@ -71,6 +72,9 @@ class Attempt:
     for_junit: list[ForJunit] = field(default_factory=list)
     done: Done | None = None
     ending: Ending | None = None
+    traced: Traced | None = None
+    gave_up: bool = False
+    """The worker chose to end, and so saved what it had."""
     missing: str | None = None
     stop: Stop | None = None
     started: float = field(default_factory=time.time)
@@ -97,6 +101,8 @@ class Attempt:
                     break
                 case Warned():
                     self.warnings.append(message)
+                case Traced():
+                    self.traced = message
                 case ForJunit():
                     self.for_junit.append(message)
                 case Deadline(seconds, grace):
@@ -108,7 +114,7 @@ class Attempt:
                 case Stop():
                     self.stop = message
                 case Fatal():
-                    fatal = message
+                    fatal, self.gave_up = message, True
                 case Ending():
                     self.ending = message
                     if fatal is not None:

@@ -1,8 +1,12 @@
 """The collected items of one process, under addresses that hold in every other."""
 
+import functools
+import os
 import re
 from collections import Counter
 from collections.abc import Generator, Iterable
+from pathlib import Path
+from time import perf_counter
 
 import pytest
 
@@ -17,7 +21,7 @@ class NotCollectedError(Exception):
     pass
 
 
-def _steady(test_id: str) -> str:
+def steady(test_id: str) -> str:
     """Blank out what differs between processes for one and the same parameter."""
     return _VOLATILE.sub("?", test_id)
 
@@ -27,9 +31,15 @@ def _verdict_marks(item: pytest.Item) -> tuple[str, ...]:
     return tuple(sorted(name for name in names if name in ("skip", "skipif", "xfail")))
 
 
-def _file_of(item: pytest.Item) -> str:
-    file = item.getparent(pytest.File)  # type: ignore[type-abstract]
-    return str(item.path if file is None else file.path)
+@functools.cache
+def _relative(path: Path, root: Path) -> str:
+    return Path(os.path.relpath(path, root)).as_posix()
+
+
+def _file_of(node: pytest.Item | pytest.Collector) -> str:
+    """Give its path from the root folder, which is the same on every machine."""
+    file = node.getparent(pytest.File)  # type: ignore[type-abstract]
+    return _relative(node.path if file is None else file.path, node.config.rootpath)
 
 
 class Catalogue:
@@ -45,6 +55,7 @@ class Catalogue:
         self._arrivals: list[pytest.Item] = []
         self._items: dict[tuple[str, str, int], pytest.Item] = {}
         self._errors: dict[str, str] = {}
+        self.import_seconds: dict[str, float] = {}
         self.addresses: dict[pytest.Item, Address] = {}
 
     @pytest.hookimpl(wrapper=True)
@@ -71,8 +82,10 @@ class Catalogue:
         self._enter(collector.nodeid)
         try:
             if isinstance(collector, pytest.File):
-                with self._seeds.importing(str(collector.path)):
+                started = perf_counter()
+                with self._seeds.importing(_file_of(collector), str(collector.config.rootpath)):
                     report = yield
+                self.import_seconds[collector.nodeid] = round(perf_counter() - started, 6)
             else:
                 report = yield
         except (SystemExit, KeyboardInterrupt):
@@ -81,7 +94,7 @@ class Catalogue:
         finally:
             self._leave()
         if report.outcome != "passed":
-            self._errors[str(collector.path)] = report.longreprtext
+            self._errors[_file_of(collector)] = report.longreprtext
         return report
 
     def _enter(self, nodeid: str) -> None:
@@ -101,7 +114,7 @@ class Catalogue:
         if (evidence := self._launch.broken.get(collector.nodeid)) is not None:
             return pytest.CollectReport(collector.nodeid, "failed", evidence, None, rig_fault=True)
         if self._lazy and isinstance(collector, pytest.File):
-            self._put_off.setdefault(str(collector.path), []).append(collector)
+            self._put_off.setdefault(_file_of(collector), []).append(collector)
             return pytest.CollectReport(collector.nodeid, "passed", None, [])
         return None
 
@@ -112,9 +125,9 @@ class Catalogue:
         """Address items in the order that they arrived, which no plugin has shuffled."""
         seen: Counter[tuple[str, str]] = Counter()
         for item in dict.fromkeys([*self._arrivals, *selected]):
-            file, steady = key = _file_of(item), _steady(item.nodeid)
+            file, name = key = _file_of(item), steady(item.nodeid)
             self.addresses[item] = Address(item.nodeid, seen[key], file, _verdict_marks(item))
-            self._items[file, steady, seen[key]] = item
+            self._items[file, name, seen[key]] = item
             seen[key] += 1
         self._arrivals.clear()
 
@@ -134,7 +147,7 @@ class Catalogue:
         self._index(items)
 
     def find(self, address: Address) -> pytest.Item:
-        item = self._items.get((address.file, _steady(address.id), address.occurrence))
+        item = self._items.get((address.file, steady(address.id), address.occurrence))
         if item is None:
             raise NotCollectedError(self._errors.get(address.file, ""))
         is_lazy = self._launch.role == "lazy worker"

@@ -14,7 +14,7 @@ from torchrig._probes.imports import before_import
 from torchrig._probes.preload import environment, rare_collections
 from torchrig._probes.seeds import Seeds
 from torchrig._process import output
-from torchrig._process.interpreter import run_job
+from torchrig._process.interpreter import be_template, run_job
 from torchrig._process.link import Link, flush_streams
 from torchrig._process.server import serve
 from torchrig._pytest import leak_watch, peers, private, wire
@@ -53,8 +53,7 @@ def serve_with_torch(importing: ImportingTorch | None, link: Link) -> None:
         with environment(importing.env), rare_collections():
             import torch  # noqa: F401
         sys.path[:] = path
-    if serve(link):
-        run_job(link)
+    be_template(link)
 
 
 class _MuteReporter:
@@ -83,7 +82,10 @@ class Child:
         self._importing.enter_context(rare_collections())
         self._seeds = seeds = Seeds(launch.seed)
         self._catalogue = catalogue = Catalogue(link, launch, seeds)
-        self._lead = Lead(link, catalogue, seeds) if launch.role == "lead" else None
+        self._lead = None
+        if launch.role == "lead":
+            self._lead = Lead(link, catalogue, seeds, watched=launch.watched)
+        self._is_watched = launch.watched
         self.early_plugins: list[object] = [catalogue, *([self._lead] if self._lead else [])]
         self.collected = False
         self._changed_status = 0
@@ -126,6 +128,8 @@ class Child:
         vars(config.option).update(
             basetemp=basetemp, log_file_mode="a", maxfail=0, cacheclear=False
         )
+        if self._is_watched:
+            config.option.failedfirst = True
         peers.before_configure(config)
         return (yield)
 
@@ -157,6 +161,7 @@ class Child:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         self._importing.close()
         self.collected = True
+        self._worker.save_imported_lines(session.config)
         if self._lead is not None:
             self._lead.report(session, self._reporter)
         else:
@@ -183,7 +188,6 @@ class Child:
                 return
             peers.after_fork(self._config)
             self._work(order.identity)
-            peers.save_coverage(self._config)
             self.finish()
 
         run_job(self._link, job)

@@ -19,11 +19,16 @@ _DROPPED = {
     "--sw",
     "--stepwise",
     "--rig-blame",
+    "--rig-watch",
+    "--rig-no-watch",
 }
 _DROPPED_WITH_VALUE = {
     "--rig-seed",
     "--rig-json",
     "--rig-html",
+    "--rig-shard",
+    "--rig-timings",
+    "--rig-traces",
     "--rig-retries",
     "--junitxml",
     "--junit-xml",
@@ -76,4 +81,5 @@ class Command:
         return shlex.join([*self._words, self._target(path, names)])
 
     def _target(self, path: str, names: str) -> str:
-        return os.path.relpath(path, self._config.invocation_params.dir) + names
+        config = self._config
+        return os.path.relpath(config.rootpath / path, config.invocation_params.dir) + names

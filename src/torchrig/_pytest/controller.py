@@ -19,35 +19,44 @@ import pytest
 import torchrig
 from torchrig._probes.preload import rare_collections
 from torchrig._process import tasks
+from torchrig._process.process import ClusterError
 from torchrig._pytest import peers, private, wire
 from torchrig._pytest.command import Command
 from torchrig._pytest.lane import Lane
-from torchrig._pytest.launcher import HEAD_START, Launcher
+from torchrig._pytest.launcher import HEAD_START, WATCHER, Launcher, draw_seed
 from torchrig._pytest.messages import Collected, Retire
+from torchrig._pytest.planning import History, Plan
 from torchrig._pytest.replay import Replay, failure_of
 from torchrig._pytest.seat import Shared
-from torchrig._pytest.settings import read_given, resolve
-from torchrig._pytest.source import CannotStartError, Source
+from torchrig._pytest.settings import resolve
+from torchrig._pytest.source import CannotStartError
+from torchrig._pytest.sources import Local, Sources
 from torchrig._records import run
 from torchrig._records.files import printable, replace_file
+from torchrig._records.shards import Shard
+from torchrig._records.timings import Timings
 from torchrig._records.units import counted
 from torchrig._report import evidence, summary
-from torchrig._schedule.queue import Queue
 from torchrig._schedule.resources import Reservations
 
 SLOW_NOTICE_SECONDS = 60.0
 _TIME_TO_TEAR_DOWN = 0.4
 
 
-def _launcher(config: pytest.Config, seed: int | None) -> Launcher:
-    early = config.pluginmanager.get_plugin(HEAD_START)
+def _sources(config: pytest.Config, given: dict[str, Any]) -> Sources:
+    early, seed = config.pluginmanager.get_plugin(HEAD_START), given.get("seed")
     if isinstance(early, Launcher):
-        if seed in (None, early.seed):
-            return early
+        if seed in (None, early.seed) and "ray" not in given:
+            return Local(early)
         early.close()
     invocation = config.invocation_params
+    args = list(map(str, invocation.args))
     named = [plugin for plugin in invocation.plugins or () if isinstance(plugin, str)]
-    return Launcher(list(map(str, invocation.args)), named, seed)
+    if "ray" in given:
+        from torchrig._pytest.fleet import Fleet
+
+        return Fleet(config, given["ray"], args, named, draw_seed(seed))
+    return Local(Launcher(args, named, seed))
 
 
 def _write_page(record: run.RunRecord, path: Path) -> None:
@@ -57,12 +66,13 @@ def _write_page(record: run.RunRecord, path: Path) -> None:
 
 
 class Controller:
-    def __init__(self, config: pytest.Config, options: argparse.Namespace) -> None:
+    def __init__(
+        self, config: pytest.Config, options: argparse.Namespace, given: dict[str, Any]
+    ) -> None:
         self._config = config
-        given = read_given(config, options)
-        self._launcher = launcher = _launcher(config, given.get("seed"))
-        config.add_cleanup(launcher.close)
-        self._settings = settings = resolve(config, options, given | {"seed": launcher.seed})
+        self._sources = sources = _sources(config, given)
+        config.add_cleanup(sources.close)
+        self._settings = settings = resolve(options, given | {"seed": sources.seed}, sources.slots)
         self._started = time.time()
         self._record = run.RunRecord(
             torchrig=torchrig.__version__,
@@ -72,9 +82,10 @@ class Controller:
             seed=settings.seed,
             jobs=settings.jobs,
             isolate=settings.isolate,
+            shard=settings.shard and Shard(settings.shard.index, settings.shard.count),
         )
-        self._hub = launcher.hub
-        self._source = Source(launcher, config, settings, self._record)
+        self._hub = sources.hub
+        sources.prepare(settings, self._record)
         self._importing = contextlib.ExitStack()
         self._importing.enter_context(rare_collections())
         config.add_cleanup(self._importing.close)
@@ -89,6 +100,8 @@ class Controller:
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
         self._env_before_hooks = dict(os.environ)
+        if self._config.pluginmanager.has_plugin(WATCHER):
+            config.option.failedfirst = True
         peers.share_seed(config, self._settings.seed)
         return (yield)
 
@@ -107,7 +120,7 @@ class Controller:
                     previous[number] = signal.signal(number, on_signal)
         try:
             yield
-        except CannotStartError as error:
+        except (CannotStartError, ClusterError) as error:
             if self._reporter is not None:
                 self._reporter.write_line(f"torchrig: {error}", red=True)
             pytest.exit("torchrig could not start a process", pytest.ExitCode.INTERNAL_ERROR)
@@ -121,13 +134,19 @@ class Controller:
             gc.freeze()
             self._importing.callback(gc.unfreeze)
         before = self._env_before_hooks
-        self._source.configure({k: v for k, v in os.environ.items() if before.get(k) != v})
+        added = {name: value for name, value in os.environ.items() if before.get(name) != value}
+        self._sources.configure(self._config, added)
         if self._reporter is not None:
             self._reporter.pytest_collection()
         with self._watching():
-            (collected,) = tasks.run(self._hub, self._source.collect())
+            (collected,) = tasks.run(self._hub, self._sources.collect())
         self._collected, self._record.torch = collected, collected.torch
         self._record.leak_caveat = collected.leak_caveat
+        self._record.imports_s = {printable(k): v for k, v in collected.import_seconds.items()}
+        if self._record.shard is not None:
+            self._record.shard.elsewhere = list(map(printable, collected.elsewhere))
+        if (observer := self._config.pluginmanager.get_plugin(WATCHER)) is not None:
+            observer.on_collected(self._config, collected)
         session.testscollected = len(collected.tests)
         for data in collected.reports:
             self._replay_collect_report(wire.unpack_report(self._config, data))
@@ -140,7 +159,7 @@ class Controller:
 
     def _replay_collect_report(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            ending = self._source.faults.get(report.nodeid)
+            ending = self._sources.faults.get(report.nodeid)
             if ending is not None:
                 file = str(self._config.rootpath / report.fspath)
                 command = Command(self._config, self._settings.seed).for_file(file)
@@ -181,20 +200,31 @@ class Controller:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         option, tests = self._config.option, self._collected.tests
+        known = self._settings.timings
+        if known is None:  # One lane runs in collection order, and needs none.
+            known = (
+                History(self._config).read()
+                if self._settings.jobs > 1 or self._settings.plan
+                else Timings()
+            )
+        plan = Plan(self._config, self._settings, self._collected, known)
         shared = Shared(
             session,
             self._settings,
             tests,
-            self._source,
+            self._sources,
             Replay(self._config, tests, self._record, self._started),
-            Queue([test.placement for test in tests], self._settings.jobs),
-            Reservations(len(self._collected.devices)),
+            plan.queue(),
+            Reservations(0 if self._settings.ray else len(self._collected.devices)),
         )
         blocked = self._blocking_errors and not option.continue_on_collection_errors
         with self._watching():
-            if tests and not (blocked or option.collectonly or shared.stopping):
+            if self._settings.plan:
+                for line in plan.lines() if self._reporter is not None else ():
+                    self._reporter.write_line(line)
+            elif tests and not (blocked or option.collectonly or shared.stopping):
                 self._run(shared)
-            tasks.run(self._hub, self._source.finish())
+            tasks.run(self._hub, self._sources.finish())
         for stop in shared.stops:
             if stop.how == "exit":
                 pytest.exit(stop.reason, stop.status)
@@ -208,7 +238,7 @@ class Controller:
         return True
 
     def _run(self, shared: Shared) -> None:
-        tasks.run(self._hub, self._source.choose_rung())
+        tasks.run(self._hub, self._sources.choose_rung())
         reporter = self._reporter
         if reporter is not None:
             if reporter.verbosity >= -1 and not reporter.no_header:
@@ -266,9 +296,12 @@ class Controller:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
-        self._launcher.close()
+        self._sources.close()
+        if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and self._collected.elsewhere:
+            session.exitstatus = pytest.ExitCode.OK  # An empty shard.
         yield
         record = self._record
+        History(self._config).add(record, self._collected)
         record.exit_status, record.complete = int(session.exitstatus), True
         record.duration_s = round(time.time() - self._started, 3)
         for path, write in ((self._settings.json, run.write), (self._settings.html, _write_page)):

@@ -4,14 +4,17 @@ from dataclasses import replace
 from time import monotonic
 
 from torchrig._process import tasks
+from torchrig._process.process import NodeLostError
 from torchrig._pytest import inquiry
 from torchrig._pytest.attempt import Attempt
 from torchrig._pytest.messages import Run, Test
 from torchrig._pytest.replay import Result
 from torchrig._pytest.seat import Seat, Shared
+from torchrig._records.ending import Ending
 from torchrig._records.leaks import LeakCheck
 
 _MOST_EXCUSES = 3
+_MOST_LOSSES = 3
 
 
 def _may_share_a_worker(first: Test, second: Test) -> bool:
@@ -32,19 +35,67 @@ class Lane:
         self._unclaimed: list[Attempt] = []
         """Wide fixtures that failed as a worker made way for a retry."""
         self._to_blame: list[tuple[int, Result, list[int], int]] = []
+        self._unfinished: int | None = None
         self.finished = False
 
     async def run(self) -> None:
+        shared = self._shared
+
+        def is_over() -> bool:
+            return shared.stopping or not (shared.queue.has_unclaimed or shared.busy)
+
+        while True:
+            try:
+                if not await shared.sources.ready(self._number, unless=is_over):
+                    break
+                shared.busy.add(self._number)
+                await self._work()
+                shared.busy.discard(self._number)
+                # Another lane may yet lose its node, and leave its tests to this one.
+                await tasks.until(lambda: shared.queue.has_unclaimed or is_over())
+                if is_over():
+                    break
+            except NodeLostError as error:
+                self._recover(str(error))
+        self.finished = True
+
+    async def _work(self) -> None:
         while (index := await self._next()) is not None:
+            self._unfinished = index
             await self._complete(index)
+            self._unfinished = None
         await self._seat.retire()
         self.close_result()
         # Only now, when no worker of this lane holds a fixture that a trial may need.
-        for index, result, history, length in self._to_blame:
+        while self._to_blame:
+            index, result, history, length = self._to_blame.pop(0)
             result.add_blame(
                 await inquiry.blame(self._shared, self._number, index, history[:length])
             )
-        self.finished = True
+
+    def _recover(self, why: str) -> None:
+        """A test that was not yet reported runs again, unless nodes keep dying under it."""
+        shared, index = self._shared, self._unfinished
+        self._seat.vacate()
+        self.abandon()
+        self._open = self._unfinished = None
+        if index is not None:
+            shared.losses[index] += 1
+            if shared.losses[index] == _MOST_LOSSES:
+                self._fail_for_its_nodes(index, why)
+                index = None
+        shared.queue.give_back(self._number, index)
+        shared.busy.discard(self._number)
+        shared.sources.replace(self._number, why)
+
+    def _fail_for_its_nodes(self, index: int, why: str) -> None:
+        shared, detail = self._shared, f"its node was lost {_MOST_LOSSES} times ({why})"
+        attempt = Attempt(shared.tests[index], shared.session.config, f"gw{self._number}")
+        attempt.ending = Ending("exit", detail=detail)
+        attempt.judge()
+        result = shared.replay.begin(index)
+        result.add_final(attempt)
+        result.close()
 
     def _add_late_teardown(self, rest: Attempt) -> None:
         if self._open is not None:
@@ -136,7 +187,7 @@ class Lane:
     def _is_excused(self, attempt: Attempt, inherited: int, alone: bool) -> bool:
         """Say whether an attempt went wrong through what may be no fault of its test."""
         if attempt.missing is not None:
-            return self._shared.source.distrust_torch_template(
+            return self._shared.sources.of(self._number).distrust_torch_template(
                 f"{attempt.test.placement.file} could not be collected without the other files"
             )
         if attempt.ending is None:

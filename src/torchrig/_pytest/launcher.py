@@ -3,9 +3,11 @@
 It imports no pytest, so that the command can start the lead before its own pytest loads.
 """
 
+import contextlib
 import os
 import secrets
 import sys
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from torchrig._process.process import Process
 from torchrig._pytest.messages import ImportingTorch, Launch, Role
 
 HEAD_START = "torchrig-head-start"
+WATCHER = "torchrig-watcher"
 WORKER_VARIABLE = "PYTEST_XDIST_WORKER"
 _CHILD = "torchrig._pytest.child"
 
@@ -27,27 +30,61 @@ def _copy_of(descriptor: int) -> int:
         return os.open(os.devnull, os.O_RDWR)
 
 
+def terminal() -> tuple[int, ...]:
+    return tuple(map(_copy_of, range(3)))
+
+
+def draw_seed(seed: int | None) -> int:
+    return secrets.randbelow(10**6) if seed is None else seed
+
+
+def hash_seed(seed: int) -> dict[str, str]:
+    """One hash seed, so that parameters from sets come in one order everywhere."""
+    return {"PYTHONHASHSEED": str(derive(seed, "hash"))}
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where processes start, and with what."""
+
+    hub: Hub
+    env: dict[str, str]
+    cwd: Path
+    path: list[str]
+    terminal: tuple[int, ...]
+
+
 class Launcher:
     """Make it before pytest captures the standard streams, or a conftest changes anything."""
 
     __name__ = HEAD_START
 
-    def __init__(self, args: list[str], plugins: list[str], seed: int | None) -> None:
-        self.seed = secrets.randbelow(10**6) if seed is None else seed
+    def __init__(
+        self,
+        args: list[str],
+        plugins: list[str],
+        seed: int | None,
+        *,
+        site: Site | None = None,
+        lane: int = 0,
+        watched: bool = False,
+    ) -> None:
+        """A `watched` run is made in a warm process, of which its first lead is a copy."""
+        self.seed = draw_seed(seed)
         self.broken: dict[str, str] = {}
-        self._launch = partial(Launch, args, list(sys.argv), plugins, self.seed, self.broken)
-        # One hash seed, so that parameters from sets come in one order everywhere.
-        self._env = {"PYTHONHASHSEED": str(derive(self.seed, "hash")), **os.environ}
-        self._cwd = Path.cwd()
-        self._path = list(sys.path)
-        self._terminal = tuple(map(_copy_of, range(3)))
-        self.hub = Hub()
-        self.first_lead = self.spawn_pytest("lead", lane=0)
+        self.lane = lane
+        self._launch = partial(
+            Launch, args, list(sys.argv), plugins, self.seed, self.broken, watched=watched
+        )
+        self._site = site or Site(Hub(), dict(os.environ), Path.cwd(), list(sys.path), terminal())
+        self._own_descriptors = () if site else self._site.terminal
+        self.hub = self._site.hub
+        self.first_lead = self._spawn(self._pytest_job("lead", lane), as_copy=watched)
 
     def close(self) -> None:
         self.hub.close()
-        terminal, self._terminal = self._terminal, ()
-        for descriptor in terminal:
+        descriptors, self._own_descriptors = self._own_descriptors, ()
+        for descriptor in descriptors:
             os.close(descriptor)
 
     def spawn_pytest(self, role: Role, lane: int) -> Process:
@@ -61,11 +98,25 @@ class Launcher:
     def spawn_torch_template(self, importing: ImportingTorch | None) -> Process:
         return self._spawn(partial(by_name, _CHILD, "serve_with_torch", importing))
 
-    def _pytest_job(self, role: Role, lane: int) -> partial[None]:
+    def _pytest_job(self, role: Role, lane: int) -> partial[object]:
         launch = self._launch(role, {WORKER_VARIABLE: f"gw{lane}"})
         return partial(by_name, _CHILD, "run_pytest", launch)
 
-    def _spawn(self, job: partial[None]) -> Process:
+    def _spawn(self, job: partial[object], *, as_copy: bool = False) -> Process:
+        site, env = self._site, hash_seed(self.seed) | self._site.env
         return self.hub.spawn(
-            job, self._env, cwd=self._cwd, path=self._path, terminal=self._terminal
+            job, env, cwd=site.cwd, path=site.path, terminal=site.terminal, as_copy=as_copy
         )
+
+
+def run_controller(args: list[str], early: Launcher | None, *plugins: object) -> int:
+    with contextlib.closing(early) if early else contextlib.nullcontext():
+        import pytest
+
+        # Loaded first, so that pytest does not rewrite their assertions.
+        import torchrig._pytest.controller
+        import torchrig._pytest.plugin  # noqa: F401
+
+        status = pytest.main(args, plugins=[*filter(None, [early]), *plugins])
+    sys.stdout.flush()
+    return int(status)

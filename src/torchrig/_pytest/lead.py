@@ -4,6 +4,8 @@ import os
 import sys
 import warnings
 from collections.abc import Generator, Sequence
+from itertools import compress
+from operator import not_
 from typing import Any
 
 import pytest
@@ -12,19 +14,21 @@ from torchrig._probes import census, devices, forking
 from torchrig._probes.imports import before_import
 from torchrig._probes.preload import preloadable
 from torchrig._probes.seeds import Seeds
+from torchrig._probes.warmth import ImportLog
 from torchrig._process import tree
 from torchrig._process.link import Link
-from torchrig._pytest import leak_watch, marker, peers, private, wire, xdist
+from torchrig._pytest import leak_watch, marker, peers, planning, private, wire, xdist
 from torchrig._pytest.catalogue import Catalogue
 from torchrig._pytest.messages import Collected, Identity, ImportingTorch, Misused, Stop, Test
 from torchrig._pytest.options import Settings
-from torchrig._schedule.queue import Placement
+from torchrig._schedule.bundles import Placement
 
 
 class Lead:
     """A plugin, made before the first conftest is imported."""
 
-    def __init__(self, link: Link, catalogue: Catalogue, seeds: Seeds) -> None:
+    def __init__(self, link: Link, catalogue: Catalogue, seeds: Seeds, *, watched: bool) -> None:
+        self._imports = ImportLog() if watched else None
         self._link = link
         self._catalogue = catalogue
         self._seeds = seeds
@@ -54,6 +58,7 @@ class Lead:
         try:
             result = yield
             self._collected.tests = [self._describe(item) for item in session.items]
+            self._keep_to_shard(session)
         except pytest.UsageError as error:
             self._link.send(Misused(tuple(map(str, error.args))))
             raise
@@ -61,6 +66,15 @@ class Lead:
             self._link.send(Stop("exit", stop.msg, stop.returncode))
             raise
         return result
+
+    def _keep_to_shard(self, session: pytest.Session) -> None:
+        if (shard := self._settings.shard) is not None:
+            tests = self._collected.tests
+            ours = planning.in_shard(tests, shard, self._settings.timings)
+            self._collected.tests = list(compress(tests, ours))
+            self._collected.elsewhere = [test.id for test in compress(tests, map(not_, ours))]
+            self._collected.deselected += self._collected.elsewhere
+            session.items[:] = compress(session.items, ours)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._collected.reports.append(wire.pack_report(self._config, report, self._keep_floods_in))
@@ -82,7 +96,7 @@ class Lead:
         bonds = xdist.bonds(item, address.file, parent.nodeid)
         if "group" in marked:
             bonds.append(f"group {marked['group']}")
-        seeded = self._seeds.suite_seeds(address.file)
+        seeded = self._seeds.suite_seeds(address.file) and not peers.seeds_each_test(item.config)
         if seeded:  # Its tests draw from one stream, which a split would change.
             bonds.append(f"scope {address.file}")
         timeout = marked.get("timeout", peers.marked_timeout(item))
@@ -94,7 +108,7 @@ class Lead:
         return Test(
             address=address,
             location=item.location,
-            placement=Placement(address.file, scope, tuple(bonds)),
+            placement=Placement(address.file, scope, tuple(bonds), marked.get("slow")),
             timeout=settings.timeout if timeout is None else timeout,
             max_memory=marked.get("max_memory", settings.max_memory),
             # A planned crash must not take other tests' fixtures down with it.
@@ -128,7 +142,10 @@ class Lead:
         collected.devices = devices.current.visible()
         collected.env = dict(os.environ)
         collected.modules = preloadable(list(sys.modules))
+        collected.import_seconds = self._catalogue.import_seconds
+        collected.lesson = self._imports.finish() if self._imports else None
         self._link.send(collected)
+        self._collected = Collected()  # Every fork would inherit it.
         self._reported = True
 
     def _hazard(self) -> str | None:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from torchrig._probes.warmth import Lesson
 from torchrig._pytest.options import Settings
 from torchrig._records.ending import Cause
 from torchrig._records.leaks import LeakCheck, Place
-from torchrig._schedule.queue import Placement
+from torchrig._schedule.bundles import Placement
 
 PhaseName = Literal["setup", "call", "teardown"]
 Role = Literal["lead", "worker", "lazy worker"]
@@ -61,6 +62,8 @@ class Launch:
     """Collectors that ended an earlier lead, with the report to give in their place."""
     role: Role
     env: dict[str, str]
+    watched: bool = False
+    """The run is one of a watch: failures go first, and the lead notes what it imports."""
 
 
 @dataclass(frozen=True)
@@ -172,6 +175,10 @@ class Collected:
     modules: list[str] = field(default_factory=list)
     torch: str | None = None
     leak_caveat: str | None = None
+    elsewhere: list[str] = field(default_factory=list)
+    """The tests of other shards."""
+    import_seconds: dict[str, float] = field(default_factory=dict)
+    lesson: Lesson | None = None
 
 
 @dataclass(frozen=True)
@@ -212,6 +219,19 @@ class ForJunit(NamedTuple):
     value: str
 
 
+class Traced(NamedTuple):
+    file: str | None
+    why_not: str = ""
+
+
+class Shipment(NamedTuple):
+    """A file for a controller on another machine."""
+
+    kind: Literal["coverage", "trace"]
+    name: str
+    data: bytes
+
+
 class Reported(NamedTuple):
     data: dict[str, Any]
 
@@ -240,6 +260,9 @@ class Done(NamedTuple):
     peaks: dict[str, int]
     resident_before: int | None
     leak: LeakCheck | None
+    fixtures_s: tuple[float, float]
+    """On wide fixtures: the file's, and the session's."""
+    has_saved_coverage: bool
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torchrig._records.files import output_file
+from torchrig._records.files import output_file, output_folder
 from torchrig._records.units import parse_duration, parse_memory_cap
+
+if TYPE_CHECKING:
+    from torchrig._records.shards import Shard
+    from torchrig._records.timings import Timings
 
 DEFAULT_TIMEOUT = 300.0
 ISOLATIONS = ("worker", "file", "test")
@@ -37,6 +41,21 @@ def _switch(value: object) -> bool:
     if (text := str(value).strip().lower()) not in words:
         raise ValueError(f"{value!r} is not true or false")
     return words[text]
+
+
+def shard(value: object) -> "Shard":
+    from torchrig._records.shards import parse_shard  # The idle plugin loads no msgspec.
+
+    return parse_shard(value)
+
+
+def timings_file(value: object) -> "Timings":
+    from torchrig._records import reading, timings
+
+    try:
+        return timings.read(Path(str(value)))
+    except reading.UnreadableError as error:
+        raise ValueError(error) from None
 
 
 def _jobs(value: object) -> int:
@@ -98,6 +117,12 @@ OPTIONS = (
     ),
     Option("hungriest", "N", whole_number(0), "List the N tests with the highest peak memory."),
     Option("blame", "", _switch, "Find the earlier test that makes a test fail."),
+    Option("shard", "I/N", shard, "Run the I-th of N parts of the suite, I from 1."),
+    Option("timings", "FILE", timings_file, "Durations to split and schedule by."),
+    Option("plan", "", _switch, "Print targets, bundles and the predicted time; run nothing."),
+    Option("watch", "", _switch, "Run again whenever a file is saved, last failures first."),
+    Option("ray", "ADDRESS", str, "Run on a Ray cluster."),
+    Option("traces", "DIR", output_folder, "Write a trace of each test's call."),
     Option("json", "FILE", output_file, "Write the run's record."),
     Option("html", "FILE", output_file, "Write the run's report page."),
 )
@@ -120,5 +145,11 @@ class Settings:
     allow_leak: tuple[str, ...] = ()
     hungriest: int = 0
     blame: bool = False
+    shard: "Shard | None" = None
+    timings: "Timings | None" = None
+    plan: bool = False
+    watch: bool = False
+    ray: str | None = None
+    traces: Path | None = None
     json: Path | None = None
     html: Path | None = None

@@ -1,8 +1,8 @@
 """What pytest-cov, pytest-randomly, pytest-rerunfailures and pytest-timeout need in workers."""
 
+import os
 import socket
 import sys
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -21,12 +21,14 @@ def share_seed(config: pytest.Config, seed: int) -> None:
         config.option.randomly_seed = seed
 
 
+def seeds_each_test(config: pytest.Config) -> bool:
+    return bool(getattr(config.option, "randomly_reset_seed", False))
+
+
 def workerinput(config: pytest.Config) -> dict[str, Any]:
     """Return the keys that these plugins look up in any worker."""
     return {
         "randomly_seed": getattr(config.option, "randomly_seed", None),
-        "cov_master_host": socket.gethostname(),
-        "cov_master_topdir": str(Path(config.invocation_params.dir)),
     }
 
 
@@ -36,6 +38,9 @@ def before_conftests(config: pytest.Config) -> None:
 
 
 def before_configure(config: pytest.Config) -> None:
+    # Wherever this is, pytest-cov is to leave its data where it lies.
+    here = {"cov_master_host": socket.gethostname(), "cov_master_topdir": os.getcwd()}
+    config.workerinput.update(here)  # type: ignore[attr-defined]
     rerunfailures: Any = sys.modules.get("pytest_rerunfailures")
     if rerunfailures is not None:
         # In a worker it logs failed attempts only if it finds xdist, whose job is done here.
@@ -58,12 +63,6 @@ def own_descriptors(config: pytest.Config) -> list[int]:
     """List the sockets that `after_fork` replaces."""
     sock = getattr(getattr(config, "failures_db", None), "sock", None)
     return [] if sock is None else [sock.fileno()]
-
-
-def save_coverage(config: pytest.Config) -> None:
-    engine = getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None)
-    if engine is not None:
-        engine.cov.save()
 
 
 def marked_timeout(item: pytest.Item) -> float | None:

@@ -4,6 +4,7 @@ PYTEST_DONT_REWRITE
 """
 
 import argparse
+import sys
 from collections.abc import Generator
 from typing import Any
 
@@ -49,8 +50,14 @@ def _debugging(options: argparse.Namespace) -> bool:
 def _take_control(config: pytest.Config, options: argparse.Namespace) -> None:
     if _should_control(config, options) and not config.pluginmanager.has_plugin(_CONTROLLER):
         from torchrig._pytest.controller import Controller
+        from torchrig._pytest.settings import read_given
 
-        config.pluginmanager.register(Controller(config, options), _CONTROLLER)
+        if (given := read_given(config, options)).get("watch"):
+            from torchrig._pytest.watching import Starter
+
+            config.pluginmanager.register(Starter(given.get("seed")), _CONTROLLER)
+        else:
+            config.pluginmanager.register(Controller(config, options, given), _CONTROLLER)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -84,6 +91,18 @@ def pytest_configure(config: pytest.Config) -> None:
         "rig(timeout=, max_memory=, isolate=, leaks=, crashes=, gpus=, group=, slow=): "
         "how torchrig runs this test",
     )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+    """Show what did run beside a failed assertion on `torchrig.count()`."""
+    report = yield
+    if read := getattr(sys.modules.get("torchrig._probes.counting"), "latest_read", None):
+        counts = read.pop()
+        has_failed = call.excinfo is not None and call.excinfo.errisinstance(AssertionError)
+        if has_failed and hasattr(report.longrepr, "addsection"):
+            report.longrepr.addsection("torchrig.count()", repr(counts))
+    return report
 
 
 def pytest_report_collectionfinish(config: pytest.Config) -> str | None:

@@ -5,15 +5,16 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
 
 import pytest
+from _pytest.assertion import install_importhook
 from _pytest.capture import FDCapture
-from _pytest.config import create_terminal_writer
+from _pytest.config import create_terminal_writer, get_config
 from _pytest.faulthandler import fault_handler_stderr_fd_key
 from _pytest.junitxml import xml_key
 from _pytest.runner import runtestprotocol
@@ -33,6 +34,22 @@ def configured_value(config: pytest.Config, name: str) -> object:
 def add_short_option(parser: pytest.Parser, *names: str, **attributes: Any) -> None:
     """Add an option with a lower-case short name, which pytest reserves for itself."""
     parser.getgroup("torchrig")._addoption(*names, **attributes)
+
+
+@contextlib.contextmanager
+def rewriting_plugins(names: Iterable[str]) -> Iterator[None]:
+    """Import plugins as pytest would, with their assertions rewritten. Or it would warn of them."""
+    from unittest import mock
+
+    config = get_config([])
+    with mock.patch.dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_PLUGINS=""):
+        config.parse(["--noconftest", "-c", os.devnull, "--assert=plain", "-s"], addopts=False)
+    hook = install_importhook(config)
+    hook.mark_rewrite(*(name for name in names if name not in sys.modules))
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(hook)
 
 
 def _descriptor_captures(config: pytest.Config) -> list[FDCapture]:

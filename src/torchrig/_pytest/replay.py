@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from torchrig._pytest import private, wire
+from torchrig._pytest import covering, private, wire
 from torchrig._pytest.attempt import Attempt, Verdict
 from torchrig._pytest.command import Command
 from torchrig._pytest.messages import Test
@@ -47,6 +47,9 @@ class Replay:
 
     def note_caveat(self, caveat: str | None) -> None:
         self._record.leak_caveat = self._record.leak_caveat or caveat
+
+    def note_lost_coverage(self, tests: int) -> None:
+        self._record.coverage_lost += tests * covering.is_measuring(self.config)
 
     def note(self, text: str) -> None:
         self._record.notes.append(printable(text))
@@ -101,7 +104,10 @@ class Result:
         self._count(attempt)
         self._final = attempt
         self._warnings = attempt.warnings
+        if attempt.traced is not None:
+            self._record.trace, self._record.why_no_trace = attempt.traced
         if (done := attempt.done) is not None:
+            self._record.fixtures_s, self._record.session_fixtures_s = done.fixtures_s
             self._record.pollution = list(map(printable, done.pollution))
             self._record.peak_bytes, self._record.resident_before = done.peaks, done.resident_before
             if done.leak is not None:
@@ -133,6 +139,9 @@ class Result:
     def add_late_teardown(self, rest: Attempt) -> None:
         self._warnings += rest.warnings
         late, held = rest.reports[-1], self._teardown
+        if rest.done is not None:
+            self._record.fixtures_s += rest.done.fixtures_s[0]
+            self._record.session_fixtures_s += rest.done.fixtures_s[1]
         if held is None or (late.failed and not held.failed):
             if held is not None and rest.ending is not None:
                 late.sections[:0] = held.sections

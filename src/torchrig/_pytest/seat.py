@@ -1,5 +1,6 @@
 """A seat: one worker at a time, from its start through its tests to its orderly end."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
@@ -10,6 +11,7 @@ from torchrig._process import tasks
 from torchrig._process.process import Process
 from torchrig._pytest import wire
 from torchrig._pytest.attempt import Attempt
+from torchrig._pytest.launcher import WATCHER
 from torchrig._pytest.messages import (
     Confirm,
     Fatal,
@@ -23,7 +25,7 @@ from torchrig._pytest.messages import (
 )
 from torchrig._pytest.options import DEFAULT_TIMEOUT, Settings
 from torchrig._pytest.replay import Replay
-from torchrig._pytest.source import Source
+from torchrig._pytest.sources import Sources
 from torchrig._records.ending import Ending
 from torchrig._report import evidence
 from torchrig._schedule.queue import Queue
@@ -37,7 +39,7 @@ class Shared:
     session: pytest.Session
     settings: Settings
     tests: list[Test]
-    source: Source
+    sources: Sources
     replay: Replay
     queue: Queue
     reservations: Reservations
@@ -45,6 +47,10 @@ class Shared:
     workers: set[Process] = field(default_factory=set)
     running: dict[int, tuple[Test, float]] = field(default_factory=dict)
     """By lane: the test that is under way, and since when."""
+    busy: set[int] = field(default_factory=set)
+    """The lanes that hold tests, and would give them back if their node were lost."""
+    losses: Counter[int] = field(default_factory=Counter)
+    """By test: how often its node has been lost under it."""
 
     @property
     def stopping(self) -> bool:
@@ -67,6 +73,8 @@ class Seat:
         self._follows_others = follows_others
         self._worker: Process | None = None
         self._kept_for: Test | None = None
+        self._unsaved = 0
+        """The tests whose coverage only the present worker's memory holds."""
         self.last: Attempt | None = None
         """The latest attempt of the present worker."""
 
@@ -78,7 +86,8 @@ class Seat:
         shared.reservations.ask(self._lane, test.gpus, alone=alone)
         await tasks.until(lambda: shared.reservations.granted(self._lane))
         if self._worker is None:
-            self._worker = await shared.source.worker(self._lane, eager=self._follows_others)
+            source = shared.sources.of(self._lane)
+            self._worker = await source.worker(self._lane, eager=self._follows_others)
             shared.workers.add(self._worker)
         self._kept_for = kept_for
         self.last = attempt = Attempt(test, shared.session.config, f"gw{self._lane}")
@@ -96,7 +105,29 @@ class Seat:
         await attempt.follow(worker)
         del shared.running[self._lane]
         if attempt.done is not None:
-            shared.source.note_imports(attempt.done.imported)
+            shared.sources.of(self._lane).note_imports(attempt.done.imported)
+            if attempt.done.imported and (
+                watcher := attempt.config.pluginmanager.get_plugin(WATCHER)
+            ):
+                watcher.on_imported(attempt.done.imported)
+        if not self._follows_others:
+            self._unsaved += isinstance(order, Run) and not attempt.test.crashes
+            if attempt.done.has_saved_coverage if attempt.done else attempt.gave_up:
+                self._unsaved = 0
+            elif attempt.ending is not None:
+                self._lose_coverage()
+
+    def _lose_coverage(self) -> None:
+        self._shared.replay.note_lost_coverage(self._unsaved)
+        self._unsaved = 0
+
+    def vacate(self) -> None:
+        """Forget a worker whose node has gone."""
+        self._lose_coverage()
+        self._shared.running.pop(self._lane, None)
+        self._shared.reservations.release(self._lane)
+        self._shared.workers.discard(self._worker)
+        self._worker = self.last = self._kept_for = None
 
     async def unwind(self, upcoming: Test | None) -> bool:
         """Tear down what `upcoming` does not share, and say whether the worker is still fit."""
@@ -140,9 +171,11 @@ class Seat:
             elif isinstance(message, Fatal):
                 trouble = message.traceback
             elif isinstance(message, Finished):
-                shared.source.nodes.down(self._lane, message.workeroutput)
+                self._unsaved = 0
+                shared.sources.nodes.down(self._lane, message.workeroutput)
                 if message.status:
                     trouble = f"pytest_sessionfinish set the exit status to {message.status}"
+        self._lose_coverage()
         if message.status != 0:
             trouble = evidence.in_full(message, "its exit")
         if trouble is not None:

@@ -16,7 +16,7 @@ from torchrig._schedule.resources import default_jobs, threads_each
 
 
 def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, Any]:
-    given = {}
+    given: dict[str, Any] = {}
     for option in OPTIONS:
         key = f"rig_{option.field}"
         source, value = f"--{option.name}", getattr(options, key, None)
@@ -26,7 +26,7 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
             folder = config.inipath.parent if config.inipath else folder
             if value in (None, ""):
                 continue
-        if option.metavar == "FILE":
+        if option.metavar in ("FILE", "DIR"):
             value = os.path.join(folder, os.path.expanduser(str(value)))
         try:
             if option.repeats:
@@ -36,6 +36,12 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
                 given[option.field] = option.parse(value)
         except (ValueError, OSError) as error:
             raise pytest.UsageError(f"{source}: {error}") from None
+    if "shard" in given:
+        # Or each machine would draw its own parameters, and order its sets in its own way.
+        given.setdefault("seed", 0)
+        for name, flag in (("lf", "--lf"), ("stepwise", "--sw"), ("stepwise_skip", "--sw-skip")):
+            if getattr(options, name, False):
+                raise pytest.UsageError(f"--shard: with {flag}, machines would split other tests")
     if junit := getattr(options, "xmlpath", None):
         try:
             output_file(os.path.expandvars(junit))
@@ -44,12 +50,14 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
     return given
 
 
-def resolve(config: pytest.Config, options: argparse.Namespace, given: dict[str, Any]) -> Settings:
+def resolve(options: argparse.Namespace, given: dict[str, Any], slots: int | None) -> Settings:
+    """`slots` is the room on a cluster, which also decides each worker's threads."""
     given = dict(given)
     cores = machine.usable_cores()
     jobs = given.pop("jobs", 0)
     if getattr(options, "rig_jobs", None) is None:
         jobs = jobs_asked_of_xdist(options, otherwise=jobs)
+    jobs = jobs or slots
     if not jobs:
         jobs = default_jobs(
             cores=cores,
@@ -64,7 +72,7 @@ def resolve(config: pytest.Config, options: argparse.Namespace, given: dict[str,
     threads = threads_each(cores, jobs)
     return Settings(
         jobs=jobs,
-        threads=0 if threads == os.cpu_count() else threads,
+        threads=0 if slots or threads == os.cpu_count() else threads,
         timeout_is_ours="timeout" in given,
         **given,
     )

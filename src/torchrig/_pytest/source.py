@@ -12,7 +12,7 @@ from torchrig._probes.preload import preload
 from torchrig._process import tasks
 from torchrig._process.process import Process
 from torchrig._process.server import Perform, StopServing
-from torchrig._pytest import peers, private, xdist
+from torchrig._pytest import xdist
 from torchrig._pytest.launcher import Launcher
 from torchrig._pytest.messages import (
     Collected,
@@ -41,16 +41,19 @@ class CannotStartError(Exception):
 
 
 class Source:
+    """It serves every lane on one machine. Its launcher's lane may get the lead as its worker."""
+
     def __init__(
-        self, launcher: Launcher, config: pytest.Config, settings: Settings, record: RunRecord
+        self, launcher: Launcher, settings: Settings, record: RunRecord, visible: list[str]
     ) -> None:
         self._launcher = launcher
         self._hub = launcher.hub
-        self._config = config
+        self._home = launcher.lane
         self._settings = settings
         self._record = record
+        self._rung: Rung | None = None
         self._serials = itertools.count()
-        self._devices = devices.current.visible()
+        self._devices = visible
         self.faults: dict[str, Ending] = {}
         self._template: Process | None = None
         self._early_template: Process | None = None
@@ -63,7 +66,7 @@ class Source:
         self._distrusted = False
         self._lead_is_free = False
         self._lead = launcher.first_lead
-        self._prepare(self._lead, 0)
+        self._prepare(self._lead, self._home)
 
     def _device_env(self, lane: int) -> dict[str, str]:
         return devices.current.environment(rotated(self._devices, lane)) if self._devices else {}
@@ -75,26 +78,21 @@ class Source:
             env = devices.current.environment([])
         process.send(Prepare(self._settings, count | env))
 
-    def configure(self, env: dict[str, str]) -> None:
+    def configure(self, env: dict[str, str], nodes: xdist.Nodes, basetemp: Path | None) -> None:
         """Let the lead go on, now that the controller's own hooks have run and added `env`."""
-        self.nodes = xdist.Nodes(self._config, self._settings.jobs, peers.workerinput(self._config))
-        self._added_env = env
-        try:
-            self._basetemp = private.basetemp(self._config)
-        except OSError as error:
-            raise pytest.UsageError(f"cannot make pytest's temporary folder: {error}") from None
-        self._hub.keep_floods_in = self._basetemp and self._basetemp / "torchrig-output"
-        self._configure(self._lead, 0, self._identity(0))
+        self._added_env, self._nodes, self._basetemp = env, nodes, basetemp
+        self._hub.keep_floods_in = basetemp and basetemp / "torchrig-output"
+        self._configure(self._lead, self._home, self._identity(self._home))
 
     def _identity(self, lane: int) -> Identity:
         folder: Path | None = self._basetemp and self._basetemp / f"gw{lane}-{next(self._serials)}"
-        env = self.nodes.environment(lane) | self._device_env(lane)
-        return Identity(self.nodes.workerinput(lane), env, folder, self._hub.keep_floods_in)
+        env = self._nodes.environment(lane) | self._device_env(lane)
+        return Identity(self._nodes.workerinput(lane), env, folder, self._hub.keep_floods_in)
 
     def _configure(self, process: Process, lane: int, identity: Identity) -> None:
         # Not the devices again: a conftest may have chosen its own since the process began.
-        env = self._added_env | self.nodes.environment(lane)
-        process.send(Configure(identity, env, self.nodes.varying()))
+        env = self._added_env | self._nodes.environment(lane)
+        process.send(Configure(identity, env, self._nodes.varying()))
 
     async def collect(self) -> Collected:
         """Wait for the lead. Each collector that ends it is failed, and another lead goes on."""
@@ -111,9 +109,9 @@ class Source:
         return outcome
 
     def _restart_lead(self) -> None:
-        self._lead = self._launcher.spawn_pytest("lead", lane=0)
-        self._prepare(self._lead, 0)
-        self._configure(self._lead, 0, self._identity(0))
+        self._lead = self._launcher.spawn_pytest("lead", lane=self._home)
+        self._prepare(self._lead, self._home)
+        self._configure(self._lead, self._home, self._identity(self._home))
 
     async def _follow_lead(self) -> Collected | tuple[str | None, Ending]:
         lead, settings = self._lead, self._settings
@@ -161,15 +159,16 @@ class Source:
             self._set_rung("torch-template", hazard)
         else:
             self._set_rung("collected-template", "a trial fork was healthy")
-        if self._record.start != "torch-template" and self._early_template is not None:
+        if self._rung != "torch-template" and self._early_template is not None:
             self._early_template.end()
             self._early_template = None
 
     def _set_rung(self, rung: Rung, reason: str) -> None:
-        if self._record.start is not None:
+        if self._rung is not None:
             self._record.notes.append(f"Later workers had to {RUNGS[rung]}: {reason}.")
             self._template = None
-        self._record.start, self._record.start_reason = rung, reason
+        self._rung = self._record.start = rung
+        self._record.start_reason = reason
 
     async def _make_lead_a_template(self) -> str | None:
         self._lead.send(Serve())
@@ -188,7 +187,7 @@ class Source:
 
     def distrust_torch_template(self, why: str) -> bool:
         """Fall back on spawning, and say whether some workers came from such a template."""
-        if self._record.start == "torch-template":
+        if self._rung == "torch-template":
             self._set_rung("spawn", why)
             self._distrusted = True
         return self._distrusted
@@ -199,7 +198,7 @@ class Source:
             self._imports.update(dict.fromkeys(self._imports, 3))
         self._record.workers_started += 1
         identity = self._identity(lane)
-        if lane == 0 and self._lead_is_free and self._lead.ending is None:
+        if lane == self._home and self._lead_is_free and self._lead.ending is None:
             self._lead_is_free = False
             process = self._lead
         else:
@@ -213,7 +212,7 @@ class Source:
             template = await self._ready_template()
             if template is None:
                 process = self._launcher.spawn_pytest("worker", lane)
-            elif self._record.start == "collected-template":
+            elif self._rung == "collected-template":
                 return self._hub.fork(template)
             else:
                 process = self._launcher.fork_pytest(template, lane)
@@ -235,7 +234,7 @@ class Source:
         self._busy = True
         try:
             for _ in range(4):
-                if self._record.start == "spawn":
+                if self._rung == "spawn":
                     return None
                 if self._template is None or self._template.ending is not None:
                     await self._replace_template()
@@ -249,7 +248,7 @@ class Source:
 
     async def _replace_template(self) -> None:
         self._preloaded.clear()
-        if self._record.start == "collected-template":
+        if self._rung == "collected-template":
             self._old_leads.append(self._lead)
             self._restart_lead()
             await self.collect()
@@ -276,7 +275,7 @@ class Source:
         if not names and not always:
             return True
         self._preloaded.update(names)
-        env = self._collected.env if self._record.start == "torch-template" else None
+        env = self._collected.env if self._rung == "torch-template" else None
         template.send(Perform(partial(preload, names, env)))
         self._limit_startup(template)
         hazard = await tasks.receive(template)

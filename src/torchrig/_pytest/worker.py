@@ -19,6 +19,8 @@ from torchrig._process.link import Link
 from torchrig._process.process import over_cap
 from torchrig._pytest import marker, peers, private, wire
 from torchrig._pytest.catalogue import Catalogue, NotCollectedError
+from torchrig._pytest.covering import Saver
+from torchrig._pytest.fixture_clock import FixtureClock
 from torchrig._pytest.leak_watch import LeakWatch
 from torchrig._pytest.messages import (
     Address,
@@ -51,7 +53,14 @@ class Worker:
         self._working = False
         self._raised = False
         self._cap = 0
+        self._expects_crash = False
+        self._fixture_clock = FixtureClock()
         self._leaks: LeakWatch | None = None
+
+    def save_imported_lines(self, config: pytest.Config) -> None:
+        """Once, before any fork, so that no crash can lose them."""
+        self._coverage = Saver(config, self._link, ships=self._settings.ray is not None)
+        self._coverage.save()
 
     def install(self, session: pytest.Session) -> None:
         self._session, self._config = session, session.config
@@ -59,16 +68,22 @@ class Worker:
         self._pollution.state.watch_descriptors(private.own_descriptors(self._config))
         self._visible = len(devices.current.visible())
         self._config.pluginmanager.register(self)
+        self._config.pluginmanager.register(self._fixture_clock)
         gc.callbacks.append(self._thaw_for_explicit_collection)
         self._config.pluginmanager.register(peers.TimeoutBridge(self._link, self._settings))
         if self._settings.leaks:
             self._watch_for_leaks()
+        if self._settings.traces is not None:
+            from torchrig._pytest.traces import Traces
+
+            self._config.pluginmanager.register(Traces(self._link, self._settings, self._catalogue))
 
     def work(self, identity: Identity) -> None:
         self._keep_floods_in = identity.keep_floods_in
         self._modules = len(sys.modules)
         self._meter = Meter()
         self._pollution.begin()
+        self._coverage.save()
         private.relay_junit(self._config, self._link.post)
         self._working = True
         try:
@@ -88,6 +103,7 @@ class Worker:
             self._link.send(Fatal("exit", detail, traceback.format_exc()))
             self._tear_down_all()
         self._working = False
+        self._coverage.save()
         private.remove_junit_relay(self._config)
 
     def _sweep(self) -> None:
@@ -106,6 +122,7 @@ class Worker:
     def _find(self, address: Address) -> pytest.Item:
         if self._catalogue.must_import(address):
             self._working = False  # The lead has reported what this import has to say.
+            self._coverage.leave_context()
             with (
                 self._pollution.on_purpose(Intent()),
                 rare_collections(),
@@ -127,7 +144,11 @@ class Worker:
         except NotCollectedError as error:
             self._link.send(Missing(str(error)))
             return
-        if (wanted := marker.arguments(item).get("gpus", 0)) > self._visible:
+        marked = marker.arguments(item)
+        self._expects_crash = marked.get("crashes", False)
+        if isinstance(order, Confirm) or order.unseen:
+            self._coverage.switch_off()
+        if (wanted := marked.get("gpus", 0)) > self._visible:
             reason = f"needs {counted(wanted, 'GPU')}; {self._visible} visible"
             item.add_marker(pytest.mark.skip(reason=reason))
         if order.leaks and self._leaks is None:
@@ -153,7 +174,8 @@ class Worker:
                 check = self._leaks.screen(item, order.leaks, run)
             else:
                 run()
-        self._finish(check)
+        stays = order.upcoming is not None and order.upcoming.file == order.test.file
+        self._finish(check, is_leaving_file=not stays)
 
     def _run_protocol(self, item: pytest.Item, upcoming: pytest.Item | None, keep: bool) -> None:
         with private.keeping_wide_fixtures(item) if keep else contextlib.nullcontext():
@@ -183,9 +205,9 @@ class Worker:
     def _unwind(self, address: Address | None) -> None:
         assert self._item is not None
         self._post(private.tear_down(self._item, self._find_upcoming(address)))
-        self._finish(None)
+        self._finish(None, is_leaving_file=True)
 
-    def _finish(self, leak: LeakCheck | None) -> None:
+    def _finish(self, leak: LeakCheck | None, *, is_leaving_file: bool = False) -> None:
         if self._raised:  # A failure's frames hold its tensors, in cycles.
             self._raised = False
             private.forget_failure()
@@ -208,12 +230,14 @@ class Worker:
                 peaks,
                 meter.before,
                 leak,
+                self._fixture_clock.take(),
+                self._coverage.save_if_due(is_leaving_file=is_leaving_file),
             )
         )
 
     def _give_up(self, fatal: Fatal) -> NoReturn:
+        self._coverage.save()
         self._link.send(fatal)
-        peers.save_coverage(self._config)
         self._link.leave(1)
 
     @pytest.hookimpl(tryfirst=True)
@@ -222,6 +246,8 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self) -> None:
+        if self._expects_crash:
+            self._coverage.save()
         self._link.send(Phase("call"))
 
     @pytest.hookimpl(tryfirst=True)

@@ -5,6 +5,8 @@ from typing import IO, Literal
 
 import msgspec
 
+from torchrig._records.shards import Shard
+
 Status = Literal["ok", "skipped", "failed", "crashed", "timeout", "out-of-memory"]
 Verdict = Literal["slower", "faster", "same", "inconclusive"]
 MemoryVerdict = Literal["more", "less", "same"]
@@ -29,6 +31,11 @@ class CaseInfo(msgspec.Struct, kw_only=True):
     def label(self) -> str:
         """The id, with whatever else tells this case from its siblings."""
         return self._label("")
+
+    @property
+    def shard_key(self) -> str:
+        """It leaves out the mode, which may not be known until the case is set up."""
+        return f"{self.location.rpartition(':')[0]}::{self.id} {self.device} {self.compiler}"
 
     def _label(self, variant: str) -> str:
         settings = (self.device, self.mode, self.compiler)
@@ -55,6 +62,7 @@ class Baseline(msgspec.Struct, kw_only=True):
     low_s: float | None = None
     high_s: float | None = None
     peak_bytes: int | None = None
+    path: dict[str, int] = {}
     warnings: list[str] = []
     processes: list[ProcessSamples] = []
 
@@ -62,6 +70,7 @@ class Baseline(msgspec.Struct, kw_only=True):
 class Result(CaseInfo, kw_only=True):
     variant: str
     status: Status
+    elapsed_s: float = 0.0
     message: str = ""
     details: str = ""
     median_s: float | None = None
@@ -73,6 +82,7 @@ class Result(CaseInfo, kw_only=True):
     compile_s: float | None = None
     peak_bytes: int | None = None
     peak_bytes_by_device: dict[str, int] = {}
+    path: dict[str, int] = {}
     flops_per_s: float | None = None
     bytes_per_s: float | None = None
     ratio: float | None = None
@@ -93,6 +103,11 @@ class Result(CaseInfo, kw_only=True):
     @property
     def label(self) -> str:
         return self._label(self.variant)
+
+    @property
+    def path_changed(self) -> bool:
+        old = self.baseline
+        return old is not None and old.status == self.status == "ok" and old.path != self.path
 
     @property
     def identity(self) -> tuple[str, ...]:
@@ -137,6 +152,7 @@ class BenchRecord(msgspec.Struct, kw_only=True):
     margin: float = DEFAULT_MARGIN
     machine: Machine
     comparison: Comparison | None = None
+    shard: Shard | None = None
     results: list[Result] = []
     errors: list[str] = []
     notes: list[str] = []

@@ -23,6 +23,16 @@ def output_file(value: object) -> Path:
     return path
 
 
+def output_folder(value: object) -> Path:
+    """Check that files could be written in this folder, which need not exist yet."""
+    path = Path(str(value)).expanduser().absolute()
+    try:
+        output_file(path / "any")
+    except ValueError as error:
+        raise ValueError(f"cannot write in {value!r}: {str(error).rpartition(': ')[2]}") from None
+    return path
+
+
 def printable(text: str) -> str:
     """Spell out lone surrogates, which no UTF-8 file or terminal takes."""
     return text.encode(errors="backslashreplace").decode()

@@ -31,6 +31,10 @@ class UnreadableError(Exception):
     """The message names the file and the cause, in one line."""
 
 
+class NewerFormatError(UnreadableError):
+    pass
+
+
 def read_text(path: Path, largest: int = LARGEST_RECORD) -> str:
     """Return a JSON file's text, less any character that a cut has split."""
     try:
@@ -62,6 +66,14 @@ def parse(text: str, path: Path) -> Any:
     except (msgspec.DecodeError, RecursionError) as error:
         cause = "is cut short" if is_cut_short(text.encode()) else f"is not valid JSON: {error}"
         raise UnreadableError(f"{path} {cause}") from None
+
+
+def refuse_newer(fields: dict[str, Any], path: Path) -> None:
+    if isinstance(version := fields.get("version"), int) and version > _NEWEST_VERSION:
+        raise NewerFormatError(
+            f"{path} is in version {version} of {fields['format']}, and this torchrig reads up to "
+            f"{_NEWEST_VERSION}; upgrade it"
+        )
 
 
 def _salvage(text: str) -> dict[str, Any] | None:
@@ -102,11 +114,7 @@ def read(path: Path, warn: Callable[[str], object], wanted: type[Record] | None 
     if wanted not in (None, kind):
         needed = next(words for each, words, _ in _KINDS.values() if each is wanted)
         raise UnreadableError(f"{path} holds {what} ({name}), not {needed}")
-    if isinstance(version := fields.get("version"), int) and version > _NEWEST_VERSION:
-        raise UnreadableError(
-            f"{path} is in version {version} of {name}, and this torchrig reads up to "
-            f"{_NEWEST_VERSION}; upgrade it"
-        )
+    refuse_newer(fields, path)
     if is_cut and not fields.get(entries):
         raise UnreadableError(f"{path} is cut short before its first whole entry")
     try:

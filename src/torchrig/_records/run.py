@@ -7,6 +7,7 @@ import msgspec
 
 from torchrig._records.files import replace_file
 from torchrig._records.leaks import LeakCheck
+from torchrig._records.shards import Shard
 
 Outcome = Literal[
     "passed",
@@ -47,6 +48,9 @@ class TestRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     id: str
     outcome: Outcome
     duration_s: float = 0.0
+    fixtures_s: float = 0.0
+    session_fixtures_s: float = 0.0
+    """The parts of its duration that went on fixtures that other tests share."""
     started_s: float | None = None
     """Since the run began."""
     worker: str | None = None
@@ -61,6 +65,8 @@ class TestRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     resident_before: int | None = None
     leak_check: LeakCheck | None = None
     blame: Blame | None = None
+    trace: str | None = None
+    why_no_trace: str = ""
 
 
 class CollectionError(msgspec.Struct, kw_only=True):
@@ -84,6 +90,9 @@ class RunRecord(msgspec.Struct, kw_only=True):
     start: Rung | None = None
     start_reason: str = ""
     workers_started: int = 0
+    shard: Shard | None = None
+    imports_s: dict[str, float] = {}
+    coverage_lost: int = 0
     leak_caveat: str | None = None
     notes: list[str] = []
     collection_errors: list[CollectionError] = []

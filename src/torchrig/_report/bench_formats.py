@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchrig._records.bench import BenchRecord, Result
-from torchrig._report.bench_table import ratio
+from torchrig._report.bench_table import path, ratio
 from torchrig._report.text import harmless
 
 CSV_COLUMNS = (
@@ -15,6 +15,7 @@ CSV_COLUMNS = (
     *("median_s", "low_s", "high_s", "peak_bytes", "ratio", "ratio_low", "ratio_high", "verdict"),
     *("device_median_s", "compile_s", "flops_per_s", "bytes_per_s", "message", "warnings"),
     *("change", "memory_verdict", "baseline_status", "baseline_median_s", "baseline_peak_bytes"),
+    "path",
 )
 
 
@@ -37,7 +38,14 @@ def csv_row(result: Result) -> str:
         else getattr(result, column)
         for column in CSV_COLUMNS
     )
-    return csv_line("; ".join(cell) if isinstance(cell, list) else cell for cell in cells)
+    return csv_line(
+        "; ".join(cell)
+        if isinstance(cell, list)
+        else path(cell)
+        if isinstance(cell, dict)
+        else cell
+        for cell in cells
+    )
 
 
 def junit(record: BenchRecord) -> bytes:

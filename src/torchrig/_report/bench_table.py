@@ -40,6 +40,10 @@ def peak(result: Result) -> str:
     return f"{_maybe(format_size, result.baseline.peak_bytes)} -> {now} ({result.memory_verdict})"
 
 
+def path(counts: dict[str, int]) -> str:
+    return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in counts.items())
+
+
 def baseline_time(result: Result) -> str:
     if result.baseline is None:
         return ""
@@ -74,7 +78,10 @@ _FIGURES: dict[str, Callable[[Result], str]] = {
     "time over baseline's": ratio,
     "detectable": lambda each: _maybe("{:.1%}".format, each.detectable),
 }
-_LAST: dict[str, Callable[[Result], str]] = {"verdict": conclusion}
+_LAST: dict[str, Callable[[Result], str]] = {
+    "verdict": conclusion,
+    "path": lambda each: path(each.path),
+}
 _GOES_WITHOUT_SAYING = {"device": "cpu", "mode": "forward", "compiler": "eager", "status": "ok"}
 
 
@@ -127,6 +134,9 @@ def notes(record: BenchRecord) -> Iterator[str]:
             if old.status != "ok" and old.message != result.message:
                 first_line = old.message.partition("\n")[0]
                 said[f"{old.status} on the baseline: {first_line}"].append(result.label)
+            if result.path_changed:
+                ways = (path(each.path) or "plain operators" for each in (old, result))
+                said[f"the path changed: {' -> '.join(ways)}"].append(result.label)
             for warning in old.warnings:
                 if warning not in result.warnings:
                     said[f"warning on the baseline: {warning}"].append(result.label)
@@ -160,7 +170,7 @@ def totals(record: BenchRecord) -> str:
     if record.errors:
         parts.append(counted(len(record.errors), "file error"))
     build = "" if record.machine.torch is None else f"; {_build(record.machine.torch)}"
-    return ", ".join(parts) + build + ("" if record.complete else " (interrupted)")
+    return ", ".join(parts or ["no cases"]) + build + ("" if record.complete else " (interrupted)")
 
 
 def remarks(record: BenchRecord) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The lines that torchrig adds to a test run's header and summary."""
 
 import heapq
+import os
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
@@ -26,8 +27,9 @@ _FAULTS: dict[Outcome, str] = {
 def header(record: RunRecord) -> str:
     assert record.start is not None
     caveat = "" if record.leak_caveat is None else f"\ntorchrig: {record.leak_caveat}."
+    shard = "" if record.shard is None else f"shard {record.shard}, "
     return (
-        f"torchrig: {counted(record.jobs, 'job')}, seed {record.seed}; "
+        f"torchrig: {shard}{counted(record.jobs, 'job')}, seed {record.seed}; "
         f"workers {RUNGS[record.start]} ({record.start_reason}){caveat}"
     )
 
@@ -45,6 +47,18 @@ def _blame(record: RunRecord) -> Iterator[str]:
             yield f"BLAME {test.id} fails only sometimes, whatever runs before it"
 
 
+def _traces(record: RunRecord) -> Iterator[str]:
+    if written := [test.trace for test in record.tests if test.trace]:
+        yield f"{counted(len(written), 'trace')} written to {os.path.dirname(written[0])}"
+    dropped: dict[str, list[str]] = {}
+    for test in record.tests:
+        if test.why_no_trace:
+            dropped.setdefault(test.why_no_trace, []).append(test.id)
+    for why, ids in dropped.items():
+        more = f" and {len(ids) - _LISTED} more" if len(ids) > _LISTED else ""
+        yield f"No trace of {', '.join(ids[:_LISTED])}{more}: {why}"
+
+
 def summary(record: RunRecord, hungriest: int) -> Iterator[str]:
     outcomes = Counter(test.outcome for test in record.tests)
     if faults := [f"{outcomes[name]} {verb}" for name, verb in _FAULTS.items() if name in outcomes]:
@@ -58,9 +72,12 @@ def summary(record: RunRecord, hungriest: int) -> Iterator[str]:
         yield f"{counted(len(polluters), 'test')} left state behind, and cost a fresh worker:"
         for test in polluters:
             yield f"  {test.id}: {'; '.join(test.pollution)}"
+    if record.coverage_lost:
+        yield f"The coverage of {counted(record.coverage_lost, 'test')} was lost with a worker."
     yield from memory.leaks(record)
     yield from memory.hungriest(record, hungriest)
     yield from _blame(record)
+    yield from _traces(record)
     yield from record.notes
     if failed := [test for test in record.tests if test.outcome in FAILURES]:
         yield f"Repeat {'the' if len(failed) == 1 else 'a'} failure: {failed[0].reproduce}"

@@ -1,68 +1,45 @@
 """Which test each lane runs next. A lane is a place for one worker at a time.
 
-Lanes pull whole files in collection order. Once none is left, an idle lane takes the later
-half of what a busy one still has.
+Lanes pull whole bundles. Once none is left, an idle lane takes a file that a busy one has not
+begun or, failing that, the later half of the one that it is in.
 """
 
+import heapq
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import accumulate
+
+from torchrig._schedule.bundles import Bundle, Costs, Placement, clusters
 
 SPLIT_AFTER = 0.1
-"""Seconds that a file runs before it is split: a quicker one is not worth a second set-up."""
-
-
-@dataclass(frozen=True, slots=True)
-class Placement:
-    file: str
-    scope: str = ""
-    """Its class or module. Splits fall between scopes where that is about as even."""
-    bonds: tuple[str, ...] = ()
-    """Tests that share a bond run in one lane, so never at the same time."""
+"""The least seconds that a file runs before it is split: a quicker one is not worth two set-ups."""
 
 
 @dataclass
 class _Lane:
     waiting: deque[int] = field(default_factory=deque)
+    later: deque[list[int]] = field(default_factory=deque)
     current: int | None = None
     since: float = 0.0
     """When it began the file that it is in."""
 
 
-def _clusters(tests: Sequence[Placement]) -> list[str | None]:
-    """Give each test one name for all the bonds that reach it, however indirectly."""
-    merged: dict[str, str] = {}
-
-    def root(bond: str) -> str:
-        while merged.setdefault(bond, bond) != bond:
-            merged[bond] = merged[merged[bond]]
-            bond = merged[bond]
-        return bond
-
-    for test in tests:
-        for bond in test.bonds[1:]:
-            merged[root(bond)] = root(test.bonds[0])
-    return [root(test.bonds[0]) if test.bonds else None for test in tests]
-
-
 class Queue:
-    """Hands out each test, by its index, exactly once."""
+    """Hands out each test, by its index, exactly once unless it is given back."""
 
-    def __init__(self, tests: Sequence[Placement], lanes: int) -> None:
+    def __init__(
+        self, tests: Sequence[Placement], costs: Costs, bundles: Sequence[Bundle], lanes: int
+    ) -> None:
         self._tests = tests
-        self._cluster = _clusters(tests) if lanes > 1 else [None] * len(tests)
+        self._costs = costs
+        self._cluster = clusters(tests) if lanes > 1 else [None] * len(tests)
         self._lanes = [_Lane() for _ in range(lanes)]
-        self._bundles: deque[list[int]] = deque()
-        clusters: dict[str, list[int]] = {}
-        for _, run in groupby(range(len(tests)), lambda index: tests[index].file):
-            loose: list[int] = []
-            for index in run:
-                name = self._cluster[index]
-                bundle = loose if name is None else clusters.setdefault(name, [])
-                if not bundle:
-                    self._bundles.append(bundle)
-                bundle.append(index)
+        self._bundles = deque(bundle.units for bundle in bundles)
+
+    @property
+    def has_unclaimed(self) -> bool:
+        return bool(self._bundles)
 
     def take(self, number: int, now: float) -> int | None:
         """Return the lane's next test, or None if there is none for it just now."""
@@ -80,22 +57,45 @@ class Queue:
     def peek(self, number: int) -> int | None:
         """Guess the lane's next test, which tells its worker what fixtures to keep."""
         lane = self._lanes[number]
-        self._refill(lane)
         if lane.waiting:
             return lane.waiting[0]
+        if units := lane.later or (self._bundles and self._bundles[0]):
+            return units[0][0]  # It is not claimed: another lane may be free for it sooner.
         victims = self._victims()
         return victims[0].waiting[-1] if victims else None
 
     def next_chance(self) -> float | None:
         """Say when an idle lane should ask again; None if it will never get anything."""
-        return min((victim.since + SPLIT_AFTER for victim in self._victims()), default=None)
+        return min(map(self._splits_at, self._victims()), default=None)
+
+    def give_back(self, number: int, unfinished: int | None) -> None:
+        """Take back all that a lost lane held, for whichever asks next."""
+        lane, self._lanes[number] = self._lanes[number], _Lane()
+        units = [list(lane.waiting), *lane.later]
+        if unfinished is not None:
+            name = self._cluster[unfinished]
+            if not (name is not None and units[0] and self._cluster[units[0][0]] == name):
+                units.insert(0, [])
+            units[0].insert(0, unfinished)
+        if units := list(filter(None, units)):
+            self._bundles.appendleft(units)
 
     def _file(self, index: int) -> str:
         return self._tests[index].file
 
+    def _splits_at(self, lane: _Lane) -> float:
+        setup = self._costs.setups.get(self._file(lane.waiting[0]), 0.0)
+        return lane.since + max(SPLIT_AFTER, 2 * setup)
+
     def _refill(self, lane: _Lane) -> None:
-        if not lane.waiting and self._bundles:
-            lane.waiting.extend(self._bundles.popleft())
+        if lane.waiting:
+            return
+        if not lane.later and self._bundles:
+            lane.later.extend(self._bundles.popleft())
+        if lane.later:
+            lane.waiting.extend(lane.later.popleft())
+        elif (fullest := max(self._lanes, key=lambda each: len(each.later))).later:
+            lane.waiting.extend(fullest.later.pop())
 
     def _victims(self) -> list[_Lane]:
         def can_spare(lane: _Lane) -> bool:
@@ -112,7 +112,7 @@ class Queue:
             if untouched or self._cluster[first] is not None:
                 thief.waiting, victim.waiting, thief.since = victim.waiting, deque(), now
                 return True
-            if thief.current is None or now >= victim.since + SPLIT_AFTER:
+            if thief.current is None or now >= self._splits_at(victim):
                 tests = list(victim.waiting)
                 cut = self._cut(tests)
                 victim.waiting, thief.waiting = deque(tests[:cut]), deque(tests[cut:])
@@ -121,9 +121,29 @@ class Queue:
         return False
 
     def _cut(self, tests: list[int]) -> int:
-        middle = len(tests) // 2
-        for distance in range(len(tests) // 4 + 1):
+        # A nanosecond each, so that tests that take no time are halved by their number.
+        sums = list(accumulate(self._costs.seconds[index] + 1e-9 for index in tests))
+        middle = sum(each <= sums[-1] * 0.5001 for each in sums)
+        for distance in range(min(middle, len(tests) - middle) // 2 + 1):
             for cut in (middle - distance, middle + distance):
                 if cut and self._tests[tests[cut - 1]].scope != self._tests[tests[cut]].scope:
                     return cut
         return middle
+
+
+def predict(
+    tests: Sequence[Placement], costs: Costs, bundles: Sequence[Bundle], lanes: int
+) -> float:
+    """Play the run through with the expected times, and return its seconds."""
+    queue, end = Queue(tests, costs, bundles, lanes), 0.0
+    free = [(0.0, lane, "") for lane in range(lanes)]
+    while free:
+        now, lane, file = heapq.heappop(free)
+        if (index := queue.take(lane, now)) is not None:
+            entered = tests[index].file
+            done = now + costs.seconds[index] + (entered != file) * costs.setups.get(entered, 0.0)
+            end = max(end, done)
+            heapq.heappush(free, (done, lane, entered))
+        elif (chance := queue.next_chance()) is not None:
+            heapq.heappush(free, (chance, lane, file))
+    return end

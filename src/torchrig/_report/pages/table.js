@@ -1,4 +1,3 @@
-const PAGE = 50;
 const RED = "#c62f3e", GREEN = "#17794a", AMBER = "#a86500", BLUE = "#2563b8", GREY = "#66707d";
 const TONES = new Map([
   [RED, ["slower", "newly fails", "failed", "error", "crashed", "timeout", "out-of-memory", "leaked"]],
@@ -18,8 +17,8 @@ function element(tag, properties = {}, ...children) {
 
 // A table that filters and sorts all its rows, and draws one page of them.
 function showTable(place, { columns, figures, rows }, options = {}) {
-  const { onChange, onOpen, opened = [] } = options;
-  let tone = null, page = 0, sorted = options.sortBy ?? -1, descending = true, shown = rows;
+  const { onChange, onOpen, opened = [], rowsInPage = 50 } = options;
+  let tone = null, page = 0, sorted = -1, descending = true, shown = rows;
   const open = new Set(opened);
   const search = element("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter" });
   const count = element("span", { className: "count" });
@@ -86,13 +85,13 @@ function showTable(place, { columns, figures, rows }, options = {}) {
   }
 
   function draw() {
-    const first = page * PAGE, visible = shown.slice(first, first + PAGE);
+    const first = page * rowsInPage, visible = shown.slice(first, first + rowsInPage);
     body.replaceChildren();
     visible.forEach(drawRow);
     count.textContent = shown.length ? `${first + 1} to ${first + visible.length} of ${shown.length}` : "No rows";
     previous.disabled = page === 0;
-    next.disabled = first + PAGE >= shown.length;
-    previous.hidden = next.hidden = shown.length <= PAGE;
+    next.disabled = first + rowsInPage >= shown.length;
+    previous.hidden = next.hidden = shown.length <= rowsInPage;
   }
 
   search.oninput = select;

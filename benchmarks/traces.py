@@ -1,0 +1,113 @@
+"""What a trace costs beside torch.profiler, and what reading one costs beside json.load."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import harness
+import torch
+
+import torchrig
+
+ROUNDS = 21
+READS = 5
+
+
+def training_step(width, length):
+    layer = torch.nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 4)
+    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(8, length, width)
+
+    def step():
+        model(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return model, step
+
+
+def recording(file):
+    for width, length in ((256, 128), (32, 16)):
+        model, step = training_step(width, length)
+
+        def ours(model=model, step=step):
+            with torchrig.trace(file, model=model):
+                step()
+
+        def theirs(step=step):
+            with torch.profiler.profile(profile_memory=True) as profile:
+                step()
+            profile.export_chrome_trace(str(file))
+
+        times = {ours: [], theirs: []}
+        for number in range(ROUNDS + 2):
+            for side in list(times)[:: 1 if number % 2 else -1]:
+                start = time.perf_counter()
+                side()
+                times[side].append(time.perf_counter() - start)
+        medians = (statistics.median(each[2:]) for each in times.values())
+        harness.report(f"a traced step of width {width} / torch.profiler", *medians)
+
+
+def cost(*command):
+    """Return seconds and peak bytes."""
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, "-c", MEASURE, *map(str, command)], capture_output=True)
+    if done.returncode:
+        sys.exit(done.stderr.decode())
+    return time.perf_counter() - start, int(done.stdout.split()[-1]) * 1024
+
+
+# From a small process, since a child's peak starts at its parent's size.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def reading(file):
+    _, step = training_step(32, 16)
+    steps, ours = 2, {}
+    for target in (None, 20e6, 200e6):
+        steps = round(steps * target / file.stat().st_size) if target else steps
+        with torch.profiler.profile(profile_memory=True) as profile:
+            for _ in range(steps):
+                step()
+        profile.export_chrome_trace(str(file))
+        if target is None:
+            continue
+        load = f"import json; json.load(open({str(file)!r}))"
+        sides = ([sys.executable, "-m", "torchrig", "show", file], [sys.executable, "-c", load])
+        rounds = [[cost(*side) for side in sides] for _ in range(READS)]
+        ours[target], peer = (
+            [statistics.median(each[side][kind] for each in rounds) for kind in (0, 1)]
+            for side in (0, 1)
+        )
+        size = f"{file.stat().st_size / 1e6:.0f} MB"
+        harness.report(f"show / json.load, {size}", ours[target][0], peer[0])
+        harness.report(f"their memory, {size}", ours[target][1] / 1e6, peer[1] / 1e6, "MB")
+    harness.report("show, the larger / the smaller", ours[200e6][0], ours[20e6][0])
+    harness.report("its memory", ours[200e6][1] / 1e6, ours[20e6][1] / 1e6, "MB")
+
+
+def idle_backend():
+    backend = torchrig.Backend("idle")
+    start = time.perf_counter()
+    for _ in range(100_000):
+        with backend.op("conv"):
+            pass
+    print(f"Backend.op with nothing listening: {(time.perf_counter() - start) * 10:.2f} us")
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    harness.describe_machine()
+    idle_backend()
+    with tempfile.TemporaryDirectory() as folder:
+        recording(Path(folder, "trace.json"))
+        reading(Path(folder, "trace.json"))

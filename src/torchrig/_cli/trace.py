@@ -1,0 +1,76 @@
+"""`torchrig trace`."""
+
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from torchrig._cli.options import FILE, keep_inputs
+
+_OUTPUT = ("-o", "--output")
+
+
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Take the first -o, before the script or after it. All else after it is the script's."""
+        words = args[: args.index("--")] if "--" in args else list(args)
+        rest, ours = args[len(words) + 1 :], []
+        for position, word in enumerate(words):
+            if word.partition("=")[0] in _OUTPUT:
+                taken = slice(position, position + (1 if "=" in word else 2))
+                ours, words[taken] = words[taken], []
+                break
+        return super().parse_args(ctx, [*ours, *words, *rest])
+
+
+def _run(script: Path) -> tuple[int, object]:
+    """Return its exit status, and its globals, which stay alive as they would at its end."""
+    import runpy
+    import traceback
+
+    try:
+        return 0, runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as stop:
+        if isinstance(stop.code, str):
+            click.echo(stop.code, err=True)
+        return (stop.code or 0) if isinstance(stop.code, int | None) else 1, stop
+    except (Exception, KeyboardInterrupt) as error:
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_code.co_filename != str(script):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return 2 if isinstance(error, KeyboardInterrupt) else 1, error
+
+
+@click.command(cls=_Command, context_settings={"allow_interspersed_args": False})
+@click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+@click.option(
+    *_OUTPUT, type=FILE, default="trace.json", help="Default: trace.json; .gz compresses."
+)
+def trace(script: Path, args: tuple[str, ...], output: Path) -> int:
+    """Run a script, and record its operators, modules and memory.
+
+    The trace opens in Perfetto and in `torchrig show`. Words after `--` are all the script's.
+
+    \b
+    Example:
+      torchrig trace train.py --steps 3 -o step.json
+    """
+    from torchrig._cli.show import show_trace
+    from torchrig._probes import side_trace
+
+    keep_inputs([script], {"output": output})
+    sys.argv = [str(script), *args]
+    sys.path[:1] = [os.path.dirname(os.path.realpath(script))]
+    troubles: list[str] = []
+    with side_trace.tracing(output, troubles.append, yields=False):
+        status, _alive = _run(script)
+    if troubles:
+        click.echo(f"ERROR: no trace was written: {troubles[0]}", err=True)
+        return status or 1
+    if output.is_file():
+        show_trace(output, None)
+        click.echo(f"\nWritten to {output}; open it in Perfetto, or with torchrig show --html.")
+    return status

@@ -1,0 +1,193 @@
+"""What dynamo, Inductor and NNC have compiled and run. All use of their private API is here.
+
+The totals only ever rise, from the moment of `watch`, and nothing is imported to read them.
+"""
+
+import contextlib
+import functools
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+from torchrig._probes.imports import after_import
+
+_KERNELS = {
+    "cpp": re.compile(r"async_compile\.cpp(_pybinding)?\(|\bcpp_fused"),
+    "triton": re.compile(r"async_compile\.triton\(|@triton\.jit"),
+}
+_FUSION_GROUP = "= prim::TensorExprGroup"
+_totals: Counter[str] = Counter()
+_latest: dict[str, tuple[Any, Counter[str]]] = {}
+_metrics_seen: list[Any] = []
+reasons: list[str] = []
+"""Why each graph broke or each frame recompiled, oldest first."""
+lacking: dict[str, str] = {}
+"""For the start of a counter's name, why this torch cannot give it."""
+
+
+def hide_from_dynamo(function: Callable[..., Any], *, with_callees: bool) -> None:
+    """Or, called from compiled code, it would be compiled too."""
+
+    def hide() -> None:
+        frames = sys.modules["torch"]._C._dynamo.eval_frame
+        skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        strategy = frames._FrameExecStrategy(skip, skip if with_callees else usual)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+
+    after_import("torch", hide)
+
+
+@contextlib.contextmanager
+def _source_of(*prefixes: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError) as error:
+        lacking.update(dict.fromkeys(prefixes, f"{type(error).__name__}: {error}"))
+
+
+def _dynamos(group: str) -> Counter[str]:
+    utils = sys.modules.get("torch._dynamo.utils")
+    return Counter() if utils is None else utils.counters[group]
+
+
+def _growth(group: str) -> Counter[str]:
+    """Tests clear dynamo's counters, which leaves the old group behind with its last figures."""
+    now = _dynamos(group)
+    held, before = _latest.get(group, (now, Counter(now)))
+    _latest[group] = now, Counter(now)
+    growth: Counter[str] = held - before
+    return growth if held is now else growth + now
+
+
+def _catch_up() -> None:
+    with _source_of("compile.graph_breaks"):
+        for reason, count in _growth("graph_break").items():
+            _totals["compile.graph_breaks"] += count
+            reasons.append(f"graph break: {_gist(reason)}")
+    with _source_of("inductor.cache_hits"):
+        _totals["inductor.cache_hits"] += _growth("inductor")["fxgraph_cache_hit"]
+    if (utils := sys.modules.get("torch._dynamo.utils")) is not None:
+        with _source_of("compile.recompiles"):
+            seen, metrics = set(map(id, _metrics_seen)), utils.get_compilation_metrics()
+            _metrics_seen[:] = metrics
+            for each in metrics:
+                if id(each) not in seen and each.recompile_reason:
+                    kind = "recompile" if each.fail_type is None else "no recompile, eager instead"
+                    _totals["compile.recompiles"] += each.fail_type is None
+                    reasons.append(f"{kind}: {each.co_name}: {_gist(each.recompile_reason)}")
+
+
+def _gist(reason: str) -> str:
+    lines = [line.strip() for line in str(reason).splitlines()]
+    context = [line.partition(": ")[2] for line in lines if line.startswith("Developer debug")]
+    return " ".join([lines[0].partition("  #")[0], *(f"({each})" for each in context if each)])[
+        :300
+    ]
+
+
+def _watch_dynamo() -> None:
+    def on_frame(code: object, compiled: object) -> None:
+        _totals["compile.frames"] += 1
+        _catch_up()  # Only the last 64 compilations' metrics are kept.
+
+    with _source_of("compile.frames"):  # Dynamo's own count leaves out fullgraph=True.
+        sys.modules["torch._dynamo.convert_frame"].register_bytecode_hook(on_frame)
+
+
+def _count_graph(graph: Any, what: str) -> None:
+    if (kinds := vars(graph).get("_torchrig_kinds")) is None:
+        source = graph.source_code
+        kinds = graph._torchrig_kinds = [k for k, sign in _KERNELS.items() if sign.search(source)]
+    _totals.update([f"inductor.{what}", *(f"inductor.{kind}.{what}" for kind in kinds)])
+
+
+def _watch_inductor() -> None:
+    with _source_of("inductor."):
+        graph_type = sys.modules["torch._inductor.output_code"].CompiledFxGraph
+        make, run = graph_type.__init__, graph_type.__call__
+        graph_type.__annotations__["source_code"]
+
+        @functools.wraps(make)
+        def made(graph: Any, *args: object, **kwargs: object) -> None:
+            make(graph, *args, **kwargs)  # A cache hit is unpickled, and never comes this way.
+            _count_graph(graph, "created")
+
+        @functools.wraps(run)
+        def ran(graph: Any, *args: object) -> object:
+            _count_graph(graph, "executed")
+            return run(graph, *args)
+
+        hide_from_dynamo(ran, with_callees=True)
+        graph_type.__init__, graph_type.__call__ = made, ran
+
+
+def _fusion_groups(state: Any) -> int:
+    count = 0
+    for plan in state.execution_plans.values():
+        count += str(plan.graph).count(_FUSION_GROUP)
+        for inner in plan.code.differentiable_op_executor_states():
+            count += _fusion_groups(inner)
+    return count
+
+
+def _kernels_of(script: Any) -> int:
+    with contextlib.suppress(RuntimeError):  # It has not been optimised yet.
+        return _fusion_groups(script.get_debug_state())
+    return 0
+
+
+@contextlib.contextmanager
+def watching_nnc() -> Iterator[None]:
+    """NNC compiles a function's kernels when, after a few calls, the function is optimised."""
+    core = sys.modules["torch"]._C
+
+    def counting(call: Any) -> Any:
+        def counted(script: Any, *args: object, **kwargs: object) -> object:
+            before = _kernels_of(script)
+            try:
+                return call(script, *args, **kwargs)
+            finally:
+                _totals["nnc.created"] += max(0, _kernels_of(script) - before)
+
+        hide_from_dynamo(counted, with_callees=True)
+        return counted
+
+    kinds = (core.ScriptFunction, core.ScriptMethod)
+    originals = {kind: vars(kind)["__call__"] for kind in kinds}
+    if any(isinstance(call, FunctionType) for call in originals.values()):
+        originals = {}  # An outer block is watching already.
+    for kind, call in originals.items():
+        kind.__call__ = counting(call)
+    try:
+        yield
+    finally:
+        for kind, call in originals.items():
+            kind.__call__ = call
+
+
+@functools.cache
+def watch() -> None:
+    after_import("torch._dynamo.convert_frame", _watch_dynamo)
+    after_import("torch._inductor.output_code", _watch_inductor)
+
+
+def totals() -> Counter[str]:
+    _catch_up()
+    return _totals.copy()
+
+
+def compilations() -> int:
+    """Count the graphs and the frames that dynamo has made in this process, however early."""
+    return _dynamos("frames")["total"] + graphs()
+
+
+def graphs() -> int:
+    """A frame can be compiled and hold none."""
+    return _dynamos("stats")["unique_graphs"]
+
+
+def recompile_limit_hits() -> int:
+    return sum(n for text, n in _dynamos("unimplemented").items() if "recompile" in text.lower())

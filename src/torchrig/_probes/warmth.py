@@ -1,0 +1,120 @@
+"""Learning which installed packages a suite imports, and holding them ready for its next run."""
+
+import contextlib
+import importlib
+import os
+import site
+import sys
+import sysconfig
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from torchrig._probes import forking, machine
+from torchrig._probes.preload import environment, rare_collections
+
+INSTALLED = tuple(
+    os.path.join(folder, "")
+    for folder in dict.fromkeys(
+        [
+            *map(sysconfig.get_path, ("purelib", "platlib", "stdlib", "platstdlib")),
+            *site.getsitepackages(),
+            site.getusersitepackages(),
+        ]
+    )
+)
+"""An editable install's files lie outside these, and so count as the project's."""
+
+
+def file_of(module: object) -> str | None:
+    file = getattr(module, "__dict__", {}).get("__file__")  # Not getattr: some load lazily.
+    return file if isinstance(file, str) else None
+
+
+def _variables() -> dict[str, str]:
+    """Leave out what differs from run to run by design."""
+    return {
+        name: value
+        for name, value in os.environ.copy().items()
+        if not name.startswith("PYTEST_") and machine.defaulted.get(name) != value
+    }
+
+
+@dataclass
+class Lesson:
+    packages: dict[str, dict[str, str]] = field(default_factory=dict)
+    """In the order of their first import, each with the variables that it found."""
+    modules: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)
+    """At the end of collection."""
+    defaults: dict[str, str] = field(default_factory=dict)
+
+
+class ImportLog:
+    """A finder that finds nothing, and notes what is asked for."""
+
+    def __init__(self) -> None:
+        self._lesson = Lesson()
+        self._latest: dict[str, str] = {}
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if path is None and name not in sys.stdlib_module_names:
+            self._latest = self._latest if (now := _variables()) == self._latest else now
+            self._lesson.packages.setdefault(name, self._latest)
+
+    def finish(self) -> Lesson:
+        sys.meta_path.remove(self)
+        lesson, modules = self._lesson, dict(sys.modules)
+        installed = {
+            name for name, each in modules.items() if (file_of(each) or "").startswith(INSTALLED)
+        }
+        lesson.packages = {
+            name: each for name, each in lesson.packages.items() if name in installed
+        }
+        lesson.modules = [name for name in modules if name in installed]
+        lesson.variables, lesson.defaults = _variables(), dict(machine.defaulted)
+        return lesson
+
+
+def _import(name: str, variables: dict[str, str]) -> None:
+    """Keep what the import itself sets, since it will not run again."""
+    with environment(variables), contextlib.suppress(Exception, SystemExit):
+        importlib.import_module(name)
+        added = {key: value for key, value in os.environ.items() if variables.get(key) != value}
+        _set_by_imports.update(added)
+
+
+_set_by_imports: dict[str, str] = {}
+
+
+def learn(lesson: Lesson) -> str | None:
+    """Import as the suite did, and say so if that has made this process unfit to fork."""
+    with rare_collections(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        filters = list(warnings.filters)
+        for name, variables in lesson.packages.items():
+            _import(name, lesson.defaults | variables)
+        for name in lesson.modules:
+            package = name.partition(".")[0]
+            is_ready = package in sys.modules or package in sys.stdlib_module_names
+            if name not in sys.modules and is_ready:
+                _import(name, lesson.defaults | lesson.variables)
+        added = [entry for entry in warnings.filters if entry not in filters]
+    warnings.filters[:0] = added  # type: ignore[index]
+    os.environ.update(_set_by_imports)
+    return forking.hazard()
+
+
+def fingerprint() -> dict[str, tuple[int, int]]:
+    """Note the state of every file that this process has imported."""
+    return stamps(filter(None, map(file_of, list(sys.modules.values()))))
+
+
+def stamps(files: Iterable[str]) -> dict[str, tuple[int, int]]:
+    found = {}
+    for file in files:
+        with contextlib.suppress(OSError):
+            status = os.stat(file)
+            found[file] = status.st_mtime_ns, status.st_size
+    return found

@@ -1,0 +1,71 @@
+"""Saving pytest-cov's data as a worker goes, so that a crash costs little of it."""
+
+from time import monotonic
+from typing import Any
+
+import pytest
+
+from torchrig._process.link import Link
+from torchrig._pytest.messages import Shipment
+
+SECONDS_BETWEEN_SAVES = 2.0
+
+
+def is_measuring(config: pytest.Config) -> bool:
+    return _engine(config) is not None
+
+
+def _engine(config: pytest.Config) -> Any:
+    return getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None)
+
+
+class Saver:
+    def __init__(self, config: pytest.Config, link: Link, *, ships: bool) -> None:
+        """One that `ships` sends the data to a controller on another machine."""
+        self._engine = _engine(config)
+        self._has_contexts = config.pluginmanager.has_plugin("_cov_contexts")
+        self._link = link
+        self._ships = ships
+        self._saved_at = monotonic()
+
+    def save(self) -> None:
+        self._saved_at = monotonic()
+        if self._engine is None:
+            return
+        # Not Coverage.save(): that also searches the source tree, and renames the file by a
+        # hash that some versions do not update, so that combining takes it for a duplicate.
+        coverage = self._engine.cov
+        if (coverage._collector.flush_data() or self._has_contexts) and self._ships:
+            self._link.post(Shipment("coverage", "", coverage._data.dumps()))
+
+    def save_if_due(self, *, is_leaving_file: bool) -> bool:
+        """Say whether all that has run is now saved."""
+        is_due = monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
+        if is_due := is_due or is_leaving_file or (self._has_contexts and not self._ships):
+            self.save()
+        return is_due
+
+    def leave_context(self) -> None:
+        """What an import runs belongs to no test."""
+        if self._has_contexts and self._engine is not None:
+            self._engine.cov.switch_context("")
+
+    def switch_off(self) -> None:
+        """A repeat can take lines that plain pytest never would."""
+        if self._engine is not None:
+            self._engine.pause()
+            self._engine = None
+
+
+def add_remote(config: pytest.Config, data: bytes, their_root: str, our_root: str) -> None:
+    """Add data from another machine to the controller's own."""
+    import coverage
+
+    theirs = coverage.CoverageData(no_disk=True)
+    theirs.loads(data)
+
+    def mapped(path: str) -> str:
+        return our_root + path.removeprefix(their_root) if path.startswith(their_root) else path
+
+    _engine(config).cov._data.update(theirs, map_path=mapped)
+    theirs.erase()

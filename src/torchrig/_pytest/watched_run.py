@@ -1,0 +1,73 @@
+"""The processes of a watch: the warm ancestor, and the controller that is forked for each run."""
+
+import importlib.metadata
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from torchrig._probes import warmth
+from torchrig._probes.preload import preloadable
+from torchrig._probes.warmth import Lesson
+from torchrig._process.interpreter import be_template
+from torchrig._process.link import Link
+from torchrig._pytest import child, controller, plugin, private  # noqa: F401 (held ready)
+from torchrig._pytest.launcher import WATCHER, Launcher, run_controller
+from torchrig._pytest.messages import Collected
+
+
+@dataclass(frozen=True)
+class Outcome:
+    lesson: Lesson | None
+    """None if the suite could not be collected."""
+    roots: set[Path]
+    was_stale: bool
+    """The suite now sets other variables than the ancestor's packages saw, so nothing was run."""
+
+
+def be_ancestor(link: Link) -> None:
+    """By way of this module, so that its imports are held too."""
+    be_template(link)
+
+
+def warm_up(lesson: Lesson) -> dict[str, tuple[int, int]] | None:
+    """Return the state of the files that are now held, or None if forking is no longer safe."""
+    makers = {entry.dist for entry in importlib.metadata.entry_points(group="pytest11")}
+    files = (file for maker in makers if maker is not None for file in maker.files or ())
+    plugins = {file.parts[0].removesuffix(".py") for file in files}
+    with private.rewriting_plugins(plugins & lesson.packages.keys()):
+        hazard = warmth.learn(lesson)
+    return None if hazard else warmth.fingerprint()
+
+
+class _Observer:
+    __name__ = WATCHER
+
+    def __init__(self, expected: dict[str, str] | None) -> None:
+        self._expected = expected
+        self.outcome = Outcome(None, set(), False)
+
+    def on_collected(self, config: pytest.Config, collected: Collected) -> None:
+        assert collected.lesson is not None
+        is_whole = not any(report["outcome"] == "failed" for report in collected.reports)
+        is_stale = is_whole and self._expected not in (None, collected.lesson.variables)
+        named = {Path(each.partition("::")[0]).absolute() for each in config.args}
+        roots = {config.rootpath, *(each if each.is_dir() else each.parent for each in named)}
+        self.outcome = Outcome(collected.lesson if is_whole else None, roots, is_stale)
+        if is_stale:
+            pytest.exit("the suite's environment variables have changed")
+
+    def on_imported(self, names: list[str]) -> None:
+        if self.outcome.lesson is not None:
+            self.outcome.lesson.modules += preloadable(names)
+
+
+def run(args: list[str], seed: int, expected: dict[str, str] | None, link: Link) -> None:
+    for descriptor, shared in enumerate(link.terminal):
+        os.dup2(shared, descriptor)
+    sys.argv[1:] = args
+    observer = _Observer(expected)
+    run_controller(args, Launcher(args, [], seed, watched=True), observer)
+    link.send(observer.outcome)

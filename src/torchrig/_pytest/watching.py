@@ -1,0 +1,162 @@
+"""`--watch`. This process imports nothing of the project's, and neither does the warm ancestor."""
+
+import contextlib
+import hashlib
+import os
+import signal
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torchrig._probes import warmth
+from torchrig._probes.warmth import Lesson
+from torchrig._process.hub import Hub
+from torchrig._process.interpreter import by_name
+from torchrig._process.process import Process
+from torchrig._process.server import Perform
+from torchrig._pytest import launcher, saves
+from torchrig._records.ending import Ending
+from torchrig._report import evidence
+
+_SIDE = "torchrig._pytest.watched_run"
+_INTERRUPTED = 2
+
+
+def _say(text: str) -> None:
+    print(f"torchrig: {text}", flush=True)
+
+
+class _Watch:
+    def __init__(self, args: list[str], seed: int, hub: Hub) -> None:
+        cut = args.index("--") if "--" in args else len(args)
+        self._args = [*args[:cut], "--rig-no-watch", *args[cut:]]
+        self._seed = seed
+        self._hub = hub
+        self._terminal = launcher.terminal()
+        self._saves = saves.Saves(saves.project_roots())
+        self._ancestor: Process | None = None
+        self._lesson: Lesson | None = None
+        """What the ancestor has learnt; None while it is bare."""
+        self._held: dict[str, tuple[int, int]] = {}
+        self._may_warm = True
+        self._digests: dict[Path, bytes | None] = {}
+
+    def _spawn(self, function: str, *args: object) -> Process:
+        env = launcher.hash_seed(self._seed) | dict(os.environ)
+        return self._hub.spawn(
+            partial(by_name, _SIDE, function, *args), env, terminal=self._terminal
+        )
+
+    def _cool(self) -> None:
+        if self._ancestor is not None:
+            self._ancestor.end()
+        self._ancestor, self._lesson, self._held = None, None, {}
+
+    def _start_run(self) -> Process:
+        if not self._hub.can_fork:
+            return self._spawn("run", self._args, self._seed, None)
+        self._hub.wait(0)
+        if (
+            self._ancestor is None
+            or self._ancestor.ending
+            or warmth.stamps(self._held) != self._held
+        ):
+            self._cool()
+            self._ancestor = self._spawn("be_ancestor")
+        run, expected = self._hub.fork(self._ancestor), self._lesson and self._lesson.variables
+        run.send(partial(by_name, _SIDE, "run", self._args, self._seed, expected))
+        return run
+
+    def _warm(self, lesson: Lesson) -> None:
+        known = self._lesson
+        if self._ancestor is None or not self._may_warm:
+            return
+        if known is None or not set(lesson.modules) <= set(known.modules):
+            self._ancestor.send(Perform(partial(by_name, _SIDE, "warm_up", lesson)))
+            lesson.modules += known.modules if known else []
+            if isinstance(held := self._hub.receive(self._ancestor), dict):
+                self._lesson, self._held = lesson, held | self._held
+            else:
+                _say("an installed package starts a thread or a device, so every run imports anew")
+                self._may_warm = False
+                self._cool()
+
+    def _has_new_contents(self, path: Path) -> bool:
+        """A test may write the same file each time, and must not start runs without end."""
+        digest = None
+        with contextlib.suppress(OSError):
+            digest = hashlib.sha256(path.read_bytes()).digest()
+        is_new, self._digests[path] = self._digests.get(path) != digest, digest
+        return is_new
+
+    def _follow(self, run: Process) -> tuple[Any, set[Path]]:
+        """Return how the run ended or, if a save of code cut it short, what was saved."""
+        while not run.has_news:
+            code = set(filter(saves.is_code, self._saves.poll()))
+            if saved := set(filter(self._has_new_contents, code)):
+                run.end()
+                while not isinstance(self._hub.receive(run), Ending):
+                    pass
+                return None, saved
+            self._hub.wait(0)
+        return run.next_news(), set()
+
+    def _await_save(self, since: float) -> set[Path]:
+        def counts(path: Path) -> bool:
+            is_new = saves.is_code(path) and self._has_new_contents(path)
+            with contextlib.suppress(OSError):
+                return is_new or path.stat().st_ctime > since
+            return is_new or (saves.is_code(path) and time.time() - since > 1)
+
+        while not (saved := set(filter(counts, self._saves.poll()))):
+            self._hub.wait(0)
+        return saved
+
+    def go(self) -> None:
+        while True:
+            outcome, saved = self._follow(self._start_run())
+            ended = time.time()
+            if isinstance(outcome, Ending):
+                _say(evidence.in_full(outcome, "the run"))
+            elif outcome is not None:
+                self._saves.add_roots(outcome.roots)
+                if outcome.was_stale:
+                    self._cool()
+                    continue
+                if outcome.lesson is not None:
+                    self._warm(outcome.lesson)
+            if not saved:
+                _say("waiting for a save; Ctrl-C ends the watch")
+                saved = self._await_save(ended)
+            for path in saved:
+                saves.forget_bytecode(path)
+            if any(map(saves.configures, saved)):
+                self._may_warm = True
+                self._cool()
+            more = f" and {len(saved) - 1} more" if len(saved) > 1 else ""
+            print(f"\ntorchrig: {os.path.relpath(min(saved))}{more} changed", flush=True)
+
+
+def watch(args: list[str], seed: int | None) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.closing(Hub()) as hub, contextlib.suppress(KeyboardInterrupt):
+        _Watch(args, launcher.draw_seed(seed), hub).go()
+    return _INTERRUPTED
+
+
+class Starter:
+    """A plugin, for a watch that pytest's own command or configuration asks for."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._seed = seed
+        self._env, self._path = dict(os.environ), list(sys.path)
+
+    def pytest_cmdline_main(self, config: Any) -> int:
+        os.environ.clear()  # Undo what the conftests have done here; each run imports them anew.
+        os.environ.update(self._env)
+        sys.path[:] = self._path
+        if (early := config.pluginmanager.get_plugin(launcher.HEAD_START)) is not None:
+            early.close()
+        return watch(list(map(str, config.invocation_params.args)), self._seed)

@@ -1,0 +1,80 @@
+"""Putting several runs' records together, and saying what is missing or doubled."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+
+from torchrig._records.bench import BenchRecord
+from torchrig._records.run import RunRecord
+from torchrig._records.shards import Shard
+from torchrig._records.units import counted
+
+_MOST_NAMED = 5
+
+
+def _listed(names: Iterable[object], noun: str, state: str) -> Iterator[str]:
+    if found := list(map(str, names)):
+        more = f" and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
+        yield f"{counted(len(found), noun)} {state}: {', '.join(found[:_MOST_NAMED])}{more}"
+
+
+def _problems(
+    shards: Sequence[Shard | None], own: Sequence[Counter[str]], ran: Counter[str], noun: str
+) -> Iterator[str]:
+    """`own` is what each run was given, and `ran` what they finished between them."""
+    known = [shard for shard in shards if shard is not None]
+    if len(counts := {shard.count for shard in known}) > 1:
+        yield f"the runs were split in different ways: {', '.join(map(str, known))}"
+    elif known:
+        count, seen = counts.pop(), Counter(shard.index for shard in known)
+        absent = (f"{index}/{count}" for index in range(1, count + 1) if index not in seen)
+        yield from _listed(absent, "shard", "missing")
+        yield from _listed((f"{i}/{count}" for i, n in seen.items() if n > 1), "shard", "doubled")
+    suite: Counter[str] = Counter()
+    for shard, given in zip(shards, own, strict=True):
+        suite |= given + Counter(shard.elsewhere if shard else ())
+    yield from _listed(suite - ran, noun, "missing")
+    yield from _listed(ran - suite, noun, "doubled")
+
+
+def merge_tests(records: Sequence[RunRecord]) -> tuple[RunRecord, list[str]]:
+    tests = [
+        msgspec.structs.replace(test, worker=test.worker and f"{record.shard or n} {test.worker}")
+        for n, record in enumerate(records, start=1)
+        for test in record.tests
+    ]
+    own = [Counter(test.id for test in record.tests) for record in records]
+    ran = Counter(test.id for test in tests if test.outcome != "not-run")
+    problems = list(_problems([record.shard for record in records], own, ran, "test"))
+    errors = {error.id: error for record in records for error in record.collection_errors}
+    merged = msgspec.structs.replace(
+        records[0],
+        shard=None,
+        tests=tests,
+        collection_errors=list(errors.values()),
+        notes=[*dict.fromkeys(note for record in records for note in record.notes), *problems],
+        duration_s=max(record.duration_s for record in records),
+        jobs=sum(record.jobs for record in records),
+        workers_started=sum(record.workers_started for record in records),
+        exit_status=max(record.exit_status or 0 for record in records),
+        complete=all(record.complete for record in records) and not problems,
+    )
+    return merged, problems
+
+
+def merge_benchmarks(records: Sequence[BenchRecord]) -> tuple[BenchRecord, list[str]]:
+    own = [Counter({each.shard_key for each in record.results}) for record in records]
+    problems = list(_problems([each.shard for each in records], own, sum(own, Counter()), "case"))
+    notes = [note for record in records for note in record.notes]
+    if len({record.machine.processor for record in records}) > 1:
+        notes.append("warning: the parts ran on different processors")
+    merged = msgspec.structs.replace(
+        next((record for record in records if record.results), records[0]),
+        shard=None,
+        results=[result for record in records for result in record.results],
+        errors=list(dict.fromkeys(error for record in records for error in record.errors)),
+        notes=[*dict.fromkeys(notes), *problems],
+        complete=all(record.complete for record in records) and not problems,
+    )
+    return merged, problems

@@ -1,0 +1,143 @@
+"""Reading a Chrome trace, as PyTorch and torchrig write them and as people keep them."""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Callable
+from io import BufferedIOBase
+from pathlib import Path
+
+import msgspec
+from msgspec import field
+
+from torchrig._records.reading import UnreadableError, is_cut_short
+from torchrig._records.units import format_size
+
+LARGEST_TRACE = 4 * 10**9
+VERSION = 1
+MEMORY = "[memory]"
+MODULE = "module"
+DEVICE_TYPES = {"cpu": 0, "cuda": 1, "hip": 6, "xla": 9, "xpu": 12, "mps": 13, "privateuseone": 20}
+_GZIP = b"\x1f\x8b"
+_NAME_WITH_QUOTES = re.compile(rb'("name": ")([^"\n]*"(?!,\s*")[^\n]*?)(",\s*"pid")')
+_CHUNK = 1 << 22
+_LIKELY_RATIO = 100
+
+
+class NotATraceError(UnreadableError):
+    pass
+
+
+class Args(msgspec.Struct, gc=False):
+    sequence: int = field(default=-1, name="Sequence number")
+    backend: str | None = field(default=None, name="Backend")
+    bytes: int = field(default=0, name="Bytes")
+    address: int = field(default=0, name="Addr")
+    total: int = field(default=0, name="Total Allocated")
+    reserved: int = field(default=0, name="Total Reserved")
+    device_type: int = field(default=0, name="Device Type")
+    device_id: int = field(default=-1, name="Device Id")
+    root: str | None = field(default=None, name="Root module")
+
+
+class Event(msgspec.Struct, gc=False):
+    ph: str = ""
+    cat: str = ""
+    name: str = ""
+    pid: int | str = 0
+    tid: int | str = 0
+    ts: float = 0.0
+    dur: float = 0.0
+    args: Args | None = None
+
+
+class _Trace(msgspec.Struct):
+    events: list[Event] | None = field(default=None, name="traceEvents")
+    version: int = field(default=VERSION, name="torchrigVersion")
+
+
+_decoder = msgspec.json.Decoder(_Trace | list[Event], strict=False)
+
+
+def _too_large(path: Path) -> UnreadableError:
+    return UnreadableError(f"{path} holds more than the limit of {format_size(LARGEST_TRACE)}")
+
+
+def _drain(stream: BufferedIOBase, path: Path, most_kept: int) -> bytearray | None:
+    """Read to the end. Past `most_kept`, only count: what is to be refused need not be held."""
+    data, size = bytearray(), 0
+    while chunk := stream.read(_CHUNK):
+        if (size := size + len(chunk)) > LARGEST_TRACE:
+            raise _too_large(path)
+        if size <= most_kept:
+            data += chunk
+    return data if size <= most_kept else None
+
+
+def _contents(path: Path) -> bytes | bytearray:
+    with path.open("rb") as file:
+        if (size := path.stat().st_size) > LARGEST_TRACE:
+            raise _too_large(path)
+        if not file.peek(2).startswith(_GZIP):
+            return file.read() if size else _drain(file, path, LARGEST_TRACE) or b""
+        data = _drain(gzip.GzipFile(fileobj=file), path, _LIKELY_RATIO * size or LARGEST_TRACE)
+        if data is None:
+            file.seek(0)
+            data = _drain(gzip.GzipFile(fileobj=file), path, LARGEST_TRACE)
+        return data or b""
+
+
+def mend_names(data: bytes | bytearray) -> bytes:
+    """The profiler writes quotation marks in a name as they are, which is not JSON."""
+
+    def escaped(found: re.Match[bytes]) -> bytes:
+        return found[1] + re.sub(rb'(?<!\\)"', rb'\\"', found[2]) + found[3]
+
+    return _NAME_WITH_QUOTES.sub(escaped, data)
+
+
+def decode(data: bytes | bytearray | msgspec.Raw) -> list[Event]:
+    return msgspec.json.decode(data, type=list[Event], strict=False)
+
+
+def read(path: Path, warn: Callable[[str], object]) -> list[Event]:
+    try:
+        data = _contents(path)
+        if (encoding := json.detect_encoding(bytes(data[:4]))) != "utf-8":
+            data = data.decode(encoding).encode()
+    except EOFError:
+        raise UnreadableError(f"{path} is cut short: its gzip stream has no end") from None
+    except (OSError, zlib.error) as error:
+        raise UnreadableError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    except UnicodeError as error:
+        raise NotATraceError(f"{path} is not JSON in UTF-8: {error}") from None
+    is_array = re.match(rb"\s*\[", data) is not None
+    if is_array and (open_end := re.search(rb"\}(,?\s*)\Z", data[-1000:])):
+        # The format lets a writer that was stopped leave this out.
+        warn(f"{path} has no closing bracket, and may be cut short")
+        data = data[: len(data) - len(open_end[1])] + b"]"
+    try:
+        try:
+            trace = _decoder.decode(data)
+        except msgspec.DecodeError:
+            trace = _decoder.decode(data := mend_names(data))
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        if not is_array and b'"traceEvents"' not in data:
+            raise NotATraceError(f"{path} is not a trace: {error}") from None
+        if isinstance(error, msgspec.ValidationError):
+            raise UnreadableError(f"{path} is not a PyTorch trace: {error}") from None
+        if "truncated" in str(error) or is_cut_short(bytes(data)):
+            raise UnreadableError(f"{path} is a trace that is cut short") from None
+        raise UnreadableError(f"{path} is not valid JSON: {error}") from None
+    if isinstance(trace, _Trace) and trace.version > VERSION:
+        raise UnreadableError(
+            f"{path} is in version {trace.version} of torchrig's traces, and this torchrig reads "
+            f"up to {VERSION}; upgrade it"
+        )
+    events: list[Event] | None = trace.events if isinstance(trace, _Trace) else trace
+    if events is None:
+        raise NotATraceError(f"{path} is not a trace: it has no traceEvents")
+    if not any(event.ph for event in events):
+        raise UnreadableError(f"{path} holds no trace events")
+    return events

@@ -1,0 +1,181 @@
+"""Going through a trace's threads, to learn which module and operator each event belongs to."""
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torchrig._records.trace_file import MEMORY, MODULE, Event
+
+_OPERATOR_KINDS = frozenset({"cpu_op", "Operator", "cpu_instant_event", ""})
+_BACKWARD = "autograd::engine::evaluate_function: "
+_PYTORCHS_MODULE = "nn.Module: "
+Thread = tuple[int | str, int | str]
+
+
+@dataclass
+class Module:
+    """What a module and those inside it did. Times are the CPU's."""
+
+    calls: int = 0
+    forward_s: float = 0.0
+    backward_s: float = 0.0
+    allocated_bytes: int = 0
+    """All that it allocated, forward and backward, on any device, whether freed or not."""
+
+
+@dataclass
+class Operator:
+    calls: int = 0
+    seconds: float = 0.0
+    allocated_bytes: int = 0
+
+
+class Scope(NamedTuple):
+    name: str
+    within: frozenset[str]
+    """Itself, the modules that called it, and the containers that its path leads through."""
+
+
+class Context(NamedTuple):
+    scope: Scope | None = None
+    operator: str | None = None
+    """The outermost since the module began, unless a backend names its own."""
+    backward: bool = False
+
+
+def _by_thread(events: Iterable[Event]) -> dict[Thread, list[Event]]:
+    threads: dict[Thread, list[Event]] = defaultdict(list)
+    begun: dict[Thread, list[Event]] = defaultdict(list)
+    for event in events:
+        phase = event.ph
+        if phase == "B":
+            begun[event.pid, event.tid].append(event)
+        elif phase == "E" and (stack := begun[event.pid, event.tid]):
+            end, event, phase = event.ts, stack.pop(), "X"
+            event.dur = end - event.ts
+        if phase == "X":
+            kind = event.cat
+            if kind in _OPERATOR_KINDS or kind == MODULE or event.name.startswith(_PYTORCHS_MODULE):
+                threads[event.pid, event.tid].append(event)
+        elif event.name == MEMORY and event.args is not None:
+            event.dur = -1.0  # So that it sorts after a span that begins with it.
+            threads[event.pid, event.tid].append(event)
+    for each in threads.values():
+        each.sort(key=lambda event: (event.ts, -event.dur))
+    return threads
+
+
+class Spans:
+    def __init__(self, events: Iterable[Event]) -> None:
+        self.modules: dict[str, Module] = defaultdict(Module)
+        self.operators: dict[str, Operator] = defaultdict(Operator)
+        self.memory: list[tuple[Event, Context]] = []
+        self.lent: list[tuple[Event, str, bool]] = []
+        """Work outside its module's span: the event, the module, and whether it is backward."""
+        self.root: str | None = None
+        self.start, self.end = math.inf, -math.inf
+        self._scopes: dict[tuple[Scope | None, str], Scope] = {}
+        self._forward: dict[tuple[int | str, int], Scope | None] = {}
+        self._running: dict[int | str, tuple[list[float], list[Scope | None]]] = {}
+        threads = _by_thread(events)
+        has_modules = {
+            thread: any(each.cat == MODULE or each.cat == "python_function" for each in spans)
+            for thread, spans in threads.items()
+        }
+        # Other threads work for the modules of the first, and look them up in what it leaves.
+        for thread in sorted(
+            threads, key=lambda each: (not has_modules[each], threads[each][0].ts)
+        ):
+            self._walk(thread[0], threads[thread])
+
+    def _scope(self, outer: Scope | None, event: Event) -> Scope:
+        if (scope := self._scopes.get((outer, event.name))) is None:
+            name, within = event.name, set(outer.within if outer else ())
+            if event.cat != MODULE:  # PyTorch names a class and a number, not a path.
+                name = name.removeprefix(_PYTORCHS_MODULE)
+                name = name if outer is None else f"{outer.name}.{name}"
+            elif event.args is not None and event.args.root is not None:
+                self.root = event.args.root
+                within.add(self.root)
+            parts = name.split(".")
+            within.update(".".join(parts[: length + 1]) for length in range(len(parts)))
+            scope = self._scopes[outer, event.name] = Scope(name, frozenset(within))
+        return scope
+
+    def _enter_module(self, event: Event, outer: Context) -> Context:
+        scope = self._scope(outer.scope, event)
+        new = scope.within - outer.scope.within if outer.scope else scope.within
+        self.modules[scope.name].calls += scope.name in new
+        if not outer.backward:  # A checkpoint's second forward is in its backward's time already.
+            for name in new:
+                self.modules[name].forward_s += event.dur * 1e-6
+        return Context(scope, None, outer.backward)
+
+    def _enter_backward(self, event: Event, outer: Context, scope: Scope | None) -> Context:
+        if scope is not None:
+            self.lent.append((event, scope.name, True))
+            counted = outer.scope.within if outer.backward and outer.scope else frozenset()
+            for name in scope.within - counted:
+                self.modules[name].backward_s += event.dur * 1e-6
+        return Context(scope, event.name.removeprefix(_BACKWARD), True)
+
+    def _running_at(self, process: int | str, time: float) -> Scope | None:
+        times, scopes = self._running[process]
+        return scopes[bisect.bisect(times, time) - 1]
+
+    def _walk(self, process: int | str, events: list[Event]) -> None:
+        is_first = process not in self._running
+        times, scopes = self._running.setdefault(process, ([-math.inf], [None]))
+        forward, memory, operators = self._forward, self.memory, self.operators
+        stack: list[tuple[float, Context]] = []
+        end, context, latest_backward = math.inf, Context(), None
+        for event in [*events, Event(ts=math.inf)]:
+            time, args = event.ts, event.args
+            while stack and (time > end or (time == end and event.dur > 0)):
+                ended, inner = end, context
+                end, context = stack.pop()
+                if is_first and inner.scope is not context.scope:
+                    times.append(ended)
+                    scopes.append(context.scope)
+            if event.dur < 0:
+                if not is_first and not stack:
+                    memory.append((event, Context(self._running_at(process, time))))
+                else:
+                    memory.append((event, context))
+                continue
+            name, sequence = event.name, -1 if args is None else args.sequence
+            if event.cat not in _OPERATOR_KINDS:
+                entered = self._enter_module(event, context)
+            elif name.startswith(_BACKWARD):
+                # AccumulateGrad has no number, and runs straight after the node that feeds it.
+                if sequence >= 0:
+                    latest_backward = forward.get((process, sequence))
+                entered = self._enter_backward(event, context, latest_backward)
+            else:
+                is_forward = sequence >= 0 and not (context.backward and context.operator)
+                if is_forward and (is_first or (process, sequence) not in forward):
+                    forward[process, sequence] = context.scope
+                backend = args and args.backend
+                if (context.operator is not None and not backend) or not name:
+                    continue
+                scope = context.scope
+                if backend and not is_first and not stack:
+                    scope = self._running_at(process, time)
+                    self.lent += [(event, scope.name, False)] if scope else []
+                entered = Context(
+                    scope, f"{backend}::{name}" if backend else name, context.backward
+                )
+            if entered.operator is not None:
+                totals = operators[entered.operator]
+                totals.calls += 1
+                totals.seconds += event.dur * 1e-6
+            if is_first and entered.scope is not context.scope:
+                times.append(time)
+                scopes.append(entered.scope)
+            stack.append((end, context))
+            end, context = time + event.dur, entered
+            self.end = max(self.end, end)
+        self.start, self.end = min(self.start, events[0].ts), max(self.end, events[-1].ts)

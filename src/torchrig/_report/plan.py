@@ -1,0 +1,33 @@
+"""What `--plan` prints."""
+
+from collections.abc import Iterator, Sequence
+
+from torchrig._records.timings import file_of
+from torchrig._records.units import counted, format_duration
+from torchrig._report.text import harmless
+from torchrig._schedule.bundles import Bundle
+
+_MOST_NAMED = 4
+
+
+def _contents(bundle: Bundle, ids: Sequence[str]) -> str:
+    indices = [index for unit in bundle.units for index in unit]
+    if len(indices) == 1:
+        return ids[indices[0]]
+    files = list(dict.fromkeys(file_of(ids[index]) for index in indices))
+    more = f" and {len(files) - _MOST_NAMED} more" if len(files) > _MOST_NAMED else ""
+    return f"{counted(len(indices), 'test')} in {', '.join(files[:_MOST_NAMED])}{more}"
+
+
+def lines(
+    bundles: Sequence[Bundle], ids: Sequence[str], unknown: int, jobs: int, seconds: float
+) -> Iterator[str]:
+    for bundle in bundles:
+        kind = "target" if bundle.is_target else "bundle"
+        yield harmless(f"{kind} {format_duration(bundle.seconds):>9}  {_contents(bundle, ids)}")
+    targets = sum(bundle.is_target for bundle in bundles)
+    guessed = f"; {counted(unknown, 'test')} with no timing, estimated" if unknown else ""
+    yield (
+        f"{counted(targets, 'target')} and {counted(len(bundles) - targets, 'bundle')}; predicted "
+        f"{format_duration(seconds)} after collection, with {counted(jobs, 'job')}{guessed}"
+    )

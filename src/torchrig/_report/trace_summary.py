@@ -1,0 +1,108 @@
+"""A trace in the terminal."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from torchrig._records.trace_memory import Allocation, Pool
+from torchrig._records.trace_spans import Spans
+from torchrig._records.units import counted, format_duration, format_size
+from torchrig._report.text import aligned, harmless
+
+_MOST_ROWS = 10
+BLOCK_COLUMNS = ("bytes", "blocks", "module", "operator")
+MODULE_COLUMNS = ("module", "calls", "forward", "backward", "allocated")
+OPERATOR_COLUMNS = ("operator", "calls", "time", "allocated")
+FIGURES = ("bytes", "blocks", "calls", "forward", "backward", "time", "allocated")
+Row = tuple[list[str], dict[str, float | None]]
+"""The cells, and what the figures sort by."""
+
+
+def block_rows(blocks: Iterable[Allocation]) -> list[Row]:
+    sizes: Counter[tuple[str, str]] = Counter()
+    counts: Counter[tuple[str, str]] = Counter()
+    for block in blocks:
+        key = block.module or "", block.operator or ""
+        sizes[key] += block.bytes
+        counts[key] += 1
+    return [
+        ([format_size(size), str(counts[key]), *key], {"bytes": size, "blocks": counts[key]})
+        for key, size in sizes.most_common()
+    ]
+
+
+def _time(seconds: float) -> str:
+    return format_duration(seconds) if seconds else ""
+
+
+def module_rows(spans: Spans) -> list[Row]:
+    rows: list[Row] = []
+    by_time = sorted(
+        spans.modules.items(), key=lambda each: -each[1].forward_s - each[1].backward_s
+    )
+    for name, each in by_time:
+        keys = each.calls, each.forward_s, each.backward_s, each.allocated_bytes
+        cells = [name, str(each.calls or ""), *map(_time, keys[1:3]), format_size(keys[3])]
+        rows.append((cells, dict(zip(MODULE_COLUMNS[1:], keys, strict=True))))
+    return rows
+
+
+def operator_rows(spans: Spans) -> list[Row]:
+    rows: list[Row] = []
+    for name, each in sorted(spans.operators.items(), key=lambda each: -each[1].seconds):
+        keys = each.calls, each.seconds, each.allocated_bytes
+        cells = [name, str(each.calls), _time(each.seconds), format_size(each.allocated_bytes)]
+        rows.append((cells, dict(zip(OPERATOR_COLUMNS[1:], keys, strict=True))))
+    return rows
+
+
+def extent(spans: Spans) -> str:
+    calls = sum(each.calls for each in spans.operators.values())
+    seconds = max(0.0, spans.end - spans.start) * 1e-6
+    return f"{format_duration(seconds)}, {counted(calls, 'operator call')}"
+
+
+def peak(pool: Pool, spans: Spans) -> str:
+    text = f"Peak on {pool.name}: {format_size(pool.peak)}"
+    if pool.steps:
+        text += f" at {format_duration((pool.steps[pool.peak_step][0] - spans.start) * 1e-6)}"
+    if pool.before:
+        text += f", above {format_size(pool.before)} from before"
+    if pool.most_reserved:
+        text += f"; up to {format_size(pool.most_reserved)} reserved"
+    return text
+
+
+def notes(spans: Spans, pools: list[Pool]) -> Iterator[str]:
+    if not pools:
+        yield (
+            "It has no memory events. Record them with torchrig.trace(), or with "
+            "torch.profiler.profile(profile_memory=True)."
+        )
+    if not spans.modules:
+        yield "It names no modules. torchrig.trace() does, as does the profiler's with_stack=True."
+    for pool in pools:
+        if pool.unmatched_frees:
+            frees = counted(pool.unmatched_frees, "free")
+            yield f"On {pool.name}, {frees} of memory from before the trace is left out."
+
+
+def _table(title: str, columns: Sequence[str], rows: list[Row]) -> Iterator[str]:
+    if rows:
+        cells = [[" ".join(harmless(cell).split()) for cell in row] for row, _ in rows[:_MOST_ROWS]]
+        by_title = dict(zip(columns, zip(*cells, strict=True), strict=True))
+        yield f"\n{harmless(title)}"
+        yield from (f"  {line}" for line in aligned(by_title, FIGURES.__contains__))
+        if len(rows) > _MOST_ROWS:
+            yield f"  and {len(rows) - _MOST_ROWS} more"
+
+
+def summary(spans: Spans, pools: list[Pool]) -> Iterator[str]:
+    yield f"A trace of {extent(spans)}."
+    yield from map(harmless, notes(spans, pools))
+    for pool in pools:
+        alive = block_rows(pool.alive_at_peak())
+        yield from _table(f"{peak(pool, spans)}. Alive then:", BLOCK_COLUMNS, alive)
+        title = f"Never freed on {pool.name}: {format_size(pool.level)}"
+        yield from _table(title, BLOCK_COLUMNS, block_rows(pool.live.values()))
+    yield from _table("Modules, with those inside them:", MODULE_COLUMNS, module_rows(spans))
+    yield from _table("Outermost operators:", OPERATOR_COLUMNS, operator_rows(spans))

@@ -1,0 +1,92 @@
+import os
+import signal
+
+import pytest
+
+
+class Watch:
+    def __init__(self, project, *command):
+        self.process = project.start(*command)
+
+    def next_run(self):
+        """Block until it waits again, and return what it printed meanwhile."""
+        lines = []
+        while b"waiting for a save" not in (line := self.process.stdout.readline()):
+            assert line, b"".join(lines).decode()
+            lines.append(line)
+        return b"".join(lines).decode()
+
+
+@pytest.fixture
+def watch(project):
+    started = []
+
+    def start(*args, command=("torchrig", "test", "--watch")):
+        started.append(Watch(project, *command, "--rig-jobs=1", *args))
+        return started[0]
+
+    yield start
+    started[0].process.send_signal(signal.SIGINT)
+    assert project.finish(started[0].process).status == 2
+
+
+def save_unseen_by_python(path, text):
+    """The same size and the same time: a cached file would pass for current."""
+    before = path.stat()
+    path.write_text(text)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_the_projects_code_is_never_stale_and_torch_stays_warm(project, watch):
+    project.env.pop("PYTHONDONTWRITEBYTECODE", None)
+    editable = project.write(project.scratch / "editable" / "dependency.py", "VALUE = 1")
+    project.env["PYTHONPATH"] += f":{editable.parent}"
+    project.write("conftest.py", "import os\nos.environ['OMP_NUM_THREADS'] = '1'")
+    library = project.write("lib.py", "VALUE = 1")
+    project.tests("""
+        was_warm = "torch" in sys.modules
+        import dependency, lib, torch
+        def test_first(): note(["first", was_warm, torch.get_num_threads()])
+        def test_second():
+            note([lib.VALUE, dependency.VALUE])
+            assert lib.VALUE == 2
+    """)
+    running = watch("-p", "hypothesispytest", "-W", "error")
+    assert "1 failed, 1 passed" in running.next_run()
+    assert project.notes() == [["first", False, 1], [1, 1]]
+    save_unseen_by_python(library, "VALUE = 2\n")
+    assert " 2 passed in" in running.next_run()
+    assert project.notes() == [[2, 1], ["first", True, 1]]
+    save_unseen_by_python(editable, "VALUE = 3\n")
+    running.next_run()
+    assert project.notes() == [["first", True, 1], [2, 3]]
+    library.write_text("VALUE = (")
+    assert "SyntaxError" in running.next_run()
+    library.write_text("import os\nos.environ['OMP_NUM_THREADS'] = '2'\nVALUE = 2")
+    running.next_run()
+    assert project.notes() == [["first", False, 2], [2, 3]]
+
+
+def test_conftests_configuration_new_folders_and_a_save_in_mid_run(project, watch):
+    project.write("conftest.py", "def (")
+    project.tests(
+        "def test_it(): open('made.py', 'w').write('')\ndef check_it(): hang() if first_time('hang') and not meet('hanging') else None"
+    )
+    running = watch()
+    assert "SyntaxError" in running.next_run()
+    project.write("conftest.py", "")
+    assert "1 passed" in running.next_run()
+    project.tests("def test_new(): pass", "new/deep/test_new.py")
+    assert "2 passed" in running.next_run()
+    project.write("pytest.ini", "[pytest]\npython_functions = check_*")
+    project.wait_for("hanging")
+    project.tests("def check_new(): pass", "new/deep/test_new.py")
+    assert "2 passed" in running.next_run()
+
+
+def test_under_plain_pytest(project, watch):
+    project.tests("def test_it(): pass")
+    running = watch(command=("pytest", "-p", "torchrig", "--rig", "--rig-watch"))
+    assert "1 passed" in running.next_run()
+    project.tests("def test_it(): segfault()")
+    assert "1 crashed" in running.next_run()
