@@ -125,8 +125,17 @@ def test_nnc(project):
         tell(fusable, x, 3)
         tell(fusable, x, 2)
         tell(fusable, x.double(), 1)
+        class Net(torch.nn.Module):
+            def forward(self, x): return (x * 4 + 1).relu()
+        tell(torch.jit.script(Net()), x, 3)
     """)
-    assert project.notes() == [[0, 0, 0, 3], [1, 2, 0, 1], [0, 2, 0, 0], [0, 0, 1, 1]], run.output
+    assert project.notes() == [
+        [0, 0, 0, 3],
+        [1, 2, 0, 1],
+        [0, 2, 0, 0],
+        [0, 0, 1, 1],
+        [1, 2, 0, 1],
+    ], run.output
 
 
 def test_attention_and_convolution_routes():

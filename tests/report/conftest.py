@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def browser():
     if (chromium := shutil.which("chromium")) is None:
         pytest.skip("needs chromium on PATH")

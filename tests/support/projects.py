@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -109,6 +110,8 @@ class Project:
             env=self.env | {"PROJECT": str(self.path)},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            # A shell's background job ignores Ctrl-C, and its children would too.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             **defaults | options,
         )
 

@@ -77,7 +77,8 @@ class PairedSweep:
         return opened
 
     def _do_without_baseline(self, error: BadInputError) -> None:
-        baseline, why = self._contest.sides[THEIRS], str(error).partition("\n")[0]
+        baseline, why = self._contest.sides[THEIRS], str(error).strip()
+        why = " ... ".join(dict.fromkeys([why.partition("\n")[0], why.rpartition("\n")[2]]))
         provenance.refuse_unbuilt(error, baseline, baseline)
         self._working = self._present = [OURS]
         if baseline.python is not None and not self._record.results:

@@ -18,6 +18,7 @@ _KERNELS = {
     "cpp": re.compile(r"async_compile\.cpp(_pybinding)?\(|\bcpp_fused"),
     "triton": re.compile(r"async_compile\.triton\(|@triton\.jit"),
 }
+UNSEEN_BY_NNC = "calls of scripted methods other than forward"
 _FUSION_GROUP = "= prim::TensorExprGroup"
 _totals: Counter[str] = Counter()
 _latest: dict[str, tuple[Any, Counter[str]]] = {}
@@ -134,8 +135,12 @@ def _fusion_groups(state: Any) -> int:
 
 
 def _kernels_of(script: Any) -> int:
+    is_method = hasattr(script, "owner")
+    if is_method and script.name != "forward":
+        _totals[UNSEEN_BY_NNC] += 1
+        return 0
     with contextlib.suppress(RuntimeError):  # It has not been optimised yet.
-        return _fusion_groups(script.get_debug_state())
+        return _fusion_groups((script.owner if is_method else script).get_debug_state())
     return 0
 
 

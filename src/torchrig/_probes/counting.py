@@ -18,6 +18,7 @@ _FROM_COMPILERS = (
     "nnc.created",
 )
 _BUILT_IN = sorted((*_FROM_COMPILERS, *routes.NAMES))
+_INTERNAL = (routes.LAUNCHES, compilers.UNSEEN_BY_NNC)
 _MOST_OPERATORS_SHOWN = 25
 _MOST_REASONS_SHOWN = 10
 
@@ -102,6 +103,8 @@ class Counts:
             and self._counts[routes.LAUNCHES] > 0 == self._counts["cuda.kernels"]
         ):
             lacks.append("kernels were launched, but CUPTI reported none")
+        elif name == "nnc.created" and self._counts[compilers.UNSEEN_BY_NNC]:
+            lacks.append("of a scripted module's methods, it shows only forward's kernels")
         if why := next(iter(lacks), None) or routes.why_lacking(name):
             others = [
                 each for each in _BUILT_IN if each.partition(".")[0] != name.partition(".")[0]
@@ -125,7 +128,7 @@ class Counts:
     def __iter__(self) -> Iterator[str]:
         """Yield the names whose count is not 0."""
         self._catch_up()
-        return iter([name for name in self._counts if name != routes.LAUNCHES])
+        return iter([name for name in self._counts if name not in _INTERNAL])
 
     def __contains__(self, name: str) -> bool:
         return self[name] > 0
@@ -138,7 +141,7 @@ class Counts:
         counts = self._counts
         operators = [name for name, _ in counts.most_common() if "::" in name]
         operators = [name for name in operators if not name.startswith("autograd::")]
-        named = sorted(name for name in counts if "::" not in name and name != routes.LAUNCHES)
+        named = sorted(name for name in counts if "::" not in name and name not in _INTERNAL)
         lines = [f"{name} = {counts[name]}" for name in named]
         if operators:
             shown = [f"{name} = {counts[name]}" for name in operators[:_MOST_OPERATORS_SHOWN]]

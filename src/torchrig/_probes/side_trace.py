@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from torchrig._probes import census
 from torchrig._probes.imports import after_import
 from torchrig._probes.tracing import Trace
 
@@ -33,7 +32,6 @@ def tracing(path: Path, dropped: Callable[[str], object], *, yields: bool = True
         nonlocal trouble
         if not is_over and thread == threading.get_ident():
             try:
-                census.cpu_counter()  # Without its table, torch warns of each older block it frees.
                 trace.__enter__()
                 trouble = None
             except RuntimeError as error:

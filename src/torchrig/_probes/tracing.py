@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from torchrig._probes import module_spans, reported
+from torchrig._probes import census, module_spans, reported
 from torchrig._probes.profiler import Listener, ProfilerError
 from torchrig._records import trace_file, trace_memory
 from torchrig._records.files import output_file, printable, replace_file
@@ -46,6 +46,8 @@ class Trace:
     def __enter__(self) -> "Trace":
         import torch  # noqa: F401
 
+        # Or blocks freed after the trace would stay in torch's table, and spoil its totals.
+        census.cpu_counter()
         self._outcome = None
         self._reports: list[reported.Ran | reported.Moved] = []
         self._recorder, self._model = module_spans.Recorder(self._model), None

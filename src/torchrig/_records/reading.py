@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jiter
 import msgspec
 
 from torchrig._records.bench import BenchRecord
@@ -51,6 +50,8 @@ def read_text(path: Path, largest: int = LARGEST_RECORD) -> str:
 
 def is_cut_short(data: bytes) -> bool:
     """Say whether faulty JSON is sound as far as it goes. msgspec's errors do not always tell."""
+    import jiter  # A baseline's environment imports this module, and may lack it.
+
     try:
         jiter.from_json(data)
     except ValueError as error:
@@ -78,6 +79,8 @@ def refuse_newer(fields: dict[str, Any], path: Path) -> None:
 
 def _salvage(text: str) -> dict[str, Any] | None:
     """Return what a record that was cut short holds, less the entry that the cut fell in."""
+    import jiter
+
     if not is_cut_short(text.encode()):
         return None
     with contextlib.suppress(TypeError, ValueError):  # Cut between two entries.
