@@ -23,7 +23,7 @@ NOISES = {
 
 def suite(draw, changes, noise, counted=True):
     """Take each case through its looks as a run does, and return the verdicts and the time."""
-    purse, judgements, total = looks.Purse(2.5, MARGIN), [], 0
+    purse, judgements, total = looks.Purse(2.5), [], 0
     for number, change in enumerate(changes):
         figures, share = [], looks.share_of_case(number, len(changes) * counted)
         for pairs in looks.LOOKS:
@@ -67,13 +67,19 @@ def test_the_interval_at_the_last_look_taken_covers_the_truth(change):
 
 
 def test_time_goes_to_undecided_cases_and_the_average_keeps_to_the_budget():
-    purse, unclear = looks.Purse(2.5, MARGIN), looks.judge([0.1, -0.1] * 12, 1, MARGIN)
+    purse, unclear = looks.Purse(2.5), looks.judge([0.1, -0.1] * 12, 1, MARGIN)
     assert not purse.buys_another_look([looks.judge([0.2, 0.201] * 2, 1, MARGIN)], 4, 0.4)
     assert not purse.buys_another_look([unclear], 24, 2.4)
     purse.pay(0.4)
     assert purse.buys_another_look([unclear], 24, 2.4)
-    _, seconds = suite(random.Random(4), [0.05] * 100, lambda draw: draw.gauss(0, 0.5))
+    _, seconds = suite(random.Random(4), [0] * 100, NOISES["wide"])
     assert seconds <= 100 * 2.5 + 3 * 2.5
+
+
+def test_a_large_change_outlasts_wild_pairs_by_borrowing_time():
+    wild = lambda draw: draw.gauss(0, 0.5 if draw.random() < 0.25 else 0.05)  # noqa: E731
+    judgements, _ = suite(random.Random(9), [0, 0, 0, 0.2] * 50, wild)
+    assert tally(judgements[3::4])["slower"] >= 45
 
 
 def test_pairs_from_the_same_ancestors_count_as_one():

@@ -84,9 +84,14 @@ def test_conftests_configuration_new_folders_and_a_save_in_mid_run(project, watc
     assert "2 passed" in running.next_run()
 
 
-def test_under_plain_pytest(project, watch):
+def test_under_plain_pytest_with_a_plugin_of_the_projects_own(project, watch):
+    project.env["PYTHONPATH"] += f":{project.path}"
+    plugin = "def pytest_report_header(): return 'edition {}'"
+    project.write("plugin.py", plugin.format(1))
     project.tests("def test_it(): pass")
-    running = watch(command=("pytest", "-p", "torchrig", "--rig", "--rig-watch"))
-    assert "1 passed" in running.next_run()
+    running = watch("-p", "plugin", command=("pytest", "-p", "torchrig", "--rig", "--rig-watch"))
+    assert "edition 1" in running.next_run()
+    project.write("plugin.py", plugin.format(2))
+    assert "edition 2" in running.next_run()
     project.tests("def test_it(): segfault()")
     assert "1 crashed" in running.next_run()

@@ -15,6 +15,7 @@ from torchrig._records.bench import Verdict
 
 LOOKS = (4, 8, 12, 16, 24, 40, 64, 96)
 _MOST_BUDGETS_FOR_A_CASE = 4
+_LEANING = 0.75
 _CASES_EXPECTED = 20
 _NINE_IN_TEN = 1.282
 
@@ -41,6 +42,8 @@ class Judgement(NamedTuple):
     verdict: Verdict
     detectable: float
     """The change, as a fraction, that this many pairs would tell from none 9 times in 10."""
+    looks_changed: bool
+    """Most pairs lean the same way, by more than the margin, whatever the verdict."""
 
 
 def _mean(figures: Sequence[float], families: int | None) -> Mean:
@@ -62,15 +65,17 @@ def judge(
         low, high = min(low, 0), max(high, 0)
     ratio = Estimate.of_logs(mean.value, low, high)
     detectable = math.expm1(min(strict + _NINE_IN_TEN * mean.error, 100))
-    return Judgement(ratio, verdict(ratio, margin), detectable)
+    agreeing = max(sum(each > 0 for each in figures), sum(each < 0 for each in figures))
+    is_large = abs(statistics.median(figures)) > math.log1p(margin)
+    leans = is_large and agreeing >= _LEANING * len(figures)
+    return Judgement(ratio, verdict(ratio, margin), detectable, leans)
 
 
 class Purse:
     """Seconds for a run's comparisons. What a clear case saves goes to those that are not."""
 
-    def __init__(self, budget: float, margin: float, *, saves: bool = True) -> None:
+    def __init__(self, budget: float, *, saves: bool = True) -> None:
         self._budget = budget
-        self._margin = margin
         self._saves = saves
         self._saved = 0.0
 
@@ -82,13 +87,10 @@ class Purse:
             return False
         most = _MOST_BUDGETS_FOR_A_CASE * self._budget
         # A case that looks changed may borrow from the cases to come.
-        suspect = self._saves and any(
-            abs(math.log(each.ratio.middle)) > math.log1p(self._margin) for each in undecided
-        )
-        allowed = min(most, self._saved + (most if suspect else self._budget))
+        borrows = self._saves and any(each.looks_changed for each in undecided)
+        allowed = most if borrows else min(most, self._saved + self._budget)
         return spent * LOOKS[LOOKS.index(pairs) + 1] / pairs <= allowed
 
     def pay(self, spent: float) -> None:
-        if self._saves:  # A case that is slow by nature leaves no debt that others cannot repay.
-            deepest = (1 - _MOST_BUDGETS_FOR_A_CASE) * self._budget
-            self._saved = max(deepest, self._saved + self._budget - spent)
+        if self._saves:  # A case that is slow by nature does not starve the rest.
+            self._saved += self._budget - min(spent, _MOST_BUDGETS_FOR_A_CASE * self._budget)

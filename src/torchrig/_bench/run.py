@@ -133,7 +133,7 @@ class Run:
         if record.shard is not None:
             record.shard.elsewhere = self.elsewhere
         against_itself = record.comparison is not None and record.comparison.kind == "noise"
-        purse = looks.Purse(method.comparing_budget, method.margin, saves=not against_itself)
+        purse = looks.Purse(method.comparing_budget, saves=not against_itself)
         with contextlib.closing(Hub()) as hub:
             contest = paired.Contest(hub, Ancestry(hub), (ours, self._sides[-1]), against_itself)
             for source in self._sources:

@@ -55,7 +55,7 @@ class ImportLog:
 
     def __init__(self) -> None:
         self._lesson = Lesson()
-        self._latest: dict[str, str] = {}
+        self._first = self._latest = _variables()
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
@@ -69,10 +69,14 @@ class ImportLog:
         installed = {
             name for name, each in modules.items() if (file_of(each) or "").startswith(INSTALLED)
         }
-        lesson.packages = {
+        lesson.modules = [name for name in modules if name in installed]
+        # pytest's own finder answers first for plugins, which load before any conftest.
+        unseen = [
+            name for name in lesson.modules if "." not in name and name not in lesson.packages
+        ]
+        lesson.packages = dict.fromkeys(unseen, self._first) | {
             name: each for name, each in lesson.packages.items() if name in installed
         }
-        lesson.modules = [name for name in modules if name in installed]
         lesson.variables, lesson.defaults = _variables(), dict(machine.defaulted)
         return lesson
 
@@ -106,9 +110,8 @@ def learn(lesson: Lesson) -> str | None:
     return forking.hazard()
 
 
-def fingerprint() -> dict[str, tuple[int, int]]:
-    """Note the state of every file that this process has imported."""
-    return stamps(filter(None, map(file_of, list(sys.modules.values()))))
+def loaded_files() -> set[str]:
+    return set(filter(None, map(file_of, list(sys.modules.values()))))
 
 
 def stamps(files: Iterable[str]) -> dict[str, tuple[int, int]]:
@@ -116,5 +119,5 @@ def stamps(files: Iterable[str]) -> dict[str, tuple[int, int]]:
     for file in files:
         with contextlib.suppress(OSError):
             status = os.stat(file)
-            found[file] = status.st_mtime_ns, status.st_size
+            found[file] = status.st_ctime_ns, status.st_size
     return found

@@ -1,6 +1,7 @@
 """A pytest process that the controller started: the lead, or a worker with its own session."""
 
 import contextlib
+import importlib
 import os
 import sys
 from collections.abc import Generator
@@ -106,6 +107,7 @@ class Child:
         self, early_config: pytest.Config
     ) -> Generator[None, None, None]:
         settings = self._settings
+        importlib.invalidate_caches()  # In a watch, that may have been a long wait.
         self._worker = Worker(self._link, settings, self._catalogue, self._seeds)
         if settings.leaks:
             leak_watch.start_counting()

@@ -50,8 +50,11 @@ def _debugging(options: argparse.Namespace) -> bool:
 def _take_control(config: pytest.Config, options: argparse.Namespace) -> None:
     if _should_control(config, options) and not config.pluginmanager.has_plugin(_CONTROLLER):
         from torchrig._pytest.controller import Controller
+        from torchrig._pytest.launcher import WATCHER
         from torchrig._pytest.settings import read_given
 
+        if (watcher := config.pluginmanager.get_plugin(WATCHER)) is not None:
+            watcher.stand_by()
         if (given := read_given(config, options)).get("watch"):
             from torchrig._pytest.watching import Starter
 

@@ -39,15 +39,23 @@ def warm_up(lesson: Lesson) -> dict[str, tuple[int, int]] | None:
     plugins = {file.parts[0].removesuffix(".py") for file in files}
     with private.rewriting_plugins(plugins & lesson.packages.keys()):
         hazard = warmth.learn(lesson)
-    return None if hazard else warmth.fingerprint()
+    return None if hazard else warmth.stamps(warmth.loaded_files())
 
 
 class _Observer:
     __name__ = WATCHER
 
-    def __init__(self, expected: dict[str, str] | None) -> None:
+    def __init__(self, link: Link, expected: dict[str, str] | None, held: set[str]) -> None:
+        self._link = link
         self._expected = expected
+        self._held = held
         self.outcome = Outcome(None, set(), False)
+
+    def stand_by(self) -> None:
+        """pytest has loaded its plugins and, unless they did, none of the project. Await a save."""
+        self._link.send(warmth.stamps(warmth.loaded_files() - self._held))
+        self._link.receive()
+        importlib.invalidate_caches()
 
     def on_collected(self, config: pytest.Config, collected: Collected) -> None:
         assert collected.lesson is not None
@@ -68,6 +76,6 @@ def run(args: list[str], seed: int, expected: dict[str, str] | None, link: Link)
     for descriptor, shared in enumerate(link.terminal):
         os.dup2(shared, descriptor)
     sys.argv[1:] = args
-    observer = _Observer(expected)
+    observer = _Observer(link, expected, warmth.loaded_files())
     run_controller(args, Launcher(args, [], seed, watched=True), observer)
     link.send(observer.outcome)

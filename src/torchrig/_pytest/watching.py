@@ -28,6 +28,13 @@ def _say(text: str) -> None:
     print(f"torchrig: {text}", flush=True)
 
 
+def _has_changed(stamps: dict[str, tuple[int, int]], saved: set[Path]) -> bool:
+    """A file saved between its import and its stamp is known only by the save."""
+    names = {path.name for path in saved}
+    alike = {Path(file).resolve() for file in stamps if os.path.basename(file) in names}
+    return warmth.stamps(stamps) != stamps or not alike.isdisjoint(map(Path.resolve, saved))
+
+
 class _Watch:
     def __init__(self, args: list[str], seed: int, hub: Hub) -> None:
         cut = args.index("--") if "--" in args else len(args)
@@ -54,19 +61,38 @@ class _Watch:
             self._ancestor.end()
         self._ancestor, self._lesson, self._held = None, None, {}
 
-    def _start_run(self) -> Process:
+    def _prepare_run(self) -> Process:
+        """Start a run, which goes as far as it can without the project's code, and stands by."""
         if not self._hub.can_fork:
             return self._spawn("run", self._args, self._seed, None)
-        self._hub.wait(0)
-        if (
-            self._ancestor is None
-            or self._ancestor.ending
-            or warmth.stamps(self._held) != self._held
-        ):
+        if self._ancestor is None or self._ancestor.ending is not None:
             self._cool()
             self._ancestor = self._spawn("be_ancestor")
         run, expected = self._hub.fork(self._ancestor), self._lesson and self._lesson.variables
         run.send(partial(by_name, _SIDE, "run", self._args, self._seed, expected))
+        return run
+
+    def _end(self, run: Process) -> None:
+        run.end()
+        while not isinstance(self._hub.receive(run), Ending):
+            pass
+
+    def _start_run(self, standby: Process | None, saved: set[Path]) -> Process:
+        """Use the run that is standing by, unless anything that it has read has changed."""
+        if any(map(saves.configures, saved)) or _has_changed(self._held, saved):
+            self._may_warm = True
+            self._cool()
+        elif standby is not None:
+            loaded = self._hub.receive(standby)
+            if isinstance(loaded, dict) and not _has_changed(loaded, saved):
+                standby.send(None)
+                return standby
+        if standby is not None:
+            self._end(standby)
+        for path in saved:
+            saves.forget_bytecode(path)
+        run = self._prepare_run()
+        run.send(None)
         return run
 
     def _warm(self, lesson: Lesson) -> None:
@@ -93,15 +119,15 @@ class _Watch:
 
     def _follow(self, run: Process) -> tuple[Any, set[Path]]:
         """Return how the run ended or, if a save of code cut it short, what was saved."""
-        while not run.has_news:
+        while True:
+            while run.has_news:
+                if not isinstance(outcome := run.next_news(), dict):
+                    return outcome, set()
             code = set(filter(saves.is_code, self._saves.poll()))
             if saved := set(filter(self._has_new_contents, code)):
-                run.end()
-                while not isinstance(self._hub.receive(run), Ending):
-                    pass
+                self._end(run)
                 return None, saved
             self._hub.wait(0)
-        return run.next_news(), set()
 
     def _await_save(self, since: float) -> set[Path]:
         def counts(path: Path) -> bool:
@@ -115,28 +141,30 @@ class _Watch:
         return saved
 
     def go(self) -> None:
+        run = self._start_run(None, set())
         while True:
-            outcome, saved = self._follow(self._start_run())
-            ended = time.time()
+            outcome, saved = self._follow(run)
+            ended, standby = time.time(), None
             if isinstance(outcome, Ending):
                 _say(evidence.in_full(outcome, "the run"))
             elif outcome is not None:
                 self._saves.add_roots(outcome.roots)
                 if outcome.was_stale:
                     self._cool()
+                    run = self._start_run(None, set())
                     continue
                 if outcome.lesson is not None:
                     self._warm(outcome.lesson)
             if not saved:
+                # One that fails before it stands by would only repeat what has just been shown.
+                standby = self._prepare_run() if getattr(outcome, "lesson", None) else None
                 _say("waiting for a save; Ctrl-C ends the watch")
                 saved = self._await_save(ended)
             for path in saved:
                 saves.forget_bytecode(path)
-            if any(map(saves.configures, saved)):
-                self._may_warm = True
-                self._cool()
             more = f" and {len(saved) - 1} more" if len(saved) > 1 else ""
             print(f"\ntorchrig: {os.path.relpath(min(saved))}{more} changed", flush=True)
+            run = self._start_run(standby, saved)
 
 
 def watch(args: list[str], seed: int | None) -> int:
