@@ -123,6 +123,31 @@ def test_a_moved_layout_a_submodule_a_generated_file_and_a_new_helper(project):
     assert against(project, "benchmarks").results["case"]["verdict"] == "faster"
 
 
+@pytest.mark.parametrize("layout", ["beside it", "named like benchmarks", "loaded by path"])
+def test_a_changed_file_is_compared_or_named(project, layout):
+    changed, file, header = {
+        "beside it": ("ml/model.py", "ml/bench_it.py", "from model import work"),
+        "named like benchmarks": (
+            "benchlib/core.py",
+            "benchlib/perf/bench_it.py",
+            "from benchlib.core import work",
+        ),
+        "loaded by path": (
+            "kernels/k.py",
+            "bench_it.py",
+            "import runpy\nwork = runpy.run_path('kernels/k.py')['work']",
+        ),
+    }[layout]
+    library(project, "")
+    project.write(changed, QUICK)
+    commit(project)
+    project.write(changed, SLOW)
+    project.benchmarks(f"import mylib\n{header}\n@benchmark()\ndef case(): return work", file)
+    run = against(project, file)
+    assert run.results["case"]["verdict"] == ("inconclusive" if "path" in layout else "slower")
+    assert ("kernels/k.py, whose change was not compared" in run.output) == ("path" in layout)
+
+
 def test_cases_that_exist_or_run_on_one_side_only(project):
     old = "dict(kept=ok, removed=ok, moved=ok, broken=ok, mended=bad, never=bad, dropped=ok)"
     new = "dict(moved=ok, added=ok, kept=ok, broken=segfault, mended=ok, never=bad, dropped=skip)"

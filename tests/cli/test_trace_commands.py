@@ -36,6 +36,7 @@ EVENTS = [
     memory(21.5, 2, 500),
     {"ph": "E", "pid": 1, "tid": 1, "ts": 22},
     memory(40, 1, -1000),
+    span("set back", 50, -3),
     {"ph": "M", "name": "process_name", "pid": "Spans", "args": {"name": "x"}},
 ]
 TEXT = json.dumps({"traceEvents": EVENTS}, ensure_ascii=False, indent=1)
@@ -109,7 +110,7 @@ def test_tracing_a_script_and_showing_pytorchs_own_traces(project):
         "train.py",
         """
         import os, sys
-        assert "torch" not in sys.modules and __name__ == "__main__"
+        assert "torch" not in sys.modules and __name__ == "__main__" and os.path.isabs(__file__)
         from models import net, torch
         kept = net(torch.ones(1, 500))
         print(sys.argv[1:])

@@ -8,6 +8,7 @@ import sys
 import tempfile
 
 import covered
+import psutil
 import pytest
 from projects import SUPPORT
 
@@ -39,7 +40,6 @@ class Cluster:
 
     def start(self, project, command, *args, address=None):
         project.env |= SETTINGS
-        project.write(".gitignore", "*.fifo")  # Ray would wait for ever to read one.
         # Nodes do not get the controller's variables.
         project.write("conftest.py", f"import os\nos.environ['PROJECT'] = {str(project.path)!r}")
         enter = [
@@ -157,6 +157,32 @@ def test_both_sides_of_a_comparison_run_on_one_node(cluster, project):
     assert run.statuses == {f"case[n={n}]": "ok" for n in range(5)}, run.output
     seen = set(map(tuple, project.notes()))
     assert (len(seen), len({each[:2] for each in seen})) == (10, 5)
+
+
+def test_tracked_files_are_shipped_subprocesses_covered_and_a_killed_run_swept(cluster, project):
+    covered.write(project)
+    project.write(".coveragerc", "[json]\nshow_contexts = true\n[run]\npatch = subprocess")
+    project.tests(
+        "def test_tracked(): subprocess.run([sys.executable, '-c', 'import lib; lib.sign(0)'])",
+        "data/test_in.py",
+    )
+    project.tests("def test_ignored(): pass", "deep/data/test_out.py")
+    project.write(".gitignore", "data/")
+    project.run("git", "init", "-q")
+    project.run("git", "add", "-f", "data")
+    run = cluster.run(project, "test", "-j1", *covered.FLAGS)
+    assert run.outcomes["test_tracked"] == "passed"
+    assert "git ignores the folder: deep/data/test_out.py" in run.output
+    assert covered.measured(project)["lib/__init__.py"]["missing_lines"] == [9, 10, 11]
+    project.tests(
+        "def test_it():\n    note(subprocess.Popen(['sleep', '200']).pid)\n    meet('started')\n    hang()"
+    )
+    process = cluster.start(project, "test", "-j1", "test_it.py")
+    project.wait_for("started")
+    child = psutil.Process(*project.notes())
+    process.kill()
+    project.finish(process)
+    child.wait(60)
 
 
 def test_a_cluster_that_does_not_answer_and_ray_not_installed(cluster, project):

@@ -248,6 +248,58 @@ def test_another_profiler_is_a_clear_error_either_way_round(ours, theirs):
     assert counted(lambda: torch.ones(1), "aten::ones") == {"aten::ones": 1}
 
 
+def test_a_scheduled_profiler_that_is_warming_up_is_left_whole():
+    with torch.profiler.profile(
+        schedule=torch.profiler.schedule(wait=0, warmup=1, active=1)
+    ) as profile:
+        with pytest.raises(RuntimeError, match="another profiler is running"), torchrig.count():
+            pass
+        profile.step()
+        torch.ones(1)
+    assert "aten::ones" in [each.key for each in profile.key_averages()]
+
+
+def test_a_break_in_a_loop_counts_and_a_function_named_like_a_kernel_does_not(fresh_dynamo):
+    class fused_twice(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+
+    @torch.compile(backend="eager")
+    def looping(x):
+        for _ in range(2):
+            x = x.sin()
+            print(end="")
+        return x
+
+    with torchrig.count() as ran:
+        fused_twice.apply(looping(torch.ones(2)))
+    assert (ran["compile.graph_breaks"] > 0, ran["compile.executed"], ran["nnc.executed"]) == (
+        True,
+        0,
+        0,
+    )
+    assert dict(ran)["aten::sin"] == 2
+
+
+def test_a_backend_compiles_alike_whether_or_not_anything_listens(fresh_dynamo):
+    npu, runs = torchrig.Backend("npu"), []
+
+    def backend(graph, _):
+        return lambda *args: runs.append(1) or graph(*args)
+
+    @torch.compile(backend=backend)
+    def step(x):
+        x = x.cos()
+        with npu.op("sin"):
+            return x.sin()
+
+    step(torch.ones(2))
+    each_call = len(runs)
+    with torchrig.count() as ran:
+        step(torch.ones(2))
+    step(torch.ones(2))
+    assert (len(runs), ran["npu::sin"], ran["compile.recompiles"]) == (3 * each_call, 1, 0)
+
+
 def test_watching_changes_neither_fast_paths_nor_compilation(fresh_dynamo, recwarn):
     layer, x = (
         torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval(),

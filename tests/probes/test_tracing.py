@@ -2,6 +2,7 @@ import ctypes
 import gzip
 import json
 import runpy
+import threading
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -141,6 +142,37 @@ def test_an_exception_leaves_the_trace_written_and_torch_as_it_was(tmp_path):
         step.peak_bytes  # noqa: B018
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("how", ["script", "trace", "wrapped", "in place", "blocks"])
+def test_scripted_and_compiled_models_keep_their_names(how):
+    torch.compiler.reset()
+    model, x = mlp()
+    if how == "in place":  # Dynamo leaves torch's own modules alone.
+        model.forward = lambda x: model[2](model[1](model[0](x)))
+    run = {
+        "script": lambda: torch.jit.script(model),
+        "trace": lambda: torch.jit.trace(model, x),
+        "wrapped": lambda: torch.compile(model, backend="aot_eager"),
+        "in place": lambda: model.compile(backend="aot_eager") or model,
+        "blocks": lambda: model[0].compile(backend="aot_eager") or model,
+    }[how]()
+    run(x)
+    with torchrig.trace(model=None if how in ("script", "trace") else model) as step:
+        run(x).sum().backward()
+    expected = ["Sequential", *("012" if how == "blocks" else "")]
+    assert {name: each.calls for name, each in step.modules.items()} == dict.fromkeys(expected, 1)
+    assert how == "script" or None not in {each.module for each in step.never_freed}
+
+
+def test_a_reentrant_checkpoints_gradients_have_their_modules():
+    model, x = mlp()
+    with torchrig.trace(model=model) as step:
+        torch.utils.checkpoint.checkpoint(
+            model, x.requires_grad_(), use_reentrant=True
+        ).sum().backward()
+    assert blocks(step.never_freed)[0] == ("0", "AddmmBackward0", 4 * INPUTS * HIDDEN)
+
+
 @pytest.fixture
 def arena():
     example = runpy.run_path(str(ROOT / "examples" / "backend" / "arena.py"))
@@ -154,6 +186,8 @@ def test_a_backend_on_its_own_thread(arena, tmp_path):
     with torchrig.count() as ran:
         assert ran["npu::linear"] == 0
         with torchrig.trace(tmp_path / "t.json", model=model) as step:
+            (other := threading.Thread(target=nn.Identity(), args=[1])).start()
+            other.join()
             model(torch.ones(64, 64))
     assert (ran["npu::linear"], step.peak_bytes["npu"]) == (1, 16_384)
     assert blocks(step.alive_at_peak["npu"]) == [("1", "npu::linear", 16_384)]

@@ -25,6 +25,7 @@ def test_lines_branches_and_contexts_equal_plain_pytest_covs(project, header, st
         )
         assert (run.status, run.last_line, run.record["start"]) == (1, "3 passed", rung)
         assert covered.measured(project) == plain
+        assert "Warning" not in run.output
 
 
 @pytest.mark.parametrize("start", ["auto", "spawn"])
@@ -70,3 +71,16 @@ def test_a_leak_checks_repeats_add_no_lines(project):
     run = project.rig(*NO_CONTEXTS, "--leaks")
     assert run.tests["test_caches"]["leak_check"]["runs"] > 1
     assert covered.measured(project)["lib/__init__.py"]["missing_lines"] == [7, 10]
+
+
+def test_no_cover_with_a_dynamic_context(project):
+    covered.write(project)
+    project.write(
+        ".coveragerc", "[json]\nshow_contexts = true\n[run]\ndynamic_context = test_function"
+    )
+    project.tests(
+        "import lib\n@pytest.mark.no_cover\ndef test_unseen(): lib.sign(0)\ndef test_last(): pass",
+        "test_z.py",
+    )
+    project.rig(*NO_CONTEXTS, "-j1")
+    assert covered.measured(project)["lib/__init__.py"]["missing_lines"] == [7, 9, 10, 11]

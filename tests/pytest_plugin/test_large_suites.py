@@ -52,7 +52,16 @@ def test_slow_tests_start_first_and_a_plan_runs_nothing(project):
         "gone.py::x": 999,
     }
     project.write(".test_durations", json.dumps(known))
-    run = project.rig("-j2", "--plan", "--timings=.test_durations", "-q")
+    run = project.rig(
+        "-j2",
+        "--plan",
+        "--timings=.test_durations",
+        "-q",
+        "-p",
+        "pytest_cov",
+        "--cov=.",
+        "--cov-fail-under=99",
+    )
     assert (run.status, project.notes()) == (0, [])
     assert [" ".join(line.split()) for line in run.output.splitlines()[:4]] == [
         "target 60.00 s test_it.py::test_measured",
@@ -73,11 +82,11 @@ def test_shards_partition_the_suite_and_show_merges_them(project):
     for name in "ab":
         project.tests(
             """
-            import random
+            import random, uuid
             @pytest.mark.parametrize("word", {"one", "two", "three", "four", "five", str(random.random())})
             def test_words(word): pass
             @pytest.mark.rig(group="g")
-            @pytest.mark.parametrize("n", range(2))
+            @pytest.mark.parametrize("n", [object(), uuid.uuid4()], ids=str)
             def test_grouped(n): pass
         """,
             f"test_{name}.py",
@@ -106,6 +115,7 @@ def test_shards_partition_the_suite_and_show_merges_them(project):
         f"{len(ids[0])} tests doubled: ",
     ):
         assert text in shown.output
+    assert project.run("torchrig", "show", "1.json").status == 1
     assert project.rig("--shard=40/40", "--timings=t.json").status == 0
     assert project.rig("--shard=1/2", "-k", "nothing").status == 5
 

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 
 import pytest
@@ -95,3 +96,38 @@ def test_under_plain_pytest_with_a_plugin_of_the_projects_own(project, watch):
     assert "edition 2" in running.next_run()
     project.tests("def test_it(): segfault()")
     assert "1 crashed" in running.next_run()
+
+
+def test_no_save_is_missed_and_the_suites_own_files_start_no_runs(project, watch):
+    library = project.write(project.scratch / "src" / "lib.py", "")
+    project.write("pytest.ini", f"[pytest]\npythonpath = {library.parent}")
+    project.write("data/value.txt", "1")
+    project.tests("""
+        import lib
+        def test_it(tmp_path):
+            value = open("data/value.txt").read().strip()
+            open("generated.py", "w").close()
+            open("out.toml", "w").write(str(tmp_path))
+            if value == "2": meet("read")
+            if value == "2": meet("saved")
+            os.remove("generated.py")
+            note([value, hasattr(lib, "NEW")])
+    """)
+    running = watch()
+    running.next_run()
+    library.write_text("NEW = 1")
+    assert "out.toml changes during every run" in running.next_run()
+    assert project.notes() == [["1", False], ["1", True], ["1", True]]
+    shutil.rmtree(project.path / "data")
+    project.write("data/value.txt", "4")
+    running.next_run()
+    project.write("data/value.txt", "2")
+    project.wait_for("read")
+    project.write("data/value.txt", "3")
+    project.wait_for("saved")
+    running.next_run()
+    assert [value for value, _ in project.notes()][-3:] == ["4", "2", "3"]
+
+
+def test_a_wrong_argument_ends_the_watch(project):
+    assert project.run("torchrig", "test", "--watch", "--shard=5/4").status == 4

@@ -167,6 +167,8 @@ def seek(key: cases.Key, keeping: bool) -> bool | BadInputError:
 def load(source: Source) -> None:
     global _file
     _file = _File(source)
+    if source.origin.copy is not None:
+        origin.note_sources()
 
 
 def host(source: Source, survey: bool, link: Link) -> None:

@@ -6,15 +6,18 @@ that leads into the working tree is sent to the same place in the copy.
 """
 
 import contextlib
+import gc
 import importlib.machinery
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import psutil
@@ -26,6 +29,7 @@ _STANDARD = {
     *(name.partition(".")[0] for name in sys.modules),
     *("cloudpickle", "msgspec", "operator_benchmark"),
 }
+_BENCHMARKS = re.compile(r"bench(es|marks?|marking)?([_-].*)?", re.IGNORECASE)
 _NATIVE = (".so", ".pyd", ".dylib", ".dll")
 
 
@@ -77,13 +81,8 @@ class Origin:
     def shared(self, file: Path) -> Path:
         """Return what belongs to the benchmarks, and so is the working tree's on both sides."""
         top = Path(self.tree or Path.cwd())
-        for folder in file.parents:
-            if top.is_relative_to(folder) or folder in self.source_roots(file):
-                break
-            if folder.name.lower().startswith("bench"):
-                return folder
-        holds_code = file.parent in (top, *self.source_roots(file))
-        return file if holds_code or file.with_name("__init__.py").exists() else file.parent
+        below = (each for each in file.parents if not top.is_relative_to(each))
+        return next((each for each in below if _BENCHMARKS.fullmatch(each.name)), file)
 
     def install(self, file: Path, folders: Sequence[Path]) -> None:
         added = list(map(str, [*folders, *self.source_roots(file)]))
@@ -91,12 +90,17 @@ class Origin:
         if self.extensions is not None:
             os.environ[EXTENSIONS_VARIABLE] = self.extensions
         if self.copy is not None:
-            sys.meta_path.insert(0, _Redirect(self, self.shared(file)))
+            sys.meta_path.insert(0, _Redirect(self, file))
 
 
 class _Redirect:
-    def __init__(self, origin: Origin, shared: Path) -> None:
-        self._origin, self._shared = origin, shared
+    def __init__(self, origin: Origin, file: Path) -> None:
+        self._origin, self._shared = origin, origin.shared(file)
+        holds_code = (
+            file.parent in origin.source_roots(file) or (file.parent / "__init__.py").exists()
+        )
+        self._helpers = None if holds_code else file.parent
+        """A module here that the ref lacks is taken for a new helper."""
         self._tree, self._copy = Path(str(origin.tree)), Path(str(origin.copy))
 
     def _within_project(self, place: str) -> Path | None:
@@ -132,7 +136,7 @@ class _Redirect:
         own = importlib.machinery.PathFinder.find_spec(name, [str(self._copy / f) for f in ours])
         if own is not None and (own.has_location or usual is None or file is not None):
             return own  # The ref has it elsewhere, or alone.
-        if file is None or self._is_generated(file):
+        if file is None or (self._tree / file).parent == self._helpers or self._is_generated(file):
             return usual
         raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
@@ -148,7 +152,23 @@ class Loaded:
     """The real path of each package, and of each module that is not an installed package's."""
     libraries: list[str]
     """The compiled code in the process, however it was loaded."""
+    sources: list[str]
+    """The files of all functions and on-the-fly extensions, imported or loaded by their path."""
     python: str
+
+
+_sources: set[str] = set()
+
+
+def note_sources() -> None:
+    """Call this before objects are frozen, after which they cannot be seen."""
+    _sources.update(
+        each.__code__.co_filename for each in gc.get_objects() if type(each) is FunctionType
+    )
+    for recipe in Path(os.environ.get(EXTENSIONS_VARIABLE, os.devnull)).rglob("build.ninja"):
+        _sources.update(
+            re.findall(r"^build \S+ \w*compile (.+)$", recipe.read_text(), re.MULTILINE)
+        )
 
 
 def loaded() -> Loaded:
@@ -162,7 +182,11 @@ def loaded() -> Loaded:
         file = getattr(module, "__dict__", {}).get("__file__")  # Not getattr: some load lazily.
         if isinstance(file, str) and os.path.isfile(file):
             modules[name] = os.path.realpath(file)
+    note_sources()
+    sources = [os.path.realpath(each) for each in _sources if "-packages" not in each]
     mapped: list[str] = []
     with contextlib.suppress(AttributeError):  # macOS cannot list them.
         mapped = [each.path for each in psutil.Process().memory_maps()]
-    return Loaded(modules, list(filter(is_native, {*mapped, *modules.values()})), sys.version)
+    return Loaded(
+        modules, list(filter(is_native, {*mapped, *modules.values()})), sources, sys.version
+    )

@@ -205,9 +205,8 @@ class PairedSweep:
         loaded = [each.loaded for each in gathered.values() if each.loaded is not None]
         if len(loaded) < 2 or self._contest.against_itself:
             return None
-        source = self._sources[THEIRS]
-        shared = source.origin.shared(Path(source.path))
-        proof = Proof(loaded[OURS], loaded[THEIRS], self._contest.sides[THEIRS], shared)
+        file = Path(self._sources[THEIRS].path)
+        proof = Proof(loaded[OURS], loaded[THEIRS], self._contest.sides[THEIRS], file)
         assert self._record.comparison is not None
         for name, files in proof.imports().items():
             self._record.comparison.imports[name] = (printable(files[0]), printable(files[1]))
@@ -228,6 +227,8 @@ class PairedSweep:
                 result.verdict, result.detectable = judgement.verdict, judgement.detectable
                 if proof is not None:
                     result.warnings += map(printable, proof.warnings())
-                    if proof.compares_nothing:
+                    if proof.compares_nothing or (
+                        result.verdict == "same" and proof.hides_a_change
+                    ):
                         result.verdict = "inconclusive"
             yield result

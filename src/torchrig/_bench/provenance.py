@@ -1,6 +1,9 @@
 """Proving, from what each side's process loaded, that each ran its own code."""
 
+import filecmp
 import itertools
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from torchrig._bench.origin import Loaded, is_installed
@@ -48,16 +51,28 @@ def refuse_extensions(ours: Loaded, baseline: Side) -> None:
             raise _needs_building(baseline, library.name)
 
 
+def _changed(files: Iterable[str], baseline: Side) -> Iterator[Path]:
+    """Yield those of the working tree's files that the ref has with other contents."""
+    origin = baseline.origin
+    for file in sorted(filter(origin.is_projects, map(Path, set(files)))):
+        theirs = Path(str(origin.copy), file.relative_to(str(origin.tree)))
+        if file.is_file() and theirs.is_file() and not filecmp.cmp(file, theirs, shallow=False):
+            yield file
+
+
 class Proof:
     """What one case's two processes loaded."""
 
-    def __init__(self, ours: Loaded, theirs: Loaded, baseline: Side, shared: Path) -> None:
+    def __init__(self, ours: Loaded, theirs: Loaded, baseline: Side, file: Path) -> None:
         self._baseline = baseline
+        shared = baseline.origin.shared(file)
+        self._uncompared = [each for each in _changed(theirs.sources, baseline) if each != file]
+        self.hides_a_change = any(not each.is_relative_to(shared) for each in self._uncompared)
         self._ours, self._theirs = (
             {
-                name: file
-                for name, file in side.modules.items()
-                if not Path(file).is_relative_to(shared) or is_installed(Path(file))
+                name: path
+                for name, path in side.modules.items()
+                if not Path(path).is_relative_to(shared) or is_installed(Path(path))
             }
             for side in (ours, theirs)
         )
@@ -73,6 +88,9 @@ class Proof:
         return origin.is_projects(Path(file)) if origin.tree else not is_installed(Path(file))
 
     def warnings(self) -> list[str]:
+        if self._uncompared:
+            named = ", ".join(map(os.path.relpath, self._uncompared[:_MOST_NAMED]))
+            return [f"both sides ran the working tree's {named}, whose change was not compared"]
         if self.compares_nothing:
             return [SAME_FILES]
         both = {

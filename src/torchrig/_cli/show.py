@@ -35,10 +35,12 @@ def _show_records(files: tuple[Path, ...], outputs: dict[str, Any]) -> int:
 
     record, problems = reading.read(files[0], warn), list[str]()
     is_bench = isinstance(record, BenchRecord)
-    if len(files) > 1 or (record.shard is not None and outputs["timings"]):
+    if len(files) > 1 or record.shard is not None:
         records = [record, *(reading.read(file, warn, type(record)) for file in files[1:])]
         record, problems = (merging.merge_benchmarks if is_bench else merging.merge_tests)(records)
-    if outputs["timings"]:
+    if outputs["timings"] and problems:
+        warn(f"{outputs['timings']} was not written, since these are not the whole run")
+    elif outputs["timings"]:
         measured = timings.of_benchmarks(record) if is_bench else timings.of_tests(record)
         timings.write(measured, outputs["timings"])
     if outputs["json"]:

@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import click
 
@@ -24,23 +25,25 @@ class _Command(click.Command):
         return super().parse_args(ctx, [*ours, *words, *rest])
 
 
-def _run(script: Path) -> tuple[int, object]:
-    """Return its exit status, and its globals, which stay alive as they would at its end."""
-    import runpy
+def _run(script: Path) -> int:
+    """As Python would. runpy would take `__main__` away before the script's exit handlers run."""
     import traceback
 
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = str(script)
     try:
-        return 0, runpy.run_path(str(script), run_name="__main__")
+        exec(compile(script.read_bytes(), script, "exec", dont_inherit=True), vars(main))
+        return 0
     except SystemExit as stop:
         if isinstance(stop.code, str):
             click.echo(stop.code, err=True)
-        return (stop.code or 0) if isinstance(stop.code, int | None) else 1, stop
+        return (stop.code or 0) if isinstance(stop.code, int | None) else 1
     except (Exception, KeyboardInterrupt) as error:
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_code.co_filename != str(script):
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
-        return 2 if isinstance(error, KeyboardInterrupt) else 1, error
+        return 2 if isinstance(error, KeyboardInterrupt) else 1
 
 
 @click.command(cls=_Command, context_settings={"allow_interspersed_args": False})
@@ -66,7 +69,7 @@ def trace(script: Path, args: tuple[str, ...], output: Path) -> int:
     sys.path[:1] = [os.path.dirname(os.path.realpath(script))]
     troubles: list[str] = []
     with side_trace.tracing(output, troubles.append, yields=False):
-        status, _alive = _run(script)
+        status = _run(script.absolute())
     if troubles:
         click.echo(f"ERROR: no trace was written: {troubles[0]}", err=True)
         return status or 1

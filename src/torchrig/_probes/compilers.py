@@ -68,6 +68,11 @@ def _catch_up() -> None:
         for reason, count in _growth("graph_break").items():
             _totals["compile.graph_breaks"] += count
             reasons.append(f"graph break: {_gist(reason)}")
+        # One that cannot be resumed from, as in a loop, is filed here, and leaves its frame eager.
+        for reason in _growth("unimplemented"):
+            if "recompile" not in reason.lower():
+                _totals["compile.graph_breaks"] += 1
+                reasons.append(f"graph break, and its frame runs eagerly: {_gist(reason)}")
     with _source_of("inductor.cache_hits"):
         _totals["inductor.cache_hits"] += _growth("inductor")["fxgraph_cache_hit"]
     if (utils := sys.modules.get("torch._dynamo.utils")) is not None:

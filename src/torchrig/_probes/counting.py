@@ -130,6 +130,9 @@ class Counts:
         self._catch_up()
         return iter([name for name in self._counts if name not in _INTERNAL])
 
+    def keys(self) -> list[str]:
+        return list(iter(self))
+
     def __contains__(self, name: str) -> bool:
         return self[name] > 0
 

@@ -11,11 +11,14 @@ import weakref
 from collections import Counter
 from threading import get_native_id
 from time import time_ns
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torchrig._probes.compilers import hide_from_dynamo
 
 _COMPILED_CHILD = "_orig_mod"
+_SCRIPTED = ("RecursiveScriptModule", "TracedModule")
+_HOOK = "_compiled_call_impl"
 
 
 class Span(NamedTuple):
@@ -39,7 +42,12 @@ class Recorder:
             self._learn(model, is_model=True)
 
     def _learn(self, top: Any, *, is_model: bool) -> None:
-        kind = type(top._modules.get(_COMPILED_CHILD, top)).__name__
+        inner = dict(top._modules.items()).get(_COMPILED_CHILD, top)  # A script's is no dict.
+        if inner is not top and self._knows(inner):
+            self._known[id(top)] = weakref.ref(top), *self._known[id(inner)][1:]
+            return
+        kind = type(inner).__name__
+        kind = inner.original_name if kind.endswith(_SCRIPTED) else kind
         if top._modules or is_model:
             self._kinds[kind] += 1
             kind += f"#{self._kinds[kind]}" if self._kinds[kind] > 1 else ""
@@ -54,17 +62,19 @@ class Recorder:
         return id(module) in self._known and self._known[id(module)][0]() is module
 
     def learn(self, module: Any) -> None:
-        if not self._knows(module):
+        is_a_compilers = self._has_model and type(module).__name__ == "GraphModule"
+        if not self._knows(module) and not is_a_compilers:
             self._learn(module, is_model=not self._has_model and bool(module._modules))
 
     def add(self, module: Any, start: int, end: int) -> None:
-        _, name, root = self._known[id(module)]
-        self.spans.append(Span(name, root, get_native_id(), start, end))
+        if self._knows(module):
+            _, name, root = self._known[id(module)]
+            self.spans.append(Span(name, root, get_native_id(), start, end))
 
     def start(self) -> None:
         _install_once()
         _recorders.append(self)
-        sys.modules["torch"].nn.Module._compiled_call_impl = _call
+        sys.modules["torch"].nn.Module._compiled_call_impl = property(_get_hook, _set_hook)
 
     def stop(self) -> None:
         _recorders.remove(self)
@@ -76,16 +86,23 @@ _recorders: list[Recorder] = []
 _is_compiling: Any = None
 
 
+def _get_hook(module: Any) -> object:
+    """A property, so as to come before the one that `module.compile()` sets."""
+    return module.__dict__.get(_HOOK) if _is_compiling() else MethodType(_call, module)
+
+
+def _set_hook(module: Any, compiled: object) -> None:
+    vars(module)[_HOOK] = compiled
+
+
 def _call(module: Any, /, *args: object, **kwargs: object) -> object:
     __tracebackhide__ = True
-    if _is_compiling():
-        return module._call_impl(*args, **kwargs)
     recorders = _recorders.copy()
     for each in recorders:
         each.learn(module)
     start = time_ns()
     try:
-        return module._call_impl(*args, **kwargs)
+        return (vars(module).get(_HOOK) or module._call_impl)(*args, **kwargs)
     finally:
         end = time_ns()
         for each in recorders:
@@ -97,5 +114,6 @@ def _install_once() -> None:
     global _is_compiling
     _is_compiling = sys.modules["torch"].compiler.is_compiling
     hide_from_dynamo(_call, with_callees=False)
+    hide_from_dynamo(_get_hook, with_callees=True)
     hide_from_dynamo(Recorder.learn, with_callees=True)
     hide_from_dynamo(Recorder.add, with_callees=True)

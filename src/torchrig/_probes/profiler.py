@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -117,7 +118,7 @@ class _Owner:
     def add(self, listener: Listener) -> None:
         autograd = self._autograd
         is_on = autograd._profiler_enabled() or autograd.profiler._is_profiler_enabled
-        if is_on and self._profile is None:
+        if self._profile is None and (is_on or _is_warming_up(autograd.profiler)):
             raise ProfilerError(_USERS.format("is running"))
         self.turn_over([*self.listeners, listener])
 
@@ -203,6 +204,32 @@ class _Owner:
                     each.run_callbacks_on_exit = False
             unfinished -= {each.name for each in gc.get_objects() if type(each) is label}
         return not unfinished
+
+
+@functools.cache
+def _profiles(module: Any) -> "weakref.WeakSet[Any]":
+    """Find the profiles that exist, once, and hear of each that is prepared from then on."""
+    kind, prepare = module.profile, module.profile._prepare_trace
+    any_was_made = bool(getattr(module.KinetoStepTracker, "_step_dict", True))
+    known = weakref.WeakSet(
+        each for each in (gc.get_referrers(kind) if any_was_made else ()) if type(each) is kind
+    )
+
+    @functools.wraps(prepare)
+    def noted(profile: Any) -> object:
+        known.add(profile)
+        return prepare(profile)
+
+    kind._prepare_trace = noted
+    return known
+
+
+def _is_warming_up(module: Any) -> bool:
+    """A scheduled profiler is prepared a step before it is enabled. Ours would make it crash."""
+    return any(
+        each._stats.profiler_prepare_call_duration_us and each.kineto_results is None
+        for each in _profiles(module)
+    )
 
 
 def watches_cuda() -> bool:

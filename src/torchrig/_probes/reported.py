@@ -8,12 +8,13 @@ from collections import Counter as Tally
 from collections.abc import Callable, Iterable, Iterator
 from threading import get_native_id
 from time import time_ns
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from torchrig._probes.compilers import hide_from_dynamo
 from torchrig._records.trace_file import DEVICE_TYPES
 
 _BUILT_IN = ("compile.", "inductor.", "nnc.", "sdpa.", "conv.", "cuda.")
-_NOTHING = contextlib.nullcontext()
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 # Re-entrant, since a finalizer that reports a free can run in the middle of any other report.
 _lock = threading.RLock()
 _totals: dict[str, int] = {}
@@ -84,15 +85,25 @@ def totals() -> dict[str, int]:
         return dict(_totals)
 
 
+def _opaque(method: _Function) -> _Function:
+    """Traced by dynamo, it would compile one way while something listens and another after."""
+    method._torchdynamo_disable = True  # type: ignore[attr-defined]
+    hide_from_dynamo(method, with_callees=True)
+    return method
+
+
 class _Span:
     def __init__(self, backend: str, name: str) -> None:
         self._names = backend, name
 
+    @_opaque
     def __enter__(self) -> None:
         self._start = time_ns()
 
+    @_opaque
     def __exit__(self, *_: object) -> None:
-        _tell(Ran(*self._names, get_native_id(), self._start, time_ns()))
+        if _listeners:
+            _tell(Ran(*self._names, get_native_id(), self._start, time_ns()))
 
 
 @contextlib.contextmanager
@@ -130,15 +141,17 @@ class Backend:
         self._allocated = self._reserved = 0
         operators.update((name, each) for each in ([ops] if isinstance(ops, str) else ops))
 
+    @_opaque
     def op(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Return a context that stands for one run of an operator."""
         operators.add((self.name, name))
-        return _Span(self.name, str(name)) if _listeners else _NOTHING
+        return _Span(self.name, str(name))
 
     def reserved(self, size: int) -> None:
         """Say how many bytes the backend holds in all, in use or not."""
         self._reserved = _whole(size, "a size")
 
+    @_opaque
     def allocated(self, address: int, size: int) -> None:
         address, size = operator.index(address), _whole(size, "a size")
         with _lock:
@@ -148,6 +161,7 @@ class Backend:
             _holding.add(self)
             self._move(address, size)
 
+    @_opaque
     def freed(self, address: int) -> None:
         address = operator.index(address)
         with _lock:

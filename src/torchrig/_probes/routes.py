@@ -41,7 +41,7 @@ _COMPILING = "(dynamo_timed)"
 _LOOKUP = "TorchDynamo Cache Lookup"
 _REGION = "Torch-Compiled Region"
 _UNROUTED = "a convolution that has yet to call a kernel"
-_FUNCTION_SCOPE = 0
+_A_KERNEL = (0, -1)  # A label has another scope, and an autograd.Function a number.
 
 
 def known_operators() -> set[str]:
@@ -97,7 +97,7 @@ def count(stretch: Stretch) -> Counter[str]:
                 open_until.pop((thread, _UNROUTED), None)
             if name in _ROUTE_OF:
                 counts[_ROUTE_OF[name]] += 1
-            elif name.startswith("fused_") and event.scope() == _FUNCTION_SCOPE:
+            elif name.startswith("fused_") and (event.scope(), event.sequence_nr()) == _A_KERNEL:
                 counts["nnc.executed"] += 1
             elif name.startswith(("cudaLaunchKernel", "cuLaunchKernel")):
                 counts[LAUNCHES] += 1

@@ -48,6 +48,8 @@ class Lesson:
     variables: dict[str, str] = field(default_factory=dict)
     """At the end of collection."""
     defaults: dict[str, str] = field(default_factory=dict)
+    folders: set[str] = field(default_factory=set)
+    """Where the project's own code was found, or looked for."""
 
 
 class ImportLog:
@@ -78,6 +80,12 @@ class ImportLog:
             name: each for name, each in lesson.packages.items() if name in installed
         }
         lesson.variables, lesson.defaults = _variables(), dict(machine.defaulted)
+        own = (each for name, each in modules.items() if not name.startswith("torchrig"))
+        files = {file for file in map(file_of, own) if file and not file.startswith(INSTALLED)}
+        places = map(os.path.realpath, {*map(os.path.dirname, files), *map(str, sys.path)})
+        lesson.folders = {
+            each for each in places if not os.path.join(each, "").startswith(INSTALLED)
+        }
         return lesson
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import torchrig
+from torchrig._process.packing import Packing
 from torchrig._process.process import ClusterError
 
 _TIME_TO_ANSWER = 5
@@ -31,7 +32,8 @@ def _is_answering(address: str) -> bool:
 
 
 def _gist(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return " ".join(dict.fromkeys([lines[0], lines[-1]]))
 
 
 class Cluster:
@@ -47,8 +49,16 @@ class Cluster:
             raise ClusterError(
                 f"--ray: no cluster answers at {address!r}; give its head's HOST:PORT, or auto"
             )
-        venvs = [f"/{each.parent.name}/" for each in root.glob("*/pyvenv.cfg")]
-        shipped = {"working_dir": str(root), "excludes": ["/.git/", *venvs]}
+        packing = Packing(root)
+        self.tests_left_behind = packing.tests_left_behind
+        if packing.follows_git:
+            os.environ["RAY_RUNTIME_ENV_IGNORE_GITIGNORE"] = "1"
+        shipped = {
+            "working_dir": str(root),
+            "excludes": packing.excludes,
+            # Or Ray would kill a keeper before it had swept up.
+            "env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"},
+        }
         try:
             ray.init(address, runtime_env=shipped, logging_level=logging.ERROR, log_to_driver=False)
         except Exception as error:

@@ -101,6 +101,13 @@ class RemoteHub:
             elif not self._intercept(self.greeting, message):
                 self._processes[serial].inbox.append(message)
 
+    def files(self, pattern: str) -> dict[str, bytes]:
+        """Fetch files from the actor's scratch folder."""
+        try:
+            return dict(self._cluster.ray.get(self._actor.files.remote(pattern)))
+        except self._cluster.ray.exceptions.RayActorError as error:
+            raise NodeLostError(type(error).__name__) from None
+
     def ask_to_close(self) -> Any:
         return self._actor.do.remote(next(self._batches), None)
 

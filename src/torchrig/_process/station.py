@@ -56,6 +56,9 @@ class Station:
         if commands is None:
             self._thread.join()
 
+    def files(self, pattern: str) -> dict[str, bytes]:
+        return {each.name: each.read_bytes() for each in self._scratch.glob(pattern)}
+
     def news(self) -> list[tuple[int, object]]:
         """Wait for messages and Endings, each with its process's serial."""
         news: list[tuple[int, object]] = []

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from collections import Counter
 from collections.abc import Generator, Iterable
 from pathlib import Path
@@ -13,17 +12,11 @@ import pytest
 from torchrig._probes.seeds import Seeds
 from torchrig._process.link import Link
 from torchrig._pytest.messages import Address, Collecting, Launch
-
-_VOLATILE = re.compile(r"(?<= at )0x[0-9a-fA-F]+|[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+from torchrig._records.shards import steady
 
 
 class NotCollectedError(Exception):
     pass
-
-
-def steady(test_id: str) -> str:
-    """Blank out what differs between processes for one and the same parameter."""
-    return _VOLATILE.sub("?", test_id)
 
 
 def _verdict_marks(item: pytest.Item) -> tuple[str, ...]:

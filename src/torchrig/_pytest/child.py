@@ -18,7 +18,7 @@ from torchrig._process import output
 from torchrig._process.interpreter import be_template, run_job
 from torchrig._process.link import Link, flush_streams
 from torchrig._process.server import serve
-from torchrig._pytest import leak_watch, peers, private, wire
+from torchrig._pytest import covering, leak_watch, peers, private, wire
 from torchrig._pytest.catalogue import Catalogue
 from torchrig._pytest.lead import Lead
 from torchrig._pytest.messages import (
@@ -112,6 +112,8 @@ class Child:
         if settings.leaks:
             leak_watch.start_counting()
         peers.before_conftests(early_config)
+        if settings.plan:
+            peers.without_coverage(early_config)
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -133,6 +135,7 @@ class Child:
         if self._is_watched:
             config.option.failedfirst = True
         peers.before_configure(config)
+        covering.before_session(config)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -20,7 +20,7 @@ import torchrig
 from torchrig._probes.preload import rare_collections
 from torchrig._process import tasks
 from torchrig._process.process import ClusterError
-from torchrig._pytest import peers, private, wire
+from torchrig._pytest import covering, peers, private, wire
 from torchrig._pytest.command import Command
 from torchrig._pytest.lane import Lane
 from torchrig._pytest.launcher import HEAD_START, WATCHER, Launcher, draw_seed
@@ -73,6 +73,8 @@ class Controller:
         self._sources = sources = _sources(config, given)
         config.add_cleanup(sources.close)
         self._settings = settings = resolve(options, given | {"seed": sources.seed}, sources.slots)
+        if settings.plan:
+            peers.without_coverage(config)
         self._started = time.time()
         self._record = run.RunRecord(
             torchrig=torchrig.__version__,
@@ -133,6 +135,7 @@ class Controller:
         if not gc.get_freeze_count():  # pytest ends with collections, slow once torch is loaded.
             gc.freeze()
             self._importing.callback(gc.unfreeze)
+        covering.before_collection(self._config)
         before = self._env_before_hooks
         added = {name: value for name, value in os.environ.items() if before.get(name) != value}
         self._sources.configure(self._config, added)

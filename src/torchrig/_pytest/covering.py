@@ -1,5 +1,8 @@
 """Saving pytest-cov's data as a worker goes, so that a crash costs little of it."""
 
+import contextlib
+import tempfile
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -17,6 +20,18 @@ def is_measuring(config: pytest.Config) -> bool:
 
 def _engine(config: pytest.Config) -> Any:
     return getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None)
+
+
+def before_collection(config: pytest.Config) -> None:
+    """The controller runs none of the measured code, and must not warn that it has not."""
+    if (engine := _engine(config)) is not None:
+        engine.cov._warn_no_data = engine.cov._warn_unimported_source = False
+
+
+def before_session(config: pytest.Config) -> None:
+    """In a worker pytest-cov starts a second engine, and would wake the first for `no_cover`."""
+    if (engine := _engine(config)) is not None:
+        engine.pause()
 
 
 class Saver:
@@ -57,15 +72,21 @@ class Saver:
             self._engine = None
 
 
-def add_remote(config: pytest.Config, data: bytes, their_root: str, our_root: str) -> None:
-    """Add data from another machine to the controller's own."""
+def add_remote(config: pytest.Config, shipment: Shipment, their_root: str, our_root: str) -> None:
+    """Add data from another machine to the controller's own: a dump or, if named, a whole file."""
     import coverage
-
-    theirs = coverage.CoverageData(no_disk=True)
-    theirs.loads(data)
 
     def mapped(path: str) -> str:
         return our_root + path.removeprefix(their_root) if path.startswith(their_root) else path
 
-    _engine(config).cov._data.update(theirs, map_path=mapped)
-    theirs.erase()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.suppress(coverage.exceptions.DataError),
+    ):
+        theirs = coverage.CoverageData(str(Path(folder, "data")))
+        if shipment.name:  # It may be half written, by a process that was killed.
+            Path(folder, "data").write_bytes(shipment.data)
+            theirs.read()
+        else:
+            theirs.loads(shipment.data)
+        _engine(config).cov._data.update(theirs, map_path=mapped)

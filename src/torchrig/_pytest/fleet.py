@@ -46,6 +46,9 @@ class Fleet:
 
     def prepare(self, settings: Settings, record: RunRecord) -> None:
         self._settings, self._record = settings, record
+        if left := self._cluster.tests_left_behind:
+            more = f" and {len(left) - 1} more" if len(left) > 1 else ""
+            record.notes.append(f"Not shipped, since git ignores the folder: {left[0]}{more}")
         self._place(0)
 
     def _place(self, lane: int) -> None:
@@ -54,7 +57,7 @@ class Fleet:
 
     def _take_shipment(self, sender: Greeting, message: object) -> bool:
         if isinstance(message, Shipment) and message.kind == "coverage":
-            covering.add_remote(self._config, message.data, sender.root, self._cluster.root)
+            covering.add_remote(self._config, message, sender.root, self._cluster.root)
         elif isinstance(message, Shipment):
             replace_file(Path(str(self._settings.traces), message.name), message.data)
         return isinstance(message, Shipment)
@@ -130,9 +133,13 @@ class Fleet:
         self._place(lane)
 
     async def finish(self) -> None:
-        for source in self._sources.values():
+        for lane, source in self._sources.items():
             with contextlib.suppress(NodeLostError):
                 await source.finish()
+                hub = self._hubs[lane]
+                if covering.is_measuring(self._config) and hub.greeting is not None:
+                    for name, data in hub.files(".coverage.*").items():  # Those of subprocesses.
+                        self._take_shipment(hub.greeting, Shipment("coverage", name, data))
 
     def close(self) -> None:
         self.hub.close()

@@ -37,6 +37,10 @@ def before_conftests(config: pytest.Config) -> None:
     config.known_args_namespace.cov_append = True
 
 
+def without_coverage(config: pytest.Config) -> None:
+    config.known_args_namespace.cov_source = []
+
+
 def before_configure(config: pytest.Config) -> None:
     # Wherever this is, pytest-cov is to leave its data where it lies.
     here = {"cov_master_host": socket.gethostname(), "cov_master_topdir": os.getcwd()}

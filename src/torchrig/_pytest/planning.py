@@ -7,14 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from torchrig._pytest.catalogue import steady
 from torchrig._pytest.messages import Collected, Test
 from torchrig._pytest.options import Settings
 from torchrig._records import timings
 from torchrig._records.files import printable
 from torchrig._records.reading import NewerFormatError, UnreadableError
 from torchrig._records.run import RunRecord
-from torchrig._records.shards import Shard
+from torchrig._records.shards import Shard, steady
 from torchrig._records.timings import Timings, file_of
 from torchrig._schedule import bundles, queue, shards
 from torchrig._schedule.bundles import Costs

@@ -4,10 +4,11 @@ import contextlib
 import glob
 import importlib.metadata
 import importlib.util
+import itertools
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
@@ -16,17 +17,27 @@ import watchfiles
 
 from torchrig._probes.warmth import INSTALLED
 
-_CODE = (".py", ".so", ".pyd", ".dylib", ".toml", ".ini", ".cfg")
+_CODE = (".py", ".so", ".pyd", ".dylib")
+_CONFIGURATION = (
+    *("conftest.py", "pyproject.toml", "setup.cfg", "tox.ini"),
+    *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
+)
 _STEP_MS = 10
 _PATIENCE_MS = 50
 
 
-def is_code(path: Path) -> bool:
-    return path.suffix in _CODE
-
-
 def configures(path: Path) -> bool:
-    return path.name == "conftest.py" or path.suffix in (".toml", ".ini", ".cfg")
+    return path.name in _CONFIGURATION
+
+
+def is_code(path: Path) -> bool:
+    return path.suffix in _CODE or configures(path)
+
+
+def _is_our_output(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return any(os.path.samestat(path.stat(), os.fstat(stream)) for stream in (1, 2))
+    return False
 
 
 def project_roots() -> set[Path]:
@@ -53,29 +64,28 @@ def _is_wanted(folder: Path) -> bool:
     return not (is_python or ignored or folder.name == "site-packages")
 
 
-def _folders(roots: Iterable[Path]) -> Iterator[Path]:
-    """A recursive watch would spend the system's allowance on venvs and .git."""
-    for root in roots:
-        for folder, below, _ in os.walk(root):
-            below[:] = [name for name in below if _is_wanted(Path(folder, name))]
-            yield Path(folder)
-
-
 class Saves:
     def __init__(self, roots: set[Path]) -> None:
         self._roots: set[Path] = set()
         self._pending: set[Path] = set()
         self._changes: Iterator[set[tuple[watchfiles.Change, str]]] = iter(())
+        self.files: set[Path] = set()
+        """Those that exist, as far as has been heard."""
         self.add_roots(roots)
 
     def add_roots(self, roots: set[Path]) -> None:
-        if new := {root for root in roots if not any(map(root.is_relative_to, self._roots))}:
+        new = {root for root in roots if not any(map(root.is_relative_to, self._roots))}
+        if new := set(filter(Path.is_dir, new)):
             self._roots |= new
             self._listen()
 
     def _listen(self) -> None:
-        """Read the old watch once more after the new one has begun, so as to miss no save."""
-        self._folders = set(_folders(self._roots))
+        """Watch folder by folder: a recursive watch would spend the system's allowance on venvs."""
+        self._folders, self.files = set(), set()
+        for folder, below, names in itertools.chain.from_iterable(map(os.walk, self._roots)):
+            below[:] = [name for name in below if _is_wanted(Path(folder, name))]
+            self._folders.add(Path(folder))
+            self.files.update(Path(folder, name) for name in names)
         old, self._changes = (
             self._changes,
             watchfiles.watch(
@@ -89,21 +99,29 @@ class Saves:
                 ignore_permission_denied=True,
             ),
         )
-        for changes in (self._changes, old):
-            self._pending |= {Path(name) for _, name in next(changes, ())}
+        try:
+            for changes in (self._changes, old):  # The old one last, so as to miss no save.
+                self._pending |= {Path(name) for _, name in next(changes, ())}
+        except FileNotFoundError:  # A folder went while it was being listed.
+            self._changes = old
+            self._listen()
 
     def poll(self) -> set[Path]:
         """Wait a moment, and return the files that have been saved, made or removed."""
         changed = self._pending or {Path(name) for _, name in next(self._changes)}
-        self._pending = set()
-        folders = {path for path in changed if path.is_dir()}
-        if new := [each for each in folders - self._folders if _is_wanted(each)]:
+        self._pending, before = set(), self.files
+        folders = {path for path in changed if path in self._folders or path.is_dir()}
+        if any(map(_is_wanted, folders)):  # One that was made anew is no longer heard.
             self._listen()
-            changed |= {file for each in _folders(new) for file in each.iterdir() if file.is_file()}
-        self._folders -= changed - folders
+            changed |= before ^ self.files
+        changed -= folders
+        present = set(filter(os.path.lexists, changed))
+        changed &= present | before
+        self.files = (self.files - changed) | present if changed else self.files
         return {
             path
-            for path in changed - folders
-            if path.name == ".pytest.ini" or not path.name.startswith((".", "#"))
+            for path in changed
+            if configures(path) or not path.name.startswith((".", "#"))
             if not path.name.endswith(("~", ".pyc", ".swp", ".tmp", ".log"))
+            if not _is_our_output(path)
         }

@@ -3,7 +3,8 @@
 import importlib.metadata
 import os
 import sys
-from dataclasses import dataclass
+from collections.abc import Generator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,7 @@ class Outcome:
     roots: set[Path]
     was_stale: bool
     """The suite now sets other variables than the ancestor's packages saw, so nothing was run."""
+    was_misused: bool = False
 
 
 def be_ancestor(link: Link) -> None:
@@ -49,6 +51,7 @@ class _Observer:
         self._link = link
         self._expected = expected
         self._held = held
+        self.has_broken_conftest = False
         self.outcome = Outcome(None, set(), False)
 
     def stand_by(self) -> None:
@@ -63,9 +66,19 @@ class _Observer:
         is_stale = is_whole and self._expected not in (None, collected.lesson.variables)
         named = {Path(each.partition("::")[0]).absolute() for each in config.args}
         roots = {config.rootpath, *(each if each.is_dir() else each.parent for each in named)}
+        roots.update(map(Path, collected.lesson.folders))
         self.outcome = Outcome(collected.lesson if is_whole else None, roots, is_stale)
         if is_stale:
-            pytest.exit("the suite's environment variables have changed")
+            self._link.send(self.outcome)
+            self._link.leave()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_load_initial_conftests(self) -> Generator[None, None, None]:
+        try:
+            return (yield)
+        except Exception as error:
+            self.has_broken_conftest = not isinstance(error, pytest.UsageError)
+            raise
 
     def on_imported(self, names: list[str]) -> None:
         if self.outcome.lesson is not None:
@@ -77,5 +90,6 @@ def run(args: list[str], seed: int, expected: dict[str, str] | None, link: Link)
         os.dup2(shared, descriptor)
     sys.argv[1:] = args
     observer = _Observer(link, expected, warmth.loaded_files())
-    run_controller(args, Launcher(args, [], seed, watched=True), observer)
-    link.send(observer.outcome)
+    status = run_controller(args, Launcher(args, [], seed, watched=True), observer)
+    is_misuse = status == pytest.ExitCode.USAGE_ERROR and not observer.has_broken_conftest
+    link.send(replace(observer.outcome, was_misused=is_misuse and not observer.outcome.roots))

@@ -1,11 +1,10 @@
 """`--watch`. This process imports nothing of the project's, and neither does the warm ancestor."""
 
 import contextlib
-import hashlib
+import itertools
 import os
 import signal
 import sys
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,11 +16,13 @@ from torchrig._process.interpreter import by_name
 from torchrig._process.process import Process
 from torchrig._process.server import Perform
 from torchrig._pytest import launcher, saves
+from torchrig._pytest.edits import Edits
 from torchrig._records.ending import Ending
 from torchrig._report import evidence
 
 _SIDE = "torchrig._pytest.watched_run"
-_INTERRUPTED = 2
+_INTERRUPTED, _WRONG_USAGE = 2, 4
+_MOST_STALE_RUNS = 3
 
 
 def _say(text: str) -> None:
@@ -48,7 +49,8 @@ class _Watch:
         """What the ancestor has learnt; None while it is bare."""
         self._held: dict[str, tuple[int, int]] = {}
         self._may_warm = True
-        self._digests: dict[Path, bytes | None] = {}
+        self._stale_runs = 0
+        self._edits = Edits()
 
     def _spawn(self, function: str, *args: object) -> Process:
         env = launcher.hash_seed(self._seed) | dict(os.environ)
@@ -89,7 +91,7 @@ class _Watch:
                 return standby
         if standby is not None:
             self._end(standby)
-        for path in saved:
+        for path in saved:  # Again, since the one that stood by may have written some.
             saves.forget_bytecode(path)
         run = self._prepare_run()
         run.send(None)
@@ -109,68 +111,68 @@ class _Watch:
                 self._may_warm = False
                 self._cool()
 
-    def _has_new_contents(self, path: Path) -> bool:
-        """A test may write the same file each time, and must not start runs without end."""
-        digest = None
-        with contextlib.suppress(OSError):
-            digest = hashlib.sha256(path.read_bytes()).digest()
-        is_new, self._digests[path] = self._digests.get(path) != digest, digest
-        return is_new
-
     def _follow(self, run: Process) -> tuple[Any, set[Path]]:
-        """Return how the run ended or, if a save of code cut it short, what was saved."""
-        while True:
-            while run.has_news:
-                if not isinstance(outcome := run.next_news(), dict):
-                    return outcome, set()
-            code = set(filter(saves.is_code, self._saves.poll()))
-            if saved := set(filter(self._has_new_contents, code)):
+        """Return how the run ended, if no save cut it short, and what was saved meanwhile."""
+        existed, heard, outcome = self._saves.files, set[Path](), None
+        while outcome is None:
+            self._hub.wait(0)
+            while run.has_news and outcome is None:
+                outcome = None if isinstance(news := run.next_news(), dict) else news
+            latest = self._saves.poll()
+            heard |= latest
+            if outcome is None and self._edits.interrupts(latest & existed):
                 self._end(run)
-                return None, saved
-            self._hub.wait(0)
+                break
+        return outcome, self._edits.among(heard, existed, _say)
 
-    def _await_save(self, since: float) -> set[Path]:
-        def counts(path: Path) -> bool:
-            is_new = saves.is_code(path) and self._has_new_contents(path)
-            with contextlib.suppress(OSError):
-                return is_new or path.stat().st_ctime > since
-            return is_new or (saves.is_code(path) and time.time() - since > 1)
-
-        while not (saved := set(filter(counts, self._saves.poll()))):
+    def _await_save(self) -> set[Path]:
+        while not (saved := self._saves.poll()):
             self._hub.wait(0)
+        self._edits.note(saved)
         return saved
 
-    def go(self) -> None:
+    def _run_until_fresh(self, run: Process) -> tuple[Any, set[Path]]:
+        outcome, saved = self._follow(run)
+        if not getattr(outcome, "was_stale", False):
+            self._stale_runs = 0
+            return outcome, saved
+        self._stale_runs += 1
+        self._may_warm = self._stale_runs < _MOST_STALE_RUNS
+        _say("the suite sets other environment variables now, so this run imports anew")
+        self._cool()
+        outcome, more = self._follow(self._start_run(None, set()))
+        return outcome, saved | more
+
+    def go(self) -> int:
         run = self._start_run(None, set())
-        while True:
-            outcome, saved = self._follow(run)
-            ended, standby = time.time(), None
+        for number in itertools.count():
+            outcome, saved = self._run_until_fresh(run)
             if isinstance(outcome, Ending):
                 _say(evidence.in_full(outcome, "the run"))
             elif outcome is not None:
+                if outcome.was_misused and not number:
+                    break
                 self._saves.add_roots(outcome.roots)
-                if outcome.was_stale:
-                    self._cool()
-                    run = self._start_run(None, set())
-                    continue
                 if outcome.lesson is not None:
                     self._warm(outcome.lesson)
+            standby = None
             if not saved:
                 # One that fails before it stands by would only repeat what has just been shown.
                 standby = self._prepare_run() if getattr(outcome, "lesson", None) else None
                 _say("waiting for a save; Ctrl-C ends the watch")
-                saved = self._await_save(ended)
+                saved = self._await_save()
             for path in saved:
                 saves.forget_bytecode(path)
             more = f" and {len(saved) - 1} more" if len(saved) > 1 else ""
             print(f"\ntorchrig: {os.path.relpath(min(saved))}{more} changed", flush=True)
             run = self._start_run(standby, saved)
+        return _WRONG_USAGE
 
 
 def watch(args: list[str], seed: int | None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.closing(Hub()) as hub, contextlib.suppress(KeyboardInterrupt):
-        _Watch(args, launcher.draw_seed(seed), hub).go()
+        return _Watch(args, launcher.draw_seed(seed), hub).go()
     return _INTERRUPTED
 
 

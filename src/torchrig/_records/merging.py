@@ -7,7 +7,7 @@ import msgspec
 
 from torchrig._records.bench import BenchRecord
 from torchrig._records.run import RunRecord
-from torchrig._records.shards import Shard
+from torchrig._records.shards import Shard, steady
 from torchrig._records.units import counted
 
 _MOST_NAMED = 5
@@ -33,7 +33,7 @@ def _problems(
         yield from _listed((f"{i}/{count}" for i, n in seen.items() if n > 1), "shard", "doubled")
     suite: Counter[str] = Counter()
     for shard, given in zip(shards, own, strict=True):
-        suite |= given + Counter(shard.elsewhere if shard else ())
+        suite |= given + Counter(map(steady, shard.elsewhere if shard else ()))
     yield from _listed(suite - ran, noun, "missing")
     yield from _listed(ran - suite, noun, "doubled")
 
@@ -44,8 +44,8 @@ def merge_tests(records: Sequence[RunRecord]) -> tuple[RunRecord, list[str]]:
         for n, record in enumerate(records, start=1)
         for test in record.tests
     ]
-    own = [Counter(test.id for test in record.tests) for record in records]
-    ran = Counter(test.id for test in tests if test.outcome != "not-run")
+    own = [Counter(steady(test.id) for test in record.tests) for record in records]
+    ran = Counter(steady(test.id) for test in tests if test.outcome != "not-run")
     problems = list(_problems([record.shard for record in records], own, ran, "test"))
     errors = {error.id: error for record in records for error in record.collection_errors}
     merged = msgspec.structs.replace(
@@ -64,7 +64,7 @@ def merge_tests(records: Sequence[RunRecord]) -> tuple[RunRecord, list[str]]:
 
 
 def merge_benchmarks(records: Sequence[BenchRecord]) -> tuple[BenchRecord, list[str]]:
-    own = [Counter({each.shard_key for each in record.results}) for record in records]
+    own = [Counter(map(steady, {each.shard_key for each in record.results})) for record in records]
     problems = list(_problems([each.shard for each in records], own, sum(own, Counter()), "case"))
     notes = [note for record in records for note in record.notes]
     if len({record.machine.processor for record in records}) > 1:

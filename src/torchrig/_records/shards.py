@@ -17,6 +17,12 @@ class Shard(msgspec.Struct):
 
 
 _MOST_SHARDS = 10_000
+_VOLATILE = re.compile(r"(?<= at )0x[0-9a-fA-F]+|[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+
+
+def steady(test_id: str) -> str:
+    """Blank out what differs between processes for one and the same parameter."""
+    return _VOLATILE.sub("?", test_id)
 
 
 def parse_shard(value: object) -> Shard:

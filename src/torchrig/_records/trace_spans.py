@@ -58,6 +58,8 @@ def _by_thread(events: Iterable[Event]) -> dict[Thread, list[Event]]:
             event.dur = end - event.ts
         if phase == "X":
             kind = event.cat
+            if event.dur < 0:  # A clock that was set back.
+                event.dur = 0.0
             if kind in _OPERATOR_KINDS or kind == MODULE or event.name.startswith(_PYTORCHS_MODULE):
                 threads[event.pid, event.tid].append(event)
         elif event.name == MEMORY and event.args is not None:
@@ -81,14 +83,12 @@ class Spans:
         self._forward: dict[tuple[int | str, int], Scope | None] = {}
         self._running: dict[int | str, tuple[list[float], list[Scope | None]]] = {}
         threads = _by_thread(events)
-        has_modules = {
-            thread: any(each.cat == MODULE or each.cat == "python_function" for each in spans)
+        modules = {
+            thread: sum(each.cat == MODULE or each.cat == "python_function" for each in spans)
             for thread, spans in threads.items()
         }
         # Other threads work for the modules of the first, and look them up in what it leaves.
-        for thread in sorted(
-            threads, key=lambda each: (not has_modules[each], threads[each][0].ts)
-        ):
+        for thread in sorted(threads, key=lambda each: (-modules[each], threads[each][0].ts)):
             self._walk(thread[0], threads[thread])
 
     def _scope(self, outer: Scope | None, event: Event) -> Scope:
@@ -155,7 +155,7 @@ class Spans:
                     latest_backward = forward.get((process, sequence))
                 entered = self._enter_backward(event, context, latest_backward)
             else:
-                is_forward = sequence >= 0 and not (context.backward and context.operator)
+                is_forward = sequence >= 0 and not (context.backward and name == context.operator)
                 if is_forward and (is_first or (process, sequence) not in forward):
                     forward[process, sequence] = context.scope
                 backend = args and args.backend

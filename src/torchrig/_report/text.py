@@ -5,14 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rich.cells import cell_len
 
+_HARMFUL = re.compile(r"[^\t\n -~\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
 
 def harmless(text: str) -> str:
     """Spell out the control characters that a terminal would act on, or XML refuse."""
-    return re.sub(
-        r"[^\t\n -~\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]",
-        lambda found: ascii(found[0])[1:-1],
-        text,
-    )
+    return _HARMFUL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def aligned(
