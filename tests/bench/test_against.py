@@ -268,6 +268,9 @@ def test_another_environment_runs_what_it_has_installed(project):
     run = project.bench("bench_it.py", f"--against-python={folder}/bin/python", "--budget=20")
     assert (run.status, run.results["case"]["verdict"]) == (1, "slower"), run.output
     assert run.record["comparison"]["imports"]["mylib"][0] == str(site / "mylib/__init__.py")
+    library(project, "def work(): import torch", f"{site}/")
+    run = project.bench("bench_it.py", f"--against-python={folder}")
+    assert (run.status, "cannot run the cases: ModuleNotFoundError" in run.output) == (4, True)
 
 
 def assert_refused(run, cause):

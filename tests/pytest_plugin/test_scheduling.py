@@ -134,3 +134,21 @@ def test_a_retry_does_not_excuse_a_wide_fixtures_teardown(project, last):
     run = project.rig("-j1", "--retries=1")
     assert (run.status, run.outcomes["test_flaky"]) == (1, "error")
     assert "boom" in run.failure("test_flaky")["details"]
+
+
+def test_faults_among_very_quick_tests_cost_only_themselves(project):
+    project.tests("""
+        @pytest.mark.parametrize("n", range(120))
+        def test_it(n):
+            note(n)
+            assert "stray" not in [each.name for each in threading.enumerate()]
+            if n == 20: segfault()
+            if n == 40: threading.Thread(target=hang, name="stray", daemon=True).start()
+            if n == 60: assert False
+            if n == 100: pytest.exit("enough")
+    """)
+    project.write("conftest.py", "import torchrig._pytest.lane as lane\nlane._QUICK_SECONDS = 60")
+    run = project.rig("-j1")
+    assert project.notes() == list(range(101))
+    expected = {20: "crashed", 60: "failed"} | dict.fromkeys(range(100, 120), "not-run")
+    assert list(run.outcomes.values()) == [expected.get(n, "passed") for n in range(120)]

@@ -22,6 +22,8 @@ from typing import Any
 
 import psutil
 
+from torchrig._probes.warmth import file_of
+
 EXTENSIONS_VARIABLE = "TORCH_EXTENSIONS_DIR"
 # What every host has, whatever it runs.
 _STANDARD = {
@@ -179,8 +181,7 @@ def loaded() -> Loaded:
             continue
         if package in modules and is_installed(Path(modules[package])):
             continue
-        file = getattr(module, "__dict__", {}).get("__file__")  # Not getattr: some load lazily.
-        if isinstance(file, str) and os.path.isfile(file):
+        if (file := file_of(module)) is not None and os.path.isfile(file):
             modules[name] = os.path.realpath(file)
     note_sources()
     sources = [os.path.realpath(each) for each in _sources if "-packages" not in each]

@@ -127,7 +127,7 @@ class Run:
         self, record: BenchRecord, on_case: Callable[[CaseInfo, int, int | None], object]
     ) -> Generator[Result, None, None]:
         """`on_case` hears of each case as it starts, with its number and its file's count."""
-        from torchrig._bench import looks, paired  # Listing needs no SciPy.
+        from torchrig._bench import host_pool, looks, paired  # Listing needs no SciPy.
 
         ours, method = self._sides[0], self._method
         if record.shard is not None:
@@ -135,7 +135,7 @@ class Run:
         against_itself = record.comparison is not None and record.comparison.kind == "noise"
         purse = looks.Purse(method.comparing_budget, saves=not against_itself)
         with contextlib.closing(Hub()) as hub:
-            contest = paired.Contest(hub, Ancestry(hub), (ours, self._sides[-1]), against_itself)
+            contest = host_pool.Contest(hub, Ancestry(hub), (ours, self._sides[-1]), against_itself)
             for source in self._sources:
                 if self._share is not None and not self._share.needs(source.path):
                     self._seen |= self._share.taken_by(source.path)

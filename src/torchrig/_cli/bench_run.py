@@ -152,6 +152,7 @@ def _run(options: dict[str, Any], scratch: Path) -> int:
         _measure(run, record, Outputs(record, options))
         if not record.complete:
             return INTERRUPTED
+        _refuse_a_useless_environment(record)
         found, failed = bool(record.results), record.has_failed
     if not found and not errors and not run.elsewhere:
         where = ", ".join(map(str, options["paths"]))
@@ -165,6 +166,15 @@ def _run(options: dict[str, Any], scratch: Path) -> int:
         click.echo(f"ERROR: no case in {where} {cause}", err=True)
         return NOTHING_RAN
     return FAILED if failed or errors else 0
+
+
+def _refuse_a_useless_environment(record: BenchRecord) -> None:
+    """One that imports the files, yet fails every case, must not pass for a clean comparison."""
+    if record.comparison is not None and record.comparison.kind == "python":
+        olds = [each.baseline for each in record.results if each.baseline and each.status == "ok"]
+        if olds and all(old.status not in ("ok", "skipped") for old in olds):
+            label, why = record.comparison.baseline, olds[0].message.partition("\n")[0]
+            raise RefusedError(f"--against-python: {label} cannot run the cases: {why}")
 
 
 def _list(run: Run, options: dict[str, Any]) -> bool:

@@ -83,7 +83,7 @@ class Counts:
             if isinstance(report := self._reports.pop(), reported.Ran):
                 self._counts[f"{report.backend}::{report.operator}"] += 1
 
-    def _check(self, name: str) -> None:
+    def _check(self, name: str, gap: str | None) -> None:
         own = {*reported.totals(), *("::".join(each) for each in list(reported.operators))}
         if name in own:
             return
@@ -113,20 +113,22 @@ class Counts:
             raise UnknownNameError(
                 f"this torch cannot count {name!r}: {why}; the nearest is {nearest_other!r}"
             )
-        if self._gap is not None and name not in _FROM_COMPILERS:
-            raise ProfilerError(f"{name!r} was not counted throughout: {self._gap}")
+        if gap is not None and name not in _FROM_COMPILERS:
+            raise ProfilerError(f"{name!r} was not counted throughout: {gap}")
 
     def __getitem__(self, name: str) -> int:
         __tracebackhide__ = True
         # The read that makes the profiler stop for good is itself still whole.
-        self._gap = self._listener.lost
+        gap = self._listener.lost
         self._catch_up()
         latest_read[:] = [self]
-        self._check(name)
+        self._check(name, gap)
         return self._counts[name]
 
     def __iter__(self) -> Iterator[str]:
         """Yield the names whose count is not 0."""
+        if self._listener.lost is not None:
+            raise ProfilerError(f"not everything was counted: {self._listener.lost}")
         self._catch_up()
         return iter([name for name in self._counts if name not in _INTERNAL])
 

@@ -45,6 +45,8 @@ _TIME_TO_TEAR_DOWN = 0.4
 
 def _sources(config: pytest.Config, given: dict[str, Any]) -> Sources:
     early, seed = config.pluginmanager.get_plugin(HEAD_START), given.get("seed")
+    if "ray" in given and config.pluginmanager.has_plugin(WATCHER):
+        raise pytest.UsageError("--watch and --ray cannot be used together")
     if isinstance(early, Launcher):
         if seed in (None, early.seed) and "ray" not in given:
             return Local(early)
@@ -219,6 +221,12 @@ class Controller:
             Replay(self._config, tests, self._record, self._started),
             plan.queue(),
             Reservations(0 if self._settings.ray else len(self._collected.devices)),
+            sends_early=not (
+                self._settings.ray
+                or self._collected.devices
+                or bool(getattr(option, "maxfail", None))
+                or getattr(option, "capture", None) != "fd"
+            ),
         )
         blocked = self._blocking_errors and not option.continue_on_collection_errors
         with self._watching():

@@ -15,6 +15,8 @@ from torchrig._records.leaks import LeakCheck
 
 _MOST_EXCUSES = 3
 _MOST_LOSSES = 3
+_QUICK_SECONDS = 0.003
+_RUN_OF_QUICK_TESTS = 4
 
 
 def _may_share_a_worker(first: Test, second: Test) -> bool:
@@ -36,6 +38,10 @@ class Lane:
         """Wide fixtures that failed as a worker made way for a retry."""
         self._to_blame: list[tuple[int, Result, list[int], int]] = []
         self._unfinished: int | None = None
+        self._early: int | None = None
+        """The test that was sent while the last one ran."""
+        self._early_order: tuple[Run, Test | None]
+        self._quick_in_a_row = 0
         self.finished = False
 
     async def run(self) -> None:
@@ -115,6 +121,9 @@ class Lane:
 
     async def _next(self) -> int | None:
         shared = self._shared
+        if (early := self._early) is not None:
+            self._early = None
+            return early
         while not shared.stopping:
             if (index := shared.queue.take(self._number, monotonic())) is not None:
                 return index
@@ -130,7 +139,7 @@ class Lane:
         ):
             await seat.retire()
         self.close_result()
-        if shared.stopping:
+        if shared.stopping and not seat.is_under_way:
             return
         result = shared.replay.begin(index)
         attempt = await self._final_attempt(test, result)
@@ -173,7 +182,24 @@ class Lane:
     async def _attempt(self, test: Test, alone: bool) -> Attempt:
         if self._seat.last is None:
             self._history = []
-        guess = self._shared.queue.peek(self._number)
+        if self._seat.is_under_way:
+            order, kept_for = self._early_order
+        else:
+            order, kept_for = self._order_for(test, self._early)
+        then = None
+        if self._early is None and self._may_send_early(test, kept_for):
+            self._early = index = self._shared.queue.take(self._number, monotonic())
+            assert index is not None
+            self._early_order = self._order_for(self._shared.tests[index], None)
+            then = self._early_order[0]._replace(is_early=True)
+        attempt = await self._seat.attempt(test, order, kept_for=kept_for, alone=alone, then=then)
+        is_quick = sum(report.duration for report in attempt.reports) < _QUICK_SECONDS
+        self._quick_in_a_row = self._quick_in_a_row + 1 if is_quick else 0
+        return attempt
+
+    def _order_for(self, test: Test, taken: int | None) -> tuple[Run, Test | None]:
+        """Return it with the test whose wide fixtures the worker will keep."""
+        guess = self._shared.queue.peek(self._number) if taken is None else taken
         upcoming = None if guess is None else self._shared.tests[guess]
         if upcoming is not None and not _may_share_a_worker(test, upcoming):
             upcoming = None
@@ -181,8 +207,22 @@ class Lane:
         # A wide fixture's teardown speaks of earlier tests too, so no retry may excuse it.
         keeps_fixtures = bool(test.leaks or self._shared.settings.retries)
         order = Run(test.address, address, test.max_memory, test.leaks, keeps_fixtures)
-        kept_for = test if keeps_fixtures else upcoming
-        return await self._seat.attempt(test, order, kept_for=kept_for, alone=alone)
+        return order, test if keeps_fixtures else upcoming
+
+    def _may_send_early(self, test: Test, guessed: Test | None) -> bool:
+        """Among very quick tests, a worker would spend half its time waiting for the next."""
+        shared = self._shared
+        if min(self._quick_in_a_row, shared.queue.held_by(self._number)) < _RUN_OF_QUICK_TESTS:
+            return False
+        guess = shared.queue.peek(self._number)
+        return (
+            shared.sends_early
+            and not shared.stopping
+            and guess is not None
+            and shared.tests[guess] is guessed
+            and guessed.placement.scope == test.placement.scope
+            and not any(each.leaks or each.max_memory for each in (test, guessed))
+        )
 
     def _is_excused(self, attempt: Attempt, inherited: int, alone: bool) -> bool:
         """Say whether an attempt went wrong through what may be no fault of its test."""

@@ -114,6 +114,8 @@ class Run(NamedTuple):
     """Keep all wide fixtures until told to unwind, whatever the upcoming test needs."""
     unseen: bool = False
     """Keep it from the reporting hooks."""
+    is_early: bool = False
+    """It was sent while the last test ran, and is void unless that one's Done `takes_early`."""
 
 
 @dataclass(frozen=True)
@@ -263,6 +265,7 @@ class Done(NamedTuple):
     fixtures_s: tuple[float, float]
     """On wide fixtures: the file's, and the session's."""
     has_saved_coverage: bool
+    takes_early: bool
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class Shared:
     replay: Replay
     queue: Queue
     reservations: Reservations
+    sends_early: bool
+    """Whether a worker may start a test before its last one has been reported."""
     stops: list[Stop] = field(default_factory=list)
     workers: set[Process] = field(default_factory=set)
     running: dict[int, tuple[Test, float]] = field(default_factory=dict)
@@ -73,15 +75,26 @@ class Seat:
         self._follows_others = follows_others
         self._worker: Process | None = None
         self._kept_for: Test | None = None
+        self.is_under_way = False
+        """The worker has gone on to the order that was sent early."""
         self._unsaved = 0
         """The tests whose coverage only the present worker's memory holds."""
         self.last: Attempt | None = None
         """The latest attempt of the present worker."""
 
     async def attempt(
-        self, test: Test, order: Run | Confirm, *, kept_for: Test | None, alone: bool = False
+        self,
+        test: Test,
+        order: Run | Confirm,
+        *,
+        kept_for: Test | None,
+        alone: bool = False,
+        then: Run | None = None,
     ) -> Attempt:
-        """Carry out an order, after which the worker keeps the wide fixtures of `kept_for`."""
+        """Carry out an order, after which the worker keeps the wide fixtures of `kept_for`.
+
+        `then` is sent at once, so that the worker need not wait for it.
+        """
         shared = self._shared
         shared.reservations.ask(self._lane, test.gpus, alone=alone)
         await tasks.until(lambda: shared.reservations.granted(self._lane))
@@ -91,14 +104,17 @@ class Seat:
             shared.workers.add(self._worker)
         self._kept_for = kept_for
         self.last = attempt = Attempt(test, shared.session.config, f"gw{self._lane}")
+        for each in (None if self.is_under_way else order, then):
+            if each is not None:
+                self._worker.send(each)
         await self._follow(attempt, order)
+        self.is_under_way = bool(then and attempt.done and attempt.done.takes_early)
         shared.reservations.release(self._lane)
         return attempt
 
     async def _follow(self, attempt: Attempt, order: Run | Confirm | Unwind) -> None:
         worker, shared = self._worker, self._shared
         assert worker is not None
-        worker.send(order)
         worker.limit_time(attempt.test.timeout)
         worker.limit_memory(attempt.test.max_memory)
         shared.running[self._lane] = (attempt.test, monotonic())
@@ -140,7 +156,9 @@ class Seat:
             return True
         self._kept_for = upcoming
         rest = Attempt(last.test, last.config, last.worker_name, phase="teardown")
-        await self._follow(rest, Unwind(None if upcoming is None else upcoming.address))
+        assert self._worker is not None
+        self._worker.send(order := Unwind(None if upcoming is None else upcoming.address))
+        await self._follow(rest, order)
         rest.judge()
         if self._on_late_teardown is not None:
             self._on_late_teardown(rest)

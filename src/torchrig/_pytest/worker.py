@@ -53,7 +53,7 @@ class Worker:
         self._working = False
         self._raised = False
         self._cap = 0
-        self._expects_crash = False
+        self._expects_crash = self._takes_early = False
         self._fixture_clock = FixtureClock()
         self._leaks: LeakWatch | None = None
 
@@ -88,9 +88,10 @@ class Worker:
         self._working = True
         try:
             while isinstance(order := self._link.receive(), (Run, Confirm, Unwind)):
+                takes_early, self._takes_early = self._takes_early, False
                 if isinstance(order, Unwind):
                     self._unwind(order.upcoming)
-                else:
+                elif takes_early or not (isinstance(order, Run) and order.is_early):
                     self._run(order)
             self._sweep()
         except pytest.exit.Exception as stop:
@@ -208,6 +209,7 @@ class Worker:
         self._finish(None, is_leaving_file=True)
 
     def _finish(self, leak: LeakCheck | None, *, is_leaving_file: bool = False) -> None:
+        is_calm = not self._raised
         if self._raised:  # A failure's frames hold its tensors, in cycles.
             self._raised = False
             private.forget_failure()
@@ -215,15 +217,18 @@ class Worker:
         for how in ("shouldfail", "shouldstop"):
             if reason := getattr(self._session, how):
                 self._link.post(Stop(how, str(reason)))
+                is_calm = False
         imported = []
         if len(sys.modules) > self._modules:
             imported = preloadable(list(sys.modules)[self._modules :])
         self._modules = len(sys.modules)
         pollution, meter = self._pollution, self._meter
         peaks, growth = meter.read()
+        left_behind = pollution.left_behind()
+        self._takes_early = is_calm and not left_behind and not pollution.stale
         self._link.send(
             Done(
-                pollution.left_behind(),
+                left_behind,
                 pollution.stale,
                 imported,
                 growth,
@@ -232,6 +237,7 @@ class Worker:
                 leak,
                 self._fixture_clock.take(),
                 self._coverage.save_if_due(is_leaving_file=is_leaving_file),
+                self._takes_early,
             )
         )
 

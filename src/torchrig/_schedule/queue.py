@@ -64,6 +64,10 @@ class Queue:
         victims = self._victims()
         return victims[0].waiting[-1] if victims else None
 
+    def held_by(self, number: int) -> int:
+        """Count the tests that a lane has left of the file or the cluster that it is in."""
+        return len(self._lanes[number].waiting)
+
     def next_chance(self) -> float | None:
         """Say when an idle lane should ask again; None if it will never get anything."""
         return min(map(self._splits_at, self._victims()), default=None)
