@@ -91,6 +91,7 @@ class Attempt:
             match message := await tasks.receive(worker):
                 case Reported(data):
                     data |= {"nodeid": self.test.id, "worker_id": self.worker_name}
+                    self._share_repeats(data)
                     self.reports.append(wire.unpack_report(self.config, data))
                 case Phase(name):
                     self.phase, self._phase_started = name, time.time()
@@ -123,6 +124,13 @@ class Attempt:
                         )
                     break
         worker.lift_limits()
+
+    def _share_repeats(self, data: dict[str, Any]) -> None:
+        """pytest keeps every report to the end, and a test's three say much the same."""
+        if self.reports and data["keywords"] == self.reports[-1].keywords:
+            data["keywords"] = self.reports[-1].keywords
+        if data["location"] == self.test.location:
+            data["location"] = self.test.location
 
     def judge(self) -> None:
         """Make `reports` a whole account, whatever became of the worker."""
