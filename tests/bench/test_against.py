@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import os
 import subprocess
 import sys
 import sysconfig
@@ -55,11 +56,13 @@ def test_a_slowdown_fails_the_run_and_the_repository_is_left_alone(project):
     library(project, SLOW, "src/")
     project.benchmarks(USES_IT, "benchmarks/bench_it.py")
     git(project, "add", "benchmarks")
+    os.utime(project.path / "pytest.ini", (1, 1))  # So that git would like to refresh its index.
     files = lambda: {p: p.read_bytes() for p in project.path.rglob("*") if p.is_file()}  # noqa: E731
     before, table, page = files(), project.scratch / "out.csv", project.scratch / "out.md"
     run = against(project, "benchmarks", f"--csv={table}", f"--markdown={page}", project._junit)
     assert (run.status, run.results["case"]["verdict"]) == (1, "slower"), run.output
     assert files() == before
+    assert run.record["commit"] == git(project, "rev-parse", "HEAD").strip() + "-dirty"
     assert list(Path(project.env["TMPDIR"]).iterdir()) == []
     assert (
         f"mylib: HEAD:src/mylib/__init__.py -> {project.path}/src/mylib/__init__.py" in run.output

@@ -59,10 +59,15 @@ def describe_machine() -> Machine:
 
 def commit_of(folder: Path) -> str | None:
     """Return the checked-out commit, with "-dirty" if tracked files differ from it."""
-    describe = ["describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    with contextlib.suppress(OSError):
-        done = subprocess.run(["git", *describe], cwd=folder, capture_output=True, text=True)
-        return done.stdout.strip() or None
+
+    def ask(*words: str) -> str:
+        # Not `describe --dirty`, which rewrites the index.
+        command = ["git", "--no-optional-locks", *words]
+        return os.fsdecode(subprocess.check_output(command, cwd=folder, stderr=subprocess.DEVNULL))
+
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        changes = ask("status", "--porcelain", "--untracked-files=no")
+        return ask("rev-parse", "--verify", "HEAD").strip() + ("-dirty" if changes else "")
     return None
 
 
