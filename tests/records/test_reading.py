@@ -5,7 +5,8 @@ import pytest
 from records import bench_record, result, run_record, save
 
 from torchrig._records import reading, run
-from torchrig._records.bench import BenchRecord, Journal
+from torchrig._records.bench import BenchRecord
+from torchrig._records.journal import Journal
 
 RECORDS = {
     "results": bench_record(

@@ -9,10 +9,9 @@ from torchrig._bench.sides import Side
 from torchrig._probes import forking
 from torchrig._process import interpreter
 from torchrig._process.hub import Hub
-from torchrig._process.process import Process
+from torchrig._process.process import TIME_TO_IMPORT, Process
 from torchrig._process.server import Perform
 
-_TIME_TO_IMPORT = 300.0
 Needs = tuple[str | None, frozenset[tuple[str, str]] | None]
 """An interpreter, and the variables under which a file imports torch, if it does."""
 
@@ -54,7 +53,7 @@ class Ancestry:
                 if needs[1] is not None:
                     importing[key] = process
                     process.send(Perform(partial(layout.import_torch, dict(needs[1]))))
-                    process.limit_time(_TIME_TO_IMPORT)
+                    process.limit_time(TIME_TO_IMPORT)
         for key, process in importing.items():
             self._hub.receive(process)
             process.send(Perform(forking.hazard))

@@ -14,8 +14,9 @@ from types import ModuleType
 
 from torchrig._bench import api, cases, layout, operator_cases, origin
 from torchrig._bench.cases import Case
+from torchrig._bench.messages import Order, Sample
 from torchrig._bench.plan import BadInputError, Method, Selection
-from torchrig._bench.trial import Order, Sample, Trial, device_names
+from torchrig._bench.trial import Trial, device_names
 from torchrig._probes import census, forking
 from torchrig._probes.imports import after_import
 from torchrig._probes.preload import preloadable, rare_collections

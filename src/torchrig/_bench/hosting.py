@@ -7,20 +7,19 @@ from typing import Any
 
 from torchrig._bench import host, origin
 from torchrig._bench.cases import Key
+from torchrig._bench.messages import Order, Trying
 from torchrig._bench.plan import BadInputError, Method
 from torchrig._bench.sides import Side
-from torchrig._bench.trial import Order, Trying
 from torchrig._probes import forking
 from torchrig._probes.preload import preload
 from torchrig._process import tasks
 from torchrig._process.hub import Hub
-from torchrig._process.process import Process
+from torchrig._process.process import TIME_TO_IMPORT, Process
 from torchrig._process.server import Perform
 from torchrig._records.bench import CaseInfo
 from torchrig._records.ending import Ending
 from torchrig._report import evidence
 
-_TIME_TO_IMPORT = 300.0
 _TIME_TO_EXIT = 5.0
 _MAKING_CASES = "making its cases"
 
@@ -76,7 +75,7 @@ class Host:
     def _answer(self, during: str) -> Any:
         timeout = self._method.timeout
         self._process.limit_time(
-            timeout and max(timeout, _TIME_TO_IMPORT if during != "import" else 10)
+            timeout and max(timeout, TIME_TO_IMPORT if during != "import" else 10)
         )
         self._process.limit_memory(self._method.max_memory)
         answer = self._hub.receive(self._process)
@@ -137,7 +136,7 @@ class Running:
     def hear(self) -> Any:
         """Return what it says next or, once it has ended and `outcome` is set, None."""
         process, timeout = self.process, self._timeout
-        process.limit_time(timeout if self.trying else timeout and max(timeout, _TIME_TO_IMPORT))
+        process.limit_time(timeout if self.trying else timeout and max(timeout, TIME_TO_IMPORT))
         while isinstance(message := self._hub.receive(process), Trying):
             if self.trying is None:  # The clock starts with the set-up.
                 process.limit_time(timeout)

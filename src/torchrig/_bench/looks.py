@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torchrig._bench.estimates import ERROR_RATE, Estimate, Mean, trimmed_mean, verdict
-from torchrig._records.bench import Verdict
+from torchrig._records.bench import Result, Verdict
 
 LOOKS = (4, 8, 12, 16, 24, 40, 64, 96)
 _MOST_BUDGETS_FOR_A_CASE = 4
@@ -44,6 +44,10 @@ class Judgement(NamedTuple):
     """The change, as a fraction, that this many pairs would tell from none 9 times in 10."""
     looks_changed: bool
     """Most pairs lean the same way, by more than the margin, whatever the verdict."""
+
+    def enter_in(self, result: Result) -> None:
+        result.ratio, result.ratio_low, result.ratio_high = self.ratio
+        result.verdict, result.detectable = self.verdict, self.detectable
 
 
 def _mean(figures: Sequence[float], families: int | None) -> Mean:

@@ -11,7 +11,6 @@ import importlib.machinery
 import importlib.util
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +21,8 @@ from typing import Any
 
 import psutil
 
-from torchrig._probes.warmth import file_of
+from torchrig._probes.installed import file_of, is_installed
+from torchrig._process.git import GitError, git
 
 EXTENSIONS_VARIABLE = "TORCH_EXTENSIONS_DIR"
 # What every host has, whatever it runs.
@@ -33,10 +33,6 @@ _STANDARD = {
 }
 _BENCHMARKS = re.compile(r"bench(es|marks?|marking)?([_-].*)?", re.IGNORECASE)
 _NATIVE = (".so", ".pyd", ".dylib", ".dll")
-
-
-def is_installed(path: Path) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
 def is_native(path: str) -> bool:
@@ -144,8 +140,9 @@ class _Redirect:
 
     def _is_generated(self, file: Path) -> bool:
         """No ref holds what a build writes, such as _version.py."""
-        ask = ["git", "check-ignore", "--quiet", "--", str(file)]
-        return file.suffix == ".py" and subprocess.run(ask, cwd=self._tree).returncode == 0
+        with contextlib.suppress(GitError):
+            return file.suffix == ".py" and bool(git(self._tree, "check-ignore", "--", str(file)))
+        return False
 
 
 @dataclass(frozen=True)
@@ -179,12 +176,12 @@ def loaded() -> Loaded:
         package = name.partition(".")[0]
         if package in _STANDARD:
             continue
-        if package in modules and is_installed(Path(modules[package])):
+        if package in modules and is_installed(modules[package]):
             continue
         if (file := file_of(module)) is not None and os.path.isfile(file):
             modules[name] = os.path.realpath(file)
     note_sources()
-    sources = [os.path.realpath(each) for each in _sources if "-packages" not in each]
+    sources = [os.path.realpath(each) for each in _sources if not is_installed(each)]
     mapped: list[str] = []
     with contextlib.suppress(AttributeError):  # macOS cannot list them.
         mapped = [each.path for each in psutil.Process().memory_maps()]

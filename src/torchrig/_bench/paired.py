@@ -111,8 +111,7 @@ class PairedSweep:
             )
             result = beside(ours, theirs, self._method.margin)
             if (judgement := judgements.get(name)) is not None:
-                result.ratio, result.ratio_low, result.ratio_high = judgement.ratio
-                result.verdict, result.detectable = judgement.verdict, judgement.detectable
+                judgement.enter_in(result)
                 if proof is not None:
                     result.warnings += map(printable, proof.warnings())
                     if proof.compares_nothing or (

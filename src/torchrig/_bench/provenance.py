@@ -6,9 +6,11 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from torchrig._bench.origin import Loaded, is_installed
+from torchrig._bench.origin import Loaded
 from torchrig._bench.plan import BadInputError, RefusedError
 from torchrig._bench.sides import Side
+from torchrig._probes.installed import is_installed
+from torchrig._records.units import some_of
 
 SAME_FILES = "both sides imported the very same files, so nothing was compared"
 _NATIVE_SOURCES = ("*.c", "*.cc", "*.cpp", "*.cu", "*.pyx", "*.rs")
@@ -72,7 +74,7 @@ class Proof:
             {
                 name: path
                 for name, path in side.modules.items()
-                if not Path(path).is_relative_to(shared) or is_installed(Path(path))
+                if not Path(path).is_relative_to(shared) or is_installed(path)
             }
             for side in (ours, theirs)
         )
@@ -85,11 +87,11 @@ class Proof:
 
     def _is_projects(self, file: str) -> bool:
         origin = self._baseline.origin
-        return origin.is_projects(Path(file)) if origin.tree else not is_installed(Path(file))
+        return origin.is_projects(Path(file)) if origin.tree else not is_installed(file)
 
     def warnings(self) -> list[str]:
         if self._uncompared:
-            named = ", ".join(map(os.path.relpath, self._uncompared[:_MOST_NAMED]))
+            named = some_of(list(map(os.path.relpath, self._uncompared)), _MOST_NAMED)
             return [f"both sides ran the working tree's {named}, whose change was not compared"]
         if self.compares_nothing:
             return [SAME_FILES]

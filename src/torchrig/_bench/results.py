@@ -11,9 +11,9 @@ from torchrig._bench import host, looks
 from torchrig._bench.estimates import estimate
 from torchrig._bench.hosting import Running
 from torchrig._bench.looks import Judgement, Purse
+from torchrig._bench.messages import Order, Sample
 from torchrig._bench.origin import Loaded
 from torchrig._bench.plan import Method
-from torchrig._bench.trial import Order, Sample
 from torchrig._records.bench import CaseInfo, ProcessSamples, Result, Status
 from torchrig._records.ending import Ending
 from torchrig._records.files import printable
@@ -126,8 +126,7 @@ class Gathered:
             result = self.result(name)
             assert result is not None
             if (judgement := judgements.get(name)) is not None:
-                result.ratio, result.ratio_low, result.ratio_high = judgement.ratio
-                result.verdict, result.detectable = judgement.verdict, judgement.detectable
+                judgement.enter_in(result)
             elif result.low_s and estimate(self._medians(name)).spread > _NOISY and not judgements:
                 result.warnings.append(
                     "noisy; raise --budget, try --threads 1, or stop other work on the machine"

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import platform
-import subprocess
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from time import monotonic
@@ -18,6 +17,7 @@ from torchrig._bench.plan import BadInputError, Method, Selection
 from torchrig._bench.sharding import Share
 from torchrig._bench.sides import Side
 from torchrig._probes.machine import usable_cores
+from torchrig._process.git import GitError, git
 from torchrig._process.hub import Hub
 from torchrig._records.bench import BenchRecord, CaseInfo, Machine, Result
 from torchrig._records.shards import Shard
@@ -59,15 +59,10 @@ def describe_machine() -> Machine:
 
 def commit_of(folder: Path) -> str | None:
     """Return the checked-out commit, with "-dirty" if tracked files differ from it."""
-
-    def ask(*words: str) -> str:
+    with contextlib.suppress(GitError):
         # Not `describe --dirty`, which rewrites the index.
-        command = ["git", "--no-optional-locks", *words]
-        return os.fsdecode(subprocess.check_output(command, cwd=folder, stderr=subprocess.DEVNULL))
-
-    with contextlib.suppress(OSError, subprocess.CalledProcessError):
-        changes = ask("status", "--porcelain", "--untracked-files=no")
-        return ask("rev-parse", "--verify", "HEAD").strip() + ("-dirty" if changes else "")
+        changes = git(folder, "status", "--porcelain", "--untracked-files=no")
+        return git(folder, "rev-parse", "--verify", "HEAD") + ("-dirty" if changes else "")
     return None
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from torchrig._bench.origin import Origin
 from torchrig._bench.plan import Method, RefusedError
 from torchrig._probes import devices, machine
+from torchrig._process.git import GitError, git
 
 _HOSTS_NEED = ("cloudpickle", "msgspec", "psutil")
 _OLDEST_PYTHON = [3, 10]
@@ -52,19 +53,10 @@ def environment(base: Mapping[str, str], method: Method) -> dict[str, str]:
 
 
 def _git(folder: Path, *words: str, index: Path | None = None) -> str:
-    # A hook that runs torchrig has these set, for another folder or index than we mean.
-    unset = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
-    env = {name: value for name, value in os.environ.items() if name not in unset}
-    env |= {} if index is None else {"GIT_INDEX_FILE": str(index)}
-    settings = ["-c", "core.splitIndex=false", "-c", f"core.hooksPath={os.devnull}"]
     try:
-        done = subprocess.run(["git", *settings, *words], cwd=folder, env=env, capture_output=True)
-    except OSError as error:
-        raise RefusedError(f"--against needs git, which did not start: {error}") from None
-    if done.returncode:
-        said = os.fsdecode(done.stderr).strip().partition("\n")[0].removeprefix("fatal: ")
-        raise RefusedError(f"--against: {folder}: {said}")
-    return os.fsdecode(done.stdout).removesuffix("\n")
+        return git(folder, *words, index=index)
+    except GitError as error:
+        raise RefusedError(f"--against: {error}") from None
 
 
 def _export(repository: Path, commit: str, target: Path, index: Path) -> None:

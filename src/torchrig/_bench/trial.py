@@ -6,15 +6,15 @@ import statistics
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from torchrig._bench import layout, observing, outputs, timing, workloads
 from torchrig._bench.api import Model
 from torchrig._bench.cases import Case
+from torchrig._bench.messages import Core, Order, Ready, Sample, Trying
 from torchrig._bench.outputs import Answer, WrongError
 from torchrig._bench.plan import BadInputError, Method
 from torchrig._bench.timing import Stopwatch, waiter
@@ -28,63 +28,6 @@ from torchrig._records.leaks import by_device, explanation, total_by_device
 _SAMPLING_SECONDS = 0.025
 _FEWEST_BLOCKS = 3
 _RECOMPILED = "it recompiled while being timed; TORCH_LOGS=recompiles says why"
-
-
-@dataclass(frozen=True)
-class Order:
-    mode: str
-    first: bool
-    """The first process also compares the variants, and measures memory."""
-    left_out: frozenset[str]
-    paced: bool = False
-    """It says when it is Ready, and then times a block for each Turn that it is sent."""
-
-
-class Ready(NamedTuple):
-    blocks: dict[str, tuple[int, float]]
-    """For each variant: the calls in a block, and the seconds of a call."""
-    core: "Core"
-    crowded: bool
-    """Its threads had to share their cores while it warmed up."""
-
-
-class Core(NamedTuple):
-    number: int | None
-
-
-class Turn(NamedTuple):
-    variant: str
-    length: int
-    core: Core
-    """Where the other side ran. The cores of a shared machine differ from moment to moment."""
-    crowded: bool
-
-
-@dataclass(frozen=True)
-class Trying:
-    """Sent before a variant's own work, so that a crash is put down to it alone."""
-
-    variant: str | None
-    variants: list[str]
-    mode: str
-
-
-@dataclass
-class Sample:
-    status: Status = "ok"
-    message: str = ""
-    details: str = ""
-    times: list[float] = field(default_factory=list)
-    device_times: list[float] = field(default_factory=list)
-    block_length: int = 0
-    yardstick: float = 0.0
-    first_call: float = 0.0
-    compiled: bool = False
-    peak_bytes: dict[str, int] = field(default_factory=dict)
-    path: dict[str, int] = field(default_factory=dict)
-    flops: float | None = None
-    bytes: float | None = None
-    warnings: list[str] = field(default_factory=list)
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

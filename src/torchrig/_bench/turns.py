@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchrig._bench.hosting import Running
-from torchrig._bench.trial import Ready, Turn
+from torchrig._bench.messages import Ready, Turn
 
 _ROUNDS = 12
 _FEWEST_ROUNDS = 4

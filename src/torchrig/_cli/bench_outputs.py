@@ -9,8 +9,9 @@ from typing import Any
 import click
 
 from torchrig._cli.options import write_reports
-from torchrig._records.bench import BenchRecord, Journal, Result
-from torchrig._records.files import replace_file
+from torchrig._records.bench import BenchRecord, Result
+from torchrig._records.files import replace_file, writing_to
+from torchrig._records.journal import Journal
 from torchrig._report import bench_formats, bench_table, operator_formats
 from torchrig._report.text import harmless
 
@@ -25,8 +26,8 @@ class _Csv:
         self._begun = append and path.is_file() and path.stat().st_size > 0
 
     def add(self, result: Result) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with self._path.open("a" if self._begun else "w", encoding="utf-8", newline="") as file:
+        mode = "a" if self._begun else "w"
+        with writing_to(self._path), self._path.open(mode, encoding="utf-8", newline="") as file:
             file.write(
                 ("" if self._begun else bench_formats.csv_line(self._columns)) + self._row(result)
             )

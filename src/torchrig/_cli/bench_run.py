@@ -24,10 +24,10 @@ from torchrig._process.process import ClusterError
 from torchrig._records.bench import BenchRecord, CaseInfo, Comparison
 from torchrig._records.files import printable
 from torchrig._records.shards import Shard
+from torchrig._records.status import FAILED, FINE, INTERRUPTED, NOTHING_RAN
 from torchrig._report import operator_formats
 from torchrig._report.text import harmless
 
-FAILED, INTERRUPTED, WRONG_USAGE, NOTHING_RAN = 1, 2, 4, 5
 NOISE_CASES = Path(sides.__file__).with_name("noise_cases.py")
 _CHECK_TIMEOUT = 300.0
 
@@ -154,6 +154,9 @@ def _run(options: dict[str, Any], scratch: Path) -> int:
             return INTERRUPTED
         _refuse_a_useless_environment(record)
         found, failed = bool(record.results), record.has_failed
+        if comparison and found and not (failed or record.has_verdicts or run.elsewhere):
+            click.echo("ERROR: no case ran on both sides, so nothing was compared", err=True)
+            return NOTHING_RAN
     if not found and not errors and not run.elsewhere:
         where = ", ".join(map(str, options["paths"]))
         if selection == Selection():
@@ -165,7 +168,7 @@ def _run(options: dict[str, Any], scratch: Path) -> int:
             cause = f"matches {' '.join(typed)}"
         click.echo(f"ERROR: no case in {where} {cause}", err=True)
         return NOTHING_RAN
-    return FAILED if failed or errors else 0
+    return FAILED if failed or errors else FINE
 
 
 def _refuse_a_useless_environment(record: BenchRecord) -> None:

@@ -13,6 +13,7 @@ from torchrig._cli.options import (
     warn,
     write_reports,
 )
+from torchrig._records.status import FAILED, FINE, NOTHING_RAN
 
 
 @click.command()
@@ -32,10 +33,9 @@ def compare(old: Path, new: Path, margin: float, **outputs: Any) -> int:
     Example:
       torchrig compare monday.json friday.json --html report.html
     """
-    import msgspec
 
     from torchrig._bench import saved
-    from torchrig._records import reading
+    from torchrig._records import reading, writing
     from torchrig._records.bench import BenchRecord
     from torchrig._records.files import printable, replace_file
     from torchrig._report import bench_formats, bench_table
@@ -50,7 +50,7 @@ def compare(old: Path, new: Path, margin: float, **outputs: Any) -> int:
             raise click.UsageError(f"{path} is from a run with --check, and holds no times")
     record = saved.compare(records[0], records[1], printable(str(old)), margin)
     if outputs["json"]:
-        replace_file(outputs["json"], msgspec.json.encode(record) + b"\n")
+        writing.write(record, outputs["json"])
     if outputs["csv"]:
         rows = map(bench_formats.csv_row, record.results)
         text = "".join([bench_formats.csv_line(bench_formats.CSV_COLUMNS), *rows])
@@ -58,5 +58,5 @@ def compare(old: Path, new: Path, margin: float, **outputs: Any) -> int:
     write_reports(record, outputs)
     print("\n".join([*bench_table.table(record), *bench_table.remarks(record)]))
     if record.has_failed:
-        return 1
-    return 0 if any(each.verdict for each in record.results) else 5
+        return FAILED
+    return FINE if record.has_verdicts else NOTHING_RAN

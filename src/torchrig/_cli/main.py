@@ -13,10 +13,7 @@ from torchrig._cli.compare import compare
 from torchrig._cli.show import show
 from torchrig._cli.test import test
 from torchrig._cli.trace import trace
-
-WRONG_USAGE = 4
-INTERNAL_ERROR = 3
-INTERRUPTED = 2
+from torchrig._records.status import FAILED, INTERNAL_ERROR, INTERRUPTED, WRONG_USAGE
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -38,19 +35,38 @@ cli.add_command(trace)
 cli.add_command(show)
 
 
+def _replace_closed_streams() -> None:
+    """Or the first file to be opened would get a standard stream's number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, stream := open(os.devnull, mode))  # noqa: SIM115
+            setattr(sys, f"__{name}__", stream)
+
+
+def _drop_unwritable_output() -> None:
+    """Or Python would try again as it exits, and change the status."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main() -> None:
+    _replace_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.argv[1:2] != ["test"]:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = cli.main(prog_name="torchrig", standalone_mode=False)
+        sys.stdout.flush()
     except click.ClickException as error:
         click.echo(f"ERROR: {error.format_message()}" if sys.argv[1:] else error.message, err=True)
         status = WRONG_USAGE
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 1
+        _drop_unwritable_output()
+        status = FAILED
     except OSError as error:
         click.echo(f"ERROR: {error}", err=True)
+        _drop_unwritable_output()
         status = INTERNAL_ERROR
     except click.Abort:
         status = INTERRUPTED

@@ -8,6 +8,7 @@ import click
 
 from torchrig._cli.options import FILE, keep_inputs, report_options, warn, write_reports
 from torchrig._records.files import printable, replace_file
+from torchrig._records.status import FAILED, FINE
 
 
 def show_trace(file: Path, html: Path | None) -> None:
@@ -26,9 +27,8 @@ def show_trace(file: Path, html: Path | None) -> None:
 
 
 def _show_records(files: tuple[Path, ...], outputs: dict[str, Any]) -> int:
-    import msgspec
 
-    from torchrig._records import merging, reading, timings
+    from torchrig._records import merging, reading, timings, writing
     from torchrig._records.bench import BenchRecord
     from torchrig._report import bench_table, summary
     from torchrig._report.text import harmless
@@ -44,13 +44,13 @@ def _show_records(files: tuple[Path, ...], outputs: dict[str, Any]) -> int:
         measured = timings.of_benchmarks(record) if is_bench else timings.of_tests(record)
         timings.write(measured, outputs["timings"])
     if outputs["json"]:
-        replace_file(outputs["json"], msgspec.json.encode(record) + b"\n")
+        writing.write(record, outputs["json"])
     write_reports(record, outputs)
     if is_bench:
         print("\n".join([*bench_table.table(record), *bench_table.remarks(record)]))
     else:
         print(harmless("\n".join(summary.in_full(record))))
-    return 1 if problems else 0
+    return FAILED if problems else FINE
 
 
 @click.command()
@@ -77,7 +77,7 @@ def show(files: tuple[Path, ...], **outputs: Any) -> int:
         if len(files) == 1 and not any(outputs[name] for name in ("markdown", "timings", "json")):
             try:
                 show_trace(files[0], outputs["html"])
-                return 0
+                return FINE
             except NotATraceError:
                 if files[0].suffix == ".gz":
                     raise

@@ -8,6 +8,7 @@ from types import ModuleType
 import click
 
 from torchrig._cli.options import FILE, keep_inputs
+from torchrig._records.status import FAILED, INTERRUPTED
 
 _OUTPUT = ("-o", "--output")
 
@@ -43,7 +44,7 @@ def _run(script: Path) -> int:
         while frames is not None and frames.tb_frame.f_code.co_filename != str(script):
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
-        return 2 if isinstance(error, KeyboardInterrupt) else 1
+        return INTERRUPTED if isinstance(error, KeyboardInterrupt) else FAILED
 
 
 @click.command(cls=_Command, context_settings={"allow_interspersed_args": False})
@@ -72,7 +73,7 @@ def trace(script: Path, args: tuple[str, ...], output: Path) -> int:
         status = _run(script.absolute())
     if troubles:
         click.echo(f"ERROR: no trace was written: {troubles[0]}", err=True)
-        return status or 1
+        return status or FAILED
     if output.is_file():
         show_trace(output, None)
         click.echo(f"\nWritten to {output}; open it in Perfetto, or with torchrig show --html.")

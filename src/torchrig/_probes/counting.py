@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from torchrig._probes import compilers, profiler, reported, routes
 from torchrig._probes.profiler import Listener, ProfilerError
+from torchrig._records.units import some_of
 
 _FROM_COMPILERS = (
     *("compile.frames", "compile.recompiles", "compile.graph_breaks", "inductor.cache_hits"),
@@ -149,9 +150,8 @@ class Counts:
         named = sorted(name for name in counts if "::" not in name and name not in _INTERNAL)
         lines = [f"{name} = {counts[name]}" for name in named]
         if operators:
-            shown = [f"{name} = {counts[name]}" for name in operators[:_MOST_OPERATORS_SHOWN]]
-            more = len(operators) - len(shown)
-            lines.append(", ".join(shown) + (f" and {more} more" if more else ""))
+            shown = [f"{name} = {counts[name]}" for name in operators]
+            lines.append(some_of(shown, _MOST_OPERATORS_SHOWN))
         lines += list(dict.fromkeys(self._reasons))[:_MOST_REASONS_SHOWN]
         return "\n  ".join(["What ran:", *(lines or ["nothing"])])
 

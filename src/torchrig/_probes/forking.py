@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import os
-import re
 import stat
 import sys
 import threading
@@ -14,12 +13,6 @@ from torchrig._probes import devices
 
 _OPENMP_RUNTIMES = ("libgomp", "libomp", "libiomp")
 _OMP_PAUSE_SOFT = 1
-_MADV_COLLAPSE = 25
-_HEAP_REGION = re.compile(
-    rb"^(?P<start>\w+)-(?P<end>\w+) rw-p \w+ 00:00 0 *(?:\[heap\])?\n"
-    rb"(?:.*\n)*?Rss: *(?P<resident>\d+)",
-    re.MULTILINE,
-)
 
 
 @functools.lru_cache(maxsize=1)
@@ -43,18 +36,6 @@ def prepare_to_fork() -> None:
     for runtime in openmp_runtimes():
         with contextlib.suppress(AttributeError):
             runtime.omp_pause_resource_all(_OMP_PAUSE_SOFT)
-
-
-def use_huge_pages() -> None:
-    """Move this process's heap to huge pages, where Linux 6.1 or later allows it.
-
-    A fork then copies, and its exit undoes, one page-table entry where there were 512.
-    """
-    libc = ctypes.CDLL(None)
-    for region in _HEAP_REGION.finditer(Path("/proc/self/smaps").read_bytes()):
-        start, end = int(region["start"], 16), int(region["end"], 16)
-        if int(region["resident"]) * 1024 * 2 >= end - start:  # Filling holes costs memory.
-            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)
 
 
 def open_streams() -> dict[int, str]:

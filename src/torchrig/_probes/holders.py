@@ -6,7 +6,6 @@ hold is put down to the one that the user can mend.
 
 import gc
 import sys
-import sysconfig
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -16,7 +15,7 @@ from typing import Any, Literal
 
 from torchrig._probes import references
 from torchrig._probes.census import Address, collect_garbage, memory_of, tensor_types, unobserved
-from torchrig._probes.sites import short_path
+from torchrig._probes.installed import is_installed, short_path
 
 Keeper = Literal["code", "torch", "pytest"]
 _Party = Literal["user", "library", "torch", "pytest"]
@@ -24,7 +23,6 @@ _Roots = list[tuple[str, object]]
 
 COMPILER = "the caches of torch's compilers"
 UNSEEN = "autograd or C++: no Python object refers to it"
-_LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _HARNESS = ("_pytest", "pluggy", "torchrig")
 _COMPILERS = tuple(
     f"torch.{name}."
@@ -47,7 +45,7 @@ def _party(module: str, file: object) -> _Party:
         return "pytest"
     if f"{module}.".startswith(_COMPILERS):
         return "torch"
-    is_library = not isinstance(file, str) or file.startswith(_LIBRARIES)
+    is_library = not isinstance(file, str) or is_installed(file)
     return "library" if is_library and module != "__main__" else "user"
 
 

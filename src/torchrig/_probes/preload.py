@@ -51,21 +51,28 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(original)
 
 
+@contextlib.contextmanager
+def importing_ahead() -> Iterator[None]:
+    """Hide the imports' warnings, which belong to no test, but keep the filters that they add."""
+    with rare_collections(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        filters = list(warnings.filters)
+        yield
+        added = [entry for entry in warnings.filters if entry not in filters]
+    warnings.filters[:0] = added  # type: ignore[index]
+
+
 def preload(names: list[str], variables: Mapping[str, str] | None = None) -> str | None:
     """Import modules, and say so if that has made this process unfit to be a template."""
     state = TorchState()
     before = state.read()
     # torch and NumPy read the environment as they load, and a test may set it first.
     waiting = {"torch", "numpy"} - sys.modules.keys()
-    with environment(variables or dict(os.environ)), rare_collections(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        filters = list(warnings.filters)
+    with environment(variables or dict(os.environ)), importing_ahead():
         for name in names:
             if name.partition(".")[0] not in waiting:
                 with contextlib.suppress(Exception):
                     importlib.import_module(name)
-        added = [entry for entry in warnings.filters if entry not in filters]
-    warnings.filters[:0] = added  # type: ignore[index]
     if state.read() != before:
         return "an import changed torch's global state"
     return forking.hazard()

@@ -71,10 +71,7 @@ class Stretch:
         with tempfile.TemporaryDirectory(prefix="torchrig-") as folder:
             self._result.save(str(path := Path(folder, "trace.json")))
             data = path.read_bytes()
-        try:
-            return msgspec.json.decode(data, type=dict[str, msgspec.Raw])
-        except msgspec.DecodeError:
-            return msgspec.json.decode(trace_file.mend_names(data), type=dict[str, msgspec.Raw])
+        return dict(trace_file.decode_as(dict[str, msgspec.Raw], data))
 
 
 class Listener:

@@ -12,7 +12,7 @@ from types import CellType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from torchrig._probes.census import gradient
-from torchrig._probes.sites import short_path
+from torchrig._probes.installed import short_path
 
 _LONGEST_KEY = 40
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque)

@@ -6,9 +6,7 @@ in an extra run, after the verdict.
 """
 
 import contextlib
-import os
 import sys
-import sysconfig
 import threading
 from collections.abc import Iterator
 from types import FrameType
@@ -16,21 +14,14 @@ from typing import Any, NamedTuple
 
 from torchrig._probes import reported
 from torchrig._probes.census import Address, Block, memory_of, unobserved
+from torchrig._probes.installed import short_path
 
 _PLUMBING = frozenset({"torch", "torchrig", "pytest", "_pytest", "pluggy"})
-_LIBRARIES = tuple(map(sysconfig.get_path, ("purelib", "platlib")))
 
 
 class Site(NamedTuple):
     line: str | None
     block: Block
-
-
-def short_path(path: str) -> str:
-    for folder in (*_LIBRARIES, os.getcwd()):
-        if path.startswith(folder + os.sep):
-            return path[len(folder) + 1 :]
-    return path
 
 
 def _users_line(frame: FrameType | None) -> str | None:

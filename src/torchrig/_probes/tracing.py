@@ -15,6 +15,7 @@ from torchrig._records import trace_file, trace_memory
 from torchrig._records.files import output_file, printable, replace_file
 from torchrig._records.trace_memory import Allocation, Pool
 from torchrig._records.trace_spans import Module, Spans
+from torchrig._records.units import some_of
 
 Json = dict[str, Any]
 
@@ -25,7 +26,7 @@ class _Modules(dict[str, Module]):
     def __missing__(self, name: str) -> Module:
         if name == "" and self.root is not None:  # As named_modules() calls it.
             return self[self.root]
-        raise KeyError(f"no module {name!r} ran; these did: {', '.join(list(self)[:20])}")
+        raise KeyError(f"no module {name!r} ran; these did: {some_of(list(self), 20)}")
 
 
 @dataclass(frozen=True)

@@ -3,32 +3,13 @@
 import contextlib
 import importlib
 import os
-import site
 import sys
-import sysconfig
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from torchrig._probes import forking, machine
-from torchrig._probes.preload import environment, rare_collections
-
-INSTALLED = tuple(
-    os.path.join(folder, "")
-    for folder in dict.fromkeys(
-        [
-            *map(sysconfig.get_path, ("purelib", "platlib", "stdlib", "platstdlib")),
-            *site.getsitepackages(),
-            site.getusersitepackages(),
-        ]
-    )
-)
-"""An editable install's files lie outside these, and so count as the project's."""
-
-
-def file_of(module: object) -> str | None:
-    file = getattr(module, "__dict__", {}).get("__file__")  # Not getattr: some load lazily.
-    return file if isinstance(file, str) else None
+from torchrig._probes.installed import file_of, is_installed
+from torchrig._probes.preload import environment, importing_ahead
 
 
 def _variables() -> dict[str, str]:
@@ -68,9 +49,7 @@ class ImportLog:
     def finish(self) -> Lesson:
         sys.meta_path.remove(self)
         lesson, modules = self._lesson, dict(sys.modules)
-        installed = {
-            name for name, each in modules.items() if (file_of(each) or "").startswith(INSTALLED)
-        }
+        installed = {name for name, each in modules.items() if is_installed(file_of(each) or "")}
         lesson.modules = [name for name in modules if name in installed]
         # pytest's own finder answers first for plugins, which load before any conftest.
         unseen = [
@@ -81,11 +60,9 @@ class ImportLog:
         }
         lesson.variables, lesson.defaults = _variables(), dict(machine.defaulted)
         own = (each for name, each in modules.items() if not name.startswith("torchrig"))
-        files = {file for file in map(file_of, own) if file and not file.startswith(INSTALLED)}
+        files = {file for file in map(file_of, own) if file and not is_installed(file)}
         places = map(os.path.realpath, {*map(os.path.dirname, files), *map(str, sys.path)})
-        lesson.folders = {
-            each for each in places if not os.path.join(each, "").startswith(INSTALLED)
-        }
+        lesson.folders = {each for each in places if not is_installed(each)}
         return lesson
 
 
@@ -102,9 +79,7 @@ _set_by_imports: dict[str, str] = {}
 
 def learn(lesson: Lesson) -> str | None:
     """Import as the suite did, and say so if that has made this process unfit to fork."""
-    with rare_collections(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        filters = list(warnings.filters)
+    with importing_ahead():
         for name, variables in lesson.packages.items():
             _import(name, lesson.defaults | variables)
         for name in lesson.modules:
@@ -112,8 +87,6 @@ def learn(lesson: Lesson) -> str | None:
             is_ready = package in sys.modules or package in sys.stdlib_module_names
             if name not in sys.modules and is_ready:
                 _import(name, lesson.defaults | lesson.variables)
-        added = [entry for entry in warnings.filters if entry not in filters]
-    warnings.filters[:0] = added  # type: ignore[index]
     os.environ.update(_set_by_imports)
     return forking.hazard()
 

@@ -11,7 +11,6 @@ import socket
 import subprocess
 import sys
 import traceback
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn, TypeAlias
@@ -19,8 +18,8 @@ from typing import NoReturn, TypeAlias
 import psutil
 
 from torchrig._probes import forking
-from torchrig._process.link import Link, flush_streams
-from torchrig._process.server import serve
+from torchrig._process.link import Link
+from torchrig._process.server import fork, serve
 
 Child: TypeAlias = "subprocess.Popen[bytes] | psutil.Process"
 
@@ -68,14 +67,9 @@ def start(
 def copy(descriptors: Sequence[int], closing: socket.socket) -> psutil.Process:
     """Fork a keeper from this process, which must have run nothing of the user's."""
     controller = os.getpid()
-    flush_streams()
-    forking.prepare_to_fork()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # About native threads.
-        if pid := os.fork():
-            return psutil.Process(pid)
+    if pid := fork():
+        return psutil.Process(pid)
     try:
-        os.setsid()
         closing.close()
         main(list(map(os.dup, descriptors)), controller)
     finally:

@@ -2,19 +2,19 @@
 
 import os
 import re
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
+
+from torchrig._process.git import GitError, git
 
 
 def _ignored(root: Path, *words: str) -> list[str] | None:
     """Ask git, which unlike Ray knows that a tracked file is not ignored. None if it cannot say."""
-    ask = ["git", "ls-files", "-z", "--others", "--ignored", "--exclude-standard", *words]
     try:
-        done = subprocess.run(ask, cwd=root, capture_output=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
+        listed = git(root, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", *words)
+    except GitError:
         return None
-    return os.fsdecode(done.stdout).split("\0")[:-1]
+    return listed.split("\0")[:-1]
 
 
 def _unshippable(root: Path, left: set[str]) -> Iterator[str]:

@@ -19,7 +19,11 @@ from torchrig._process.output import excerpt, open_log
 from torchrig._records.ending import Cause, Ending
 from torchrig._records.units import format_size
 
+TIME_TO_IMPORT = 300.0
+"""The least that start-up and imports are allowed, however short the limit on the work."""
+
 _WEIGHING_INTERVAL = 0.05
+_ROUSING_INTERVAL = 0.5
 _TIME_TO_DUMP = 1.0
 _TIME_FOR_PARENT = 30.0
 _STILL = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)
@@ -27,6 +31,10 @@ _STILL = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBI
 
 class ClusterError(Exception):
     """A cluster cannot be used, for the one-line reason given."""
+
+
+class NoResourcesError(OSError):
+    """The system has no room for another process's channel and logs."""
 
 
 class NodeLostError(Exception):
@@ -41,7 +49,11 @@ class Process:
     """Made by a Hub, whose `wait` fills `channel.inbox`, enforces limits and sets `ending`."""
 
     def __init__(self, parent: "Process | None") -> None:
-        ours, self._theirs = socket.socketpair()
+        try:
+            ours, self._theirs = socket.socketpair()
+            self._logs = [open_log() for _ in ("stdout", "stderr", "stacks")]
+        except OSError as error:
+            raise NoResourcesError(f"cannot open a process's channel and logs: {error}") from None
         ours.setblocking(False)
         self.channel = Channel(ours)
         self.parent = parent
@@ -52,11 +64,12 @@ class Process:
         self.ending: Ending | None = None
         self.verdict: tuple[Cause, str] | None = None
         """Why torchrig is ending it. From then on, nothing that it says counts."""
-        self._logs = [open_log() for _ in ("stdout", "stderr", "stacks")]
         self._handle: psutil.Process | None = None
         self._seconds = 0.0
         self._cap = 0
         self._deadline = self._next_weighing = self._kill_at = self._killed_at = math.inf
+        self._next_rousing = monotonic() + _ROUSING_INTERVAL
+        self._resumes = False
 
     @property
     def descriptors(self) -> list[int]:
@@ -69,7 +82,13 @@ class Process:
 
     @property
     def next_check(self) -> float:
-        return min(self._deadline, self._next_weighing, self._kill_at)
+        rousing = self._next_rousing if self._resumes or self._needs_parent else math.inf
+        return min(self._deadline, self._next_weighing, self._kill_at, rousing)
+
+    @property
+    def _needs_parent(self) -> bool:
+        """Only the parent can start it, or report its exit."""
+        return self.pid is None or self.channel.closed
 
     def next_news(self) -> Any:
         """Take its next message or, after its last, its Ending."""
@@ -87,10 +106,10 @@ class Process:
         except OSError:
             pass  # Its ending will say why.
 
-    def limit_time(self, seconds: float, *, grace: float = 0) -> None:
-        """Allow `seconds` from now; 0 is no limit."""
+    def limit_time(self, seconds: float, *, grace: float = 0, resumes: bool = False) -> None:
+        """Allow `seconds` from now; 0 is no limit. It `resumes` if something stops it meanwhile."""
         if self.verdict is None:
-            self._seconds = seconds
+            self._seconds, self._resumes = seconds, resumes
             self._deadline = monotonic() + seconds + grace if seconds else math.inf
 
     def limit_memory(self, cap: int) -> None:
@@ -102,8 +121,15 @@ class Process:
 
     def lift_limits(self) -> None:
         self._deadline = self._next_weighing = math.inf
+        self._resumes = False
 
     def enforce(self, now: float) -> None:
+        if now >= self._next_rousing:
+            self._next_rousing = now + _ROUSING_INTERVAL
+            if self._resumes:
+                self._rouse()
+            if self._needs_parent and self.parent is not None:
+                self.parent._rouse()
         if now >= self._kill_at:
             self._kill(now)
         elif self.channel.inbox:
@@ -145,6 +171,11 @@ class Process:
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGCONT)
 
+    def _rouse(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            if self._handle is not None and self._handle.status() == psutil.STATUS_STOPPED:
+                self._handle.resume()
+
     def _signal(self, number: int) -> None:
         if self._handle is not None:
             with contextlib.suppress(psutil.Error, ValueError):
@@ -153,7 +184,7 @@ class Process:
     def _kill(self, now: float) -> None:
         if self.parent is not None:
             self._signal(signal.SIGKILL)
-            self.parent._signal(signal.SIGCONT)  # Only the parent can report the exit.
+            self.parent._rouse()
             self._killed_at = min(self._killed_at, now)
             if now - self._killed_at > _TIME_FOR_PARENT:
                 self.parent.end("killed", "it stopped answering")
@@ -168,7 +199,10 @@ class Process:
         cause, detail = self.verdict or ("exit" if status is not None else "lost-parent", "")
         if cause == "exit" and status == CHANNEL_LOST:
             cause, detail = "broken-channel", "its descriptor was closed"
-        swept = self.parent is not None and not (status is None and self.parent.is_keeper)
+        root = self
+        while root.parent is not None:
+            root = root.parent
+        swept = root is not self and root.ending is None
         if not swept and self.pid is not None and hasattr(os, "killpg"):
             # Its group is all that can still be found, and keeps the id from being reused.
             with contextlib.suppress(OSError):

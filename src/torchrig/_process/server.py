@@ -13,7 +13,8 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torchrig._probes.forking import prepare_to_fork, use_huge_pages
+from torchrig._probes.forking import prepare_to_fork
+from torchrig._probes.huge_pages import use_huge_pages
 from torchrig._process import tree
 from torchrig._process.link import Link, flush_streams
 
@@ -50,6 +51,18 @@ class Perform:
 @dataclass(frozen=True)
 class StopServing:
     pass
+
+
+def fork() -> int:
+    """Fork into a session of its own. Returns the pid, and 0 in the fork."""
+    flush_streams()
+    prepare_to_fork()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About native threads; the canary judges those.
+        pid = os.fork()
+    if not pid:
+        os.setsid()
+    return pid
 
 
 def serve(link: Link, *, controller: int | None = None) -> bool:
@@ -120,13 +133,7 @@ class _Server:
         self._forks_made += 1
         if self._forks_made == _FORKS_BEFORE_HUGE_PAGES:
             use_huge_pages()
-        flush_streams()
-        prepare_to_fork()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # About native threads; the canary judges those.
-            pid = os.fork()
-        if pid == 0:
-            os.setsid()
+        if not (pid := fork()):
             tree.die_with(self._pid)
             tree.adopt_orphans()
             self._link.renew(descriptors)

@@ -19,7 +19,7 @@ import pytest
 import torchrig
 from torchrig._probes.preload import rare_collections
 from torchrig._process import tasks
-from torchrig._process.process import ClusterError
+from torchrig._process.process import ClusterError, NoResourcesError
 from torchrig._pytest import covering, peers, private, wire
 from torchrig._pytest.command import Command
 from torchrig._pytest.lane import Lane
@@ -31,7 +31,7 @@ from torchrig._pytest.seat import Shared
 from torchrig._pytest.settings import resolve
 from torchrig._pytest.source import CannotStartError
 from torchrig._pytest.sources import Local, Sources
-from torchrig._records import run
+from torchrig._records import run, writing
 from torchrig._records.files import printable, replace_file
 from torchrig._records.shards import Shard
 from torchrig._records.timings import Timings
@@ -124,7 +124,7 @@ class Controller:
                     previous[number] = signal.signal(number, on_signal)
         try:
             yield
-        except (CannotStartError, ClusterError) as error:
+        except (CannotStartError, ClusterError, NoResourcesError) as error:
             if self._reporter is not None:
                 self._reporter.write_line(f"torchrig: {error}", red=True)
             pytest.exit("torchrig could not start a process", pytest.ExitCode.INTERNAL_ERROR)
@@ -310,14 +310,24 @@ class Controller:
         self._sources.close()
         if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and self._collected.elsewhere:
             session.exitstatus = pytest.ExitCode.OK  # An empty shard.
-        yield
+        try:
+            yield
+        finally:  # A closed pipe or another reporter's failure must not cost the record.
+            self._save(session)
+
+    def _save(self, session: pytest.Session) -> None:
         record = self._record
         History(self._config).add(record, self._collected)
         record.exit_status, record.complete = int(session.exitstatus), True
         record.duration_s = round(time.time() - self._started, 3)
-        for path, write in ((self._settings.json, run.write), (self._settings.html, _write_page)):
+        for path, write in (
+            (self._settings.json, writing.write),
+            (self._settings.html, _write_page),
+        ):
             try:
                 if path is not None:
                     write(record, path)
             except OSError as error:
-                pytest.exit(f"could not write {path}: {error}", pytest.ExitCode.INTERNAL_ERROR)
+                pytest.exit(
+                    f"could not write {path}: {error.strerror}", pytest.ExitCode.INTERNAL_ERROR
+                )

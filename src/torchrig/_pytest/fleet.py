@@ -21,6 +21,7 @@ from torchrig._pytest.source import CannotStartError, Source
 from torchrig._records.ending import Ending
 from torchrig._records.files import replace_file
 from torchrig._records.run import RunRecord
+from torchrig._records.units import some_of
 
 _MOST_LOSSES_OF_A_LANE = 10
 
@@ -47,8 +48,7 @@ class Fleet:
     def prepare(self, settings: Settings, record: RunRecord) -> None:
         self._settings, self._record = settings, record
         if left := self._cluster.tests_left_behind:
-            more = f" and {len(left) - 1} more" if len(left) > 1 else ""
-            record.notes.append(f"Not shipped, since git ignores the folder: {left[0]}{more}")
+            record.notes.append(f"Not shipped, since git ignores the folder: {some_of(left, 1)}")
         self._place(0)
 
     def _place(self, lane: int) -> None:

@@ -15,7 +15,7 @@ from torchrig._records.leaks import LeakCheck
 
 _MOST_EXCUSES = 3
 _MOST_LOSSES = 3
-_QUICK_SECONDS = 0.003
+_QUICK_SECONDS = 0.03
 _RUN_OF_QUICK_TESTS = 4
 
 
@@ -206,19 +206,30 @@ class Lane:
         address = None if upcoming is None else upcoming.address
         # A wide fixture's teardown speaks of earlier tests too, so no retry may excuse it.
         keeps_fixtures = bool(test.leaks or self._shared.settings.retries)
-        order = Run(test.address, address, test.max_memory, test.leaks, keeps_fixtures)
+        order = Run(
+            test.address,
+            address,
+            test.max_memory,
+            test.leaks,
+            keeps_fixtures,
+            is_only=test.isolate == "test",
+        )
         return order, test if keeps_fixtures else upcoming
 
     def _may_send_early(self, test: Test, guessed: Test | None) -> bool:
-        """Among very quick tests, a worker would spend half its time waiting for the next."""
+        """Between quick tests, a worker would spend much of its time waiting for the next.
+
+        No other lane can take a test that has been sent, so it must not be a slow one.
+        """
         shared = self._shared
-        if min(self._quick_in_a_row, shared.queue.held_by(self._number)) < _RUN_OF_QUICK_TESTS:
-            return False
         guess = shared.queue.peek(self._number)
+        if guess is None or shared.queue.held_by(self._number) < _RUN_OF_QUICK_TESTS:
+            return False
+        seems_quick = self._quick_in_a_row >= _RUN_OF_QUICK_TESTS
         return (
             shared.sends_early
             and not shared.stopping
-            and guess is not None
+            and (seems_quick or shared.queue.expected_seconds(guess) < _QUICK_SECONDS)
             and shared.tests[guess] is guessed
             and guessed.placement.scope == test.placement.scope
             and not any(each.leaks or each.max_memory for each in (test, guessed))

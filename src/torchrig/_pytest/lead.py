@@ -19,6 +19,7 @@ from torchrig._process import tree
 from torchrig._process.link import Link
 from torchrig._pytest import leak_watch, marker, peers, planning, private, wire, xdist
 from torchrig._pytest.catalogue import Catalogue
+from torchrig._pytest.identity_watch import IdentityWatch
 from torchrig._pytest.messages import Collected, Identity, ImportingTorch, Misused, Stop, Test
 from torchrig._pytest.options import Settings
 from torchrig._schedule.bundles import Placement
@@ -37,7 +38,7 @@ class Lead:
         self._scopes: dict[object, str] = {}
         self._identity_read: str | None = None
         self._streams = forking.open_streams() if tree.LINUX else {}
-        self.watch = xdist.IdentityWatch(self._on_identity_read)
+        self.watch = IdentityWatch(self._on_identity_read)
         before_import("torch", self._on_torch)
 
     def _on_torch(self) -> None:

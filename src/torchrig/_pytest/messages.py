@@ -114,6 +114,8 @@ class Run(NamedTuple):
     """Keep all wide fixtures until told to unwind, whatever the upcoming test needs."""
     unseen: bool = False
     """Keep it from the reporting hooks."""
+    is_only: bool = False
+    """The worker runs no other test, so what this one leaves behind does not matter."""
     is_early: bool = False
     """It was sent while the last test ran, and is void unless that one's Done `takes_early`."""
 
@@ -255,7 +257,7 @@ class Missing:
 class Done(NamedTuple):
     pollution: list[str]
     stale: bool
-    """A wide fixture has gone and left its settings behind."""
+    """It is unfit for another test, through no fault of this one's."""
     imported: list[str]
     growth: int
     """Resident bytes that the worker has gained since it began."""

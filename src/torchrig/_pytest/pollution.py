@@ -23,7 +23,7 @@ class Pollution:
         self._threads: set[threading.Thread] = set()
         self.state = TorchState(on_torch=self._expected.update)
         self.stale = False
-        """A fixture has gone but its changes have not, so later tests would depend on order."""
+        """Later tests would depend on order, as when a fixture has gone but not its changes."""
 
     def begin(self) -> None:
         self._expected.update(self.state.read())

@@ -15,7 +15,7 @@ from urllib.request import url2pathname
 
 import watchfiles
 
-from torchrig._probes.warmth import INSTALLED
+from torchrig._probes.installed import is_installed
 
 _CODE = (".py", ".so", ".pyd", ".dylib")
 _CONFIGURATION = (
@@ -46,7 +46,7 @@ def project_roots() -> set[Path]:
         origin = json.loads(distribution.read_text("direct_url.json") or "{}")
         if origin.get("dir_info", {}).get("editable") and distribution.name != "torchrig":
             roots.add(Path(url2pathname(urlparse(origin["url"]).path)))
-    return {root for root in roots if not os.path.join(root, "").startswith(INSTALLED)}
+    return {root for root in roots if not is_installed(root)}
 
 
 def forget_bytecode(path: Path) -> None:

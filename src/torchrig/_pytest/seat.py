@@ -98,6 +98,7 @@ class Seat:
         shared = self._shared
         shared.reservations.ask(self._lane, test.gpus, alone=alone)
         await tasks.until(lambda: shared.reservations.granted(self._lane))
+        is_new = self._worker is None
         if self._worker is None:
             source = shared.sources.of(self._lane)
             self._worker = await source.worker(self._lane, eager=self._follows_others)
@@ -108,6 +109,8 @@ class Seat:
             if each is not None:
                 self._worker.send(each)
         await self._follow(attempt, order)
+        if is_new:
+            shared.sources.of(self._lane).note_start(worked=attempt.phase is not None)
         self.is_under_way = bool(then and attempt.done and attempt.done.takes_early)
         shared.reservations.release(self._lane)
         return attempt
@@ -120,12 +123,11 @@ class Seat:
         shared.running[self._lane] = (attempt.test, monotonic())
         await attempt.follow(worker)
         del shared.running[self._lane]
-        if attempt.done is not None:
-            shared.sources.of(self._lane).note_imports(attempt.done.imported)
-            if attempt.done.imported and (
-                watcher := attempt.config.pluginmanager.get_plugin(WATCHER)
-            ):
-                watcher.on_imported(attempt.done.imported)
+        imported = attempt.done.imported if attempt.done else []
+        if attempt.phase is not None:
+            shared.sources.of(self._lane).note_progress(imported)
+        if imported and (watcher := attempt.config.pluginmanager.get_plugin(WATCHER)):
+            watcher.on_imported(imported)
         if not self._follows_others:
             self._unsaved += isinstance(order, Run) and not attempt.test.crashes
             if attempt.done.has_saved_coverage if attempt.done else attempt.gave_up:
@@ -172,7 +174,9 @@ class Seat:
             await self.unwind(None)
         if worker.ending is None:
             worker.send(Retire())
-            worker.limit_time(max(self._shared.settings.timeout, DEFAULT_TIMEOUT / 10))
+            worker.limit_time(
+                max(self._shared.settings.timeout, DEFAULT_TIMEOUT / 10), resumes=True
+            )
             if self._follows_others:
                 await tasks.ended(worker)
             else:

@@ -10,7 +10,7 @@ import pytest
 from torchrig._probes import devices
 from torchrig._probes.preload import preload
 from torchrig._process import tasks
-from torchrig._process.process import Process
+from torchrig._process.process import TIME_TO_IMPORT, Process
 from torchrig._process.server import Perform, StopServing
 from torchrig._pytest import xdist
 from torchrig._pytest.launcher import Launcher
@@ -28,12 +28,20 @@ from torchrig._pytest.messages import (
     Stop,
     Work,
 )
-from torchrig._pytest.options import DEFAULT_TIMEOUT, Settings
+from torchrig._pytest.options import Settings
 from torchrig._records.ending import Ending
 from torchrig._records.run import Rung, RunRecord
 from torchrig._report import evidence
 from torchrig._report.summary import RUNGS
 from torchrig._schedule.resources import rotated
+
+_MOST_TRIES = 5
+"""To start a process, with no test running meanwhile."""
+
+
+def _was_killed(ending: Ending) -> bool:
+    """From outside, as when memory runs out."""
+    return ending.cause == "lost-parent" or (ending.cause, ending.status) == ("exit", -9)
 
 
 class CannotStartError(Exception):
@@ -60,6 +68,7 @@ class Source:
         self._old_leads: list[Process] = []
         self._importing: ImportingTorch | None = None
         self._busy = False
+        self._false_starts = self._failures = 0
         self._imports: Counter[str] = Counter()
         self._preloaded: set[str] = set()
         self._preloads = True
@@ -98,10 +107,14 @@ class Source:
         """Wait for the lead. Each collector that ends it is failed, and another lead goes on."""
         while isinstance(outcome := await self._follow_lead(), tuple):
             culprit, ending = outcome
-            if not culprit or culprit in self.faults:
+            is_blameless = ending.cause == "lost-parent" or self._old_leads  # It has worked before.
+            if (is_blameless or (not culprit and _was_killed(ending))) and self._may_try_again():
+                pass
+            elif not culprit or culprit in self.faults:
                 raise CannotStartError(evidence.in_full(ending, "collection, outside any file"))
-            self.faults[culprit] = ending
-            self._launcher.broken[culprit] = evidence.in_full(ending, "collection")
+            else:
+                self.faults[culprit] = ending
+                self._launcher.broken[culprit] = evidence.in_full(ending, "collection")
             self._restart_lead()
         self._collected = outcome
         self._devices = outcome.devices
@@ -121,7 +134,7 @@ class Source:
             match message := await tasks.receive(lead):
                 case Collecting(collector):
                     if collector:
-                        lead.limit_time(settings.timeout)
+                        lead.limit_time(settings.timeout, resumes=bool(self._old_leads))
                     else:
                         self._limit_startup(lead)
                     lead.limit_memory(settings.max_memory if collector else 0)
@@ -141,7 +154,7 @@ class Source:
 
     def _limit_startup(self, process: Process) -> None:
         timeout = self._settings.timeout
-        process.limit_time(timeout and max(timeout, DEFAULT_TIMEOUT))
+        process.limit_time(timeout and max(timeout, TIME_TO_IMPORT), resumes=True)
 
     @property
     def _may_fork(self) -> bool:
@@ -182,8 +195,19 @@ class Source:
     def _spawn_torch_template(self) -> Process:
         return self._launcher.spawn_torch_template(self._importing)
 
-    def note_imports(self, names: list[str]) -> None:
-        self._imports.update(names)
+    def note_progress(self, imported: list[str]) -> None:
+        self._imports.update(imported)
+        self._failures = 0
+
+    def _may_try_again(self) -> bool:
+        self._failures += 1
+        return self._failures < _MOST_TRIES
+
+    def note_start(self, *, worked: bool) -> None:
+        """Forks inherit whatever ails their template, so give up one whose forks keep dying."""
+        self._false_starts = 0 if worked else self._false_starts + 1
+        if self._false_starts == 2 and not self._busy:
+            self._template = None
 
     def distrust_torch_template(self, why: str) -> bool:
         """Fall back on spawning, and say whether some workers came from such a template."""
@@ -207,7 +231,6 @@ class Source:
         return process
 
     async def _start_worker(self, lane: int, identity: Identity) -> Process:
-        failed_spawns = 0
         while True:
             template = await self._ready_template()
             if template is None:
@@ -223,11 +246,11 @@ class Source:
                 process.lift_limits()
                 return process
             if template is None:
-                failed_spawns += 1
-                if failed_spawns == 2:
+                if not self._may_try_again():
                     raise CannotStartError(evidence.in_full(answer, "a worker's start-up"))
-            elif answer.cause != "lost-parent":
+            elif not _was_killed(answer) or not self._may_try_again():
                 self.distrust_torch_template("the suite would not load with torch already imported")
+                self._failures = 0
 
     async def _ready_template(self) -> Process | None:
         await tasks.until(lambda: not self._busy)

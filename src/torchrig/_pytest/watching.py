@@ -18,10 +18,11 @@ from torchrig._process.server import Perform
 from torchrig._pytest import launcher, saves
 from torchrig._pytest.edits import Edits
 from torchrig._records.ending import Ending
+from torchrig._records.status import INTERRUPTED, WRONG_USAGE
+from torchrig._records.units import some_of
 from torchrig._report import evidence
 
 _SIDE = "torchrig._pytest.watched_run"
-_INTERRUPTED, _WRONG_USAGE = 2, 4
 _MOST_STALE_RUNS = 3
 
 
@@ -163,17 +164,17 @@ class _Watch:
                 saved = self._await_save()
             for path in saved:
                 saves.forget_bytecode(path)
-            more = f" and {len(saved) - 1} more" if len(saved) > 1 else ""
-            print(f"\ntorchrig: {os.path.relpath(min(saved))}{more} changed", flush=True)
+            print()
+            _say(f"{some_of(sorted(map(os.path.relpath, saved)), 1)} changed")
             run = self._start_run(standby, saved)
-        return _WRONG_USAGE
+        return WRONG_USAGE
 
 
 def watch(args: list[str], seed: int | None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.closing(Hub()) as hub, contextlib.suppress(KeyboardInterrupt):
         return _Watch(args, launcher.draw_seed(seed), hub).go()
-    return _INTERRUPTED
+    return INTERRUPTED
 
 
 class Starter:

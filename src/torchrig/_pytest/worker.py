@@ -1,6 +1,7 @@
 """The worker's side: run the tests that the controller names, and say how each is going."""
 
 import contextlib
+import errno
 import gc
 import sys
 import traceback
@@ -41,6 +42,12 @@ from torchrig._records.leaks import LeakCheck
 from torchrig._records.units import counted
 
 
+def _is_exhaustion(error: BaseException) -> bool:
+    """A process that has run out of something would fail the next test too."""
+    numbers = (errno.EMFILE, errno.ENOMEM)
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in numbers)
+
+
 class Worker:
     """A plugin. It is installed in the template, so that no fork pays for that."""
 
@@ -53,7 +60,7 @@ class Worker:
         self._working = False
         self._raised = False
         self._cap = 0
-        self._expects_crash = self._takes_early = False
+        self._expects_crash = self._takes_early = self._is_only = False
         self._fixture_clock = FixtureClock()
         self._leaks: LeakWatch | None = None
 
@@ -66,6 +73,7 @@ class Worker:
         self._session, self._config = session, session.config
         self._pollution = Pollution()
         self._pollution.state.watch_descriptors(private.own_descriptors(self._config))
+        self._pollution.begin()
         self._visible = len(devices.current.visible())
         self._config.pluginmanager.register(self)
         self._config.pluginmanager.register(self._fixture_clock)
@@ -82,7 +90,6 @@ class Worker:
         self._keep_floods_in = identity.keep_floods_in
         self._modules = len(sys.modules)
         self._meter = Meter()
-        self._pollution.begin()
         self._coverage.save()
         private.relay_junit(self._config, self._link.post)
         self._working = True
@@ -162,7 +169,7 @@ class Worker:
             self._finish(self._leaks.confirm(item, order.leaks, order.outcomes, repeat))
             return
         upcoming = self._find_upcoming(order.upcoming)
-        self._cap = order.max_memory
+        self._cap, self._is_only = order.max_memory, order.is_only
         self._meter.reset()
         check = None
         if order.unseen:
@@ -224,7 +231,7 @@ class Worker:
         self._modules = len(sys.modules)
         pollution, meter = self._pollution, self._meter
         peaks, growth = meter.read()
-        left_behind = pollution.left_behind()
+        left_behind = [] if self._is_only else pollution.left_behind()
         self._takes_early = is_calm and not left_behind and not pollution.stale
         self._link.send(
             Done(
@@ -265,6 +272,7 @@ class Worker:
         """Before xfail can excuse it, see whether this phase did the process lasting harm."""
         if call.excinfo is not None and not call.excinfo.errisinstance(pytest.skip.Exception):
             self._raised = True
+            self._pollution.stale |= _is_exhaustion(call.excinfo.value)
         if (lost := devices.lost_context()) is not None:
             error = "" if call.excinfo is None else str(item.repr_failure(call.excinfo))
             self._give_up(Fatal("lost-device", lost.partition("\n")[0], error))

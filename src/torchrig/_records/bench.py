@@ -1,7 +1,6 @@
 """The record of a benchmark run, as `--json` stores it."""
 
-from pathlib import Path
-from typing import IO, Literal
+from typing import Literal
 
 import msgspec
 
@@ -165,42 +164,9 @@ class BenchRecord(msgspec.Struct, kw_only=True):
         return result.verdict == "slower" or result.change == "newly-fails"
 
     @property
+    def has_verdicts(self) -> bool:
+        return any(each.verdict for each in self.results)
+
+    @property
     def has_failed(self) -> bool:
         return bool(self.errors) or any(map(self.counts_against, self.results))
-
-
-class Journal:
-    """Keeps a file that is a whole record after each result, at a cost that does not grow.
-
-    Each result is written over the record's ending, with a new ending after it, in one write.
-    """
-
-    def __init__(self, record: BenchRecord, path: Path) -> None:
-        self._record = record
-        self._path = path
-        self._file: IO[bytes] | None = None
-        self._opening = b""
-        self._written = self._end_of_results = self._size = 0
-
-    def update(self) -> None:
-        frame = msgspec.json.encode(msgspec.structs.replace(self._record, results=[]))
-        opening, marker, ending = frame.partition(b'"results":[')
-        data = b""
-        if self._file is None:  # Only now, so that a run that never starts destroys nothing.
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = self._path.open("wb", buffering=0)
-        if opening != self._opening:  # It seldom does, as when a case uses another device.
-            self._opening, data = opening, opening + marker
-            self._written = self._end_of_results = 0
-        for result in self._record.results[self._written :]:
-            data += (b",\n" if self._written else b"\n") + msgspec.json.encode(result)
-            self._written += 1
-        self._file.seek(self._end_of_results)
-        self._end_of_results += len(data)
-        ending = (b"\n" + ending).ljust(self._size - self._end_of_results - 1) + b"\n"
-        self._file.write(data + ending)
-        self._size = self._end_of_results + len(ending)
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()

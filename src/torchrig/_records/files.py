@@ -1,7 +1,9 @@
 """Writing the files that a run leaves."""
 
+import contextlib
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -38,16 +40,28 @@ def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+@contextlib.contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Make its folder, and name it in any error: that of a full disk names no file."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
 def replace_file(path: Path, data: bytes) -> None:
     """Replace `path` in one step, so that a failure leaves the older file whole."""
     if path.exists() and not path.is_file():  # Such as /dev/stdout.
-        path.write_bytes(data)
+        with writing_to(path):
+            path.write_bytes(data)
         return
     path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        partial.write_bytes(data)
-        partial.replace(path)
+        with writing_to(path):
+            partial.write_bytes(data)
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()

@@ -8,15 +8,12 @@ import msgspec
 from torchrig._records.bench import BenchRecord
 from torchrig._records.run import RunRecord
 from torchrig._records.shards import Shard, steady
-from torchrig._records.units import counted
-
-_MOST_NAMED = 5
+from torchrig._records.units import counted, some_of
 
 
 def _listed(names: Iterable[object], noun: str, state: str) -> Iterator[str]:
-    if found := list(map(str, names)):
-        more = f" and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
-        yield f"{counted(len(found), noun)} {state}: {', '.join(found[:_MOST_NAMED])}{more}"
+    if found := list(names):
+        yield f"{counted(len(found), noun)} {state}: {some_of(found)}"
 
 
 def _problems(

@@ -1,11 +1,9 @@
 """The record of a test run, as `--json` stores it."""
 
-from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from torchrig._records.files import replace_file
 from torchrig._records.leaks import LeakCheck
 from torchrig._records.shards import Shard
 
@@ -99,7 +97,3 @@ class RunRecord(msgspec.Struct, kw_only=True):
     tests: list[TestRecord] = []
     complete: bool = False
     """It comes last, and so is false in a file that was cut short."""
-
-
-def write(record: RunRecord, path: Path) -> None:
-    replace_file(path, msgspec.json.format(msgspec.json.encode(record), indent=1) + b"\n")

@@ -6,9 +6,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from torchrig._records import reading
+from torchrig._records import reading, writing
 from torchrig._records.bench import BenchRecord
-from torchrig._records.files import replace_file
 from torchrig._records.reading import UnreadableError
 from torchrig._records.run import RunRecord
 
@@ -55,9 +54,10 @@ def read(path: Path) -> Timings:
 
 
 def write(timings: Timings, path: Path) -> None:
-    replace_file(
-        path, msgspec.json.format(msgspec.json.encode(timings, order="deterministic")) + b"\n"
-    )
+    """In order, so that a committed file changes only where the times do."""
+    tables = {name: getattr(timings, name) for name in ("files", "tests", "benchmarks")}
+    in_order = {name: dict(sorted(table.items())) for name, table in tables.items()}
+    writing.write(msgspec.structs.replace(timings, **in_order), path)
 
 
 def of_tests(record: RunRecord) -> Timings:

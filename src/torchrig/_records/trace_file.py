@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable
 from io import BufferedIOBase
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import field
@@ -57,9 +58,6 @@ class _Trace(msgspec.Struct):
     version: int = field(default=VERSION, name="torchrigVersion")
 
 
-_decoder = msgspec.json.Decoder(_Trace | list[Event], strict=False)
-
-
 def _too_large(path: Path) -> UnreadableError:
     return UnreadableError(f"{path} holds more than the limit of {format_size(LARGEST_TRACE)}")
 
@@ -88,13 +86,20 @@ def _contents(path: Path) -> bytes | bytearray:
         return data or b""
 
 
-def mend_names(data: bytes | bytearray) -> bytes:
+def _mend_names(data: bytes | bytearray) -> bytes:
     """The profiler writes quotation marks in a name as they are, which is not JSON."""
 
     def escaped(found: re.Match[bytes]) -> bytes:
         return found[1] + re.sub(rb'(?<!\\)"', rb'\\"', found[2]) + found[3]
 
     return _NAME_WITH_QUOTES.sub(escaped, data)
+
+
+def decode_as(kind: Any, data: bytes | bytearray) -> Any:
+    try:
+        return msgspec.json.decode(data, type=kind, strict=False)
+    except msgspec.DecodeError:
+        return msgspec.json.decode(_mend_names(data), type=kind, strict=False)
 
 
 def decode(data: bytes | bytearray | msgspec.Raw) -> list[Event]:
@@ -118,16 +123,13 @@ def read(path: Path, warn: Callable[[str], object]) -> list[Event]:
         warn(f"{path} has no closing bracket, and may be cut short")
         data = data[: len(data) - len(open_end[1])] + b"]"
     try:
-        try:
-            trace = _decoder.decode(data)
-        except msgspec.DecodeError:
-            trace = _decoder.decode(data := mend_names(data))
+        trace = decode_as(_Trace | list[Event], data)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         if not is_array and b'"traceEvents"' not in data:
             raise NotATraceError(f"{path} is not a trace: {error}") from None
         if isinstance(error, msgspec.ValidationError):
             raise UnreadableError(f"{path} is not a PyTorch trace: {error}") from None
-        if "truncated" in str(error) or is_cut_short(bytes(data)):
+        if "truncated" in str(error) or is_cut_short(_mend_names(data)):
             raise UnreadableError(f"{path} is a trace that is cut short") from None
         raise UnreadableError(f"{path} is not valid JSON: {error}") from None
     if isinstance(trace, _Trace) and trace.version > VERSION:

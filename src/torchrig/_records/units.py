@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 _QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)")
 _BYTES = {"": 1, "b": 1} | {
@@ -64,3 +65,8 @@ def format_duration(seconds: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def some_of(names: Sequence[object], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + more

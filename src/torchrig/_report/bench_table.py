@@ -6,10 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from torchrig._records.bench import BenchRecord, Change, Result, Torch
-from torchrig._records.units import counted, format_duration, format_size
+from torchrig._records.units import counted, format_duration, format_size, some_of
 from torchrig._report.text import aligned, harmless
-
-_MOST_NAMED = 5
 
 
 def _maybe(spell: Callable[[float], str], value: float | None) -> str:
@@ -141,8 +139,7 @@ def notes(record: BenchRecord) -> Iterator[str]:
                 if warning not in result.warnings:
                     said[f"warning on the baseline: {warning}"].append(result.label)
     for text, labels in said.items():
-        more = f" and {len(labels) - _MOST_NAMED} more" if len(labels) > _MOST_NAMED else ""
-        yield f"{', '.join(labels[:_MOST_NAMED])}{more}: {text}"
+        yield f"{some_of(labels)}: {text}"
     yield from record.notes
     if (comparison := record.comparison) is not None:
         for name, (theirs, ours) in comparison.imports.items():

@@ -54,7 +54,8 @@ def _benchmarks(record: BenchRecord) -> Iterator[str]:
         else:
             rest.append(row)
     against = "" if record.comparison is None else f" against {_text(record.comparison.baseline)}"
-    yield f"### Benchmarks{against}: {'failed' if record.has_failed else 'passed'}\n"
+    unfailed = "nothing was compared" if against and not record.has_verdicts else "passed"
+    yield f"### Benchmarks{against}: {'failed' if record.has_failed else unfailed}\n"
     yield f"{_text(bench_table.totals(record))}\n"
     yield from _table(titles, [row for _, row in sorted(notable, key=lambda each: each[0])])
     failures = [f"{each.label}: {each.message}" for each in record.results if each.is_failure]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from torchrig._records.timings import file_of
-from torchrig._records.units import counted, format_duration
+from torchrig._records.units import counted, format_duration, some_of
 from torchrig._report.text import harmless
 from torchrig._schedule.bundles import Bundle
 
@@ -15,8 +15,7 @@ def _contents(bundle: Bundle, ids: Sequence[str]) -> str:
     if len(indices) == 1:
         return ids[indices[0]]
     files = list(dict.fromkeys(file_of(ids[index]) for index in indices))
-    more = f" and {len(files) - _MOST_NAMED} more" if len(files) > _MOST_NAMED else ""
-    return f"{counted(len(indices), 'test')} in {', '.join(files[:_MOST_NAMED])}{more}"
+    return f"{counted(len(indices), 'test')} in {some_of(files, _MOST_NAMED)}"
 
 
 def lines(

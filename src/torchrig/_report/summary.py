@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import get_args
 
 from torchrig._records.run import FAILURES, Outcome, Rung, RunRecord
-from torchrig._records.units import counted, format_duration
+from torchrig._records.units import counted, format_duration, some_of
 from torchrig._report import memory
 
 _LISTED = 5
@@ -55,8 +55,7 @@ def _traces(record: RunRecord) -> Iterator[str]:
         if test.why_no_trace:
             dropped.setdefault(test.why_no_trace, []).append(test.id)
     for why, ids in dropped.items():
-        more = f" and {len(ids) - _LISTED} more" if len(ids) > _LISTED else ""
-        yield f"No trace of {', '.join(ids[:_LISTED])}{more}: {why}"
+        yield f"No trace of {some_of(ids)}: {why}"
 
 
 def summary(record: RunRecord, hungriest: int) -> Iterator[str]:
@@ -66,7 +65,7 @@ def summary(record: RunRecord, hungriest: int) -> Iterator[str]:
     if flaky := [test for test in record.tests if test.outcome == "flaky"]:
         yield f"{len(flaky)} flaky, passing only on a retry:"
         for test in flaky:
-            first = test.failures[0].message.partition("\n")[0]
+            first = first_line(test.failures[0].message)
             yield f"  FLAKY {test.id} (attempt {test.attempts}; at first: {first})"
     if polluters := [test for test in record.tests if test.pollution]:
         yield f"{counted(len(polluters), 'test')} left state behind, and cost a fresh worker:"

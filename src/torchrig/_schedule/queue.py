@@ -68,6 +68,9 @@ class Queue:
         """Count the tests that a lane has left of the file or the cluster that it is in."""
         return len(self._lanes[number].waiting)
 
+    def expected_seconds(self, index: int) -> float:
+        return self._costs.seconds[index]
+
     def next_chance(self) -> float | None:
         """Say when an idle lane should ask again; None if it will never get anything."""
         return min(map(self._splits_at, self._victims()), default=None)

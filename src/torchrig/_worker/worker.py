@@ -15,6 +15,7 @@ import cloudpickle
 
 from torchrig._process.channel import GarbledError
 from torchrig._process.hub import Hub
+from torchrig._process.process import TIME_TO_IMPORT
 from torchrig._records.ending import Ending
 from torchrig._records.units import parse_duration, parse_memory_cap
 from torchrig._worker import payloads, remote
@@ -24,7 +25,6 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _Self = TypeVar("_Self", bound="Worker")
 
-_TIME_TO_IMPORT = 300.0
 _TIME_TO_EXIT = 2.0
 
 
@@ -66,7 +66,7 @@ class Worker:
         try:
             job = functools.partial(remote.answer_calls, self._cap)
             self._process = self._hub.spawn(job, {**os.environ, **self._env})
-            self._exchange((remote.preload, (self._preload,), {}), _TIME_TO_IMPORT, "start-up")
+            self._exchange((remote.preload, (self._preload,), {}), TIME_TO_IMPORT, "start-up")
         except BaseException:
             self._closer()
             raise
@@ -172,7 +172,7 @@ class Worker:
                 process.end("broken-channel", str(error))
             if channel.inbox:
                 return channel.inbox.popleft()
-        process.limit_time(timeout and max(timeout, _TIME_TO_IMPORT) if is_new else timeout)
+        process.limit_time(timeout and max(timeout, TIME_TO_IMPORT) if is_new else timeout)
         process.limit_memory(self._cap)
         reply = self._hub.receive(process)
         if type(reply) is tuple and reply[0] == remote.LOADED:

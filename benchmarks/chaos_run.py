@@ -1,0 +1,47 @@
+"""A long chaos run. The test suite has a short one.
+
+python benchmarks/chaos_run.py [--faults N] [--seed N]
+"""
+
+import argparse
+import itertools
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
+
+import chaos
+from projects import Project
+
+A_THREAD = "threading.Thread(target=hang, daemon=True).start()"
+SETTINGS = {
+    "warm workers": {},
+    "a process per test": {"flags": ["--rig-isolate=test"]},
+    "retries": {"flags": ["--rig-retries=1", "--rig-isolate=file"]},
+    "torch and leak checks": {"flags": ["--rig-leaks", "--rig-timeout=5"], "torch": True},
+    "the second rung": {"imports": A_THREAD},
+    "spawned workers": {"flags": ["--rig-start=spawn"]},
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    made, failed = Counter(), 0
+    for seed in itertools.count(options.seed):
+        name, setting = list(SETTINGS.items())[seed // 2 % len(SETTINGS)]
+        with tempfile.TemporaryDirectory() as base, tempfile.TemporaryDirectory() as temporary:
+            faults, problems, output = chaos.run(
+                Project(Path(base), temporary), seed, faults=50, **setting
+            )
+        made += faults
+        failed += bool(problems)
+        print(f"seed {seed}, {name}: {faults.total()} faults; {problems or 'sound'}", flush=True)
+        print(output[-3000:] if problems else "", end="")
+        if made.total() >= options.faults:
+            break
+    print(f"{made.total()} faults: {dict(made.most_common())}; {failed} unsound runs")
+    sys.exit(bool(failed))

@@ -1,0 +1,37 @@
+"""Telling the project's own files from those of Python and of installed packages."""
+
+import os
+import site
+import sysconfig
+
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+_LIBRARIES = tuple(
+    os.path.join(folder, "")
+    for folder in dict.fromkeys(
+        [
+            *map(sysconfig.get_path, ("purelib", "platlib")),
+            *site.getsitepackages(),
+            site.getusersitepackages(),
+            *map(sysconfig.get_path, ("stdlib", "platstdlib")),
+        ]
+    )
+)
+
+
+def is_installed(path: str | os.PathLike[str]) -> bool:
+    """It may be in any environment. An editable install's files count as the project's."""
+    folder = os.path.join(path, "")
+    return folder.startswith(_LIBRARIES) or not _PACKAGE_FOLDERS.isdisjoint(folder.split(os.sep))
+
+
+def file_of(module: object) -> str | None:
+    file = getattr(module, "__dict__", {}).get("__file__")  # Not getattr: some load lazily.
+    return file if isinstance(file, str) else None
+
+
+def short_path(path: str) -> str:
+    """Give it from the folder that it was installed in, or else from the working folder."""
+    for folder in (*_LIBRARIES, os.path.join(os.getcwd(), "")):
+        if path.startswith(folder):
+            return path.removeprefix(folder)
+    return path
