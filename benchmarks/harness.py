@@ -1,5 +1,6 @@
 """Timing commands side by side, so that only ratios from one run are ever compared."""
 
+import argparse
 import os
 import platform
 import statistics
@@ -7,14 +8,17 @@ import subprocess
 import sys
 import time
 import xml.etree.ElementTree as ET
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import suites
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "torchrig-benchmarks"
+# As on a developer's machine, every side may cache its bytecode.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # It would shuffle each side differently.
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:randomly"]
 TORCHRIG = [sys.executable, "-m", "torchrig", "test", "-q", "-p", "no:randomly"]
@@ -55,14 +59,29 @@ class Suite:
         )
 
 
-def medians(rounds: int, *sides: tuple[Suite, Sequence[str], int]) -> list[float]:
-    """Run each side once a round, in an order that alternates, and return the median times."""
+def alternating(rounds: int, *sides: Callable[[], float]) -> list[float]:
+    """Take each measure once a round, in an order that alternates, and return the medians."""
     times: list[list[float]] = [[] for _ in sides]
     for number in range(rounds):
         for position in sorted(range(len(sides)), reverse=number % 2 == 1):
-            suite, command, status = sides[position]
-            times[position].append(suite.seconds(command, status))
+            times[position].append(sides[position]())
     return [statistics.median(each) for each in times]
+
+
+def medians(rounds: int, *sides: tuple[Suite, Sequence[str], int]) -> list[float]:
+    return alternating(rounds, *(partial(Suite.seconds, *side) for side in sides))
+
+
+def run_parts(description: str, *parts: Callable[[int], None]) -> None:
+    """Be the command line of a script whose parts take a number of rounds."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", help=", ".join(by_name))
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    describe_machine()
+    for chosen in options.parts or by_name:
+        by_name[chosen](options.rounds)
 
 
 def describe_machine() -> None:

@@ -3,7 +3,6 @@
 python benchmarks/large_suites.py [shards] [coverage] [watch] [many] [--rounds N]
 """
 
-import argparse
 import contextlib
 import json
 import signal
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import psutil
 import suites
-from harness import CACHE, PYTEST, TORCHRIG, Suite, describe_machine, medians, report
+from harness import CACHE, PYTEST, TORCHRIG, Suite, medians, report, run_parts
 
 SHARDS = 4
 ONE_TEST = "import torch\n\ndef test_it():\n    assert torch.ones({0}).sum() == {0}\n"
@@ -130,11 +129,4 @@ def many(rounds):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (shards, coverage, watch, many)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=", ".join(parts))
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    describe_machine()
-    for chosen in options.parts or parts:
-        parts[chosen](options.rounds)
+    run_parts(__doc__, shards, coverage, watch, many)

@@ -1,20 +1,21 @@
 """`torchrig test` beside plain pytest, xdist and pytest-forked.
 
-python benchmarks/runner.py [outcomes] [xdist] [forked] [crash] [--rounds N]
+python benchmarks/runner.py [outcomes] [xdist] [forked] [single] [crash] [--rounds N]
 """
 
-import argparse
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import suites
-from harness import CACHE, PYTEST, TORCHRIG, Suite, describe_machine, medians, report
+from harness import CACHE, PYTEST, TORCHRIG, Suite, alternating, medians, report, run_parts
 
-CRASHES = """
+TINY = """
 import ctypes, pytest, torch
 
 @pytest.mark.parametrize("n", range({tests}))
@@ -35,13 +36,30 @@ def outcomes(rounds: int) -> None:
             print(f"{name} {' '.join(flags)}: {len(plain)} ids and outcomes, {verdict}", flush=True)
 
 
+def _beside_floor(
+    label: str, rounds: int, suite: Suite, ours: list[str], peer: list[str], kind: str
+) -> tuple[float, float]:
+    """Return our time and the floor, each over the peer's."""
+
+    def floor() -> float:
+        suite.seconds([sys.executable, str(Path(__file__).with_name("floor.py")), str(file), kind])
+        return float(file.read_text())
+
+    file = CACHE / "floor"
+    suite.seconds([*TORCHRIG, "-j2"])  # This records timings, and caches bytecode for all sides.
+    sides = (partial(suite.seconds, command) for command in (ours, peer))
+    own, theirs, least = alternating(rounds, *sides, floor)
+    return report(label, own, theirs), report("  the floor", least, theirs)
+
+
 def xdist(rounds: int) -> None:
-    ratios = []
-    for name in suites.load():
-        suite = Suite.real(name)
-        times = medians(rounds, (suite, [*TORCHRIG, "-j2"], 0), (suite, [*PYTEST, "-n2"], 0))
-        ratios.append(report(f"-j2 / -n2, {name}", *times))
-    print(f"geometric mean {statistics.geometric_mean(ratios):.3g}")
+    ours, peer = [*TORCHRIG, "-j2"], [*PYTEST, "-n2"]
+    ratios = [
+        _beside_floor(f"-j2 / -n2, {name}", rounds, Suite.real(name), ours, peer, "warm")
+        for name in suites.load()
+    ]
+    mean, floor = map(statistics.geometric_mean, zip(*ratios, strict=True))
+    print(f"geometric mean {mean:.3g}; of the floors, {floor:.3g}")
 
 
 def forked(rounds: int) -> None:
@@ -51,10 +69,25 @@ def forked(rounds: int) -> None:
         install = ["pip", "install", "--quiet", "--no-deps", "--target", str(older)]
         packages = ["pytest==9.1.*", "pytest-forked==1.7.5", "py"]
         subprocess.run([sys.executable, "-m", *install, *packages], check=True)
-    suite = Suite.real("pytorch_optimizer")
-    suite = replace(suite, env=suite.env | {"PYTHONPATH": f"{older}:{suite.env['PYTHONPATH']}"})
     ours, peer = [*TORCHRIG, "-j2", "--isolate", "test"], [*PYTEST, "-n2", "--forked"]
-    report("--isolate test / --forked", *medians(rounds, (suite, ours, 0), (suite, peer, 0)))
+    for name, suite in {
+        "pytorch_optimizer": Suite.real("pytorch_optimizer"),
+        "500 tiny tests": Suite.made(CACHE / "tiny", TINY.format(tests=500, crashes=0)),
+    }.items():
+        path = os.pathsep.join(filter(None, [str(older), suite.env.get("PYTHONPATH")]))
+        on_older = replace(suite, env=suite.env | {"PYTHONPATH": path})
+        _beside_floor(f"--isolate test / --forked, {name}", rounds, on_older, ours, peer, "forks")
+
+
+def single(rounds: int) -> None:
+    for name, source in {
+        "one torch test": TINY.format(tests=1, crashes=0),
+        "one test with no torch": "def test_it(): pass",
+    }.items():
+        suite = Suite.made(CACHE / "single", source)
+        suite.seconds(TORCHRIG)
+        times = medians(3 * rounds, (suite, TORCHRIG, 0), (suite, PYTEST, 0))
+        report(f"torchrig test / pytest, {name}", *times)
 
 
 def crash(rounds: int) -> None:
@@ -66,7 +99,7 @@ def crash(rounds: int) -> None:
             ([*PYTEST, "-n1", "--max-worker-restart=99"], 8),
         ):
             faulty, healthy = (
-                Suite.made(Path(folder, str(n)), CRASHES.format(tests=2 * crashes, crashes=n))
+                Suite.made(Path(folder, str(n)), TINY.format(tests=2 * crashes, crashes=n))
                 for n in (crashes, 0)
             )
             slow, fast = medians(rounds, (faulty, command, 1), (healthy, command, 0))
@@ -75,11 +108,4 @@ def crash(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (outcomes, xdist, forked, crash)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=", ".join(parts))
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    describe_machine()
-    for chosen in options.parts or parts:
-        parts[chosen](options.rounds)
+    run_parts(__doc__, outcomes, xdist, forked, single, crash)

@@ -15,6 +15,11 @@ def project(tmp_path):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("torchscript"):
+        import torch
+
+        if not hasattr(torch.jit, "script"):
+            pytest.skip("this torch has no TorchScript")
     if item.get_closest_marker("gpu"):
         from torchrig._probes import devices
 

@@ -1,19 +1,82 @@
+"""The manual's examples run as they are printed."""
+
 import re
+import shutil
 
 import pytest
 from projects import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = {
-    page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES
-}
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+SAMPLES = ROOT / "tests" / "samples"
+# These never end, or need a cluster. Their own tests run them.
+NOT_RUN = ("--watch", "--ray")
 
 
-@pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    text = "\n".join(blocks(page, "(?:sh|yaml)"))
+    found = re.findall(r"^(?: *- run: )?(torchrig .*?)(?: +#.*)?$", text, re.MULTILINE)
+    return [each for each in found if not any(flag in each for flag in NOT_RUN)]
+
+
+def having(examples):
+    pages = list(filter(examples, PAGES))
+    return pytest.mark.parametrize("page", pages, ids=[page.name for page in pages])
+
+
+@having(lambda page: blocks(page, "python"))
 def test_the_python_examples_run(project, page):
-    source = "\n".join(EXAMPLES[page])
+    source = "\n".join(blocks(page, "python"))
     if "@torchrig.benchmark" in source:
         run = project.bench(project.write("bench_page.py", source), "--check")
     else:
         run = project.python(source)
     assert run.status == 0, run.output
+
+
+@having(commands)
+def test_the_commands_run(project, page):
+    project.tests("@pytest.mark.parametrize('n', range(8))\ndef test_it(n): pass")
+    project.write("train.py", "import torch\ntorch.ones(3).sum()")
+    # The working tree is far quicker than main, so that the verdict comes at once.
+    project.write("mylib.py", "def work(): sum(range(10_000))")
+    project.benchmarks(
+        "import mylib\n@benchmark\ndef case(): return mylib.work", "benchmarks/bench_it.py"
+    )
+    git = "git -c user.name=n -c user.email=n@example.com"
+    project.run("sh", "-c", f"git init -qb main && git add . && {git} commit -qm 1")
+    project.write("mylib.py", "def work(): pass")
+    for name in ("monday.json", "friday.json"):
+        shutil.copy(SAMPLES / "bench-run-1.json", project.path / name)
+    shutil.copy(SAMPLES / "timings-1.json", project.path / "timings.json")
+    project.env["GITHUB_STEP_SUMMARY"] = "summary.md"
+    for command in commands(page):
+        if shard := re.search(r'--shard "?(.+?)/(\d+)', command):
+            for earlier in project.path.glob("shard-*.json"):
+                earlier.unlink()
+            words = [command.replace(shard[1], str(n + 1)) for n in range(int(shard[2]))]
+            command = " && ".join(words)
+        run = project.run("sh", "-c", command)
+        assert run.status == 0, f"{command}\n{run.output}"
+
+
+@having(lambda page: blocks(page, "toml"))
+def test_the_configuration_is_accepted(project, page):
+    (project.path / "pytest.ini").unlink()
+    project.write("pyproject.toml", "\n".join(blocks(page, "toml")))
+    project.tests("def test_it(): pass")
+    run = project.run("pytest", "-p", "torchrig", "--strict-config")
+    assert (run.status, "torchrig: " in run.output) == (0, True), run.output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, _, anchor in re.findall(r"\]\((?!http)([^)#]*)(#([^)]*))?\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]

@@ -51,6 +51,7 @@ def test_a_report_that_does_not_fit_is_named(project, command):
     assert "Traceback" not in run.output
 
 
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="its own cache may end the run")
 def test_a_checkout_on_a_full_disk_still_runs(project):
     project.tests(TESTS)
     project.benchmarks(BENCHMARKS)

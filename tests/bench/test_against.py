@@ -57,7 +57,8 @@ def test_a_slowdown_fails_the_run_and_the_repository_is_left_alone(project):
     project.benchmarks(USES_IT, "benchmarks/bench_it.py")
     git(project, "add", "benchmarks")
     os.utime(project.path / "pytest.ini", (1, 1))  # So that git would like to refresh its index.
-    files = lambda: {p: p.read_bytes() for p in project.path.rglob("*") if p.is_file()}  # noqa: E731
+    is_kept = lambda path: path.is_file() and path.suffix != ".pyc"  # noqa: E731
+    files = lambda: {p: p.read_bytes() for p in project.path.rglob("*") if is_kept(p)}  # noqa: E731
     before, table, page = files(), project.scratch / "out.csv", project.scratch / "out.md"
     run = against(project, "benchmarks", f"--csv={table}", f"--markdown={page}", project._junit)
     assert (run.status, run.results["case"]["verdict"]) == (1, "slower"), run.output
@@ -190,7 +191,8 @@ def test_cases_that_exist_or_run_on_one_side_only(project):
     }, run.output
     assert run.status == 1
     assert "HEAD cannot load bench_new.py:4: ModuleNotFoundError" in run.output
-    assert against(project, ".", "--budget=0", "-k", "never or added or mended").status == 0
+    run = against(project, ".", "--budget=0", "-k", "never or added or mended")
+    assert (run.status, "nothing was compared" in run.output) == (5, True)
 
 
 def test_sides_alternate_in_fresh_pairs_and_the_idle_one_is_stopped(project):

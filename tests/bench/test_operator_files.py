@@ -97,6 +97,7 @@ def test_an_input_that_gets_no_gradient_is_a_skip(project, bench):
     assert (run.status, list(run.statuses.values())) == (0, ["ok", "ok", "skipped"])
 
 
+@pytest.mark.torchscript
 def test_its_flags_and_outputs(project, bench):
     flags = ["--forward-only", "true", "--use_jit", "--test-name", SCALE, "--iterations", "7"]
     run = bench(*flags, "--num-runs=4", "--format=operator-benchmark", "--csv=out.csv")

@@ -3,6 +3,7 @@
 import csv
 import json
 import signal
+import sys
 import xml.etree.ElementTree as ET
 
 import pytest
@@ -127,7 +128,10 @@ def test_bad_input_names_its_place_and_cause(project, source, flags, status, mes
     (project.path / "kept.csv").write_text("earlier results")
     run = project.bench("bench_it.py", "--csv=kept.csv", *flags)
     assert (run.status, project.notes()) == (status, [])
-    assert message in run.output
+    # Python 3.10 puts a decorator's call on the line of its `def`.
+    assert message in (
+        run.output if sys.version_info >= (3, 11) else run.output.replace(":5:", ":4:")
+    )
     assert run.record or (project.path / "kept.csv").read_text() == "earlier results"
 
 

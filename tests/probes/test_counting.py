@@ -64,6 +64,13 @@ def test_graph_breaks_survive_a_clearing_of_dynamos_counters(fresh_dynamo):
     assert counted(lambda: broken(torch.ones(3)), "compile.") == {"compile.executed": 2}
 
 
+@pytest.mark.skipif(torch.__version__ >= (2, 13), reason="this torch can count them")
+def test_an_older_torch_refuses_to_count_fallbacks():
+    with torchrig.count() as ran, pytest.raises(KeyError, match="cannot count"):
+        ran["compile.fallbacks"]
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 13), reason="this torch cannot count them")
 def test_a_function_past_the_recompile_limit(fresh_dynamo):
     step, x = torch.compile(lambda x, name: x + len(name), backend="eager"), torch.ones(3)
     with torch._dynamo.config.patch(recompile_limit=2), torchrig.count() as ran:
@@ -105,6 +112,7 @@ def test_inductor_keeps_created_apart_from_cached_and_executed(project):
     ], run.output
 
 
+@pytest.mark.torchscript
 def test_nnc(project):
     run = project.python("""
         import torch, torchrig
@@ -154,6 +162,24 @@ def test_attention_and_convolution_routes():
     assert [
         ran[name] for name in ("conv.mkldnn", "conv.cudnn", "sdpa.efficient", "sdpa.cudnn")
     ] == [1, 0, 0, 0]
+
+
+def test_a_custom_operator_under_compile_and_round_a_graph_break(fresh_dynamo):
+    double = torch.library.custom_op(
+        "mylib::double", lambda x: x * 2, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    double.register_fake(torch.empty_like)
+
+    @torch.compile(backend="aot_eager")
+    def step(x):
+        x = double(x)
+        torch._dynamo.graph_break()
+        return double(x)
+
+    for frames in (2, 0):
+        with torchrig.count() as ran:
+            step(torch.ones(2))
+        assert (ran["mylib::double"], ran["compile.frames"]) == (2, frames)
 
 
 def test_operators_by_name_and_nested_blocks():

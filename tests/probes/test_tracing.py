@@ -143,7 +143,15 @@ def test_an_exception_leaves_the_trace_written_and_torch_as_it_was(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("how", ["script", "trace", "wrapped", "in place", "blocks"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        *(pytest.param(how, marks=pytest.mark.torchscript) for how in ("script", "trace")),
+        "wrapped",
+        "in place",
+        "blocks",
+    ],
+)
 def test_scripted_and_compiled_models_keep_their_names(how):
     torch.compiler.reset()
     model, x = mlp()

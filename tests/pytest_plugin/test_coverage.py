@@ -84,3 +84,13 @@ def test_no_cover_with_a_dynamic_context(project):
     )
     project.rig(*NO_CONTEXTS, "-j1")
     assert covered.measured(project)["lib/__init__.py"]["missing_lines"] == [7, 9, 10, 11]
+
+
+def test_coverages_default_core(project):
+    covered.write(project)
+    del project.env["COVERAGE_CORE"]
+    flags = [flag for flag in covered.FLAGS if "context" not in flag]
+    project.pytest(*flags)
+    plain = covered.measured(project)
+    project.rig(*flags, "-j2", "--isolate=test").assert_passed(3)
+    assert covered.measured(project) == plain

@@ -378,7 +378,10 @@ def test_standard_input_is_empty_unless_one_uncaptured_job_runs(project):
     [
         ("atexit.register(os.abort)", [], "SIGABRT"),
         ("Cycle(os.abort)", [], "SIGABRT"),
-        ("Cycle(lambda: 1 / 0)", ["-Werror"], "ZeroDivisionError"),
+        pytest.param(
+            *("Cycle(lambda: 1 / 0)", ["-Werror"], "ZeroDivisionError"),
+            marks=pytest.mark.skipif(pytest.version_tuple < (8, 4), reason="pytest misses it too"),
+        ),
         ("os.environ['VERDICT'] = '1'", ["--start=spawn"], "set the exit status to 1"),
         (
             "request.session.addfinalizer(lambda: 1 / 0); pytest.exit('done', 0)",

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 from projects import ROOT
 
 MIB = 2**20
@@ -23,6 +24,9 @@ LEAKS = {
 }  # fmt: skip
 
 
+SHOWS_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "data")
+
+
 def verdicts(run):
     assert run.record is not None, run.output
     return {name: test.get("leak_check", {}).get("verdict") for name, test in run.tests.items()}
@@ -40,7 +44,8 @@ def test_the_corpus(project, flags):
     for name, (size, holder) in LEAKS.items():
         check = run.tests[name]["leak_check"]
         assert check["bytes"] == {"cpu": size}, name
-        assert holder in run.failure(name)["details"], name
+        if SHOWS_SAVED_TENSORS or "autograd" not in holder + run.failure(name)["details"]:
+            assert holder in run.failure(name)["details"], name
         assert check["kept"][0]["line"].startswith("test_leaky.py:"), name
     assert "float32[262144, 4]" in run.failure("test_tiny_view_of_big_tensor")["details"]
     assert "retained once: test_clean.py::test_module_and_session_fixtures: 2.1 MB" in run.output
@@ -127,7 +132,8 @@ def test_more_patterns(project):
             ]
         def test_traced():
             weight = torch.ones(100)
-            torch.jit.trace(lambda x: x * weight, torch.ones(100))
+            if hasattr(torch.jit, "trace"):
+                torch.jit.trace(lambda x: x * weight, torch.ones(100))
         def test_compiled():
             weight = torch.ones(100)
             scope = {"torch": torch}
@@ -140,7 +146,7 @@ def test_more_patterns(project):
         name for name in found if "leak_" in name
     }
     assert found["test_ring"] == "retained-once"
-    assert found["test_traced"] == "kept-by-torch"
+    assert found["test_traced"] == ("kept-by-torch" if hasattr(torch.jit, "trace") else "clean")
     assert found["TestInstance::test_attribute"] == found["test_it.clean_doctest"] == "clean"
     assert not {"not-confirmed", "not-checked"} & set(found.values()), run.output
     for name, text in {
@@ -152,7 +158,8 @@ def test_more_patterns(project):
         "test_leak_hook_cycle": "held by C++, as a tensor's hooks",
     }.items():
         assert text in run.failure(name)["details"]
-    assert "kept by torch: test_it.py::test_traced: 400 B on cpu per run" in run.output
+    if hasattr(torch.jit, "trace"):
+        assert "kept by torch: test_it.py::test_traced: 400 B on cpu per run" in run.output
 
 
 def test_what_could_not_be_checked_says_so_and_repeats_are_unseen(project):

@@ -55,7 +55,8 @@ def test_the_second_rung_imports_torch_as_the_conftest_did_and_only_the_files_it
     project.tests(
         """
         import torch
-        torch.jit.wait(torch.jit.fork(torch.jit.trace(torch.neg, torch.ones(1)), torch.ones(1)))
+        if hasattr(torch.jit, "trace"):
+            torch.jit.wait(torch.jit.fork(torch.jit.trace(torch.neg, torch.ones(1)), torch.ones(1)))
         threading.Thread(target=hang, daemon=True).start()
         def test_first(): pass
         """,

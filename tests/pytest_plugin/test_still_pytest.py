@@ -73,6 +73,7 @@ CONFTEST = """
 
 def steady(output):
     """Drop times, the name by which each script calls the interpreter, and what torchrig adds."""
+    output = re.sub(r", (testrun_uid|worker_id)\b", "", output)
     output = re.sub(r"bin/python[\d.]*", "", output)
     output = re.sub(r"=+ torchrig =+\n(?:[^=].*\n)*|torchrig: .*\n", "", output)
     return re.sub(r"=* ?(.*) in \d+\.\d+s.*", r"\1", output)

@@ -6,6 +6,7 @@ FLAGS = ["-p", "pytest_cov", "--cov=lib", "--cov-branch", "--cov-context=test", 
 
 
 def write(project, header=""):
+    project.env["COVERAGE_CORE"] = "ctrace"  # The default from Python 3.14 has no contexts.
     project.write(".coveragerc", "[json]\nshow_contexts = true")
     project.write("lib/unused.py", "UNUSED = 1")
     project.write(

@@ -77,6 +77,8 @@ def _set_up(
         if only_gradient and not mean.requires_grad:
             raise NotImplementedError(f"the output has no gradient for input {only_gradient}")
         return Workload(partial(mean.backward, retain_graph=True), bytes=traffic)
+    if jit and not hasattr(torch.jit, "script"):
+        raise NotImplementedError("this torch has no torch.jit.script")
     forward = torch.jit.script(bench).forward if jit else bench.forward
     return Workload(lambda: forward(*inputs), bytes=traffic)
 

@@ -4,6 +4,7 @@ Profilers do not nest, and their events can be read only once they stop. So the 
 whenever a listener comes, goes or asks, gives that stretch to every listener, and starts it again.
 """
 
+import contextlib
 import functools
 import gc
 import os
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from torchrig._probes import devices
+from torchrig._probes import devices, python_ops
 from torchrig._records import trace_file
 
 _QUIET = "KINETO_LOG_LEVEL"  # Without it, each start and stop prints a line.
@@ -65,6 +66,21 @@ class Stretch:
                 changes.append((event.start_time_ns, fields.alloc_size, fields.ptr))
         return [(address, size) for _, size, address in sorted(changes)]
 
+    def unfinished(self) -> set[str]:
+        """Name the spans that were open at the stop. Older torches give those no end."""
+        names, pending = set(), list(self._result.experimental_event_tree())
+        while pending:
+            event = pending.pop()
+            start, end = event.start_time_ns, event.end_time_ns
+            if (
+                start < self.ended
+                and not start <= end <= self.ended
+                and event.tag.name == "TorchOp"
+            ):
+                names.add(event.name)
+                pending += event.children
+        return names
+
     @functools.cached_property
     def export(self) -> dict[str, msgspec.Raw]:
         """The top level of its Chrome trace."""
@@ -103,6 +119,7 @@ class _Owner:
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
         self._profile: Any = None
+        self._patches = contextlib.ExitStack()
         self._thread = self._backward_pass = 0
 
     @property
@@ -164,6 +181,7 @@ class _Owner:
         profile.use_device = None  # Or its exit would start CUDA, to wait for it.
         self._profile, self._thread, self.listeners = profile, threading.get_ident(), listeners
         self._backward_pass = self._current_backward_pass()
+        self._patches.enter_context(python_ops.recording())
         self._originals = {
             name: getattr(module, name) for name in ("_prepare_profiler", "_enable_profiler")
         }
@@ -172,6 +190,7 @@ class _Owner:
 
     def _stop(self) -> Stretch:
         profile, self._profile, ended = self._profile, None, time.time_ns()
+        self._patches.close()
         vars(self._autograd.profiler).update(self._originals)
         devices.lost_context()  # It waits for each device in use.
         profile.__exit__(None, None, None)
@@ -187,13 +206,7 @@ class _Owner:
 
     def _end_open_spans(self, stretch: Stretch) -> bool:
         """A span that began under one profiler and ends under the next writes to freed memory."""
-        on_cpu = self._autograd.DeviceType.CPU
-        unfinished = {
-            call.name
-            for call in stretch.calls
-            if call.start < stretch.ended < call.end and call.event.device_type() == on_cpu
-        }
-        if unfinished:
+        if unfinished := stretch.unfinished():
             label, end = self._autograd.profiler.record_function, sys.modules["torch"].ops.profiler
             for each in gc.get_objects():
                 if type(each) is label and each.name in unfinished and each.record is not None:

@@ -48,7 +48,13 @@ def known_operators() -> set[str]:
     return {name.partition(".")[0] for name in sys.modules["torch"]._C._dispatch_get_all_op_names()}
 
 
+def _tells_fallbacks() -> bool:
+    return bool(sys.modules["torch"].__version__ >= (2, 13))
+
+
 def why_lacking(route: str) -> str | None:
+    if route == "compile.fallbacks" and not _tells_fallbacks():
+        return "before torch 2.13, frames that dynamo skips look the same"
     if route in _OPERATORS_OF and known_operators().isdisjoint(_OPERATORS_OF[route]):
         return f"it has no operator {_OPERATORS_OF[route][0]}"
     return None
@@ -101,6 +107,8 @@ def count(stretch: Stretch) -> Counter[str]:
                 counts["nnc.executed"] += 1
             elif name.startswith(("cudaLaunchKernel", "cuLaunchKernel")):
                 counts[LAUNCHES] += 1
+    if not _tells_fallbacks():
+        del counts["compile.fallbacks"]
     if may_have_backends:  # Only the exported trace has their names.
         events = trace_file.decode(stretch.export["traceEvents"])
         counts.update(f"{e.args.backend}::{e.name}" for e in events if e.args and e.args.backend)

@@ -74,8 +74,14 @@ class Cluster:
     def is_loss(self, error: BaseException) -> bool:
         """Tell a node or an actor that has died from a fault that would only happen again."""
         errors = self.ray.exceptions
-        losses = (errors.RayActorError, errors.WorkerCrashedError, errors.NodeDiedError)
+        losses = (
+            errors.RayActorError,
+            errors.WorkerCrashedError,
+            errors.NodeDiedError,
+        )
         lost = isinstance(error, (*losses, errors.ObjectLostError, errors.OutOfMemoryError))
+        # Older versions pass on a broken connection as it is.
+        lost |= isinstance(error, OSError) and not isinstance(error, errors.RayError)
         return lost and "creation task" not in str(error)
 
     def refusal(self, error: BaseException) -> ClusterError:

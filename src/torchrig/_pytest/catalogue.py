@@ -86,6 +86,9 @@ class Catalogue:
             report = pytest.CollectReport(collector.nodeid, "failed", error, None, rig_fault=True)
         finally:
             self._leave()
+        excinfo = getattr(getattr(report, "call", None), "excinfo", None)
+        if excinfo is not None and excinfo.errisinstance(SystemExit):  # Early pytest 8 catches it.
+            vars(report)["rig_fault"] = True
         if report.outcome != "passed":
             self._errors[_file_of(collector)] = report.longreprtext
         return report

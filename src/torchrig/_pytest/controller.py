@@ -186,7 +186,8 @@ class Controller:
             known = set(config.cache.get("cache/nodeids", []))
             seen = {*(test.id for test in self._collected.tests), *self._collected.deselected}
             if not seen <= known:
-                config.cache.set("cache/nodeids", sorted(known | seen))
+                with contextlib.suppress(OSError):
+                    config.cache.set("cache/nodeids", sorted(known | seen))
 
     def _show_collection(self, session: pytest.Session) -> None:
         reporter, collected = self._reporter, self._collected

@@ -160,7 +160,9 @@ def forget_run(item: pytest.Item) -> None:
     forget_failure()
     vars(builtins).pop("_", None)
     item.user_properties.clear()
-    if getattr(item, "cls", None) is not None and vars(item).pop("_instance", None) is not None:
+    # Before 8.2, only the bound method holds the test's instance.
+    instance = vars(item).pop("_instance", getattr(vars(item).get("_obj"), "__self__", None))
+    if instance is not None and type(instance) is getattr(item, "cls", None):
         item._obj = None  # type: ignore[attr-defined]
     vars(item).pop("_excinfo", None)
     logging_plugin = item.config.pluginmanager.get_plugin("logging-plugin")

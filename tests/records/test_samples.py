@@ -1,0 +1,58 @@
+"""Files that released versions wrote. They are never edited, and must always open whole."""
+
+import json
+
+import msgspec
+import pytest
+from projects import ROOT
+
+from torchrig._records import reading, timings, trace_file, trace_memory
+from torchrig._records.trace_spans import Spans
+
+SAMPLES = ROOT / "tests" / "samples"
+
+
+def lost(stored, opened, path=""):
+    if isinstance(stored, list):
+        stored, opened = dict(enumerate(stored)), dict(enumerate(opened))
+    if not isinstance(stored, dict):
+        return [] if stored == opened else [path]
+    return [
+        place
+        for key, value in stored.items()
+        for place in (
+            lost(value, opened[key], f"{path}/{key}") if key in opened else [f"{path}/{key}"]
+        )
+    ]
+
+
+@pytest.mark.parametrize(
+    "name", ["test-run-1.json", "bench-run-1.json", "comparison-1.json", "timings-1.json"]
+)
+def test_every_stored_value_is_read(name):
+    path = SAMPLES / name
+    opened = timings.read(path) if "timings" in name else reading.read(path, pytest.fail)
+    assert lost(json.loads(path.read_bytes()), json.loads(msgspec.json.encode(opened))) == []
+
+
+def test_the_trace_keeps_its_modules_and_its_backend():
+    spans = Spans(trace_file.read(SAMPLES / "trace-1.json", pytest.fail))
+    peaks = {pool.name: pool.peak for pool in trace_memory.replay(spans)}
+    assert (peaks["npu"], spans.operators["npu::conv"].calls) == (1024, 1)
+    assert peaks["cpu"] > 0
+    assert spans.modules["0"].backward_s > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("test-run-1.json", "held by test_kinds.py: KEPT"),
+        ("bench-run-1.json", "1 ok, 1 skipped"),
+        ("comparison-1.json", "Against main"),
+        ("trace-1.json", "Peak on npu: 1.02 kB"),
+    ],
+)
+def test_show_takes_it(project, name, shown):
+    run = project.run("torchrig", "show", SAMPLES / name, "--html=page.html")
+    assert (run.status, shown in run.output) == (0, True), run.output
+    assert (project.path / "page.html").stat().st_size
