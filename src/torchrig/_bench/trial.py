@@ -23,7 +23,7 @@ from torchrig._probes import census, compilers, cores, devices, holders, leaks, 
 from torchrig._probes.seeds import Seeds
 from torchrig._process.link import Link
 from torchrig._records.bench import Status
-from torchrig._records.leaks import by_device, explanation, total_by_device
+from torchrig._records.leaks import EVERYWHERE, by_device, explanation, total_by_device
 
 _SAMPLING_SECONDS = 0.025
 _FEWEST_BLOCKS = 3
@@ -126,7 +126,7 @@ class Trial:
             raise WrongError(f"disagrees with {baseline!r}: {difference}")
 
     def _check(self) -> None:
-        take_census = partial(census.Census, census.EVERYWHERE)
+        take_census = partial(census.Census, EVERYWHERE)
         before = take_census()
         if passed := list(self._first_calls()):
             with self._blaming(*passed):

@@ -20,7 +20,6 @@ from torchrig._probes.allocator import ExactCounter, UnprovedError
 from torchrig._probes.allocator_events import EventCounter
 from torchrig._records.leaks import Place
 
-EVERYWHERE: tuple[Place, ...] = ("cpu", "devices")
 Address = tuple[str, int]
 _MOST_COLLECTIONS = 10
 

@@ -9,8 +9,8 @@ from functools import partial
 
 from torchrig._probes import census, holders, leaks
 from torchrig._probes.allocator import UnprovedError
-from torchrig._probes.census import EVERYWHERE, Census
-from torchrig._records.leaks import by_device, explanation, total_by_device
+from torchrig._probes.census import Census
+from torchrig._records.leaks import EVERYWHERE, by_device, explanation, total_by_device
 
 
 class LeakError(AssertionError):

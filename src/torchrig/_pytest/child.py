@@ -1,24 +1,25 @@
 """A pytest process that the controller started: the lead, or a worker with its own session."""
 
 import contextlib
+import gc
 import importlib
 import os
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import cached_property, partial
 from typing import Any
 
 import pytest
 
 from torchrig._probes import machine
-from torchrig._probes.imports import before_import
+from torchrig._probes.imports import after_import, before_import
 from torchrig._probes.preload import environment, rare_collections
 from torchrig._probes.seeds import Seeds
 from torchrig._process import output
 from torchrig._process.interpreter import be_template, run_job
 from torchrig._process.link import Link, flush_streams
 from torchrig._process.server import serve
-from torchrig._pytest import covering, leak_watch, peers, private, wire
+from torchrig._pytest import covering, peers, private, wire
 from torchrig._pytest.catalogue import Catalogue
 from torchrig._pytest.lead import Lead
 from torchrig._pytest.messages import (
@@ -81,6 +82,12 @@ class Child:
         before_import("torch", partial(self._default_threads, "OMP_NUM_THREADS"))
         self._importing = contextlib.ExitStack()
         self._importing.enter_context(rare_collections())
+        self.collected = False
+        for name in ("torch", "torch._dynamo"):
+            # These imports make most of a suite's objects, but little garbage and no open file.
+            if name not in sys.modules:
+                before_import(name, partial(self._unless_collected, link.freeze))
+                after_import(name, partial(self._unless_collected, gc.freeze))
         self._seeds = seeds = Seeds(launch.seed)
         self._catalogue = catalogue = Catalogue(link, launch, seeds)
         self._lead = None
@@ -88,8 +95,11 @@ class Child:
             self._lead = Lead(link, catalogue, seeds, watched=launch.watched)
         self._is_watched = launch.watched
         self.early_plugins: list[object] = [catalogue, *([self._lead] if self._lead else [])]
-        self.collected = False
         self._changed_status = 0
+
+    def _unless_collected(self, action: Callable[[], None]) -> None:
+        if not self.collected:
+            action()
 
     @cached_property
     def _settings(self) -> Settings:
@@ -110,6 +120,8 @@ class Child:
         importlib.invalidate_caches()  # In a watch, that may have been a long wait.
         self._worker = Worker(self._link, settings, self._catalogue, self._seeds)
         if settings.leaks:
+            from torchrig._pytest import leak_watch
+
             leak_watch.start_counting()
         peers.before_conftests(early_config)
         if settings.plan:

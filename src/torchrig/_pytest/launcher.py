@@ -5,7 +5,7 @@ It imports no pytest, so that the command can start the lead before its own pyte
 
 import contextlib
 import os
-import secrets
+import random
 import sys
 from dataclasses import dataclass
 from functools import partial
@@ -35,7 +35,7 @@ def terminal() -> tuple[int, ...]:
 
 
 def draw_seed(seed: int | None) -> int:
-    return secrets.randbelow(10**6) if seed is None else seed
+    return random.SystemRandom().randrange(10**6) if seed is None else seed
 
 
 def hash_seed(seed: int) -> dict[str, str]:

@@ -10,14 +10,14 @@ from typing import Any
 
 import pytest
 
-from torchrig._probes import census, devices, forking
+from torchrig._probes import devices, forking
 from torchrig._probes.imports import before_import
 from torchrig._probes.preload import preloadable
 from torchrig._probes.seeds import Seeds
 from torchrig._probes.warmth import ImportLog
 from torchrig._process import tree
 from torchrig._process.link import Link
-from torchrig._pytest import leak_watch, marker, peers, planning, private, wire, xdist
+from torchrig._pytest import marker, peers, private, wire, xdist
 from torchrig._pytest.catalogue import Catalogue
 from torchrig._pytest.identity_watch import IdentityWatch
 from torchrig._pytest.messages import Collected, Identity, ImportingTorch, Misused, Stop, Test
@@ -70,6 +70,8 @@ class Lead:
 
     def _keep_to_shard(self, session: pytest.Session) -> None:
         if (shard := self._settings.shard) is not None:
+            from torchrig._pytest import planning
+
             tests = self._collected.tests
             ours = planning.in_shard(tests, shard, self._settings.timings)
             self._collected.tests = list(compress(tests, ours))
@@ -116,7 +118,7 @@ class Lead:
             isolate="test" if crashes else marked.get("isolate", settings.isolate),
             crashes=crashes,
             gpus=marked.get("gpus"),
-            leaks=leak_watch.places_for(item, marked.get("leaks"), settings.leaks),
+            leaks=marker.leak_places(item, marked.get("leaks"), settings.leaks),
             seeded_by_suite=seeded,
         )
 
@@ -139,7 +141,9 @@ class Lead:
         # torch reads its variables once, and these may differ from worker to worker.
         collected.needs_spawn = self._identity_read == "before torch" and "torch" in sys.modules
         if any("cpu" in test.leaks for test in collected.tests):
-            collected.leak_caveat = census.caveat()
+            from torchrig._pytest import leak_watch  # Here, so that forks inherit it.
+
+            collected.leak_caveat = leak_watch.caveat()
         collected.devices = devices.current.visible()
         collected.env = dict(os.environ)
         collected.modules = preloadable(list(sys.modules))

@@ -14,24 +14,13 @@ from torchrig._probes.imports import after_import
 from torchrig._pytest import private
 from torchrig._records.leaks import LeakCheck, Place
 
-_TORCHS_SWITCH = "_do_cuda_memory_leak_check"
-
 
 def start_counting() -> None:
     after_import("torch", census.cpu_counter)
 
 
-def places_for(item: pytest.Item, marked: bool | None, by_default: bool) -> tuple[Place, ...]:
-    """Say where to check a test. PyTorch's own switch speaks only of accelerators."""
-    if marked is not None:
-        return census.EVERYWHERE if marked else ()
-    said = [vars(getattr(item, "function", None) or object).get(_TORCHS_SWITCH)]
-    for base in getattr(getattr(item, "cls", None), "__mro__", ()):
-        if not base.__module__.startswith("torch."):  # Its TestCase says False for everyone.
-            said.append(vars(base).get(_TORCHS_SWITCH))
-    on_devices = next((each for each in said if each is not None), by_default)
-    wanted = (by_default, on_devices)
-    return tuple(place for place, on in zip(census.EVERYWHERE, wanted, strict=True) if on)
+def caveat() -> str | None:
+    return census.caveat()
 
 
 class LeakWatch:

@@ -7,7 +7,10 @@ from typing import Any
 import pytest
 
 from torchrig._pytest.options import ISOLATIONS, one_of, whole_number
+from torchrig._records.leaks import EVERYWHERE, Place
 from torchrig._records.units import parse_duration, parse_memory_cap
+
+_TORCHS_SWITCH = "_do_cuda_memory_leak_check"
 
 
 def _switch(value: object) -> bool:
@@ -51,3 +54,16 @@ def arguments(item: pytest.Item) -> dict[str, Any]:
             except ValueError as error:
                 raise pytest.UsageError(f"{item.nodeid}: rig({name}=): {error}") from None
     return merged
+
+
+def leak_places(item: pytest.Item, marked: bool | None, by_default: bool) -> tuple[Place, ...]:
+    """Say where to check a test. PyTorch's own switch speaks only of accelerators."""
+    if marked is not None:
+        return EVERYWHERE if marked else ()
+    said = [vars(getattr(item, "function", None) or object).get(_TORCHS_SWITCH)]
+    for base in getattr(getattr(item, "cls", None), "__mro__", ()):
+        if not base.__module__.startswith("torch."):  # Its TestCase says False for everyone.
+            said.append(vars(base).get(_TORCHS_SWITCH))
+    on_devices = next((each for each in said if each is not None), by_default)
+    wanted = (by_default, on_devices)
+    return tuple(place for place, on in zip(EVERYWHERE, wanted, strict=True) if on)

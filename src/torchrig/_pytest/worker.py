@@ -8,7 +8,7 @@ import traceback
 import warnings
 from collections.abc import Generator
 from functools import partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
@@ -22,7 +22,6 @@ from torchrig._pytest import marker, peers, private, wire
 from torchrig._pytest.catalogue import Catalogue, NotCollectedError
 from torchrig._pytest.covering import Saver
 from torchrig._pytest.fixture_clock import FixtureClock
-from torchrig._pytest.leak_watch import LeakWatch
 from torchrig._pytest.messages import (
     Address,
     Confirm,
@@ -40,6 +39,9 @@ from torchrig._pytest.options import Settings
 from torchrig._pytest.pollution import Intent, Pollution
 from torchrig._records.leaks import LeakCheck
 from torchrig._records.units import counted
+
+if TYPE_CHECKING:
+    from torchrig._pytest.leak_watch import LeakWatch
 
 
 def _is_exhaustion(error: BaseException) -> bool:
@@ -200,6 +202,8 @@ class Worker:
                 gc.unfreeze()
 
     def _watch_for_leaks(self) -> None:
+        from torchrig._pytest.leak_watch import LeakWatch
+
         self._leaks = LeakWatch()
         self._config.pluginmanager.register(self._leaks)
 

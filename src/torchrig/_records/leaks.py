@@ -6,6 +6,7 @@ from typing import Literal
 from torchrig._records.units import format_size
 
 Place = Literal["cpu", "devices"]
+EVERYWHERE: tuple[Place, ...] = ("cpu", "devices")
 LeakVerdict = Literal[
     "clean",
     "retained-once",
