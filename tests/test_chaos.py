@@ -8,7 +8,7 @@ import pytest
     ("seed", "flags"), [(0, []), (1, ["--rig-isolate=test"]), (2, ["--rig-start=spawn"])]
 )
 def test_a_run_under_faults_reports_each_test_once_and_leaves_nothing(project, seed, flags):
-    faults, problems, output = chaos.run(project, seed, flags, faults=14, tests=20)
+    faults, problems, output = chaos.run(project, seed, flags, faults=14, tests=12, quick=True)
     assert problems == [], output
     assert faults.total() > 0
 

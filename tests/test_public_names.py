@@ -93,7 +93,7 @@ def imported(project, *command):
     run = project.run(*command)
     assert run.status == 0, run.output
     names = {line.rpartition("|")[2].strip() for line in run.output.splitlines()}
-    assert "torchrig" in names
+    assert any(name.startswith("torchrig.") for name in names)
     return run.output, names
 
 

@@ -32,9 +32,14 @@ def verdicts(run):
     return {name: test.get("leak_check", {}).get("verdict") for name, test in run.tests.items()}
 
 
-@pytest.mark.parametrize(
-    "flags", [[], ["--start=spawn", "-k", "not optimizer"], ["-p", "unproved_allocator"]]
-)
+def test_spawned_workers_find_leaks_too(project):
+    shutil.copytree(ROOT / "tests" / "corpus" / "leaks", project.path, dirs_exist_ok=True)
+    run = project.rig("--leaks", "-j1", "--start=spawn", "-k", "only_from_cpp or session_fixtures")
+    assert list(verdicts(run).values()) == ["retained-once", "leaked"]
+    assert run.tests["test_held_only_from_cpp"]["leak_check"]["bytes"] == {"cpu": MIB + 4}
+
+
+@pytest.mark.parametrize("flags", [[], ["-p", "unproved_allocator"]])
 def test_the_corpus(project, flags):
     shutil.copytree(ROOT / "tests" / "corpus" / "leaks", project.path, dirs_exist_ok=True)
     run = project.rig("--leaks", "-j2", *flags)

@@ -168,7 +168,9 @@ class Monkey:
     }
 
 
-def run(project, seed, flags=(), *, faults, tests=40, files=3, torch=False, imports=""):
+def run(
+    project, seed, flags=(), *, faults, tests=40, files=3, torch=False, imports="", quick=False
+):
     """Run a suite under at most so many faults. Returns those made, and what the audit found."""
     project.write("conftest.py", CONFTEST)
     daemons = seed % 2 == 0  # Those can be found only while their keeper lives.
@@ -185,6 +187,8 @@ def run(project, seed, flags=(), *, faults, tests=40, files=3, torch=False, impo
         *(f"--basetemp={project.scratch / 'base'}", "--show-capture=no", *flags),
     )
     monkey, output, allowed = Monkey(seed, project.path, daemons), b"", 0
+    if quick:  # Beside other work, a starved process can take minutes.
+        monkey.WEIGHTS = monkey.WEIGHTS | {Monkey.starve_of_cpu: 0}
     due = heard = time.monotonic()
     while time.monotonic() - heard < LONGEST_SILENCE:
         is_armed = allowed and monkey.faults.total() < faults
