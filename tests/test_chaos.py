@@ -63,3 +63,19 @@ def test_running_out_of_descriptors_costs_one_test(project):
     outcomes = project.rig("-j1", "--tb=no").outcomes
     assert outcomes["test_leaks"] != "passed"
     assert outcomes["test_later"] == "passed"
+
+
+FORKS_DIE = """
+    from torchrig._pytest.worker import Worker
+
+    if "PYTEST_XDIST_WORKER" in os.environ and any(map(first_time, {loads})):
+        os.register_at_fork(after_in_child=lambda: setattr(Worker, "work", lambda *_: os._exit(3)))
+"""
+
+
+@pytest.mark.parametrize(("loads", "rung"), [("ab", "collected-template"), ("abcde", "spawn")])
+def test_one_sick_template_after_another(project, loads, rung):
+    project.tests(FORKS_DIE.format(loads=list(loads)), "conftest.py")
+    project.tests("@pytest.mark.parametrize('n', range(6))\ndef test_it(n): pass")
+    run = project.rig("-j1")
+    assert (list(run.outcomes.values())[1:], run.record["start"]) == (["passed"] * 5, rung)

@@ -165,7 +165,7 @@ def test_benchmark_shards(project):
             "holds torchrig-test-run, not timings",
         ),
         (["--timings=t.json"], '{"format": "torchrig-timings", "version": 2}', "version 2"),
-        (["--timings=none.json"], "", "No such file"),
+        (["--timings=none.json"], "", "there is no"),
     ],
 )
 def test_bad_input_gets_one_line(project, args, text, cause):

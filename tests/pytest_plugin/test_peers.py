@@ -146,3 +146,20 @@ def test_every_installed_plugin_at_once_under_plain_pytest_with_rig(project):
     project.tests("def test_crash(): segfault()\ndef test_fine(): pass")
     run = project.run("pytest", "--rig", "--rig-jobs", "2", "-W", "error")
     assert (run.status, run.last_line) == (1, "1 failed, 1 passed")
+
+
+def test_xdists_fixtures_raise_no_warning_without_it(project):
+    project.tests("def test_it(worker_id, testrun_uid): pass")
+    project.rig("-Werror", "-n2", "--max-worker-restart=0").assert_passed(1)
+
+
+def test_an_idle_node_goes_down_too(project):
+    hooks = """
+        def pytest_sessionfinish(session):
+            getattr(session.config, "workeroutput", {})["said"] = 1
+        def pytest_testnodedown(node): note([node.gateway.id, node.workeroutput["said"]])
+    """
+    project.tests(hooks, "conftest.py")
+    project.tests("def test_it(): pass")
+    project.rig("-p", "xdist", "-n2").assert_passed(1)
+    assert sorted(project.notes()) == [["gw0", 1], ["gw1", 1]]

@@ -112,3 +112,11 @@ def test_torch_first_imported_inside_a_test_is_watched_and_seeded(project):
     first, _ = (project.rig("--seed=5") for _ in range(2))
     assert first.tests["test_imports"]["pollution"] == ["grad mode: True -> False"]
     assert len(set(project.notes())) == 1
+
+
+def test_what_a_fork_handler_changes_is_no_tests_doing(project):
+    project.tests("os.register_at_fork(after_in_child=lambda: os.chdir('/'))", "conftest.py")
+    project.tests("def test_a(): pass\ndef test_b(): pass")
+    run = project.rig("-j1")
+    run.assert_passed(2)
+    assert run.record["workers_started"] == 1

@@ -234,3 +234,38 @@ def test_the_idle_plugin_imports_nothing_heavy_and_starts_nothing(project):
         *("torchrig", "torchrig._pytest", "torchrig._pytest.plugin", "torchrig._pytest.options"),
         *("torchrig._records", "torchrig._records.units", "torchrig._records.files"),
     }
+
+
+def test_a_collection_at_import_frees_what_is_older_than_torch(project):
+    project.tests("""
+        import gc, weakref
+        class Cycle: pass
+        cycle = Cycle()
+        cycle.me, gone = cycle, weakref.ref(cycle)
+        import torch
+        del cycle
+        gc.collect()
+        IS_GONE = gone() is None
+        def test_it(): assert IS_GONE
+    """)
+    project.rig().assert_passed(1)
+
+
+def test_plugins_clean_up_after_a_wrong_test_id(project):
+    project.tests(
+        "def pytest_configure(): note(1)\ndef pytest_unconfigure(): note(-1)", "conftest.py"
+    )
+    project.tests("def test_it(): pass")
+    run = project.rig("test_it.py::nope")
+    assert (run.status, run.output.count("not found"), sorted(project.notes())) == (
+        4,
+        1,
+        [-1, -1, 1, 1],
+    )
+
+
+def test_the_record_has_the_status_that_a_late_exit_gives(project):
+    project.tests("def pytest_sessionfinish(): pytest.exit('gate', 7)", "conftest.py")
+    project.tests("def test_it(): pass")
+    run = project.rig()
+    assert (run.status, run.record["exit_status"]) == (7, 7)

@@ -47,6 +47,8 @@ def test_the_trace_keeps_its_modules_and_its_backend():
     ("name", "shown"),
     [
         ("test-run-1.json", "held by test_kinds.py: KEPT"),
+        ("test-run-1.json", "1 test leaked into test_kinds.py: KEPT"),
+        ("test-run-1.json", "a failure: torchrig test -j1"),
         ("bench-run-1.json", "1 ok, 1 skipped"),
         ("comparison-1.json", "Against main"),
         ("trace-1.json", "Peak on npu: 1.02 kB"),
@@ -56,3 +58,11 @@ def test_show_takes_it(project, name, shown):
     run = project.run("torchrig", "show", SAMPLES / name, "--html=page.html")
     assert (run.status, shown in run.output) == (0, True), run.output
     assert (project.path / "page.html").stat().st_size
+
+
+@pytest.mark.parametrize("flag", ["--html", "--json", "--timings"])
+def test_a_flag_taken_for_a_switch_does_not_cost_a_shards_record(project, flag):
+    record = project.write("shard-1.json", (SAMPLES / "test-run-1.json").read_text())
+    before = record.read_bytes()
+    run = project.run("torchrig", "show", flag, record, SAMPLES / "test-run-1.json")
+    assert (run.status, record.read_bytes()) == (4, before)

@@ -20,6 +20,7 @@ import psutil
 MOST_FAULTS_BETWEEN_RESULTS = 3
 MEAN_SECONDS_BETWEEN_FAULTS = 0.06
 LONGEST_SILENCE = 120
+PASSES = ("passed", "flaky")
 
 CONFTEST = """
 import os, random, signal, uuid
@@ -204,12 +205,13 @@ def run(
     else:
         process.kill()
     finished = project.finish(process)
-    monkey.faults["kill_in_mid_message"] -= (project.path / "cut").exists()
-    problems = list(_audit(project, finished, files * (tests + 3)))
+    if (unheard := project.path / "cut").exists():
+        monkey.faults[f"{unheard.read_text()[3:7].lower()}_in_mid_message"] -= 1
+    problems = list(_audit(project, finished, files * (tests + 3), monkey.faults.total()))
     return monkey.faults, problems, output.decode(errors="replace")
 
 
-def _audit(project, finished, count):
+def _audit(project, finished, count, faults):
     if finished.status != 1 or finished.record is None:
         yield f"the run ended with status {finished.status}"
         return
@@ -223,10 +225,11 @@ def _audit(project, finished, count):
     for test, outcome in outcomes.items():
         if times[test] != 1 or outcome == "not-run":
             yield f"{test} was reported {times[test]} times, as {outcome}"
+    lost = [test for test in outcomes if "healthy" in test and outcomes[test] not in PASSES]
+    if len(lost) > faults:
+        yield f"{faults} faults cost {len(lost)} healthy tests"
     for test, attempt in reported:
-        if outcomes[test] in ("passed", "flaky") and (
-            "doomed" in test or (test, attempt) not in lived
-        ):
+        if outcomes[test] in PASSES and ("doomed" in test or (test, attempt) not in lived):
             yield f"{test} passed, though that attempt did not live to its end"
     ((_, before, after),) = (each for each in notes if each[0] == "descriptors")
     if before != after:

@@ -9,7 +9,7 @@ from pathlib import Path
 from torchrig._bench.origin import Loaded
 from torchrig._bench.plan import BadInputError, RefusedError
 from torchrig._bench.sides import Side
-from torchrig._probes.installed import is_installed
+from torchrig._probes.installed import is_installed, short_path
 from torchrig._records.units import some_of
 
 SAME_FILES = "both sides imported the very same files, so nothing was compared"
@@ -101,7 +101,7 @@ class Proof:
             if self._theirs.get(name) == file and self._is_projects(file)
         }
         return [
-            f"both sides imported {name} from {file}, so it was not compared"
+            f"both sides imported {name} from {short_path(file)}, so that module was not compared"
             for name, file in both.items()
             if name.rpartition(".")[0] not in both
         ][:_MOST_NAMED]

@@ -18,6 +18,7 @@ from torchrig._records.bench import CaseInfo, ProcessSamples, Result, Status
 from torchrig._records.ending import Ending
 from torchrig._records.files import printable
 from torchrig._report import evidence
+from torchrig._report.bench_table import NOISY
 
 _TIGHT = 0.01
 _NOISY = 0.15
@@ -128,9 +129,7 @@ class Gathered:
             if (judgement := judgements.get(name)) is not None:
                 judgement.enter_in(result)
             elif result.low_s and estimate(self._medians(name)).spread > _NOISY and not judgements:
-                result.warnings.append(
-                    "noisy; raise --budget, try --threads 1, or stop other work on the machine"
-                )
+                result.warnings.append(NOISY)
             yield result
 
     def result(self, name: str) -> Result | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from torchrig._cli.options import FILE, Parsed, margin_option, report_options
+from torchrig._cli.options import CSV, JSON, XML, Parsed, margin_option, report_options
 from torchrig._pytest.options import shard, timings_file
 from torchrig._records.files import output_folder
 from torchrig._records.units import parse_duration, parse_memory_cap
@@ -52,7 +52,8 @@ def _operator_options(command: Any) -> Any:
         **dict.fromkeys(("--tag-filter", "--operators", "--test-name", "--benchmark-name"), str),
         **dict.fromkeys(("--num-runs", "--omp-num-threads", "--mkl-num-threads"), _COUNT),
         **dict.fromkeys(("--iterations", "--warmup-iterations"), click.IntRange(min=-1)),
-        **dict.fromkeys(("--output-csv", "--output-json", "--output-json-for-dashboard"), FILE),
+        **dict.fromkeys(("--output-json", "--output-json-for-dashboard"), JSON),
+        "--output-csv": CSV,
         "--operator-range": Parsed("letters", _letters),
         "--min-time-per-test": _SECONDS,
     }
@@ -94,17 +95,17 @@ def _operator_options(command: Any) -> Any:
     default="table",
     help="For the output, --json and --csv.",
 )
-@click.option("--json", "json_file", type=FILE, help="Write the run's record.")
-@click.option("--csv", "csv_file", type=FILE, help="Write a row for each case.")
+@click.option("--json", "json_file", type=JSON, help="Write the run's record.")
+@click.option("--csv", "csv_file", type=CSV, help="Write a row for each case.")
 @report_options
-@click.option("--junitxml", type=FILE, help="Write a test for each case.")
+@click.option("--junitxml", type=XML, help="Write a test for each case.")
 @click.option("--traces", type=Parsed("dir", output_folder), help="Write a trace of each case.")
 @_operator_options
 def bench(**options: Any) -> int:
     """Time benchmarks, each case in fresh processes.
 
-    A folder is searched for bench_*.py. A file of PyTorch's operator_benchmark runs as it is,
-    and its flags, such as --tag-filter and --use-jit, work too.
+    A folder is searched for bench_*.py; the default is benchmarks/. A file of PyTorch's
+    operator_benchmark runs as it is, and its flags, such as --tag-filter and --use-jit, work too.
 
     \b
     Example:

@@ -29,6 +29,7 @@ from torchrig._report import operator_formats
 from torchrig._report.text import harmless
 
 NOISE_CASES = Path(sides.__file__).with_name("noise_cases.py")
+_USUAL_FOLDER = Path("benchmarks")
 _CHECK_TIMEOUT = 300.0
 
 
@@ -104,7 +105,9 @@ def _sides(
 
 def run_bench(options: dict[str, Any]) -> int:
     if not options["paths"] and not options["noise"]:
-        raise click.UsageError("name the benchmark files or folders to run")
+        if not _USUAL_FOLDER.is_dir():
+            raise click.UsageError("name the benchmark files or folders to run")
+        options["paths"] = [_USUAL_FOLDER]
     options["paths"] = options["paths"] or [NOISE_CASES]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="torchrig-") as scratch:

@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from torchrig._cli.options import (
-    FILE,
+    CSV,
+    JSON,
     keep_inputs,
     margin_option,
     report_options,
@@ -20,8 +21,8 @@ from torchrig._records.status import FAILED, FINE, NOTHING_RAN
 @click.argument("old", type=click.Path(path_type=Path))
 @click.argument("new", type=click.Path(path_type=Path))
 @margin_option
-@click.option("--json", type=FILE, help="Write the comparison's record.")
-@click.option("--csv", type=FILE, help="Write a row for each case.")
+@click.option("--json", type=JSON, help="Write the comparison's record.")
+@click.option("--csv", type=CSV, help="Write a row for each case.")
 @report_options
 def compare(old: Path, new: Path, margin: float, **outputs: Any) -> int:
     """Compare two runs that `torchrig bench --json` saved.
@@ -41,6 +42,10 @@ def compare(old: Path, new: Path, margin: float, **outputs: Any) -> int:
     from torchrig._report import bench_formats, bench_table
 
     keep_inputs([old, new], outputs)
+    if not old.exists() and not old.suffix:
+        raise click.UsageError(
+            f"{old}: no such file. To compare with a git ref, use bench --against"
+        )
     try:
         records = [reading.read(path, warn, BenchRecord) for path in (old, new)]
     except reading.UnreadableError as error:

@@ -1,5 +1,6 @@
 """The `torchrig` command."""
 
+import errno
 import gc
 import io
 import os
@@ -13,7 +14,7 @@ from torchrig._cli.compare import compare
 from torchrig._cli.show import show
 from torchrig._cli.test import test
 from torchrig._cli.trace import trace
-from torchrig._records.status import FAILED, INTERNAL_ERROR, INTERRUPTED, WRONG_USAGE
+from torchrig._records.status import INTERNAL_ERROR, INTERRUPTED, WRONG_USAGE
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -63,9 +64,11 @@ def main() -> None:
         status = WRONG_USAGE
     except BrokenPipeError:
         _drop_unwritable_output()
-        status = FAILED
+        status = INTERNAL_ERROR
     except OSError as error:
-        click.echo(f"ERROR: {error}", err=True)
+        is_unnamed = error.errno in (errno.ENOSPC, errno.EDQUOT) and error.filename is None
+        where = ", for the output or a plugin's report" if is_unnamed else ""
+        click.echo(f"ERROR: {error}{where}", err=True)
         _drop_unwritable_output()
         status = INTERNAL_ERROR
     except click.Abort:

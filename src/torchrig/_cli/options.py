@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -23,7 +24,10 @@ class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             self.fail(str(error), param, ctx)
 
 
-FILE = Parsed("file", output_file)
+JSON, CSV, HTML, MARKDOWN, XML = (
+    Parsed("file", partial(output_file, suffix=suffix))
+    for suffix in (".json", ".csv", ".html", ".md", ".xml")
+)
 margin_option = click.option(
     "--margin",
     type=Parsed("percent", parse_margin),
@@ -33,8 +37,8 @@ margin_option = click.option(
 
 
 def report_options(command: Any) -> Any:
-    command = click.option("--html", type=FILE, help="Write a page that works offline.")(command)
-    return click.option("--markdown", type=FILE, help="Write a pull request comment.")(command)
+    command = click.option("--html", type=HTML, help="Write a page that works offline.")(command)
+    return click.option("--markdown", type=MARKDOWN, help="Write a pull request comment.")(command)
 
 
 def keep_inputs(inputs: Any, options: Mapping[str, Any]) -> None:

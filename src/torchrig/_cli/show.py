@@ -1,17 +1,18 @@
 """`torchrig show`."""
 
+import contextlib
 import gc
 from pathlib import Path
 from typing import Any
 
 import click
 
-from torchrig._cli.options import FILE, keep_inputs, report_options, warn, write_reports
+from torchrig._cli.options import JSON, keep_inputs, report_options, warn, write_reports
 from torchrig._records.files import printable, replace_file
 from torchrig._records.status import FAILED, FINE
 
 
-def show_trace(file: Path, html: Path | None) -> None:
+def _show_trace(file: Path, html: Path | None) -> None:
     from torchrig._records import trace_file, trace_memory
     from torchrig._records.trace_spans import Spans
     from torchrig._report import trace_summary
@@ -33,6 +34,10 @@ def _show_records(files: tuple[Path, ...], outputs: dict[str, Any]) -> int:
     from torchrig._report import bench_table, summary
     from torchrig._report.text import harmless
 
+    for path in filter(None, (outputs["json"], outputs["timings"])):
+        with contextlib.suppress(reading.UnreadableError):
+            if path.is_file() and reading.read(path, str).shard is not None:
+                raise click.UsageError(f"{path} is a shard's record, and would be overwritten")
     record, problems = reading.read(files[0], warn), list[str]()
     is_bench = isinstance(record, BenchRecord)
     if len(files) > 1 or record.shard is not None:
@@ -55,8 +60,8 @@ def _show_records(files: tuple[Path, ...], outputs: dict[str, Any]) -> int:
 
 @click.command()
 @click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("--timings", type=FILE, help="Write the durations, for --timings.")
-@click.option("--json", type=FILE, help="Write the merged record.")
+@click.option("--timings", type=JSON, help="Write the durations, for --timings.")
+@click.option("--json", type=JSON, help="Write the merged record.")
 @report_options
 def show(files: tuple[Path, ...], **outputs: Any) -> int:
     """Show a saved run or any PyTorch trace, in the terminal or as a page.
@@ -76,7 +81,7 @@ def show(files: tuple[Path, ...], **outputs: Any) -> int:
     try:
         if len(files) == 1 and not any(outputs[name] for name in ("markdown", "timings", "json")):
             try:
-                show_trace(files[0], outputs["html"])
+                _show_trace(files[0], outputs["html"])
                 return FINE
             except NotATraceError:
                 if files[0].suffix == ".gz":

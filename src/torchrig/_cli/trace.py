@@ -7,7 +7,7 @@ from types import ModuleType
 
 import click
 
-from torchrig._cli.options import FILE, keep_inputs
+from torchrig._cli.options import JSON, keep_inputs
 from torchrig._records.status import FAILED, INTERRUPTED
 
 _OUTPUT = ("-o", "--output")
@@ -51,7 +51,7 @@ def _run(script: Path) -> int:
 @click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 @click.option(
-    *_OUTPUT, type=FILE, default="trace.json", help="Default: trace.json; .gz compresses."
+    *_OUTPUT, type=JSON, default="trace.json", help="Default: trace.json; .gz compresses."
 )
 def trace(script: Path, args: tuple[str, ...], output: Path) -> int:
     """Run a script, and record its operators, modules and memory.
@@ -62,19 +62,21 @@ def trace(script: Path, args: tuple[str, ...], output: Path) -> int:
     Example:
       torchrig trace train.py --steps 3 -o step.json
     """
-    from torchrig._cli.show import show_trace
-    from torchrig._probes import side_trace
+    from torchrig._probes import side_trace, tracing
+    from torchrig._report import trace_summary
 
     keep_inputs([script], {"output": output})
     sys.argv = [str(script), *args]
     sys.path[:1] = [os.path.dirname(os.path.realpath(script))]
     troubles: list[str] = []
-    with side_trace.tracing(output, troubles.append, yields=False):
+    with side_trace.tracing(output, troubles.append, yields=False) as recorded:
         status = _run(script.absolute())
     if troubles:
         click.echo(f"ERROR: no trace was written: {troubles[0]}", err=True)
         return status or FAILED
     if output.is_file():
-        show_trace(output, None)
+        print("\n".join(trace_summary.summary(*tracing.analysis_of(recorded))))
         click.echo(f"\nWritten to {output}; open it in Perfetto, or with torchrig show --html.")
+    if status:
+        click.echo(f"ERROR: {script} exited with status {status}", err=True)
     return status

@@ -22,7 +22,9 @@ def file_name(label: str, distinction: object = "") -> str:
 
 
 @contextlib.contextmanager
-def tracing(path: Path, dropped: Callable[[str], object], *, yields: bool = True) -> Iterator[None]:
+def tracing(
+    path: Path, dropped: Callable[[str], object], *, yields: bool = True
+) -> Iterator[Trace]:
     """Trace from the moment that torch is imported. `dropped` is told why no file was written."""
     trace, thread = Trace(path, None, yields=yields), threading.get_ident()
     trouble: str | None = "torch was not imported on its thread"
@@ -39,7 +41,7 @@ def tracing(path: Path, dropped: Callable[[str], object], *, yields: bool = True
 
     after_import("torch", begin)
     try:
-        yield
+        yield trace
     finally:
         is_over = True
         try:

@@ -32,6 +32,7 @@ class _Modules(dict[str, Module]):
 @dataclass(frozen=True)
 class _Found:
     modules: _Modules
+    spans: Spans
     pools: list[Pool]
 
 
@@ -76,7 +77,7 @@ class Trace:
         spans = Spans(event for array in arrays for event in trace_file.decode(array))
         modules = _Modules(spans.modules)
         modules.root = spans.root
-        self._outcome = _Found(modules, pools := trace_memory.replay(spans))
+        self._outcome = _Found(modules, spans, pools := trace_memory.replay(spans))
         if self._path is not None:
             arrays.append(msgspec.Raw(msgspec.json.encode(_derived_events(spans, pools))))
             insides = filter(None, (bytes(array).strip()[1:-1].strip() for array in arrays))
@@ -142,6 +143,10 @@ class Trace:
     @property
     def modules(self) -> dict[str, Module]:
         return self._found.modules
+
+
+def analysis_of(trace: Trace) -> tuple[Spans, list[Pool]]:
+    return trace._found.spans, trace._found.pools
 
 
 def _derived_events(spans: Spans, pools: list[Pool]) -> list[Json]:

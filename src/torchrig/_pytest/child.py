@@ -222,6 +222,8 @@ class Child:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        if not self.collected:  # The controller will say why.
+            self._show_output(False)
         before = session.exitstatus
         yield
         if session.exitstatus != before:

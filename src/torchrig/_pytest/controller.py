@@ -311,16 +311,22 @@ class Controller:
         self._sources.close()
         if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and self._collected.elsewhere:
             session.exitstatus = pytest.ExitCode.OK  # An empty shard.
+        status: int = pytest.ExitCode.INTERNAL_ERROR
         try:
             yield
+            status = session.exitstatus
+        except pytest.exit.Exception as stop:
+            status = session.exitstatus if stop.returncode is None else stop.returncode
+            raise
         finally:  # A closed pipe or another reporter's failure must not cost the record.
-            self._save(session)
+            self._save(int(status))
 
-    def _save(self, session: pytest.Session) -> None:
+    def _save(self, status: int) -> None:
         record = self._record
         History(self._config).add(record, self._collected)
-        record.exit_status, record.complete = int(session.exitstatus), True
+        record.exit_status, record.complete = status, True
         record.duration_s = round(time.time() - self._started, 3)
+        failures = []
         for path, write in (
             (self._settings.json, writing.write),
             (self._settings.html, _write_page),
@@ -329,6 +335,6 @@ class Controller:
                 if path is not None:
                     write(record, path)
             except OSError as error:
-                pytest.exit(
-                    f"could not write {path}: {error.strerror}", pytest.ExitCode.INTERNAL_ERROR
-                )
+                failures.append(f"could not write {path}: {error.strerror}")
+        if failures:
+            pytest.exit("; ".join(failures), pytest.ExitCode.INTERNAL_ERROR)

@@ -15,8 +15,10 @@ from torchrig._records.leaks import LeakCheck
 
 _MOST_EXCUSES = 3
 _MOST_LOSSES = 3
-_QUICK_SECONDS = 0.03
+_QUICK_SECONDS = 0.003
 _RUN_OF_QUICK_TESTS = 4
+# The most that a test is expected to take if it is sent early. The second admits untimed ones.
+_EARLY_SECONDS, _EARLY_SECONDS_IN_A_QUICK_RUN = 0.03, 0.1
 
 
 def _may_share_a_worker(first: Test, second: Test) -> bool:
@@ -72,6 +74,9 @@ class Lane:
             self._unfinished = None
         await self._seat.retire()
         self.close_result()
+        if self._shared.sources.nodes.is_awaited(self._number):
+            await self._seat.occupy()  # As under xdist, where even an idle worker has a session.
+            await self._seat.retire()
         # Only now, when no worker of this lane holds a fixture that a trial may need.
         while self._to_blame:
             index, result, history, length = self._to_blame.pop(0)
@@ -225,11 +230,12 @@ class Lane:
         guess = shared.queue.peek(self._number)
         if guess is None or shared.queue.held_by(self._number) < _RUN_OF_QUICK_TESTS:
             return False
-        seems_quick = self._quick_in_a_row >= _RUN_OF_QUICK_TESTS
+        in_a_run = self._quick_in_a_row >= _RUN_OF_QUICK_TESTS
+        most = _EARLY_SECONDS_IN_A_QUICK_RUN if in_a_run else _EARLY_SECONDS
         return (
             shared.sends_early
             and not shared.stopping
-            and (seems_quick or shared.queue.expected_seconds(guess) < _QUICK_SECONDS)
+            and shared.queue.expected_seconds(guess) < most
             and shared.tests[guess] is guessed
             and guessed.placement.scope == test.placement.scope
             and not any(each.leaks or each.max_memory for each in (test, guessed))

@@ -116,7 +116,8 @@ def run_controller(args: list[str], early: Launcher | None, *plugins: object) ->
         # Loaded first, so that pytest does not rewrite their assertions.
         import torchrig._pytest.controller
         import torchrig._pytest.plugin  # noqa: F401
+        from torchrig._pytest import typos
 
-        status = pytest.main(args, plugins=[*filter(None, [early]), *plugins])
+        status = pytest.main(args, plugins=[*filter(None, [early]), typos, *plugins])
     sys.stdout.flush()
     return int(status)

@@ -62,10 +62,10 @@ class Lead:
             self._keep_to_shard(session)
         except pytest.UsageError as error:
             self._link.send(Misused(tuple(map(str, error.args))))
-            self._link.leave()  # Or it would race the controller to print the same.
+            raise
         except pytest.exit.Exception as stop:
             self._link.send(Stop("exit", stop.msg, stop.returncode))
-            self._link.leave()
+            raise
         return result
 
     def _keep_to_shard(self, session: pytest.Session) -> None:

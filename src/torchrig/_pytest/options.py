@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +53,11 @@ def shard(value: object) -> "Shard":
 def timings_file(value: object) -> "Timings":
     from torchrig._records import reading, timings
 
+    if not Path(str(value)).exists():
+        raise ValueError(
+            f"there is no {value}. Run once with --json in place of --timings, and then "
+            "`torchrig show RECORD... --timings FILE`"
+        )
     try:
         return timings.read(Path(str(value)))
     except reading.UnreadableError as error:
@@ -124,7 +130,7 @@ OPTIONS = (
     Option("ray", "ADDRESS", str, "Run on a Ray cluster."),
     Option("traces", "DIR", output_folder, "Write a trace of each test's call."),
     Option("json", "FILE", output_file, "Write the run's record."),
-    Option("html", "FILE", output_file, "Write the run's report page."),
+    Option("html", "FILE", partial(output_file, suffix=".html"), "Write the run's report page."),
 )
 
 

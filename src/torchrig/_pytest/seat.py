@@ -82,6 +82,13 @@ class Seat:
         self.last: Attempt | None = None
         """The latest attempt of the present worker."""
 
+    async def occupy(self) -> Process:
+        if self._worker is None:
+            source = self._shared.sources.of(self._lane)
+            self._worker = await source.worker(self._lane, eager=self._follows_others)
+            self._shared.workers.add(self._worker)
+        return self._worker
+
     async def attempt(
         self,
         test: Test,
@@ -99,18 +106,16 @@ class Seat:
         shared.reservations.ask(self._lane, test.gpus, alone=alone)
         await tasks.until(lambda: shared.reservations.granted(self._lane))
         is_new = self._worker is None
-        if self._worker is None:
-            source = shared.sources.of(self._lane)
-            self._worker = await source.worker(self._lane, eager=self._follows_others)
-            shared.workers.add(self._worker)
+        worker = await self.occupy()
         self._kept_for = kept_for
         self.last = attempt = Attempt(test, shared.session.config, f"gw{self._lane}")
         for each in (None if self.is_under_way else order, then):
             if each is not None:
-                self._worker.send(each)
+                worker.send(each)
         await self._follow(attempt, order)
-        if is_new:
-            shared.sources.of(self._lane).note_start(worked=attempt.phase is not None)
+        if is_new and (attempt.ending is None or attempt.ending.cause != "lost-parent"):
+            worked = attempt.phase is not None or attempt.ending is None
+            shared.sources.of(self._lane).note_start(worked=worked)
         self.is_under_way = bool(then and attempt.done and attempt.done.takes_early)
         shared.reservations.release(self._lane)
         return attempt

@@ -41,10 +41,12 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
         given.setdefault("seed", 0)
         for name, flag in (("lf", "--lf"), ("stepwise", "--sw"), ("stepwise_skip", "--sw-skip")):
             if getattr(options, name, False):
-                raise pytest.UsageError(f"--shard: with {flag}, machines would split other tests")
+                raise pytest.UsageError(
+                    f"--shard: it cannot go with {flag}, which picks other tests on each machine"
+                )
     if junit := getattr(options, "xmlpath", None):
         try:
-            output_file(os.path.expandvars(junit))
+            output_file(os.path.expandvars(junit), ".xml")
         except (ValueError, OSError) as error:
             raise pytest.UsageError(f"--junitxml: {error}") from None
     return given

@@ -33,15 +33,11 @@ from torchrig._records.ending import Ending
 from torchrig._records.run import Rung, RunRecord
 from torchrig._report import evidence
 from torchrig._report.summary import RUNGS
+from torchrig._schedule.patience import Patience, was_killed
 from torchrig._schedule.resources import rotated
 
-_MOST_TRIES = 5
-"""To start a process, with no test running meanwhile."""
-
-
-def _was_killed(ending: Ending) -> bool:
-    """From outside, as when memory runs out."""
-    return ending.cause == "lost-parent" or (ending.cause, ending.status) == ("exit", -9)
+_FALSE_STARTS_OF_A_SICK_TEMPLATE = 2
+_MOST_SICK_TEMPLATES = 3
 
 
 class CannotStartError(Exception):
@@ -68,7 +64,7 @@ class Source:
         self._old_leads: list[Process] = []
         self._importing: ImportingTorch | None = None
         self._busy = False
-        self._false_starts = self._failures = 0
+        self._false_starts = self._sick_templates = self._progress = 0
         self._imports: Counter[str] = Counter()
         self._preloaded: set[str] = set()
         self._preloads = True
@@ -105,10 +101,11 @@ class Source:
 
     async def collect(self) -> Collected:
         """Wait for the lead. Each collector that ends it is failed, and another lead goes on."""
+        patience = Patience(lambda: self._progress)
         while isinstance(outcome := await self._follow_lead(), tuple):
             culprit, ending = outcome
             is_blameless = ending.cause == "lost-parent" or self._old_leads  # It has worked before.
-            if (is_blameless or (not culprit and _was_killed(ending))) and self._may_try_again():
+            if (is_blameless or (not culprit and was_killed(ending))) and patience.outlasts(ending):
                 pass
             elif not culprit or culprit in self.faults:
                 raise CannotStartError(evidence.in_full(ending, "collection, outside any file"))
@@ -143,14 +140,21 @@ class Source:
                     if self._devices and self._may_fork and self._early_template is None:
                         self._early_template = self._spawn_torch_template()  # Likely needed.
                 case Misused(lines):
+                    await self._let_end(lead)
                     raise pytest.UsageError(*lines)
                 case Stop(_, reason, status):
+                    await self._let_end(lead)
                     pytest.exit(reason, status)
                 case Collected():
                     lead.lift_limits()
                     return message
                 case Ending():
                     return collector, message
+
+    async def _let_end(self, lead: Process) -> None:
+        """Its plugins have cleaning up to do."""
+        self._limit_startup(lead)
+        await tasks.ended(lead)
 
     def _limit_startup(self, process: Process) -> None:
         timeout = self._settings.timeout
@@ -197,17 +201,20 @@ class Source:
 
     def note_progress(self, imported: list[str]) -> None:
         self._imports.update(imported)
-        self._failures = 0
-
-    def _may_try_again(self) -> bool:
-        self._failures += 1
-        return self._failures < _MOST_TRIES
+        self._progress += 1
 
     def note_start(self, *, worked: bool) -> None:
         """Forks inherit whatever ails their template, so give up one whose forks keep dying."""
-        self._false_starts = 0 if worked else self._false_starts + 1
-        if self._false_starts == 2 and not self._busy:
-            self._template = None
+        if worked:
+            self._false_starts = self._sick_templates = 0
+            return
+        self._false_starts += 1
+        is_sick = self._false_starts >= _FALSE_STARTS_OF_A_SICK_TEMPLATE
+        if is_sick and self._template is not None and not self._busy:
+            self._template, self._false_starts = None, 0
+            self._sick_templates += 1
+            if self._sick_templates == _MOST_SICK_TEMPLATES:
+                self._set_rung("spawn", "forks kept dying before their first test")
 
     def distrust_torch_template(self, why: str) -> bool:
         """Fall back on spawning, and say whether some workers came from such a template."""
@@ -222,7 +229,8 @@ class Source:
             self._imports.update(dict.fromkeys(self._imports, 3))
         self._record.workers_started += 1
         identity = self._identity(lane)
-        if lane == self._home and self._lead_is_free and self._lead.ending is None:
+        is_free = self._lead_is_free and self._lead.ending is None and not self._busy
+        if lane == self._home and is_free:
             self._lead_is_free = False
             process = self._lead
         else:
@@ -231,6 +239,7 @@ class Source:
         return process
 
     async def _start_worker(self, lane: int, identity: Identity) -> Process:
+        patience = Patience(lambda: self._progress)
         while True:
             template = await self._ready_template()
             if template is None:
@@ -246,11 +255,12 @@ class Source:
                 process.lift_limits()
                 return process
             if template is None:
-                if not self._may_try_again():
+                if not patience.outlasts(answer):
                     raise CannotStartError(evidence.in_full(answer, "a worker's start-up"))
-            elif not _was_killed(answer) or not self._may_try_again():
+            elif not was_killed(answer):
                 self.distrust_torch_template("the suite would not load with torch already imported")
-                self._failures = 0
+            elif not patience.outlasts(answer):
+                self.distrust_torch_template("forks kept being killed")
 
     async def _ready_template(self) -> Process | None:
         await tasks.until(lambda: not self._busy)

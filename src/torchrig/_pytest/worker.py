@@ -65,6 +65,8 @@ class Worker:
         self._expects_crash = self._takes_early = self._is_only = False
         self._fixture_clock = FixtureClock()
         self._leaks: LeakWatch | None = None
+        self._is_collecting = True
+        gc.callbacks.append(self._thaw_for_explicit_collection)
 
     def save_imported_lines(self, config: pytest.Config) -> None:
         """Once, before any fork, so that no crash can lose them."""
@@ -79,7 +81,7 @@ class Worker:
         self._visible = len(devices.current.visible())
         self._config.pluginmanager.register(self)
         self._config.pluginmanager.register(self._fixture_clock)
-        gc.callbacks.append(self._thaw_for_explicit_collection)
+        self._is_collecting = False
         self._config.pluginmanager.register(peers.TimeoutBridge(self._link, self._settings))
         if self._settings.leaks:
             self._watch_for_leaks()
@@ -149,6 +151,8 @@ class Worker:
         return None
 
     def _run(self, order: Run | Confirm) -> None:
+        if self._item is None and not (isinstance(order, Run) and order.is_only):
+            self._pollution.begin()  # Again: handlers may have changed something at the fork.
         try:
             item = self._item = self._find(order.test)
         except NotCollectedError as error:
@@ -193,7 +197,7 @@ class Worker:
 
     def _thaw_for_explicit_collection(self, phase: str, info: dict[str, int]) -> None:
         """A test that calls gc.collect() expects it to free old cycles too, even frozen ones."""
-        if phase == "start" and info["generation"] == 2 and self._working:
+        if phase == "start" and info["generation"] == 2 and (self._working or self._is_collecting):
             caller = sys._getframe(1)
             package = str(caller.f_globals.get("__name__")).partition(".")[0]
             if "collect" in caller.f_code.co_names and package not in ("torchrig", "_pytest"):

@@ -9,26 +9,11 @@ from typing import Any
 
 import pytest
 
-from torchrig._pytest import private
+from torchrig._pytest import private, xdist_fixtures
 from torchrig._pytest.launcher import WORKER_VARIABLE
 
 _DIST = pytest.StashKey[str]()
 _DIST_MODES = ("load", "loadscope", "loadfile", "loadgroup", "worksteal", "no")
-
-
-class _Fixtures:
-    @pytest.fixture(scope="session")
-    def worker_id(self, request: pytest.FixtureRequest) -> str:
-        """The name of this worker's lane: gw0, gw1 and so on."""
-        return str(getattr(request.config, "workerinput", {}).get("workerid", "master"))
-
-    @pytest.fixture(scope="session")
-    def testrun_uid(self, request: pytest.FixtureRequest) -> str:
-        """A name for this run, the same in every worker."""
-        return str(getattr(request.config, "workerinput", {}).get("testrunuid", uuid.uuid4().hex))
-
-    def pytest_configure(self, config: pytest.Config) -> None:
-        config.addinivalue_line("markers", "xdist_group(name): run these tests in one worker")
 
 
 def stand_in_for_xdist(config: pytest.Config, parser: pytest.Parser) -> None:
@@ -38,8 +23,9 @@ def stand_in_for_xdist(config: pytest.Config, parser: pytest.Parser) -> None:
     hidden: dict[str, Any] = {"help": argparse.SUPPRESS}
     private.add_short_option(parser, "-n", "--numprocesses", type=count, **hidden)
     parser.addoption("--maxprocesses", type=int, **hidden)
+    parser.addoption("--max-worker-restart", **hidden)
     parser.addoption("--dist", choices=_DIST_MODES, default="no", **hidden)
-    config.pluginmanager.register(_Fixtures(), "torchrig-xdist-fixtures")
+    config.pluginmanager.register(xdist_fixtures, "torchrig-xdist-fixtures")
 
 
 def jobs_asked_of_xdist(options: argparse.Namespace, *, otherwise: int) -> int:
@@ -58,6 +44,8 @@ def switch_off_xdist(config: pytest.Config) -> None:
     mode = config.stash[_DIST] = getattr(config.option, "dist", "no")
     if mode not in _DIST_MODES:
         raise pytest.UsageError(f"--dist {mode}: torchrig runs each test once; drop it or --rig")
+    if getattr(config.option, "looponfail", False):
+        raise pytest.UsageError("--looponfail: use torchrig's --watch instead")
     vars(config.option).update(numprocesses=None, dist="no", distload=False, tx=[])
 
 
@@ -103,6 +91,11 @@ class Nodes:
     def varying(self) -> frozenset[str]:
         first, *others = (node.workerinput for node in self._nodes)
         return frozenset(key for key in first for other in others if other.get(key) != first[key])
+
+    def is_awaited(self, lane: int) -> bool:
+        """Say whether a conftest has yet to hear of any worker's end in this lane."""
+        is_down = hasattr(self._nodes[lane], "workeroutput")
+        return not is_down and conftest_follows_workers(self._config)
 
     def down(self, lane: int, workeroutput: dict[str, Any]) -> None:
         self._nodes[lane].workeroutput = workeroutput

@@ -6,10 +6,16 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+_TELLING_SUFFIXES = (".csv", ".html", ".ini", ".ipynb", ".json", ".md", ".toml", ".xml")
 
-def output_file(value: object) -> Path:
-    """Check, before any work is done, that a file could be written here."""
+
+def output_file(value: object, suffix: str = ".json") -> Path:
+    """Check, before any work is done, that a file of this kind could be written here."""
     path = Path(str(value)).expanduser().absolute()
+    # A flag that was taken for a switch swallows the first input.
+    is_foreign = path.suffix in _TELLING_SUFFIXES and path.suffix != suffix and path.is_file()
+    if is_foreign or path.suffix == ".py" or ".py::" in str(path):
+        raise ValueError(f"{value!r} looks like an input; name a {suffix} file to write")
     if path.is_dir() or str(value).endswith(("/", os.sep)):
         raise ValueError(f"{value!r} is a folder, not a file")
     nearest = next(place for place in (path, *path.parents) if place.exists())

@@ -9,6 +9,9 @@ from torchrig._records.bench import BenchRecord, Change, Result, Torch
 from torchrig._records.units import counted, format_duration, format_size, some_of
 from torchrig._report.text import aligned, harmless
 
+NOISY = "noisy; raise --budget, try --threads 1, or stop other work on the machine"
+_WIDE_INTERVAL = 1.2
+
 
 def _maybe(spell: Callable[[float], str], value: float | None) -> str:
     return "" if value is None else spell(value)
@@ -120,6 +123,14 @@ def _noise(record: BenchRecord) -> Iterator[str]:
         )
 
 
+def _is_wide(result: Result) -> bool:
+    return (result.ratio_high or 0) > _WIDE_INTERVAL * (result.ratio_low or 0)
+
+
+def _is_saved(record: BenchRecord) -> bool:
+    return record.comparison is not None and record.comparison.kind == "saved"
+
+
 def notes(record: BenchRecord) -> Iterator[str]:
     """Yield skips and warnings, each once, and what a comparison has to add."""
     said: dict[str, list[str]] = defaultdict(list)
@@ -128,6 +139,8 @@ def notes(record: BenchRecord) -> Iterator[str]:
             said[f"skipped: {result.message}"].append(result.label)
         for warning in result.warnings:
             said[f"warning: {warning}"].append(result.label)
+        if result.verdict == "inconclusive" and _is_wide(result) and not _is_saved(record):
+            said[f"warning: {NOISY}"].append(result.label)
         if (old := result.baseline) is not None:
             if old.status != "ok" and old.message != result.message:
                 first_line = old.message.partition("\n")[0]
@@ -143,7 +156,7 @@ def notes(record: BenchRecord) -> Iterator[str]:
     yield from record.notes
     if (comparison := record.comparison) is not None:
         for name, (theirs, ours) in comparison.imports.items():
-            yield f"{name}: {theirs} -> {ours}"
+            yield f"Imported {name}: {theirs} -> {ours}"
         if comparison.python not in (None, record.machine.python):
             yield f"Python: {comparison.python} -> {record.machine.python}"
         old_torch, torch = comparison.torch, record.machine.torch

@@ -54,7 +54,10 @@ def _benchmarks(record: BenchRecord) -> Iterator[str]:
         else:
             rest.append(row)
     against = "" if record.comparison is None else f" against {_text(record.comparison.baseline)}"
-    unfailed = "nothing was compared" if against and not record.has_verdicts else "passed"
+    verdicts = {each.verdict for each in record.results if each.verdict}
+    unfailed = "passed"
+    if against and verdicts <= {"inconclusive"}:
+        unfailed = "inconclusive" if verdicts else "nothing was compared"
     yield f"### Benchmarks{against}: {'failed' if record.has_failed else unfailed}\n"
     yield f"{_text(bench_table.totals(record))}\n"
     yield from _table(titles, [row for _, row in sorted(notable, key=lambda each: each[0])])
@@ -62,7 +65,7 @@ def _benchmarks(record: BenchRecord) -> Iterator[str]:
     notes = [*record.errors, *failures, *bench_table.notes(record)]
     yield from _within_room(f"- {_text(note)}" for note in notes)
     if rest:
-        yield f"\n<details><summary>{len(rest)} with no change found</summary>\n"
+        yield f"\n<details><summary>{len(rest)} same or inconclusive</summary>\n"
         yield from _table(titles, rest)
         yield "</details>"
 

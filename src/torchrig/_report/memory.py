@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from torchrig._records.leaks import LeakCheck, LeakVerdict, by_device
+from torchrig._records.leaks import Kept, LeakCheck, LeakVerdict, by_device
 from torchrig._records.run import RunRecord, TestRecord
 from torchrig._records.units import counted, format_size
 
@@ -21,6 +21,10 @@ _WORDS: dict[LeakVerdict, str] = {
 
 def leak_headline(check: LeakCheck) -> str:
     return f"leaked {by_device(check.bytes)} per run, and grew in each of {check.runs} runs"
+
+
+def _root(kept: Kept) -> str:
+    return kept.holder.partition(" -> ")[0]
 
 
 def leaks(record: RunRecord) -> Iterator[str]:
@@ -42,6 +46,11 @@ def leaks(record: RunRecord) -> Iterator[str]:
     yield f"Leak checks: {', '.join(parts)}"
     if record.leak_caveat is not None:
         yield f"  Less exact than usual: {record.leak_caveat}."
+    roots = Counter(
+        root for _, check in checks["leaked"] for root in dict.fromkeys(map(_root, check.kept))
+    )
+    for root, count in roots.most_common(_LARGEST * 2):
+        yield f"  {counted(count, 'test')} leaked into {root}"
     for test_id, check in checks["not-confirmed"]:
         kept = by_device(check.bytes) or "tensors"
         yield f"  not confirmed: {test_id} kept {kept}, but {check.reason}"

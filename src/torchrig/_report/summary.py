@@ -79,7 +79,8 @@ def summary(record: RunRecord, hungriest: int) -> Iterator[str]:
     yield from _traces(record)
     yield from record.notes
     if failed := [test for test in record.tests if test.outcome in FAILURES]:
-        yield f"Repeat {'the' if len(failed) == 1 else 'a'} failure: {failed[0].reproduce}"
+        command = (failed[0].blame and failed[0].blame.command) or failed[0].reproduce
+        yield f"Repeat {'the' if len(failed) == 1 else 'a'} failure: {command}"
         if record.jobs > 1 and any(test.outcome in ("failed", "error") for test in failed):
             yield (
                 "Tests ran in parallel. If some share a file or a port, try -j1, "

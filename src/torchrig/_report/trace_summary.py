@@ -79,7 +79,7 @@ def notes(spans: Spans, pools: list[Pool]) -> Iterator[str]:
             "torch.profiler.profile(profile_memory=True)."
         )
     if not spans.modules:
-        yield "It names no modules. torchrig.trace() does, as does the profiler's with_stack=True."
+        yield "It names no modules: none was called, or torch.profiler ran without with_stack=True."
     for pool in pools:
         if pool.unmatched_frees:
             frees = counted(pool.unmatched_frees, "free")
