@@ -11,7 +11,6 @@ import time
 from collections.abc import Generator, Iterator
 from datetime import datetime, timezone
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -20,13 +19,11 @@ import torchrig
 from torchrig._probes.preload import rare_collections
 from torchrig._process import tasks
 from torchrig._process.process import ClusterError, NoResourcesError
-from torchrig._pytest import covering, peers, private, wire
-from torchrig._pytest.command import Command
-from torchrig._pytest.lane import Lane
+from torchrig._pytest import collection, covering, peers, running
 from torchrig._pytest.launcher import HEAD_START, WATCHER, Launcher, draw_seed
-from torchrig._pytest.messages import Collected, Retire
+from torchrig._pytest.messages import Collected
 from torchrig._pytest.planning import History, Plan
-from torchrig._pytest.replay import Replay, failure_of
+from torchrig._pytest.replay import Replay
 from torchrig._pytest.seat import Shared
 from torchrig._pytest.settings import resolve
 from torchrig._pytest.source import CannotStartError
@@ -36,11 +33,8 @@ from torchrig._records.files import printable, replace_file
 from torchrig._records.shards import Shard
 from torchrig._records.timings import Timings
 from torchrig._records.units import counted
-from torchrig._report import evidence, summary
+from torchrig._report import summary
 from torchrig._schedule.resources import Reservations
-
-SLOW_NOTICE_SECONDS = 60.0
-_TIME_TO_TEAR_DOWN = 0.4
 
 
 def _sources(config: pytest.Config, given: dict[str, Any]) -> Sources:
@@ -145,63 +139,13 @@ class Controller:
             self._reporter.pytest_collection()
         with self._watching():
             (collected,) = tasks.run(self._hub, self._sources.collect())
-        self._collected, self._record.torch = collected, collected.torch
-        self._record.leak_caveat = collected.leak_caveat
-        self._record.imports_s = {printable(k): v for k, v in collected.import_seconds.items()}
-        if self._record.shard is not None:
-            self._record.shard.elsewhere = list(map(printable, collected.elsewhere))
+        self._collected = collected
         if (observer := self._config.pluginmanager.get_plugin(WATCHER)) is not None:
             observer.on_collected(self._config, collected)
-        session.testscollected = len(collected.tests)
-        for data in collected.reports:
-            self._replay_collect_report(wire.unpack_report(self._config, data))
-        for warned in collected.warnings:
-            wire.replay_warning(self._config, warned)
-        self._remember_ids()
-        if self._reporter is not None:
-            self._show_collection(session)
+        self._blocking_errors = collection.replay(
+            session, collected, self._record, self._sources.faults
+        )
         return True
-
-    def _replay_collect_report(self, report: pytest.CollectReport) -> None:
-        if report.failed:
-            ending = self._sources.faults.get(report.nodeid)
-            if ending is not None:
-                file = str(self._config.rootpath / report.fspath)
-                command = Command(self._config, self._settings.seed).for_file(file)
-                report.longrepr = f"{report.longrepr}\n\nreproduce: {command}"
-            failure = failure_of(report)
-            if ending is not None:
-                failure.outcome = evidence.outcome(ending)
-                failure.message = evidence.headline(ending, "collection")
-            error = run.CollectionError(id=printable(report.nodeid), failure=failure)
-            self._record.collection_errors.append(error)
-            self._blocking_errors += not hasattr(report, "rig_fault")
-        self._config.hook.pytest_collectreport(report=report)
-
-    def _remember_ids(self) -> None:
-        """Do what `--nf` does in a hook that only the lead runs."""
-        config = self._config
-        if config.pluginmanager.has_plugin("nfplugin") and not config.option.collectonly:
-            config.pluginmanager.unregister(name="nfplugin")
-            known = set(config.cache.get("cache/nodeids", []))
-            seen = {*(test.id for test in self._collected.tests), *self._collected.deselected}
-            if not seen <= known:
-                with contextlib.suppress(OSError):
-                    config.cache.set("cache/nodeids", sorted(known | seen))
-
-    def _show_collection(self, session: pytest.Session) -> None:
-        reporter, collected = self._reporter, self._collected
-        deselected = [SimpleNamespace(nodeid=nodeid) for nodeid in collected.deselected]
-        private.announce_collection(reporter, len(collected.tests), deselected)
-        for line in collected.lines:
-            reporter.write_line(line)
-        if collected.listing:
-            reporter.write(("\n" if reporter.verbosity >= 0 else "") + collected.listing)
-        if self._config.getini("console_output_style") == "times":
-            stand_ins: list[Any] = [
-                SimpleNamespace(nodeid=each.id, location=each.location) for each in collected.tests
-            ]
-            session.items = stand_ins
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
@@ -258,44 +202,7 @@ class Controller:
                 reporter.flush()
             if self._settings.jobs > 1:
                 reporter.showfspath = False
-        lanes = [Lane(number, shared) for number in range(self._settings.jobs)]
-        try:
-            slow_notices = self._name_slow_tests(lanes, shared)
-            tasks.run(self._hub, *(lane.run() for lane in lanes), slow_notices)
-        except KeyboardInterrupt:
-            self._interrupt(lanes, shared)
-            raise KeyboardInterrupt from None
-
-    async def _name_slow_tests(self, lanes: list[Lane], shared: Shared) -> None:
-        def finished() -> bool:
-            return all(lane.finished for lane in lanes)
-
-        due: dict[tuple[str, float], float] = {}
-        while not finished():
-            now = time.monotonic()
-            running = [(test.id, since) for test, since in shared.running.values()]
-            due = {each: due.get(each, each[1] + SLOW_NOTICE_SECONDS) for each in running}
-            for (test_id, since), when in due.items():
-                if now >= when:
-                    due[test_id, since] = since + 2 * (when - since)
-                    if self._reporter is not None:
-                        line = f"\ntorchrig: still running after {when - since:g} s: {test_id}"
-                        self._reporter.write_line(line, yellow=True)
-                        self._reporter.flush()
-            await tasks.until(finished, min([now + SLOW_NOTICE_SECONDS, *due.values()]))
-
-    def _interrupt(self, lanes: list[Lane], shared: Shared) -> None:
-        """Give fixtures a moment to clean up, as Ctrl-C does under plain pytest."""
-        for lane in lanes:
-            lane.abandon()
-        for test, _ in shared.running.values():
-            shared.replay.note(f"Interrupted while running {test.id}")
-        for worker in shared.workers:
-            worker.interrupt()
-            worker.send(Retire())
-        latest = time.monotonic() + _TIME_TO_TEAR_DOWN
-        while any(each.ending is None for each in shared.workers) and time.monotonic() < latest:
-            self._hub.wait(latest)
+        running.run_lanes(shared, reporter)
 
     def pytest_report_teststatus(self, report: Any) -> tuple[str, str, Any] | None:
         return ("rerun", "R", ("RERUN", {"yellow": True})) if report.outcome == "rerun" else None
