@@ -380,5 +380,5 @@ def test_saved_runs(project):
     assert project.run("torchrig", "compare", "old.json", "old.json").status == 0
     assert_refused(
         project.run("torchrig", "compare", "old.json", "new.json", "--html=old.json"),
-        "would be overwritten",
+        "looks like an input",
     )

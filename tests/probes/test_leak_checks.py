@@ -85,3 +85,13 @@ def test_inside_a_checked_worker(project):
                 kept.append(torch.ones(10))
     """)
     project.rig("--leaks").assert_passed(1)
+
+
+def test_a_chain_through_a_model_reads_as_its_attributes(project):
+    run = project.python("""
+        import torch, torchrig
+        net = torch.nn.Sequential(torch.nn.Sequential(torch.nn.ReLU()))
+        net[0][0].seen = []
+        torchrig.check_leaks(lambda: net[0][0].seen.append(torch.ones(4)))
+    """)
+    assert "net -> Sequential.0.0 -> ReLU.seen -> list[" in run.output

@@ -281,3 +281,13 @@ def test_cuda_memory(project):
         assert [each.module for each in step.alive_at_peak["cuda:0"]] == ["0", "1"]
     """)
     assert run.status == 0, run.output
+
+
+def test_an_optimizers_state_is_put_down_to_it():
+    model = torch.nn.Linear(8, 8)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(8)).sum().backward()
+    with torchrig.trace() as step:
+        optimizer.step()
+    assert {each.module for each in step.never_freed} == {"AdamW.step"}
+    assert step.modules == {}

@@ -202,3 +202,20 @@ def test_a_worker_removes_its_own_temporary_files_and_not_the_templates(project)
     """)
     project.rig("-j1", "--isolate=test").assert_passed(2)
     assert list(project.path.glob("tmp*")) == []
+
+
+def test_a_progress_bar_and_a_socket_that_forks_close_keep_the_first_rung(project):
+    project.tests("""
+        import socket, tqdm
+        list(tqdm.tqdm(range(3)))
+        assert threading.active_count() == 2
+        SESSION, OTHER = socket.socketpair()
+        os.register_at_fork(after_in_child=lambda: (SESSION.close(), OTHER.close()))
+        def test_it(): list(tqdm.tqdm(range(3)))
+    """)
+    run = project.rig()
+    run.assert_passed(1)
+    assert (run.record["start"], "pollution" in run.tests["test_it"]) == (
+        "collected-template",
+        False,
+    )

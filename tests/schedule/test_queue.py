@@ -155,3 +155,14 @@ def test_shards_are_even_and_divide_few_files():
         assert max(loads) <= 1.04 * max(sum(seconds) / 4, *seconds)
         visits = set(zip(tests, chosen, strict=True))
         assert len(visits) <= 1.75 * len(set(tests))
+
+
+def test_a_file_that_is_slow_to_import_is_split_only_if_its_tests_outlast_that():
+    for seconds, splits_at in ((0.1, 5), (2.0, 0)):
+        tests, costs = [Placement("a")] * 6, Costs([seconds] * 6, {})
+        queue = Queue(tests, costs, pack(tests, costs, 2, reorders=False), 2)
+        queue.head_starts = {"a": 5}
+        assert queue.take(0, 0) == 0
+        if splits_at:
+            assert (queue.take(1, 0), queue.next_chance()) == (None, splits_at)
+        assert queue.take(1, splits_at) is not None

@@ -73,7 +73,10 @@ def _operator_options(command: Any) -> Any:
 @click.option("--compiler", "compilers", multiple=True, help="eager, or a torch.compile backend.")
 @click.option("--threads", type=_COUNT, metavar="N", help="CPU threads for each case.")
 @click.option(
-    "--budget", type=_SECONDS, help="Time for a case (default: 0.35; in comparisons, 2.7)."
+    "--budget",
+    type=_SECONDS,
+    help="Time for a case (default: 0.35; in comparisons, 2.7). However short it is, the case "
+    "is set up in 3 processes, or 4 pairs.",
 )
 @click.option("--against", metavar="REF", help="Compare with the code at a git ref.")
 @click.option("--against-python", metavar="PATH", help="Compare with another environment.")

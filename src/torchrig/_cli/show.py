@@ -25,6 +25,8 @@ def _show_trace(file: Path, html: Path | None) -> None:
 
         replace_file(html, trace_page.page(printable(file.name), spans, pools).encode())
     print("\n".join(trace_summary.summary(spans, pools)))
+    if html is not None:
+        print(f"\nWritten to {html}")
 
 
 def _show_records(files: tuple[Path, ...], outputs: dict[str, Any]) -> int:

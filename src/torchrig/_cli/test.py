@@ -46,6 +46,7 @@ class _PassThrough(click.Command):
             short = "-j, " if option.name == "jobs" else ""
             argument = f"/ --no-{option.name}" if option.is_switch else option.metavar
             rows.append((f"{short}--{option.name} {argument}", option.help))
+        rows.append(("-h, --help", "Show this message and exit."))
         with formatter.section("Options"):
             formatter.write_dl(rows)
 

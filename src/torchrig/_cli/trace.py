@@ -60,7 +60,7 @@ def trace(script: Path, args: tuple[str, ...], output: Path) -> int:
 
     \b
     Example:
-      torchrig trace train.py --steps 3 -o step.json
+      torchrig trace -o step.json train.py --flag-of-the-script
     """
     from torchrig._probes import side_trace, tracing
     from torchrig._report import trace_summary

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import socket
 import stat
 import sys
 import threading
@@ -13,6 +14,7 @@ from torchrig._probes import devices
 
 _OPENMP_RUNTIMES = ("libgomp", "libomp", "libiomp")
 _OMP_PAUSE_SOFT = 1
+_suspects: dict[int, tuple[os.stat_result, str]] = {}
 
 
 @functools.lru_cache(maxsize=1)
@@ -55,11 +57,13 @@ def open_streams() -> dict[int, str]:
 
 
 def hazard() -> str | None:
-    """Say what a fork of this process would lose, of the things visible before forking."""
+    """Stop what can start again by itself, and say what else a fork would visibly lose."""
     if reason := devices.current.fork_hazard():
         return reason
     for thread in threading.enumerate():
-        if thread is not threading.main_thread():
+        if type(thread).__module__ == "tqdm._monitor":
+            thread.exit()  # type: ignore[attr-defined]  # The next progress bar starts another.
+        elif thread is not threading.main_thread():
             return f"thread {thread.name!r} was started"
     for name in Path("/proc/self/task").glob("*/comm"):
         with contextlib.suppress(OSError):
@@ -68,8 +72,25 @@ def hazard() -> str | None:
     return None
 
 
+def suspect(streams: dict[int, str]) -> None:
+    """Have the canary look whether forks keep these. A fork handler may well close them."""
+    _suspects.update({number: (os.fstat(number), name) for number, name in streams.items()})
+
+
+def _peer_of(descriptor: int) -> str:
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as copy:
+        if isinstance(peer := copy.getpeername(), tuple):
+            return f" to {peer[0]} port {peer[1]}"
+    return ""
+
+
 def canary() -> str | None:
     """In a throwaway fork, try what forking breaks. This may hang, so keep a deadline."""
+    for descriptor, (status, name) in _suspects.items():
+        with contextlib.suppress(OSError):
+            if os.path.samestat(status, os.fstat(descriptor)):
+                name += _peer_of(descriptor)
+                return f"{name} was opened during collection, and forks would share it"
     if devices.current.spoiled_by_fork():
         return f"{devices.current.kind.upper()} was initialised"
     if torch := sys.modules.get("torch"):

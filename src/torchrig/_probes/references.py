@@ -5,6 +5,7 @@ The collector sees no edge from an array to its base, nor any inside autograd.
 
 import contextlib
 import gc
+import re
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from torchrig._probes.census import gradient
 from torchrig._probes.installed import short_path
 
 _LONGEST_KEY = 40
+_MODULES_OWN = re.compile(r"(\w+)\._(?:modules|parameters|buffers) -> \w+\['(.+)'\]")
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque)
 
 
@@ -132,4 +134,21 @@ def describe(path: Sequence[object]) -> list[str]:
             name = "" if is_autograd_node(type(rest[0])) else f"autograd graph, saved by {name}"
         steps += [name] if name else []
         position += covered
-    return [*steps, type(path[-1]).__name__]
+    return [*_as_attributes(steps), type(path[-1]).__name__]
+
+
+def _as_attributes(steps: list[str]) -> list[str]:
+    """Spell the way through a model as its author would: Net.blocks.2, not each module's dict."""
+    short: list[str] = []
+    position, in_model = 0, False
+    while position < len(steps):
+        found = _MODULES_OWN.fullmatch(" -> ".join(steps[position : position + 2]))
+        if found is None:
+            short.append(steps[position])
+        elif in_model:
+            short[-1] += f".{found[2]}"
+        else:
+            short.append(f"{found[1]}.{found[2]}")
+        in_model = found is not None
+        position += 2 if in_model else 1
+    return short

@@ -195,6 +195,8 @@ class Controller:
 
     def _run(self, shared: Shared) -> None:
         tasks.run(self._hub, self._sources.choose_rung())
+        if self._record.start != "collected-template":
+            shared.queue.head_starts = self._collected.import_seconds
         reporter = self._reporter
         if reporter is not None:
             if reporter.verbosity >= -1 and not reporter.no_header:

@@ -167,7 +167,5 @@ class Lead:
             *peers.own_descriptors(self._config),
             *private.own_descriptors(self._config),
         }
-        for descriptor, name in forking.open_streams().items():
-            if descriptor not in known:
-                return f"{name} was opened during collection, and forks would share it"
+        forking.suspect({n: name for n, name in forking.open_streams().items() if n not in known})
         return None

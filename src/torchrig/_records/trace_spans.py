@@ -12,6 +12,8 @@ from torchrig._records.trace_file import MEMORY, MODULE, Event
 _OPERATOR_KINDS = frozenset({"cpu_op", "Operator", "cpu_instant_event", ""})
 _BACKWARD = "autograd::engine::evaluate_function: "
 _PYTORCHS_MODULE = "nn.Module: "
+_OPTIMIZER = "Optimizer.step#"
+_NAMED_SPANS = (_PYTORCHS_MODULE, _OPTIMIZER)
 Thread = tuple[int | str, int | str]
 
 
@@ -60,7 +62,8 @@ def _by_thread(events: Iterable[Event]) -> dict[Thread, list[Event]]:
             kind = event.cat
             if event.dur < 0:  # A clock that was set back.
                 event.dur = 0.0
-            if kind in _OPERATOR_KINDS or kind == MODULE or event.name.startswith(_PYTORCHS_MODULE):
+            is_named = event.name.startswith(_NAMED_SPANS) and not kind.startswith("gpu_")
+            if kind in _OPERATOR_KINDS or kind == MODULE or is_named:
                 threads[event.pid, event.tid].append(event)
         elif event.name == MEMORY and event.args is not None:
             event.dur = -1.0  # So that it sorts after a span that begins with it.
@@ -147,7 +150,9 @@ class Spans:
                     memory.append((event, context))
                 continue
             name, sequence = event.name, -1 if args is None else args.sequence
-            if event.cat not in _OPERATOR_KINDS:
+            if name.startswith(_OPTIMIZER):  # It owns what it allocates, but is no module.
+                entered = Context(Scope(name.removeprefix(_OPTIMIZER), frozenset()))
+            elif event.cat not in _OPERATOR_KINDS:
                 entered = self._enter_module(event, context)
             elif name.startswith(_BACKWARD):
                 # AccumulateGrad has no number, and runs straight after the node that feeds it.

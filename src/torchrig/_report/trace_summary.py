@@ -21,7 +21,7 @@ def block_rows(blocks: Iterable[Allocation]) -> list[Row]:
     sizes: Counter[tuple[str, str]] = Counter()
     counts: Counter[tuple[str, str]] = Counter()
     for block in blocks:
-        key = block.module or "", block.operator or ""
+        key = block.module or "", block.operator or "(no operator)"
         sizes[key] += block.bytes
         counts[key] += 1
     return [
@@ -67,7 +67,7 @@ def peak(pool: Pool, spans: Spans) -> str:
         text += f" at {format_duration((pool.steps[pool.peak_step][0] - spans.start) * 1e-6)}"
     if pool.before:
         text += f", above {format_size(pool.before)} from before"
-    if pool.most_reserved:
+    if pool.most_reserved >= pool.peak > 0:  # The CPU reports only mapped files as reserved.
         text += f"; up to {format_size(pool.most_reserved)} reserved"
     return text
 
@@ -102,7 +102,7 @@ def summary(spans: Spans, pools: list[Pool]) -> Iterator[str]:
     for pool in pools:
         alive = block_rows(pool.alive_at_peak())
         yield from _table(f"{peak(pool, spans)}. Alive then:", BLOCK_COLUMNS, alive)
-        title = f"Never freed on {pool.name}: {format_size(pool.level)}"
+        title = f"Never freed on {pool.name}: {format_size(pool.level)} was still alive at the end"
         yield from _table(title, BLOCK_COLUMNS, block_rows(pool.live.values()))
     yield from _table("Modules, with those inside them:", MODULE_COLUMNS, module_rows(spans))
     yield from _table("Outermost operators:", OPERATOR_COLUMNS, operator_rows(spans))

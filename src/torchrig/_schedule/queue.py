@@ -6,7 +6,7 @@ begun or, failing that, the later half of the one that it is in.
 
 import heapq
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -35,6 +35,8 @@ class Queue:
         self._costs = costs
         self._cluster = clusters(tests) if lanes > 1 else [None] * len(tests)
         self._lanes = [_Lane() for _ in range(lanes)]
+        self.head_starts: Mapping[str, float] = {}
+        """For each file, the seconds that a second lane would spend on importing it."""
         self._bundles = deque(bundle.units for bundle in bundles)
 
     @property
@@ -91,8 +93,15 @@ class Queue:
         return self._tests[index].file
 
     def _splits_at(self, lane: _Lane) -> float:
-        setup = self._costs.setups.get(self._file(lane.waiting[0]), 0.0)
-        return lane.since + max(SPLIT_AFTER, 2 * setup)
+        file = self._file(lane.waiting[0])
+        setup = self._costs.setups.get(file, 0.0)
+        return lane.since + max(SPLIT_AFTER, 2 * setup, self.head_starts.get(file, 0.0))
+
+    def _outlasts_an_import(self, lane: _Lane) -> bool:
+        head_start = self.head_starts.get(self._file(lane.waiting[0]), 0.0)
+        return head_start <= SPLIT_AFTER or head_start < sum(
+            map(self.expected_seconds, lane.waiting)
+        )
 
     def _refill(self, lane: _Lane) -> None:
         if lane.waiting:
@@ -119,7 +128,8 @@ class Queue:
             if untouched or self._cluster[first] is not None:
                 thief.waiting, victim.waiting, thief.since = victim.waiting, deque(), now
                 return True
-            if thief.current is None or now >= self._splits_at(victim):
+            is_fresh = thief.current is None and self._outlasts_an_import(victim)
+            if is_fresh or now >= self._splits_at(victim):
                 tests = list(victim.waiting)
                 cut = self._cut(tests)
                 victim.waiting, thief.waiting = deque(tests[:cut]), deque(tests[cut:])
