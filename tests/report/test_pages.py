@@ -155,7 +155,12 @@ def test_a_memory_timeline(project, visit):
     assert sorted(
         each[:9] for each in page.locator("#timeline .legendtext").all_text_contents()
     ) == ["</script>", "b"]
-    assert page.locator("#alive tr.row td").all_text_contents() == ["1 MB", "1", "b.c", ""]
+    assert page.locator("#alive tr.row td").all_text_contents() == [
+        "1 MB",
+        "1",
+        "b.c",
+        "(no operator)",
+    ]
     highest = "Math.max(...document.getElementById('timeline').data.flatMap(trace => trace.y))"
     assert page.evaluate(highest) == 10**6
     box = page.locator("#timeline .nsewdrag").bounding_box()
