@@ -106,6 +106,7 @@ def test_faults_leaks_coverage_and_junit_are_as_they_are_locally(cluster, projec
 
 
 def test_a_node_killed_in_mid_run_costs_no_test_and_doubles_none(cluster, project):
+    pytest.importorskip("ray", "2.61")  # On 2.40 the loss often ends the run; see docs/versions.md.
     project.tests("""
         @pytest.mark.parametrize("n", range(40))
         def test_it(n):

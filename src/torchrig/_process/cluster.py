@@ -80,12 +80,12 @@ class Cluster:
             errors.NodeDiedError,
         )
         lost = isinstance(error, (*losses, errors.ObjectLostError, errors.OutOfMemoryError))
-        # Older versions pass on a broken connection as it is.
-        lost |= isinstance(error, OSError) and not isinstance(error, errors.RayError)
         return lost and "creation task" not in str(error)
 
     def refusal(self, error: BaseException) -> ClusterError:
         said = str(error).strip().rpartition("\n")[2]
+        if isinstance(error, OSError) and not isinstance(error, self.ray.exceptions.RayError):
+            return ClusterError(f"--ray: a connection within the cluster broke: {said}")
         return ClusterError(f"--ray: a node cannot run torchrig {torchrig.__version__}: {said}")
 
     def close(self) -> None:
