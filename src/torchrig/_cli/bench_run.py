@@ -104,11 +104,9 @@ def _sides(
 
 
 def run_bench(options: dict[str, Any]) -> int:
-    if not options["paths"] and not options["noise"]:
-        if not _USUAL_FOLDER.is_dir():
-            raise click.UsageError("name the benchmark files or folders to run")
-        options["paths"] = [_USUAL_FOLDER]
-    options["paths"] = options["paths"] or [NOISE_CASES]
+    if not (options["paths"] or options["noise"] or _USUAL_FOLDER.is_dir()):
+        raise click.UsageError("name the benchmark files or folders to run")
+    options["paths"] = options["paths"] or [NOISE_CASES if options["noise"] else _USUAL_FOLDER]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="torchrig-") as scratch:
         try:

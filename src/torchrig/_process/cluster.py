@@ -74,11 +74,7 @@ class Cluster:
     def is_loss(self, error: BaseException) -> bool:
         """Tell a node or an actor that has died from a fault that would only happen again."""
         errors = self.ray.exceptions
-        losses = (
-            errors.RayActorError,
-            errors.WorkerCrashedError,
-            errors.NodeDiedError,
-        )
+        losses = (errors.RayActorError, errors.WorkerCrashedError, errors.NodeDiedError)
         lost = isinstance(error, (*losses, errors.ObjectLostError, errors.OutOfMemoryError))
         return lost and "creation task" not in str(error)
 

@@ -55,9 +55,7 @@ def read(path: Path) -> Timings:
 
 def write(timings: Timings, path: Path) -> None:
     """In order, so that a committed file changes only where the times do."""
-    tables = {name: getattr(timings, name) for name in ("files", "tests", "benchmarks")}
-    in_order = {name: dict(sorted(table.items())) for name, table in tables.items()}
-    writing.write(msgspec.structs.replace(timings, **in_order), path)
+    writing.write(timings, path, sort_keys=True)
 
 
 def of_tests(record: RunRecord) -> Timings:
