@@ -66,7 +66,7 @@ def test_running_out_of_descriptors_costs_one_test(project):
 
 
 FORKS_DIE = """
-    from torchrig._pytest.worker import Worker
+    from torchrig._pytest.child.worker import Worker
 
     if "PYTEST_XDIST_WORKER" in os.environ and any(map(first_time, {loads})):
         os.register_at_fork(after_in_child=lambda: setattr(Worker, "work", lambda *_: os._exit(3)))

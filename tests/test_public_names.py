@@ -11,7 +11,7 @@ import pytest
 import torchrig
 from torchrig._bench.api import Grid
 from torchrig._cli.main import cli
-from torchrig._probes import counting, tracing
+from torchrig._probes.profiling import counting, tracing
 from torchrig._pytest import marker
 from torchrig._pytest.options import OPTIONS
 from torchrig._records import trace_memory, trace_spans

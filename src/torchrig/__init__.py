@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torchrig._bench.api import Model, Workload, benchmark, grid
-    from torchrig._probes.counting import count
-    from torchrig._probes.leak_checks import LeakError, check_leaks, no_leaks
-    from torchrig._probes.reported import Backend, Counter
-    from torchrig._probes.tracing import trace
+    from torchrig._probes.leaks.api import LeakError, check_leaks, no_leaks
+    from torchrig._probes.profiling.counting import count
+    from torchrig._probes.profiling.reported import Backend, Counter
+    from torchrig._probes.profiling.tracing import trace
     from torchrig._worker.errors import WorkerCrashed, WorkerError, WorkerOutOfMemory, WorkerTimeout
     from torchrig._worker.worker import Worker, isolated
 
@@ -38,10 +38,10 @@ __all__ = [
 
 _HOMES = {
     "_bench.api": ("Model", "Workload", "benchmark", "grid"),
-    "_probes.leak_checks": ("LeakError", "check_leaks", "no_leaks"),
-    "_probes.counting": ("count",),
-    "_probes.reported": ("Backend", "Counter"),
-    "_probes.tracing": ("trace",),
+    "_probes.leaks.api": ("LeakError", "check_leaks", "no_leaks"),
+    "_probes.profiling.counting": ("count",),
+    "_probes.profiling.reported": ("Backend", "Counter"),
+    "_probes.profiling.tracing": ("trace",),
     "_worker.errors": ("WorkerCrashed", "WorkerError", "WorkerOutOfMemory", "WorkerTimeout"),
     "_worker.worker": ("Worker", "isolated"),
 }

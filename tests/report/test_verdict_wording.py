@@ -2,7 +2,8 @@ import pytest
 from records import bench_record, result
 
 from torchrig._records.bench import Comparison
-from torchrig._report import bench_table, markdown
+from torchrig._report import markdown
+from torchrig._report.terminal import bench_table
 
 
 @pytest.mark.parametrize(

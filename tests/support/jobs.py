@@ -4,7 +4,7 @@ import os
 import signal
 
 from torchrig._process.interpreter import run_job
-from torchrig._process.server import serve
+from torchrig._process.serving import serve
 
 
 def echo(link):

@@ -1,1 +1,1 @@
-"""Benchmarks: cases, timing, statistics, and the operator_benchmark adapter."""
+"""Benchmarks. The files here are shared by the controller and its children."""

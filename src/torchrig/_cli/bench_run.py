@@ -14,11 +14,11 @@ from typing import Any
 import click
 
 import torchrig
-from torchrig._bench import sides
+from torchrig._baseline import versions
+from torchrig._baseline.versions import Side
 from torchrig._bench.api import MODES
+from torchrig._bench.controller.run import Run, commit_of, describe_machine, find_files
 from torchrig._bench.plan import BadInputError, Method, RefusedError, Selection, keyword_matcher
-from torchrig._bench.run import Run, commit_of, describe_machine, find_files
-from torchrig._bench.sides import Side
 from torchrig._cli.bench_outputs import Outputs
 from torchrig._process.process import ClusterError
 from torchrig._records.bench import BenchRecord, CaseInfo, Comparison
@@ -28,7 +28,7 @@ from torchrig._records.status import FAILED, FINE, INTERRUPTED, NOTHING_RAN
 from torchrig._report import operator_formats
 from torchrig._report.text import harmless
 
-NOISE_CASES = Path(sides.__file__).with_name("noise_cases.py")
+NOISE_CASES = Path(torchrig.__file__).parent / "_bench" / "child" / "noise_cases.py"
 _USUAL_FOLDER = Path("benchmarks")
 _CHECK_TIMEOUT = 300.0
 
@@ -93,11 +93,11 @@ def _sides(
     if options["check"] and options["traces"]:
         raise BadInputError("--check and --traces cannot be used together")
     if options["against"] is not None:
-        ours, theirs = sides.against_ref(options["against"], file, ours, scratch)
+        ours, theirs = versions.against_ref(options["against"], file, ours, scratch)
         label = printable(theirs.label)
         return [ours, theirs], Comparison(kind="ref", baseline=label, commit=theirs.commit)
     if options["against_python"] is not None:
-        theirs = sides.against_python(options["against_python"], ours, scratch)
+        theirs = versions.against_python(options["against_python"], ours, scratch)
         label, version = printable(theirs.label), theirs.python_version
         return [ours, theirs], Comparison(kind="python", baseline=label, python=version)
     return [ours], Comparison(kind="noise", baseline="itself") if options["noise"] else None
@@ -124,14 +124,14 @@ def _run(options: dict[str, Any], scratch: Path) -> int:
 
     files, method, selection = find_files(options["paths"]), _method(options), _selection(options)
     both, comparison = _sides(
-        options, files[0], Side(sides.environment(os.environ, method)), scratch
+        options, files[0], Side(versions.environment(os.environ, method)), scratch
     )
     shard, timings = options["shard"], options["timings"]
     plan = files, selection, method, both, on_error, [shard] if shard else []
     only_lists = options["listing"] or options["list_tests"] or options["list_ops"]
     kind: type[Run] | Callable[..., Run] = Run
     if options["ray"] is not None and not only_lists:
-        from torchrig._bench.remote import RemoteRun
+        from torchrig._bench.controller.cluster_run import RemoteRun
 
         kind = partial(RemoteRun, options["ray"])
     run = kind(*plan, timings.benchmarks if timings else {})

@@ -35,11 +35,12 @@ def compare(old: Path, new: Path, margin: float, **outputs: Any) -> int:
       torchrig compare monday.json friday.json --html report.html
     """
 
-    from torchrig._bench import saved
+    from torchrig._bench.compare import saved
     from torchrig._records import reading, writing
     from torchrig._records.bench import BenchRecord
     from torchrig._records.files import printable, replace_file
-    from torchrig._report import bench_formats, bench_table
+    from torchrig._report import bench_formats
+    from torchrig._report.terminal import bench_table
 
     keep_inputs([old, new], outputs)
     if not old.exists() and not old.suffix:

@@ -56,7 +56,7 @@ def write_reports(record: "Record", options: Mapping[str, Any]) -> None:
 
         replace_file(options["markdown"], markdown.comment(record).encode())
     if options["html"]:
-        from torchrig._report import bench_page, run_page
+        from torchrig._report.pages import bench_page, run_page
 
         page = bench_page.page(record) if isinstance(record, BenchRecord) else run_page.page(record)
         replace_file(options["html"], page.encode())

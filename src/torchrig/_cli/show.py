@@ -15,13 +15,13 @@ from torchrig._records.status import FAILED, FINE
 def _show_trace(file: Path, html: Path | None) -> None:
     from torchrig._records import trace_file, trace_memory
     from torchrig._records.trace_spans import Spans
-    from torchrig._report import trace_summary
+    from torchrig._report.terminal import trace_summary
 
     gc.disable()  # Millions of objects, in no cycle.
     spans = Spans(trace_file.read(file, warn))
     pools = trace_memory.replay(spans)
     if html is not None:
-        from torchrig._report import trace_page
+        from torchrig._report.pages import trace_page
 
         replace_file(html, trace_page.page(printable(file.name), spans, pools).encode())
     print("\n".join(trace_summary.summary(spans, pools)))
@@ -33,7 +33,7 @@ def _show_records(files: tuple[Path, ...], outputs: dict[str, Any]) -> int:
 
     from torchrig._records import merging, reading, timings, writing
     from torchrig._records.bench import BenchRecord
-    from torchrig._report import bench_table, summary
+    from torchrig._report.terminal import bench_table, summary
     from torchrig._report.text import harmless
 
     for path in filter(None, (outputs["json"], outputs["timings"])):

@@ -66,10 +66,10 @@ def test(words: list[str]) -> int:
     typed = flags.get("--rig-seed", "0" if "--rig-shard" in flags else "")
     seed = int(typed) if typed.isdecimal() else None
     if "--rig-watch" in flags and "--rig-no-watch" not in flags:
-        from torchrig._pytest.watching import watch
+        from torchrig._pytest.watch.watcher import watch
 
         return watch(arguments, seed)
-    from torchrig._pytest.launcher import Launcher, run_controller
+    from torchrig._pytest.controller.launcher import Launcher, run_controller
 
     return run_controller(
         arguments, None if "--rig-ray" in flags else Launcher(arguments, [], seed)

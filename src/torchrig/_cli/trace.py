@@ -62,14 +62,14 @@ def trace(script: Path, args: tuple[str, ...], output: Path) -> int:
     Example:
       torchrig trace -o step.json train.py --flag-of-the-script
     """
-    from torchrig._probes import side_trace, tracing
-    from torchrig._report import trace_summary
+    from torchrig._probes.profiling import quiet_trace, tracing
+    from torchrig._report.terminal import trace_summary
 
     keep_inputs([script], {"output": output})
     sys.argv = [str(script), *args]
     sys.path[:1] = [os.path.dirname(os.path.realpath(script))]
     troubles: list[str] = []
-    with side_trace.tracing(output, troubles.append, yields=False) as recorded:
+    with quiet_trace.tracing(output, troubles.append, yields=False) as recorded:
         status = _run(script.absolute())
     if troubles:
         click.echo(f"ERROR: no trace was written: {troubles[0]}", err=True)

@@ -20,7 +20,7 @@ from torchrig._process import interpreter, tree
 from torchrig._process.channel import GarbledError
 from torchrig._process.link import Link
 from torchrig._process.process import Process
-from torchrig._process.server import Exited, Fork, Started
+from torchrig._process.serving import Exited, Fork, Started
 
 _LONGEST_WAIT = 3600.0  # Selectors overflow on very long timeouts.
 _TIME_TO_SWEEP = 5.0

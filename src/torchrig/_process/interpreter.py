@@ -19,7 +19,7 @@ import psutil
 
 from torchrig._probes import forking
 from torchrig._process.link import Link
-from torchrig._process.server import fork, serve
+from torchrig._process.serving import fork, serve
 
 Child: TypeAlias = "subprocess.Popen[bytes] | psutil.Process"
 

@@ -1,1 +1,1 @@
-"""The pytest plugin: its controller, template and worker sides."""
+"""The pytest plugin. The files here are shared by the controller and its children."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from torchrig._probes.warmth import Lesson
+from torchrig._process.fork.packages import Lesson
 from torchrig._pytest.options import Settings
 from torchrig._records.ending import Cause
 from torchrig._records.leaks import LeakCheck, Place

@@ -49,14 +49,14 @@ def _debugging(options: argparse.Namespace) -> bool:
 
 def _take_control(config: pytest.Config, options: argparse.Namespace) -> None:
     if _should_control(config, options) and not config.pluginmanager.has_plugin(_CONTROLLER):
-        from torchrig._pytest.controller import Controller
-        from torchrig._pytest.launcher import WATCHER
-        from torchrig._pytest.settings import read_given
+        from torchrig._pytest.controller.controller import Controller
+        from torchrig._pytest.controller.launcher import WATCHER
+        from torchrig._pytest.controller.settings import read_given
 
         if (watcher := config.pluginmanager.get_plugin(WATCHER)) is not None:
             watcher.stand_by()
         if (given := read_given(config, options)).get("watch"):
-            from torchrig._pytest.watching import Starter
+            from torchrig._pytest.watch.watcher import Starter
 
             config.pluginmanager.register(Starter(given.get("seed")), _CONTROLLER)
         else:
@@ -69,7 +69,7 @@ def pytest_load_initial_conftests(
 ) -> Generator[None, None, None]:
     options = early_config.known_args_namespace
     if options.rig and not early_config.pluginmanager.has_plugin("xdist"):
-        from torchrig._pytest.xdist import stand_in_for_xdist
+        from torchrig._pytest.compat.xdist import stand_in_for_xdist
 
         stand_in_for_xdist(early_config, parser)
         options = parser.parse_known_args(args)
@@ -82,7 +82,7 @@ def pytest_load_initial_conftests(
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     _take_control(config, config.option)  # In case a conftest loaded this plugin.
     if config.option.rig:
-        from torchrig._pytest.xdist import switch_off_xdist
+        from torchrig._pytest.compat.xdist import switch_off_xdist
 
         switch_off_xdist(config)
     return (yield)
@@ -100,7 +100,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
     """Show what did run beside a failed assertion on `torchrig.count()`."""
     report = yield
-    if read := getattr(sys.modules.get("torchrig._probes.counting"), "latest_read", None):
+    if read := getattr(sys.modules.get("torchrig._probes.profiling.counting"), "latest_read", None):
         counts = read.pop()
         has_failed = call.excinfo is not None and call.excinfo.errisinstance(AssertionError)
         if has_failed and hasattr(report.longrepr, "addsection"):

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from torchrig._process import output
-from torchrig._pytest import private
+from torchrig._pytest.compat import private
 from torchrig._pytest.messages import Warned
 
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None)})

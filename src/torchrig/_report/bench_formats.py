@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchrig._records.bench import BenchRecord, Result
-from torchrig._report.bench_table import path, ratio
+from torchrig._report.terminal.bench_table import path, ratio
 from torchrig._report.text import harmless
 
 CSV_COLUMNS = (

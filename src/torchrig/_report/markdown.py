@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from torchrig._records.bench import BenchRecord
 from torchrig._records.run import FAILURES, RunRecord
-from torchrig._report import bench_table, summary
+from torchrig._report.terminal import bench_table, summary
 from torchrig._report.text import harmless
 
 # GitHub takes 65,536 characters. Three parts share them: what changed, the notes, and the rest.

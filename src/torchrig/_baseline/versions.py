@@ -1,0 +1,146 @@
+"""The sides of a comparison: the working tree, a git ref, or another environment."""
+
+import importlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torchrig._baseline.imports import Origin
+from torchrig._bench.plan import Method, RefusedError
+from torchrig._probes import devices, machine
+from torchrig._process.git import GitError, git
+
+_HOSTS_NEED = ("cloudpickle", "msgspec", "psutil")
+_OLDEST_PYTHON = [3, 10]
+_TIME_TO_ANSWER = 60
+_SUBMODULE_MODE = "160000"
+_QUESTION = (
+    "import importlib.util as u, json, sys; print(); print(json.dumps([sys.version_info[:3], "
+    "sys.implementation.cache_tag, sys.path[1:], "
+    f"[n for n in {_HOSTS_NEED} if not u.find_spec(n)]]))"
+)
+
+
+@dataclass(frozen=True)
+class Side:
+    env: Mapping[str, str]
+    origin: Origin = Origin()  # noqa: RUF009 (frozen)
+    label: str = "the working tree"
+    commit: str | None = None
+    python: str | None = None
+    python_version: str | None = None
+    path: list[str] | None = None
+    cwd: Path | None = None
+
+
+def environment(base: Mapping[str, str], method: Method) -> dict[str, str]:
+    # One hash seed, so that cases made from sets come in one order in every process.
+    env = {"PYTHONHASHSEED": "0", **base}
+    if (cores := machine.usable_cores()) != os.cpu_count():
+        env.setdefault("OMP_NUM_THREADS", str(cores))
+    if method.threads:
+        env["OMP_NUM_THREADS"] = str(method.threads)
+    if method.mkl_threads:
+        env["MKL_NUM_THREADS"] = str(method.mkl_threads)
+    if devices.current.visible():
+        env |= devices.current.environment([])
+    return env
+
+
+def _git(folder: Path, *words: str, index: Path | None = None) -> str:
+    try:
+        return git(folder, *words, index=index)
+    except GitError as error:
+        raise RefusedError(f"--against: {error}") from None
+
+
+def _export(repository: Path, commit: str, target: Path, index: Path) -> None:
+    """Write a commit's files through an index of our own. `git archive` would leave some out."""
+    _git(repository, "read-tree", commit, index=index)
+    _git(repository, "checkout-index", "--all", f"--prefix={target}{os.sep}", index=index)
+    for entry in _git(repository, "ls-files", "--stage", "-z", index=index).split("\0"):
+        facts, _, name = entry.partition("\t")
+        if facts.startswith(_SUBMODULE_MODE) and (repository / name / ".git").exists():
+            _export(repository / name, facts.split()[1], target / name, index)
+
+
+def against_ref(ref: str, file: Path, ours: Side, scratch: Path) -> tuple[Side, Side]:
+    """Return our side and the ref's. The repository is the file's, or else the working folder's."""
+    try:
+        tree = Path(_git(file.parent, "rev-parse", "--show-toplevel")).resolve()
+    except RefusedError:
+        tree = Path(_git(Path.cwd(), "rev-parse", "--show-toplevel")).resolve()
+    try:
+        commit = _git(tree, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
+    except RefusedError:
+        shallow = _git(tree, "rev-parse", "--is-shallow-repository") == "true"
+        hint = "; this clone is shallow, so fetch it first" if shallow else ""
+        raise RefusedError(
+            f"--against: {ref!r} is no branch, tag or commit of {tree}{hint}"
+        ) from None
+    copy = scratch.resolve() / "code"
+    copy.mkdir()
+    _export(tree, commit, copy, scratch / "index")
+    origin = Origin(str(tree), str(copy), extensions=str(scratch / "extensions"))
+    return replace(ours, origin=Origin(str(tree))), Side(ours.env, origin, ref, commit)
+
+
+def _find_python(given: str) -> str:
+    """Not resolved: a venv's python is a link to one that lacks the venv's packages."""
+    given = os.path.expanduser(given)
+    for candidate in (given, *(os.path.join(given, each, "python") for each in ("bin", "Scripts"))):
+        if found := shutil.which(candidate):
+            return os.path.abspath(found)
+    raise RefusedError(f"--against-python: {given} is not a Python interpreter or a venv")
+
+
+def against_python(given: str, ours: Side, scratch: Path) -> Side:
+    python = _find_python(given)
+    try:
+        done = subprocess.run(
+            [python, "-c", _QUESTION],
+            env=ours.env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIME_TO_ANSWER,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        why = getattr(error, "strerror", "it gave no answer")
+        raise RefusedError(f"--against-python: {given} did not start: {why}") from None
+    try:
+        version, kind, path, missing = json.loads(done.stdout.splitlines()[-1])
+    except (IndexError, TypeError, ValueError):
+        said = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+        raise RefusedError(f"--against-python: {given} is no working Python 3: {said}") from None
+    spelled = ".".join(map(str, version))
+    if version < _OLDEST_PYTHON:
+        raise RefusedError(f"--against-python: {given} is Python {spelled}; it takes 3.10 or later")
+    if missing and kind != sys.implementation.cache_tag:
+        raise RefusedError(
+            f"--against-python: {given} lacks {' and '.join(missing)}; "
+            f"run {given} -m pip install {' '.join(missing)}"
+        )
+    # Both sides run this torchrig, whichever the other environment has.
+    (lent := scratch / "lent").mkdir()
+    for name in ("torchrig", *missing):
+        folder = Path(str(importlib.import_module(name).__file__)).parent
+        (lent / name).symlink_to(folder, target_is_directory=True)
+    programs = os.pathsep.join([os.path.dirname(python), ours.env.get("PATH", "")])
+    origin = Origin(installed_first=True, extensions=str(scratch / "extensions"))
+    env = {**ours.env, "PATH": programs}
+    return Side(
+        env,
+        origin,
+        given,
+        python=python,
+        python_version=spelled,
+        path=[str(lent), *path],
+        cwd=ours.cwd,
+    )

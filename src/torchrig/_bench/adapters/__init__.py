@@ -1,0 +1,1 @@
+"""Benchmark files that were written for other tools."""

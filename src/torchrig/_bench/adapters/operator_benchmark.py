@@ -1,0 +1,155 @@
+"""The `operator_benchmark` module that existing files import, inside torchrig's processes only."""
+
+import argparse
+import itertools
+import random
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from torchrig._bench.adapters.operator_cases import REGISTERED, Registration
+
+__all__ = [
+    "TorchBenchmarkBase",
+    "attr_probs",
+    "benchmark_runner",
+    "config_list",
+    "cross_product",
+    "cross_product_configs",
+    "generate_configs",
+    "generate_pt_gradient_test",
+    "generate_pt_gradient_tests_from_op_list",
+    "generate_pt_test",
+    "generate_pt_tests_from_op_list",
+    "get_n_rand_nums",
+    "numpy_random",
+    "op_list",
+    "random_sample_configs",
+    "shape_to_string",
+]
+
+Config = Sequence[Mapping[str, Any]]
+_draws = random.Random(0)  # Our own, so that every process samples the same configs.
+benchmark_runner = SimpleNamespace(main=lambda: None, parser=argparse.ArgumentParser())
+
+
+class TorchBenchmarkBase(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.user_given_name: str | None = None
+        self._is_backward = False
+        self._only_gradient = 0
+        self._auto_set_calls = 0
+
+    def auto_set(self) -> bool:
+        """Give `requires_grad` for the next input of a backward case."""
+        self._auto_set_calls += 1
+        return self._is_backward and self._only_gradient in (0, self._auto_set_calls)
+
+    def module_name(self) -> str:
+        return self.user_given_name or type(self).__name__
+
+    def set_module_name(self, name: str) -> None:
+        self.user_given_name = name
+
+    def get_memory_traffic_bytes(self) -> int | None:
+        """Assume that each input is read once, and that the output is as big as the largest."""
+        tensors = [each for each in self.inputs.values() if isinstance(each, torch.Tensor)]
+        sizes = [each.numel() * each.element_size() for each in tensors]
+        return sum(sizes) + max(sizes) if sizes else None
+
+
+def _require(builder: str, given: Mapping[str, Any], *names: str) -> None:
+    if missing := [name for name in names if name not in given]:
+        raise ValueError(f"{builder}() needs {' and '.join(missing)}")
+
+
+def _entries(axes: Mapping[str, Iterable[Any]]) -> list[list[dict[str, Any]]]:
+    return [[{name: value} for value in values] for name, values in axes.items()]
+
+
+def cross_product(*axes: Iterable[Any]) -> list[tuple[Any, ...]]:
+    return list(itertools.product(*axes))
+
+
+def cross_product_configs(**axes: Iterable[Any]) -> list[Config]:
+    return list(cross_product(*_entries(axes)))
+
+
+def generate_configs(*, sample_func: Callable[..., Any], **axes: Iterable[Any]) -> Any:
+    return sample_func(*_entries(axes))
+
+
+def op_list(**given: Any) -> list[dict[str, Any]]:
+    _require("op_list", given, "attr_names", "attrs")
+    return [dict(zip(given["attr_names"], row, strict=False)) for row in given["attrs"]]
+
+
+def config_list(**given: Any) -> list[Config]:
+    _require("config_list", given, "attr_names", "attrs", "tags")
+    tag = {"tags": "_".join(given["tags"])}
+    crossed = cross_product_configs(**given.get("cross_product_configs") or {}) or [()]
+    return [
+        [*({name: value} for name, value in row.items()), tag, *extra]
+        for row in op_list(**given)
+        for extra in crossed
+    ]
+
+
+def attr_probs(**weights: Sequence[float]) -> dict[str, Sequence[float]]:
+    return weights
+
+
+def random_sample_configs(**axes: Any) -> list[Config]:
+    _require("random_sample_configs", axes, "probs", "total_samples", "tags")
+    weights, count, tags = (axes.pop(name) for name in ("probs", "total_samples", "tags"))
+    return [
+        [
+            *({name: _draws.choices(values, weights[name])[0]} for name, values in axes.items()),
+            {"tags": "_".join(tags)},
+        ]
+        for _ in range(count)
+    ]
+
+
+def get_n_rand_nums(min_val: int, max_val: int, n: int) -> list[int]:
+    return random.Random(2**32 - 1).sample(range(min_val, max_val), n)
+
+
+def numpy_random(dtype: Any, *shape: int) -> Any:
+    return torch.rand(shape, dtype=torch.float64).numpy().astype(dtype)
+
+
+def shape_to_string(shape: Iterable[int]) -> str:
+    return ", ".join(map(str, shape))
+
+
+def _register(ops: Iterable[Any], configs: Iterable[Config], kind: type, backward: bool) -> None:
+    caller = sys._getframe(2)
+    for op in ops:
+        REGISTERED.append(
+            Registration(configs, kind, backward, op, caller.f_code.co_filename, caller.f_lineno)
+        )
+
+
+def generate_pt_test(configs: Iterable[Config], pt_bench_op: type) -> None:
+    _register([None], configs, pt_bench_op, False)
+
+
+def generate_pt_gradient_test(configs: Iterable[Config], pt_bench_op: type) -> None:
+    _register([None], configs, pt_bench_op, True)
+
+
+def generate_pt_tests_from_op_list(
+    ops_list: Any, configs: Iterable[Config], pt_bench_op: type
+) -> None:
+    _register(ops_list, configs, pt_bench_op, False)
+
+
+def generate_pt_gradient_tests_from_op_list(
+    ops_list: Any, configs: Iterable[Config], pt_bench_op: type
+) -> None:
+    _register(ops_list, configs, pt_bench_op, True)

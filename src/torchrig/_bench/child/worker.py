@@ -1,0 +1,234 @@
+"""What one fresh process does with one case: set it up, then time it or check it."""
+
+import contextlib
+import random
+import statistics
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from torchrig._bench.api import Model
+from torchrig._bench.cases import Case
+from torchrig._bench.child import layout, observing, outputs, timing, workloads
+from torchrig._bench.child.outputs import Answer, WrongError
+from torchrig._bench.child.timing import Stopwatch, waiter
+from torchrig._bench.child.workloads import Prepared
+from torchrig._bench.messages import Core, Order, Ready, Sample, Trying
+from torchrig._bench.plan import BadInputError, Method
+from torchrig._probes import cores, devices
+from torchrig._probes.leaks import census, growth, holders
+from torchrig._probes.profiling import compilers, quiet_trace
+from torchrig._probes.seeds import Seeds
+from torchrig._process.link import Link
+from torchrig._records.bench import Status
+from torchrig._records.leaks import EVERYWHERE, by_device, explanation, total_by_device
+
+_SAMPLING_SECONDS = 0.025
+_FEWEST_BLOCKS = 3
+_RECOMPILED = "it recompiled while being timed; TORCH_LOGS=recompiles says why"
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    torchs = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
+    # The CPU allocator raises a plain RuntimeError.
+    return isinstance(error, MemoryError | torchs) or "DefaultCPUAllocator" in str(error)
+
+
+class Trial:
+    def __init__(self, case: Case, order: Order, method: Method, seeds: Seeds, link: Link) -> None:
+        self._case = case
+        self._order = order
+        self._method = method
+        self._link = link
+        self._reseed = partial(
+            seeds.start_test, case.info.id, case.info.location.rpartition(":")[0]
+        )
+        self._variants: list[str] = []
+        self.mode = order.mode or "forward"
+        self.also_trains = False
+        self.samples: dict[str, Sample] = {}
+
+    @contextlib.contextmanager
+    def _blaming(self, *variants: str) -> Iterator[None]:
+        guilty = variants[0] if len(variants) == 1 else None
+        self._link.send(Trying(guilty, self._variants, self.mode))
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            message, details = f"{type(error).__name__}: {error}", traceback.format_exc()
+            status: Status = "out-of-memory" if _is_out_of_memory(error) else "failed"
+            if isinstance(error, NotImplementedError):
+                status, message, details = "skipped", str(error) or "not implemented", ""
+            elif isinstance(error, WrongError | BadInputError):
+                message, details = str(error), ""
+            for variant in variants:
+                self.samples[variant] = Sample(status, message, details)
+
+    def run(self) -> None:
+        if (missing := workloads.why_unavailable(self._case.info.device)) is not None:
+            self.samples[""] = Sample("skipped", missing)
+        elif self._method.check:
+            self._check()
+        else:
+            layout.shift_heap()
+            self._seating = cores.Seating()
+            self._time(self._first_calls())
+
+    def _set_up(self) -> dict[str, Any]:
+        with self._blaming(""):
+            self._reseed()
+            made = workloads.variants_of(self._case, self._case.set_up(self._order.mode))
+            self._variants = list(made)
+            if not self._order.mode and isinstance(first := made[self._variants[0]], Model):
+                self.mode, self.also_trains = "eval", first.loss is not None
+            return {name: each for name, each in made.items() if name not in self._order.left_out}
+        return {}
+
+    def _first_calls(self) -> dict[str, Prepared]:
+        """Run each variant once, and return those that work and agree with the first."""
+        ready: dict[str, Prepared] = {}
+        expected: Answer | None = None
+        for name, made in self._set_up().items():
+            with self._blaming(name):
+                self._reseed()
+                compilations, started = compilers.compilations(), perf_counter()
+                prepared = workloads.prepare(self._case, made, self.mode)
+                result = prepared.call()
+                waiter(self._case.info.device)()
+                self.samples[name] = Sample(
+                    first_call=perf_counter() - started,
+                    compiled=compilers.compilations() > compilations,
+                    flops=prepared.flops,
+                    bytes=prepared.bytes,
+                )
+                # Operator files feed operators anything, and move tensors, on purpose.
+                if self._method.check and self._case.info.operator_case is None:
+                    for output in (result, prepared.output):
+                        outputs.inspect(output, self._case.info.device)
+                if self._order.first and len(self._variants) > 1:
+                    if name == self._variants[0]:
+                        expected = Answer.of(prepared, result)
+                    else:
+                        self._compare(name, Answer.of(prepared, result), expected)
+                ready[name] = prepared
+        return ready
+
+    def _compare(self, name: str, answer: Answer, expected: Answer | None) -> None:
+        baseline, case = self._variants[0], self._case
+        if expected is None:
+            raise NotImplementedError(f"there is no result from {baseline!r} to check it against")
+        if answer.output is None and expected.output is None:
+            warning = f"not checked against {baseline!r}, since neither returns its result"
+            self.samples[name].warnings.append(warning)
+        elif (difference := answer.disagreement(expected, case.rtol, case.atol)) is not None:
+            raise WrongError(f"disagrees with {baseline!r}: {difference}")
+
+    def _check(self) -> None:
+        take_census = partial(census.Census, EVERYWHERE)
+        before = take_census()
+        if passed := list(self._first_calls()):
+            with self._blaming(*passed):
+                blocks = take_census().newer_than(before)
+                found = holders.find(blocks, {}, may_unfreeze=True)
+                found |= growth.held_by_torch(blocks, found, take_census)
+                if kept := [
+                    each for each in growth.group(blocks, found, {}) if each.keeper == "code"
+                ]:
+                    sizes = by_device(total_by_device(kept))
+                    raise WrongError(f"{sizes} remained after it was deleted\n{explanation(kept)}")
+
+    def _time(self, ready: dict[str, Prepared]) -> None:
+        watches: dict[str, Stopwatch] = {}
+        self._seating.is_crowded()
+        for name, prepared in ready.items():
+            with self._blaming(name):
+                watch = Stopwatch(prepared.call, self._case.info.device, self._method)
+                watch.warm_up(self.samples[name].first_call, partial(self._seating.take, None))
+                watches[name] = watch
+        if not watches:
+            return
+        with self._blaming(*watches):
+            if self._order.paced:
+                self._take_turns(watches)
+            else:
+                self._sample(watches)
+        yardstick = timing.yardstick()
+        for name, watch in watches.items():
+            if (sample := self.samples[name]).status == "ok":
+                with self._blaming(name):
+                    per_call = statistics.median(sample.times)
+                    sample.device_times = watch.device_times(_SAMPLING_SECONDS, per_call)
+                    sample.block_length, sample.yardstick = watch.length, yardstick
+                    if self._order.first:
+                        self._observe(ready[name], sample)
+                        self._trace(ready[name], name)
+
+    def _sample(self, watches: dict[str, Stopwatch]) -> None:
+        """Alternate the variants' blocks in random order, so that drift falls on all alike."""
+        names, shuffle = list(watches), random.SystemRandom().shuffle
+        seconds = max(
+            _SAMPLING_SECONDS, self._method.least_measured / self._method.fewest_processes
+        )
+        end, rounds = perf_counter() + seconds * len(names), 0
+        while rounds < _FEWEST_BLOCKS or perf_counter() < end:
+            rounds += 1
+            shuffle(names)
+            for name in names:
+                self._seating.take(None)
+                self._time_block(name, watches[name].block)
+
+    def _take_turns(self, watches: dict[str, Stopwatch]) -> None:
+        blocks = {name: (watch.length, watch.per_call) for name, watch in watches.items()}
+        self._link.send_and_pause(Ready(blocks, Core(cores.current()), self._seating.is_crowded()))
+        while (turn := self._link.receive()) is not None:
+            self._seating.take(turn.core.number)
+            watch = watches[turn.variant]
+            watch.length = turn.length
+            if turn.crowded:
+                stay = partial(self._seating.take, None)
+                self._time_block(turn.variant, partial(watch.clear_spell, stay))
+            else:
+                watch.lead_in()
+                self._time_block(turn.variant, watch.block)
+            self._link.send_and_pause(Core(cores.current()))
+
+    def _time_block(self, name: str, block: Callable[[], float]) -> None:
+        sample, compilations = self.samples[name], compilers.compilations()
+        sample.times.append(block())
+        if compilers.compilations() > compilations and _RECOMPILED not in sample.warnings:
+            sample.warnings.append(_RECOMPILED)
+
+    def _trace(self, prepared: Prepared, variant: str) -> None:
+        if (folder := self._method.traces) is not None:
+            info, warnings = self._case.info, self.samples[variant].warnings
+            label = " ".join([info.id, variant, info.device, self.mode, info.compiler])
+            file = Path(folder, quiet_trace.file_name(label, info.location.rpartition(":")[0]))
+            with quiet_trace.tracing(file, lambda why: warnings.append(f"it has no trace: {why}")):
+                prepared.call()
+
+    def _observe(self, prepared: Prepared, sample: Sample) -> None:
+        observed = observing.observe(prepared.call)
+        sample.peak_bytes, sample.path = observed.peak_bytes, observed.path
+        if observed.missed is not None:
+            sample.warnings.append(f"its path and its CPU memory were not seen: {observed.missed}")
+            return
+        asked = self._case.info.compiler not in ("eager", "jit")
+        # A compiled backward runs in no region, so there only its graph can be seen.
+        ran = compilers.graphs() and (prepared.leaves or "compile.executed" in observed.path)
+        if compilers.recompile_limit_hits() and (asked or sample.compiled):
+            sample.warnings.append(
+                "it fell back to eager after too many recompiles; TORCH_LOGS=recompiles says why"
+            )
+        elif asked and not ran:
+            sample.warnings.append(
+                "it fell back to eager: no compiled code ran; TORCH_LOGS=graph_breaks says why"
+            )
+
+
+def device_names() -> dict[str, str]:
+    accelerator = devices.current
+    return {f"{accelerator.kind}:{each}": accelerator.name(each) for each in accelerator.used()}

@@ -1,0 +1,1 @@
+"""Setting results beside a baseline's."""

@@ -1,0 +1,1 @@
+"""From samples to estimates and verdicts, with no process involved."""

@@ -1,0 +1,169 @@
+"""Gathering one case's samples from process after process, and knowing when to stop."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from torchrig._baseline.imports import Loaded
+from torchrig._bench.child import collector
+from torchrig._bench.controller.handles import Running
+from torchrig._bench.messages import Order, Sample
+from torchrig._bench.plan import Method
+from torchrig._bench.stats import looks
+from torchrig._bench.stats.estimates import estimate
+from torchrig._bench.stats.looks import Judgement, Purse
+from torchrig._records.bench import CaseInfo, ProcessSamples, Result, Status
+from torchrig._records.ending import Ending
+from torchrig._records.files import printable
+from torchrig._report import evidence
+from torchrig._report.terminal.bench_table import NOISY
+
+_TIGHT = 0.01
+_NOISY = 0.15
+_MOST_PROCESSES = 100
+
+
+def _died(ending: Ending) -> Sample:
+    outcome = evidence.outcome(ending)
+    status: Status = outcome if outcome == "timeout" or outcome == "out-of-memory" else "crashed"
+    headline, _, details = evidence.in_full(ending, "its process").partition("\n\n")
+    return Sample(status, headline, details)
+
+
+class Gathered:
+    def __init__(self, info: CaseInfo, method: Method) -> None:
+        self._info = info
+        self._method = method
+        self._mode = info.mode
+        self._good: dict[str, list[Sample]] = defaultdict(list)
+        self._ended: dict[str, Sample] = {}
+        """The variants that failed or skipped, which later processes leave out."""
+        self.variants: list[str] = []
+        self.also_trains = False
+        self.loaded: Loaded | None = None
+
+    @property
+    def running(self) -> list[str]:
+        if "" in self._ended:
+            return []
+        return [name for name in self.variants or [""] if name not in self._ended]
+
+    @property
+    def rivals(self) -> list[str]:
+        """The variants that can be set against the first."""
+        running = [] if self._method.check else self.running
+        return running[1:] if running[:1] == self.variants[:1] else []
+
+    @property
+    def processes(self) -> int:
+        return min((len(self._good.get(name, ())) for name in self.running), default=0)
+
+    def order(self, mode: str, *, paced: bool = False) -> Order:
+        return Order(mode, not self._good, frozenset(self._ended), paced)
+
+    def take(self, trial: Running, mode: str, *, timings: bool = True) -> collector.Tried | None:
+        """Add what a finished trial found, and return that if it lived.
+
+        Its `timings` are not wanted if its partner died, or the two sides would fall out of step.
+        """
+        trying, outcome = trial.trying, trial.outcome
+        assert outcome is not None
+        self.variants = self.variants or (trying.variants if trying else [])
+        self._mode = (trying and trying.mode) or mode
+        if isinstance(outcome, Ending):
+            guilty = self.running if trying is None or trying.variant is None else [trying.variant]
+            self._ended |= dict.fromkeys(guilty, _died(outcome))
+            return None
+        self.also_trains |= outcome.also_trains
+        self.loaded = self.loaded or outcome.loaded
+        samples = outcome.samples
+        if samples.keys() != set(self.running) and samples.get("", Sample()).status == "ok":
+            samples = {"": Sample("failed", "its variants differ from process to process")}
+        for name, sample in samples.items():
+            if sample.status != "ok":
+                self._ended[name] = sample
+            elif timings:
+                self._good[name].append(sample)
+        return outcome
+
+    def times(self, name: str) -> list[list[float]]:
+        return [sample.times for sample in self._good[name]]
+
+    def _medians(self, name: str) -> list[float]:
+        return list(map(statistics.median, self.times(name)))
+
+    def _judge_rivals(self, share: float) -> dict[str, Judgement]:
+        """Each process holds every variant, and so is a pair."""
+        return {
+            name: looks.judge(
+                list(map(looks.log_ratio, self.times(name), self.times(self.variants[0]))),
+                share / len(self.rivals),
+                self._method.margin,
+            )
+            for name in self.rivals
+        }
+
+    def wants_more(self, spent: float, share: float, purse: Purse) -> bool:
+        method, processes = self._method, self.processes
+        if not processes:
+            return bool(self.running)
+        if method.check or processes >= max(_MOST_PROCESSES, method.fewest_processes):
+            return False
+        if processes < method.fewest_processes:
+            return True
+        if self.rivals:
+            return processes not in looks.LOOKS or purse.buys_another_look(
+                list(self._judge_rivals(share).values()), processes, spent
+            )
+        return spent < method.budget and any(
+            estimate(self._medians(name)).spread > _TIGHT for name in self.running
+        )
+
+    def results(self, share: float) -> Iterator[Result]:
+        judgements = self._judge_rivals(share)
+        for name in self.variants or [""]:
+            result = self.result(name)
+            assert result is not None
+            if (judgement := judgements.get(name)) is not None:
+                judgement.enter_in(result)
+            elif result.low_s and estimate(self._medians(name)).spread > _NOISY and not judgements:
+                result.warnings.append(NOISY)
+            yield result
+
+    def result(self, name: str) -> Result | None:
+        """Return None if the case has no such variant. A failed set-up fails every name."""
+        if self.variants and name not in self.variants:
+            return None
+        fields: dict[str, Any] = msgspec.structs.asdict(self._info) | {
+            "mode": self._mode or "forward"
+        }
+        result = Result(**fields, variant=printable(name), status="ok")
+        if (ended := self._ended.get(name, self._ended.get(""))) is not None:
+            result.status = ended.status
+            result.message, result.details = printable(ended.message), printable(ended.details)
+        elif not self._method.check:
+            self._add_figures(result, name)
+        return result
+
+    def _add_figures(self, result: Result, name: str) -> None:
+        samples = self._good[name]
+        first, time = samples[0], estimate(self._medians(name))
+        result.median_s, result.low_s, result.high_s = time
+        result.processes = [
+            ProcessSamples(each.block_length, each.times, each.device_times, each.yardstick)
+            for each in samples
+        ]
+        if all(each.device_times for each in samples):
+            cold = estimate([statistics.median(each.device_times) for each in samples])
+            result.device_median_s, result.device_low_s, result.device_high_s = cold
+        if first.compiled:
+            result.compile_s = max(0.0, first.first_call - time.middle)
+        result.path, result.peak_bytes_by_device = first.path, first.peak_bytes
+        on_accelerators = [size for place, size in first.peak_bytes.items() if place != "cpu"]
+        result.peak_bytes = max(on_accelerators, default=first.peak_bytes.get("cpu"))
+        result.flops_per_s = first.flops and float(first.flops) / time.middle
+        result.bytes_per_s = first.bytes and float(first.bytes) / time.middle
+        result.warnings = list(dict.fromkeys(text for each in samples for text in each.warnings))

@@ -1,0 +1,100 @@
+"""Verdicts from paired timings: taken only at planned looks, and guarded across a whole suite.
+
+Samples from one process share its layout and its moment, so the unit of replication is a pair of
+processes. Testing after every pair would find a difference sooner or later, so the error rate is
+split between a few looks that are fixed beforehand.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchrig._bench.stats.estimates import ERROR_RATE, Estimate, Mean, trimmed_mean, verdict
+from torchrig._records.bench import Result, Verdict
+
+LOOKS = (4, 8, 12, 16, 24, 40, 64, 96)
+_MOST_BUDGETS_FOR_A_CASE = 4
+_LEANING = 0.75
+_CASES_EXPECTED = 20
+_NINE_IN_TEN = 1.282
+
+
+def log_ratio(new: Sequence[float], old: Sequence[float]) -> float:
+    """Reduce a pair's rounds to one figure, from the third in which neither side was held up."""
+    ours, theirs = ([math.log(max(time, 1e-15)) for time in side] for side in (new, old))
+    usual = statistics.median(ours), statistics.median(theirs)
+    rounds = sorted(
+        zip(ours, theirs, strict=True), key=lambda each: max(each[0] - usual[0], each[1] - usual[1])
+    )
+    return statistics.median(a - b for a, b in rounds[: math.ceil(len(rounds) / 3)])
+
+
+def share_of_case(number: int, count: int | None) -> float:
+    """Split a file's false alarms among its cases; if they are not counted, in a series."""
+    if count:
+        return 1 / count
+    return _CASES_EXPECTED / ((number + _CASES_EXPECTED) * (number + _CASES_EXPECTED + 1))
+
+
+class Judgement(NamedTuple):
+    ratio: Estimate
+    verdict: Verdict
+    detectable: float
+    """The change, as a fraction, that this many pairs would tell from none 9 times in 10."""
+    looks_changed: bool
+    """Most pairs lean the same way, by more than the margin, whatever the verdict."""
+
+    def enter_in(self, result: Result) -> None:
+        result.ratio, result.ratio_low, result.ratio_high = self.ratio
+        result.verdict, result.detectable = self.verdict, self.detectable
+
+
+def _mean(figures: Sequence[float], families: int | None) -> Mean:
+    if families is None:
+        return trimmed_mean(figures)
+    # Pairs from the same two ancestors share their bias, and count as one.
+    kin = [figures[start::families] for start in range(min(families, len(figures)))]
+    return trimmed_mean(list(map(statistics.median, kin)), trim=0)
+
+
+def judge(
+    figures: Sequence[float], share: float, margin: float, families: int | None = None
+) -> Judgement:
+    """Judge the log ratios of one look. `share` is this ratio's part of the suite's error rate."""
+    mean, per_look = _mean(figures, families), ERROR_RATE / len(LOOKS)
+    low, high = mean.value - mean.reach(per_look), mean.value + mean.reach(per_look)
+    # Most cases of a suite have not changed, so leaving out "no change" takes the stricter test.
+    if abs(mean.value) <= (strict := mean.reach(per_look * share)):
+        low, high = min(low, 0), max(high, 0)
+    ratio = Estimate.of_logs(mean.value, low, high)
+    detectable = math.expm1(min(strict + _NINE_IN_TEN * mean.error, 100))
+    agreeing = max(sum(each > 0 for each in figures), sum(each < 0 for each in figures))
+    is_large = abs(statistics.median(figures)) > math.log1p(margin)
+    leans = is_large and agreeing >= _LEANING * len(figures)
+    return Judgement(ratio, verdict(ratio, margin), detectable, leans)
+
+
+class Purse:
+    """Seconds for a run's comparisons. What a clear case saves goes to those that are not."""
+
+    def __init__(self, budget: float, *, saves: bool = True) -> None:
+        self._budget = budget
+        self._saves = saves
+        self._saved = 0.0
+
+    def buys_another_look(self, judgements: Sequence[Judgement], pairs: int, spent: float) -> bool:
+        undecided = [
+            each for each in judgements if each.verdict == "inconclusive" or not self._saves
+        ]
+        if not undecided or pairs >= LOOKS[-1]:
+            return False
+        most = _MOST_BUDGETS_FOR_A_CASE * self._budget
+        # A case that looks changed may borrow from the cases to come.
+        borrows = self._saves and any(each.looks_changed for each in undecided)
+        allowed = most if borrows else min(most, self._saved + self._budget)
+        return spent * LOOKS[LOOKS.index(pairs) + 1] / pairs <= allowed
+
+    def pay(self, spent: float) -> None:
+        if self._saves:  # A case that is slow by nature does not starve the rest.
+            self._saved += self._budget - min(spent, _MOST_BUDGETS_FOR_A_CASE * self._budget)

@@ -1,0 +1,1 @@
+"""Finding tensor memory that stays, and what holds it."""

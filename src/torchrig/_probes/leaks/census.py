@@ -1,0 +1,211 @@
+"""The tensor memory that is alive now, by the allocators' counts and by a scan of objects.
+
+Each sees what the other cannot: the allocators miss storage from NumPy or shared memory, and
+the scan misses tensors that only C++ holds.
+"""
+
+import contextlib
+import functools
+import gc
+import sys
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torchrig._probes import devices
+from torchrig._probes.allocator import ExactCounter, UnprovedError
+from torchrig._probes.leaks.allocator_events import EventCounter
+from torchrig._probes.profiling import reported
+from torchrig._records.leaks import Place
+
+Address = tuple[str, int]
+_MOST_COLLECTIONS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    size: int
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    storage: "weakref.ref[Any] | None" = None
+
+    @property
+    def is_alive(self) -> bool:
+        """Say whether its storage is known to exist still."""
+        return self.storage is not None and self.storage() is not None
+
+
+@functools.cache
+def cpu_counter() -> ExactCounter | EventCounter:
+    """Start counting. The sooner after `import torch`, the fewer blocks are missed."""
+    torch = sys.modules["torch"]
+    try:
+        return ExactCounter(torch)
+    except UnprovedError as error:
+        return EventCounter(str(error))
+
+
+def collect_garbage() -> None:
+    """Freeing one cycle can release another through C++, so repeat until nothing goes."""
+    for _ in range(_MOST_COLLECTIONS):
+        if not gc.collect():
+            break
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Look at tensors without running the code of subclasses and modes."""
+    core = sys.modules["torch"]._C
+    with core.DisableTorchFunction(), core._DisableTorchDispatch(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def tensor_types() -> set[type]:
+    """Matching exact types is quick, and unlike isinstance wakes no lazy proxy."""
+    torch = sys.modules["torch"]
+    found: set[type] = set()
+    pending = [torch.Tensor, torch.UntypedStorage]
+    while pending:
+        found.add(kind := pending.pop())
+        pending += type.__subclasses__(kind)
+    return found
+
+
+def memory_of(value: Any) -> Iterator[tuple[Address, Block]]:
+    """Yield the blocks under a tensor or storage. Call it `unobserved`."""
+    torch = sys.modules["torch"]
+    is_tensor = issubclass(type(value), torch.Tensor)
+    # Fake, wrapper, functorch and oneDNN tensors raise: they have no memory to be seen here.
+    with contextlib.suppress(Exception):
+        parts = [value]
+        if is_tensor and value.layout == torch.sparse_coo:
+            parts = [value._values(), value._indices()]
+        elif is_tensor and value.layout in (torch.sparse_csr, torch.sparse_bsr):
+            parts = [value.values(), value.crow_indices(), value.col_indices()]
+        elif is_tensor and value.layout in (torch.sparse_csc, torch.sparse_bsc):
+            parts = [value.values(), value.ccol_indices(), value.row_indices()]
+        for part in parts:
+            storage = torch._C.TensorBase.untyped_storage(part) if is_tensor else part
+            if storage.device.type == "meta" or not storage.nbytes() or not storage.data_ptr():
+                continue
+            block = Block(storage.nbytes(), storage=weakref.ref(storage))
+            if is_tensor and not part.is_nested:
+                dtype = str(part.dtype).removeprefix("torch.")
+                block = replace(block, shape=tuple(part.shape), dtype=dtype)
+            yield (str(storage.device), storage.data_ptr()), block
+
+
+def gradient(tensor: Any) -> Any:
+    with contextlib.suppress(Exception):
+        return sys.modules["torch"]._C.TensorBase.grad.__get__(tensor)
+
+
+def _in(places: Collection[Place], device: str) -> bool:
+    return ("cpu" if device == "cpu" else "devices") in places
+
+
+def scan(objects: Iterable[object], places: Collection[Place]) -> dict[Address, Block]:
+    blocks: dict[Address, Block] = {}
+    if "torch" not in sys.modules:
+        return blocks
+    kinds = tensor_types()
+    if found := [each for each in objects if type(each) in kinds]:
+        with unobserved():
+            found += [grad for grad in map(gradient, found) if grad is not None]
+            for value in found:
+                for address, block in memory_of(value):
+                    known = blocks.get(address)
+                    if _in(places, address[0]) and (known is None or known.shape is None):
+                        blocks[address] = block
+    return blocks
+
+
+def _settled_devices(places: Collection[Place]) -> dict[int, str]:
+    accelerator = devices.current
+    used = accelerator.used() if "devices" in places else []
+    for index in used:
+        accelerator.settle(index)
+    return {index: f"{accelerator.kind}:{index}" for index in used}
+
+
+def _counts_cpu(places: Collection[Place]) -> bool:
+    return "cpu" in places and "torch" in sys.modules
+
+
+def counts(places: Collection[Place]) -> Counter[str]:
+    """Read the allocators' totals, which costs next to nothing."""
+    totals: Counter[str] = Counter()
+    if _counts_cpu(places):
+        totals["cpu"] = cpu_counter().bytes()
+    for index, name in _settled_devices(places).items():
+        totals[name] = devices.current.allocated(index)
+        totals[outside_allocator(name)] = devices.current.outside_allocator(index)
+    if "devices" in places:
+        totals.update(reported.bytes_by_backend())
+    return totals
+
+
+def outside_allocator(device: str) -> str:
+    return f"{device} (driver only)"
+
+
+def caveat() -> str | None:
+    return cpu_counter().caveat if "torch" in sys.modules else None
+
+
+def pause() -> None:
+    if "torch" in sys.modules:
+        cpu_counter().pause()
+
+
+class Census:
+    """Every live block. It holds no tensor, and the scan sees no frozen object."""
+
+    def __init__(self, places: Collection[Place], known: Mapping[Address, Block] = {}) -> None:
+        """`known` is an earlier scan, of objects that may be frozen and older than the count."""
+        collect_garbage()
+        self.blocks = {address: block for address, block in known.items() if block.is_alive}
+        self.driver: Counter[str] = Counter()
+        if _counts_cpu(places):
+            self._add("cpu", cpu_counter().blocks())
+        for index, name in _settled_devices(places).items():
+            self._add(name, devices.current.blocks(index))
+            self.driver[outside_allocator(name)] = devices.current.outside_allocator(index)
+        if "devices" in places:
+            self.blocks |= {address: Block(size) for address, size in reported.blocks().items()}
+        for address, block in scan(gc.get_objects(), places).items():
+            # A device's allocator rounds sizes up, and its figure is the one to compare.
+            self.blocks[address] = replace(block, size=self.blocks.get(address, block).size)
+
+    def _add(self, device: str, sizes: dict[int, int]) -> None:
+        for address, size in sizes.items():
+            self.blocks[device, address] = replace(
+                self.blocks.get((device, address), Block(0)), size=size
+            )
+
+    def totals(self) -> Counter[str]:
+        totals = self.driver.copy()
+        for (device, _), block in self.blocks.items():
+            totals[device] += block.size
+        return totals
+
+    def block_counts(self) -> Counter[str]:
+        return Counter(device for device, _ in self.blocks)
+
+    def survivors(self, blocks: dict[Address, Block]) -> dict[Address, Block]:
+        """Return those of an earlier census's blocks that are still alive in this one."""
+        return {
+            address: block
+            for address, block in blocks.items()
+            if address in self.blocks
+            and self.blocks[address].size == block.size
+            and (block.storage is None or block.is_alive)  # Addresses are reused.
+        }
+
+    def newer_than(self, earlier: "Census") -> dict[Address, Block]:
+        old = self.survivors(earlier.blocks)
+        return {address: block for address, block in self.blocks.items() if address not in old}

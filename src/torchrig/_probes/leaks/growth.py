@@ -1,0 +1,303 @@
+"""Screening for kept tensor memory, confirming it by repetition, and explaining it."""
+
+import contextlib
+import gc
+import re
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from time import monotonic
+from types import FrameType
+
+from torchrig._probes.leaks import census, holders, sites
+from torchrig._probes.leaks.census import Address, Block, Census
+from torchrig._probes.leaks.holders import Holder
+from torchrig._probes.profiling import reported
+from torchrig._records.leaks import Kept, LeakCheck, Place, total_by_device
+
+FEWEST_RUNS = 4
+MOST_RUNS = 10
+"""A cache that fills within this many runs is not a leak."""
+_SECONDS_FOR_EXTRA_RUNS = 10.0
+_BYTES_FOR_EXTRA_RUNS = 1 << 30
+
+
+@dataclass(frozen=True)
+class Screened:
+    suspect: bool
+    grown: dict[str, int]
+    by_fixtures: dict[str, int]
+
+
+class Screen:
+    """Cheap enough for every test: what survives one is frozen, and never looked at again."""
+
+    def __init__(self) -> None:
+        self.sightings = 0
+        """Goes up whenever tensor memory is seen to stay."""
+        self.thaw_wanted = False
+        self._places: Collection[Place] = ()
+
+    def thaw(self) -> None:
+        """Frozen cycles are never collected, so look at everything once a fixture has gone."""
+        if self.thaw_wanted:
+            self.thaw_wanted = False
+            gc.unfreeze()
+            census.collect_garbage()
+            gc.freeze()
+
+    def begin(self, places: Collection[Place]) -> None:
+        self._places = places
+        self._grown: Counter[str] = Counter()
+        self._by_fixtures: Counter[str] = Counter()
+        self._excused: set[Address] = set()
+        census.collect_garbage()
+        gc.freeze()
+        self._counts = census.counts(places)
+
+    def _change(self) -> Counter[str]:
+        census.collect_garbage()
+        before, self._counts = self._counts, census.counts(self._places)
+        change = self._counts.copy()
+        change.subtract(before)
+        return change
+
+    @contextlib.contextmanager
+    def excusing(self) -> Iterator[None]:
+        """Leave out what a wide fixture's set-up or teardown does in the middle of a test."""
+        if not self._places:
+            yield
+            return
+        self._grown.update(self._change())
+        earlier = census.scan(gc.get_objects(), self._places)
+        try:
+            yield
+        finally:
+            self._by_fixtures += (grown := +self._change())
+            new = census.scan(gc.get_objects(), self._places).keys() - earlier.keys()
+            self._excused |= new
+            self.sightings += bool(grown or new)
+
+    def excuse_the_frozen(self) -> None:
+        """Unfreeze in the middle of a test, without taking old tensors for new ones."""
+        if self._places and gc.get_freeze_count():
+            new = census.scan(gc.get_objects(), self._places).keys()
+            gc.unfreeze()
+            self._excused |= census.scan(gc.get_objects(), self._places).keys() - new
+
+    def end(self) -> Screened:
+        try:
+            self._grown.update(self._change())
+            seen = census.scan(gc.get_objects(), self._places).keys() - self._excused
+        finally:
+            self.abandon()
+        suspect = bool(+self._grown or seen)
+        self.sightings += suspect
+        return Screened(suspect, dict(+self._grown), dict(self._by_fixtures))
+
+    def abandon(self) -> None:
+        self._places = ()
+        census.pause()
+
+
+def repeat(step: Callable[[], object], take_census: Callable[[], Census]) -> LeakCheck:
+    """Run `step` until its growth has stopped, or has gone on long enough to be a leak.
+
+    Growth is in bytes or in the number of blocks: a cache of one, whose size varies, can hide
+    a leak from the first, and a tensor that is replaced by a larger one from the second.
+    """
+    started, first = monotonic(), take_census().totals()
+    step()
+    last, runs = take_census(), 1
+    in_bytes: Counter[str] | None = None
+    in_blocks: Counter[str] | None = None
+    while runs < FEWEST_RUNS or (
+        runs < MOST_RUNS
+        and monotonic() - started < _SECONDS_FOR_EXTRA_RUNS
+        and (last.totals() - first).total() < _BYTES_FOR_EXTRA_RUNS
+    ):
+        step()
+        runs += 1
+        before, last = last, take_census()
+        in_bytes = _steady(in_bytes, last.totals() - before.totals())
+        in_blocks = _steady(in_blocks, last.block_counts() - before.block_counts())
+        if not in_bytes and not in_blocks:
+            # The driver's figure also moves with other processes, and with each new kernel.
+            grown = last.totals() - first
+            retained = {name: size for name, size in grown.items() if name not in last.driver}
+            return LeakCheck("retained-once" if retained else "clean", retained, runs)
+    return LeakCheck("leaked", dict(in_bytes or {}), runs)
+
+
+def _steady(so_far: Counter[str] | None, growth: Counter[str]) -> Counter[str]:
+    return growth if so_far is None else so_far & growth
+
+
+def held_by_torch(
+    blocks: Mapping[Address, Block],
+    found: Mapping[Address, Holder],
+    take_census: Callable[[], Census],
+) -> dict[Address, Holder]:
+    """Empty the compilers' caches, to prove which of the blocks with no named holder are theirs."""
+    unnamed = {address: block for address, block in blocks.items() if not _has_name(found, address)}
+    if not unnamed:
+        return {}
+    with contextlib.suppress(Exception):
+        sys.modules["torch._dynamo"].reset()
+    with contextlib.suppress(Exception):
+        sys.modules["torch"].jit._state._python_cu.drop_all_functions()
+    freed = unnamed.keys() - take_census().survivors(unnamed).keys()
+    # A scan does not see a storage that has been frozen meanwhile.
+    return {each: Holder(holders.COMPILER, "torch") for each in freed if not unnamed[each].is_alive}
+
+
+def explain(
+    check: LeakCheck,
+    step: Callable[[], object],
+    take_census: Callable[[], Census],
+    *,
+    named: Callable[[], Mapping[str, object]] = dict,
+    frame: FrameType | None = None,
+    disposable: bool = False,
+) -> LeakCheck:
+    """Run a leaking step three times more, to say what it keeps, who holds that, and where from.
+
+    The verdict rests on the first run alone: the second is watched for its lines, and may go
+    differently. A `disposable` process has torch's caches emptied, to prove what they held.
+    """
+    start = take_census()
+    step()
+    plain = take_census()
+    with sites.recording() as recorded, contextlib.suppress(Exception):
+        step()
+    watched = take_census()
+    step()  # It frees what the last run only lent to a cache of one.
+    after = take_census()
+    blocks = _without_replacements(after.survivors(plain.newer_than(start)), start, after)
+    swollen = _swollen(check, blocks, watched, after)
+    blocks |= swollen
+    twins = after.survivors(watched.newer_than(plain))
+    found = holders.find(blocks | twins, named(), frame=frame, may_unfreeze=disposable)
+    origins = _lines_of_twins(blocks, twins, found, recorded)
+    replaced = {a: block for a, block in watched.newer_than(plain).items() if a not in twins}
+    origins |= _lines_of_forerunners(swollen, replaced, recorded)
+    if disposable:
+        found |= held_by_torch(blocks, found, take_census)
+    kept = group(blocks, found, origins)
+    kept += [
+        Kept(name, size, 1, "the driver: something allocates without torch, as cudaMalloc does")
+        for name, size in check.bytes.items()
+        if name in after.driver
+    ]
+    return judge(replace(check, kept=kept))
+
+
+def _lines_of_twins(
+    blocks: Mapping[Address, Block],
+    twins: Mapping[Address, Block],
+    found: Mapping[Address, Holder],
+    recorded: Mapping[Address, sites.Site],
+) -> dict[Address, sites.Site]:
+    """Give each block the site of one like it from the watched run."""
+    alike = defaultdict(list)
+    for address, block in twins.items():
+        site = recorded.get(address)
+        # Unless it tells of an earlier block at the same address. A backend's has no storage.
+        if site is not None and (site.block.is_alive or site.block.storage is None):
+            alike[_likeness(address, block, found)].append(site)
+    return {
+        address: candidates.pop()
+        for address, block in blocks.items()
+        if (candidates := alike[_likeness(address, block, found)])
+    }
+
+
+def _lines_of_forerunners(
+    swollen: Mapping[Address, Block],
+    replaced: Mapping[Address, Block],
+    recorded: Mapping[Address, sites.Site],
+) -> dict[Address, sites.Site]:
+    """Give a block that took a smaller one's place that one's line."""
+    origins = {}
+    for address, block in swollen.items():
+        if earlier := [
+            a for a, each in replaced.items() if each.size < block.size and a in recorded
+        ]:
+            largest = max(earlier, key=lambda each: replaced[each].size)
+            origins[address] = sites.Site(recorded[largest].line, block)
+    return origins
+
+
+def _swollen(
+    check: LeakCheck, explained: Mapping[Address, Block], before: Census, after: Census
+) -> dict[Address, Block]:
+    """Where lasting blocks fall short of the growth, find those that replace smaller ones."""
+    short = Counter(check.bytes)
+    for (device, _), block in explained.items():
+        short[device] -= block.size
+    sizes = {(device, block.size) for (device, _), block in before.blocks.items()}
+    return {
+        address: block
+        for address, block in after.newer_than(before).items()
+        if short[address[0]] > 0 and (address[0], block.size) not in sizes
+    }
+
+
+def _without_replacements(
+    blocks: dict[Address, Block], before: Census, after: Census
+) -> dict[Address, Block]:
+    """Leave out sizes of which no more are alive than before, as in a ring buffer."""
+    was, now = (
+        Counter((device, block.size) for (device, _), block in each.blocks.items())
+        for each in (before, after)
+    )
+    grown = now - was
+    return {address: block for address, block in blocks.items() if grown[address[0], block.size]}
+
+
+def _has_name(found: Mapping[Address, Holder], address: Address) -> bool:
+    holder = found.get(address, Holder(holders.UNSEEN))
+    return not holder.chain.startswith(("C++", "autograd"))
+
+
+def judge(check: LeakCheck) -> LeakCheck:
+    """Growth is the step's own leak, but for what is shown to be torch's or pytest's."""
+    own = [each for each in check.kept if each.keeper == "code"]
+    others = Counter(total_by_device([each for each in check.kept if each.keeper != "code"]))
+    # Where only the number of blocks grew steadily, their sizes are the measure.
+    grown = total_by_device(own) | dict(Counter(check.bytes) - others)
+    if grown:
+        return replace(check, bytes=grown, kept=own)
+    if any(each.keeper == "torch" for each in check.kept):
+        return replace(check, verdict="kept-by-torch", bytes=dict(others))
+    if check.kept:  # All of it is pytest's.
+        return LeakCheck("clean", runs=check.runs)
+    reason = "the number of its blocks grew in each run, and then none could be found"
+    return LeakCheck("not-confirmed", runs=check.runs, reason=reason)
+
+
+def _likeness(address: Address, block: Block, found: Mapping[Address, Holder]) -> object:
+    """What a block shares with its counterpart from another run."""
+    chain = found[address].chain if address in found else ""
+    return address[0], block.size, re.sub(r"\[[^\]]*\d[^\]]*\]", "[]", chain)
+
+
+def group(
+    blocks: Mapping[Address, Block],
+    found: Mapping[Address, Holder],
+    origins: Mapping[Address, sites.Site],
+) -> list[Kept]:
+    groups: dict[object, Kept] = {}
+    backends = reported.bytes_by_backend()
+    for address, block in blocks.items():
+        unseen = "the backend: it reported no free" if address[0] in backends else holders.UNSEEN
+        holder = found.get(address, Holder(unseen))
+        # As it was made: what is held may be a small view of it.
+        line, made = origins.get(address, (None, block))
+        key = (_likeness(address, block, found), line, made.shape, made.dtype)
+        known = groups.get(key) or Kept(
+            address[0], 0, 0, holder.chain, holder.keeper, made.shape, made.dtype, line
+        )
+        groups[key] = replace(known, bytes=known.bytes + block.size, count=known.count + 1)
+    return sorted(groups.values(), key=lambda each: -each.bytes)

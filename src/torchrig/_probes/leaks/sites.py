@@ -1,0 +1,108 @@
+"""The line that allocated each tensor.
+
+A dispatch mode sees the exact line, on any device and thread; the profiler names only the
+function for `a * 2`, and only on one thread. A mode can change what runs, so it is used only
+in an extra run, after the verdict.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torchrig._probes.installed import short_path
+from torchrig._probes.leaks.census import Address, Block, memory_of, unobserved
+from torchrig._probes.profiling import reported
+
+_PLUMBING = frozenset({"torch", "torchrig", "pytest", "_pytest", "pluggy"})
+
+
+class Site(NamedTuple):
+    line: str | None
+    block: Block
+
+
+def _users_line(frame: FrameType | None) -> str | None:
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _PLUMBING and package not in sys.stdlib_module_names:
+            code = frame.f_code
+            return f"{short_path(code.co_filename)}:{frame.f_lineno} in {code.co_name}"
+        frame = frame.f_back
+    return None
+
+
+def _tensors(torch: Any, values: object) -> Iterator[Any]:
+    if isinstance(values, torch.Tensor):
+        yield values
+    elif isinstance(values, (list, tuple)):
+        for value in values:
+            yield from _tensors(torch, value)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[dict[Address, Site]]:
+    sites: dict[Address, Site] = {}
+
+    def on_report(report: reported.Ran | reported.Moved) -> None:
+        if isinstance(report, reported.Moved) and report.bytes > 0:
+            address = reported.census_address(report.backend, report.address)
+            sites[address] = Site(_users_line(sys._getframe()), Block(report.bytes))
+
+    torch = sys.modules.get("torch")
+    with (
+        reported.listening(on_report),
+        _dispatching(torch, sites) if torch else contextlib.nullcontext(),
+    ):
+        yield sites
+
+
+@contextlib.contextmanager
+def _dispatching(torch: Any, sites: dict[Address, Site]) -> Iterator[None]:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    def blocks_of(values: object) -> dict[Address, Block]:
+        with unobserved():
+            return dict(pair for tensor in _tensors(torch, values) for pair in memory_of(tensor))
+
+    class Recorder(TorchDispatchMode):  # type: ignore[misc]
+        supports_higher_order_operators = True
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True  # Or compiled functions would run eagerly, and stay so.
+
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return "torch._dynamo" in sys.modules  # Do not import it just to keep out of it.
+
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            # torch.tensor() and from_numpy() allocate first, then pass the result to this op.
+            given = {} if op is torch.ops.aten.lift_fresh.default else blocks_of(args)
+            result = op(*args, **kwargs or {})
+            for address, block in blocks_of(result).items():
+                if address not in given:
+                    sites[address] = Site(_users_line(sys._getframe()), block)
+            return result
+
+    start = threading.Thread.start
+
+    def start_recorded(thread: threading.Thread) -> None:
+        run = thread.run
+
+        def run_recorded() -> None:
+            del thread.run
+            with Recorder():
+                run()
+
+        thread.run = run_recorded  # type: ignore[method-assign]
+        start(thread)
+
+    threading.Thread.start = start_recorded  # type: ignore[method-assign,assignment]
+    try:
+        with Recorder():
+            yield
+    finally:
+        threading.Thread.start = start  # type: ignore[method-assign]

@@ -1,0 +1,1 @@
+"""Counts and traces, from torch's profiler and compilers."""

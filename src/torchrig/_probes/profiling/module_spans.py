@@ -1,0 +1,119 @@
+"""Noting when each module runs, under its dotted path.
+
+Forward hooks would not do: a module's own turn off its fast path, and global ones make
+torch.compile warn and recompile. Every call first looks for `_compiled_call_impl`, and that is
+something dynamo does not guard on.
+"""
+
+import functools
+import sys
+import weakref
+from collections import Counter
+from threading import get_native_id
+from time import time_ns
+from types import MethodType
+from typing import Any, NamedTuple
+
+from torchrig._probes.profiling.compilers import hide_from_dynamo
+
+_COMPILED_CHILD = "_orig_mod"
+_SCRIPTED = ("RecursiveScriptModule", "TracedModule")
+_HOOK = "_compiled_call_impl"
+
+
+class Span(NamedTuple):
+    name: str
+    root: str | None
+    """The model that `name` is a path in, where the path does not say."""
+    thread: int
+    start: int
+    end: int
+
+
+class Recorder:
+    """The model's paths have no prefix. With none given, the first that has children is it."""
+
+    def __init__(self, model: Any) -> None:
+        self._known: dict[int, tuple[weakref.ref[Any], str, str | None]] = {}
+        self._kinds: Counter[str] = Counter()
+        self._has_model = False
+        self.spans: list[Span] = []
+        if model is not None:
+            self._learn(model, is_model=True)
+
+    def _learn(self, top: Any, *, is_model: bool) -> None:
+        inner = dict(top._modules.items()).get(_COMPILED_CHILD, top)  # A script's is no dict.
+        if inner is not top and self._knows(inner):
+            self._known[id(top)] = weakref.ref(top), *self._known[id(inner)][1:]
+            return
+        kind = type(inner).__name__
+        kind = inner.original_name if kind.endswith(_SCRIPTED) else kind
+        if top._modules or is_model:
+            self._kinds[kind] += 1
+            kind += f"#{self._kinds[kind]}" if self._kinds[kind] > 1 else ""
+        self._has_model |= is_model
+        for path, module in sys.modules["torch"].nn.Module.named_modules(top):
+            parts = [part for part in path.split(".") if part not in ("", _COMPILED_CHILD)]
+            name = ".".join(parts if is_model and parts else [kind, *parts])
+            if not self._knows(module):
+                self._known[id(module)] = weakref.ref(module), name, kind if is_model else None
+
+    def _knows(self, module: Any) -> bool:
+        return id(module) in self._known and self._known[id(module)][0]() is module
+
+    def learn(self, module: Any) -> None:
+        is_a_compilers = self._has_model and type(module).__name__ == "GraphModule"
+        if not self._knows(module) and not is_a_compilers:
+            self._learn(module, is_model=not self._has_model and bool(module._modules))
+
+    def add(self, module: Any, start: int, end: int) -> None:
+        if self._knows(module):
+            _, name, root = self._known[id(module)]
+            self.spans.append(Span(name, root, get_native_id(), start, end))
+
+    def start(self) -> None:
+        _install_once()
+        _recorders.append(self)
+        sys.modules["torch"].nn.Module._compiled_call_impl = property(_get_hook, _set_hook)
+
+    def stop(self) -> None:
+        _recorders.remove(self)
+        if not _recorders:
+            sys.modules["torch"].nn.Module._compiled_call_impl = None
+
+
+_recorders: list[Recorder] = []
+_is_compiling: Any = None
+
+
+def _get_hook(module: Any) -> object:
+    """A property, so as to come before the one that `module.compile()` sets."""
+    return module.__dict__.get(_HOOK) if _is_compiling() else MethodType(_call, module)
+
+
+def _set_hook(module: Any, compiled: object) -> None:
+    vars(module)[_HOOK] = compiled
+
+
+def _call(module: Any, /, *args: object, **kwargs: object) -> object:
+    __tracebackhide__ = True
+    recorders = _recorders.copy()
+    for each in recorders:
+        each.learn(module)
+    start = time_ns()
+    try:
+        return (vars(module).get(_HOOK) or module._call_impl)(*args, **kwargs)
+    finally:
+        end = time_ns()
+        for each in recorders:
+            each.add(module, start, end)
+
+
+@functools.cache
+def _install_once() -> None:
+    global _is_compiling
+    _is_compiling = sys.modules["torch"].compiler.is_compiling
+    hide_from_dynamo(_call, with_callees=False)
+    hide_from_dynamo(_get_hook, with_callees=True)
+    hide_from_dynamo(Recorder.learn, with_callees=True)
+    hide_from_dynamo(Recorder.add, with_callees=True)

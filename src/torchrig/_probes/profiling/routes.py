@@ -1,0 +1,115 @@
+"""Counting, in what the profiler recorded, the operators and the routes that they took."""
+
+import sys
+from collections import Counter
+
+from torchrig._probes.profiling.profiler import Stretch
+from torchrig._records import trace_file
+
+_SDPA = "aten::_scaled_dot_product_"
+_OPERATORS_OF = {
+    "sdpa.flash": [f"{_SDPA}flash_attention", f"{_SDPA}flash_attention_for_cpu"],
+    "sdpa.efficient": [f"{_SDPA}efficient_attention"],
+    "sdpa.cudnn": [f"{_SDPA}cudnn_attention"],
+    "sdpa.math": [f"{_SDPA}attention_math", f"{_SDPA}attention_math_for_mps"],
+    "conv.mkldnn": [
+        *("aten::mkldnn_convolution", "aten::mkldnn_convolution_transpose"),
+        *("mkldnn::_convolution_pointwise", "mkldnn::_convolution_pointwise_"),
+        "mkldnn::_convolution_transpose_pointwise",
+    ],
+    "conv.cudnn": [
+        f"aten::cudnn_convolution{form}" for form in ("", "_transpose", "_relu", "_add_relu")
+    ],
+    "conv.native": [
+        *("aten::_slow_conv2d_forward", "aten::slow_conv3d_forward"),
+        *(f"aten::slow_conv_{kind}{n}d" for kind in ("dilated", "transpose") for n in (2, 3)),
+        *("aten::_conv_depthwise2d", "aten::conv_depthwise3d"),
+    ],
+}
+_ROUTE_OF = {operator: route for route, each in _OPERATORS_OF.items() for operator in each} | {
+    "fallback_function": "nnc.fallbacks",
+    **dict.fromkeys(
+        ("cudaDeviceSynchronize", "cudaStreamSynchronize", "cudaEventSynchronize"), "cuda.syncs"
+    ),
+}
+NAMES = (
+    *("compile.executed", "compile.fallbacks", "nnc.executed", "nnc.fallbacks"),
+    *(*_OPERATORS_OF, "cuda.kernels", "cuda.syncs", "cuda.copies"),
+)
+LAUNCHES = "cuda launches"
+_COMPILING = "(dynamo_timed)"
+_LOOKUP = "TorchDynamo Cache Lookup"
+_REGION = "Torch-Compiled Region"
+_UNROUTED = "a convolution that has yet to call a kernel"
+_A_KERNEL = (0, -1)  # A label has another scope, and an autograd.Function a number.
+
+
+def known_operators() -> set[str]:
+    return {name.partition(".")[0] for name in sys.modules["torch"]._C._dispatch_get_all_op_names()}
+
+
+def _tells_fallbacks() -> bool:
+    return bool(sys.modules["torch"].__version__ >= (2, 13))
+
+
+def why_lacking(route: str) -> str | None:
+    if route == "compile.fallbacks" and not _tells_fallbacks():
+        return "before torch 2.13, frames that dynamo skips look the same"
+    if route in _OPERATORS_OF and known_operators().isdisjoint(_OPERATORS_OF[route]):
+        return f"it has no operator {_OPERATORS_OF[route][0]}"
+    return None
+
+
+def count(stretch: Stretch) -> Counter[str]:
+    """Leave out what a compiler runs while it traces, and a call inside one of its own name."""
+    on_cpu = sys.modules["torch"].autograd.DeviceType.CPU
+    counts: Counter[str] = Counter()
+    open_until: dict[tuple[int, str], int] = {}
+    looked_up: dict[int, bool] = {}
+    may_have_backends = False
+    for start, end, name, event in stretch.calls:
+        if event.device_type() != on_cpu:
+            if (
+                name != "[memory]"
+                and not name.startswith("Memset")
+                and not event.is_user_annotation()
+            ):
+                counts["cuda.copies" if name.startswith("Memcpy") else "cuda.kernels"] += 1
+            continue
+        thread = event.start_thread_id()
+        if start >= stretch.ended or start < open_until.get((thread, _COMPILING), 0):
+            continue
+        if not event.correlation_id() and name != "[memory]" and not name.startswith("cu"):
+            may_have_backends = True
+        elif name.endswith(_COMPILING):
+            open_until[thread, _COMPILING] = end
+        elif name == _LOOKUP:
+            counts["compile.fallbacks"] += 1
+            looked_up[thread] = True
+        elif name.startswith(_REGION):
+            counts["compile.executed"] += 1
+            counts["compile.fallbacks"] -= looked_up.pop(thread, False)
+        elif start >= open_until.get((thread, name), 0) and name != "[memory]":
+            open_until[thread, name] = end
+            if "::" in name:
+                counts[name] += 1
+            # oneDNN's transposed convolution is called directly. This call is its only trace.
+            if name == "aten::as_strided_" and start < open_until.get((thread, _UNROUTED), 0):
+                counts["conv.mkldnn"] += 1
+                del open_until[thread, _UNROUTED]
+            elif name == "aten::_convolution":
+                open_until[thread, _UNROUTED] = end
+            elif "conv" in name:
+                open_until.pop((thread, _UNROUTED), None)
+            if name in _ROUTE_OF:
+                counts[_ROUTE_OF[name]] += 1
+            elif name.startswith("fused_") and (event.scope(), event.sequence_nr()) == _A_KERNEL:
+                counts["nnc.executed"] += 1
+            elif name.startswith(("cudaLaunchKernel", "cuLaunchKernel")):
+                counts[LAUNCHES] += 1
+    if not _tells_fallbacks():
+        del counts["compile.fallbacks"]
+    if may_have_backends:  # Only the exported trace has their names.
+        events = trace_file.decode(stretch.export["traceEvents"])
+        counts.update(f"{e.args.backend}::{e.name}" for e in events if e.args and e.args.backend)
+    return counts

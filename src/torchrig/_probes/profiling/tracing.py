@@ -1,0 +1,179 @@
+"""`torchrig.trace()`: the profiler's trace, with modules, backends and memory tracks added."""
+
+import contextlib
+import gzip
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from torchrig._probes.leaks import census
+from torchrig._probes.profiling import module_spans, reported
+from torchrig._probes.profiling.profiler import Listener, ProfilerError
+from torchrig._records import trace_file, trace_memory
+from torchrig._records.files import output_file, printable, replace_file
+from torchrig._records.trace_memory import Allocation, Pool
+from torchrig._records.trace_spans import Module, Spans
+from torchrig._records.units import some_of
+
+Json = dict[str, Any]
+
+
+class _Modules(dict[str, Module]):
+    root: str | None = None
+
+    def __missing__(self, name: str) -> Module:
+        if name == "" and self.root is not None:  # As named_modules() calls it.
+            return self[self.root]
+        raise KeyError(f"no module {name!r} ran; these did: {some_of(list(self), 20)}")
+
+
+@dataclass(frozen=True)
+class _Found:
+    modules: _Modules
+    spans: Spans
+    pools: list[Pool]
+
+
+class Trace:
+    """Made by `torchrig.trace()`. Its results are there once the block has ended."""
+
+    def __init__(self, path: Path | None, model: Any, *, yields: bool = False) -> None:
+        self._path = path
+        self._model = model
+        self._yields = yields
+        self._outcome: _Found | None = None
+
+    def __enter__(self) -> "Trace":
+        import torch  # noqa: F401
+
+        # Or blocks freed after the trace would stay in torch's table, and spoil its totals.
+        census.cpu_counter()
+        self._outcome = None
+        self._reports: list[reported.Ran | reported.Moved] = []
+        self._recorder, self._model = module_spans.Recorder(self._model), None
+        self._listener = Listener(memory=True, devices=True, yields=self._yields)
+        self._listener.start()
+        self._stack = contextlib.ExitStack()
+        self._stack.callback(self._listener.stop)
+        self._recorder.start()
+        self._stack.callback(self._recorder.stop)
+        self._stack.enter_context(reported.listening(self._reports.append))
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._stack.close()
+        stretches = self._listener.take()
+        if self._listener.lost is None:
+            self._finish([dict(each.export) for each in stretches])
+        elif kind is None:
+            raise ProfilerError(f"the trace was lost: {self._listener.lost}")
+
+    def _finish(self, parts: list[dict[str, msgspec.Raw]]) -> None:
+        base = int(bytes(parts[0]["baseTimeNanoseconds"]))
+        arrays = [part.pop("traceEvents") for part in parts]
+        arrays.append(msgspec.Raw(msgspec.json.encode(self._own_events(base))))
+        spans = Spans(event for array in arrays for event in trace_file.decode(array))
+        modules = _Modules(spans.modules)
+        modules.root = spans.root
+        self._outcome = _Found(modules, spans, pools := trace_memory.replay(spans))
+        if self._path is not None:
+            arrays.append(msgspec.Raw(msgspec.json.encode(_derived_events(spans, pools))))
+            insides = filter(None, (bytes(array).strip()[1:-1].strip() for array in arrays))
+            whole: Json = {"torchrigVersion": trace_file.VERSION, **parts[0]}
+            whole["traceName"] = printable(self._path.name)
+            whole["traceEvents"] = msgspec.Raw(b"[\n" + b",\n".join(insides) + b"\n]")
+            data = msgspec.json.encode(whole) + b"\n"
+            replace_file(self._path, gzip.compress(data, 3) if self._path.suffix == ".gz" else data)
+
+    def _own_events(self, base: int) -> list[Json]:
+        process = os.getpid()
+
+        def event(kind: str, name: str, thread: int, start: int, end: int, args: Json) -> Json:
+            where = {"pid": process, "tid": thread, "ts": (start - base) / 1000}
+            shape = {"ph": "X", "dur": (end - start) / 1000} if end else {"ph": "i", "s": "t"}
+            return {**shape, "cat": kind, "name": printable(name), **where, "args": args}
+
+        events = [
+            event(
+                trace_file.MODULE, name, thread, start, end, {"Root module": root} if root else {}
+            )
+            for name, root, thread, start, end in self._recorder.spans
+        ]
+        for report in self._reports:
+            if isinstance(report, reported.Ran):
+                backend, operator, thread, start, end = report
+                events.append(event("cpu_op", operator, thread, start, end, {"Backend": backend}))
+                continue
+            args = {
+                "Total Reserved": report.reserved,
+                "Total Allocated": report.allocated,
+                "Bytes": report.bytes,
+                "Addr": report.address,
+                "Device Id": report.backend._device_id,
+                "Device Type": report.backend._device_type,
+                "Backend": report.backend.name,
+            }
+            events.append(
+                event("cpu_instant_event", trace_file.MEMORY, report.thread, report.time, 0, args)
+            )
+        return events
+
+    @property
+    def _found(self) -> _Found:
+        if self._outcome is None:
+            raise RuntimeError("a trace has results only once its block has ended")
+        return self._outcome
+
+    @property
+    def peak_bytes(self) -> dict[str, int]:
+        """By device or backend: the most of what the block allocated that was alive at once."""
+        return {"cpu": 0} | {pool.name: pool.peak for pool in self._found.pools}
+
+    @property
+    def alive_at_peak(self) -> dict[str, list[Allocation]]:
+        return {"cpu": []} | {pool.name: pool.alive_at_peak() for pool in self._found.pools}
+
+    @property
+    def never_freed(self) -> list[Allocation]:
+        pools = self._found.pools
+        return trace_memory.largest_first([each for pool in pools for each in pool.live.values()])
+
+    @property
+    def modules(self) -> dict[str, Module]:
+        return self._found.modules
+
+
+def analysis_of(trace: Trace) -> tuple[Spans, list[Pool]]:
+    return trace._found.spans, trace._found.pools
+
+
+def _derived_events(spans: Spans, pools: list[Pool]) -> list[Json]:
+    """These are for viewers alone; reading a trace works them out again."""
+    events: list[Json] = [
+        {
+            "ph": "X",
+            "cat": "module_backward" if is_backward else "module_backend",
+            "name": module,
+            **{key: getattr(event, key) for key in ("pid", "tid", "ts", "dur")},
+        }
+        for event, module, is_backward in spans.lent
+    ]
+    for pool in pools:
+        level, track = 0, {"ph": "C", "name": f"memory on {pool.name}", "pid": pool.process}
+        for time, change, _ in pool.steps:
+            level += change
+            events.append({**track, "ts": time, "args": {"bytes": level}})
+    return events
+
+
+def trace(path: str | os.PathLike[str] | None = None, *, model: Any = None) -> Trace:
+    """Record a block's operators, modules and memory, and write them for Perfetto if given a path.
+
+    Modules are named by their path in `model`.
+    """
+    if model is not None and not hasattr(model, "named_modules"):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    return Trace(None if path is None else output_file(os.fspath(path)), model)

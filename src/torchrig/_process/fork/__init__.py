@@ -1,0 +1,1 @@
+"""The one fork server, and the one owner that starts workers by it."""

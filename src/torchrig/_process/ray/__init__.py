@@ -1,0 +1,1 @@
+"""The one way onto a Ray cluster."""

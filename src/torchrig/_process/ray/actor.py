@@ -1,0 +1,108 @@
+"""A Ray actor that holds a Hub, and starts and watches processes as a controller asks."""
+
+import os
+import queue
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torchrig._process.hub import Hub
+from torchrig._process.process import Process
+from torchrig._process.ray.cluster import Project
+from torchrig._records.ending import Ending
+
+
+class Command(NamedTuple):
+    serial: int
+    method: str
+    """`spawn` or `fork`, which make the process with this serial, or a method of that process."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Greeting(NamedTuple):
+    root: str
+    cwd: Path
+    path: list[str]
+    env: dict[str, str]
+    scratch: Path
+    can_fork: bool
+
+
+class Station:
+    """Ray calls it on several threads. One of its own does all the work on the Hub."""
+
+    def __init__(self) -> None:
+        self._hub = Hub()
+        self._processes: dict[int, Process] = {}
+        self._batches: dict[int, list[Command] | None] = {}
+        self._news: queue.SimpleQueue[list[tuple[int, object]] | BaseException] = (
+            queue.SimpleQueue()
+        )
+        self._scratch = Path(tempfile.mkdtemp(prefix="torchrig-"))
+        self._terminal = tuple(os.open(os.devnull, os.O_RDWR) for _ in range(3))
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def greet(self, project: Project) -> Greeting:
+        return Greeting(*project.on_this_node(), self._scratch, self._hub.can_fork)
+
+    def do(self, number: int, commands: list[Command] | None) -> None:
+        """Batches are numbered, since they may overtake each other. None ends the station."""
+        self._batches[number] = commands
+        self._hub.wake_up()
+        if commands is None:
+            self._thread.join()
+
+    def files(self, pattern: str) -> dict[str, bytes]:
+        return {each.name: each.read_bytes() for each in self._scratch.glob(pattern)}
+
+    def news(self) -> list[tuple[int, object]]:
+        """Wait for messages and Endings, each with its process's serial."""
+        news: list[tuple[int, object]] = []
+        while not news or not self._news.empty():
+            if isinstance(more := self._news.get(), BaseException):
+                raise more
+            news += more
+        return news
+
+    def _obey(self, command: Command) -> None:
+        serial, method, args, kwargs = command
+        if method == "spawn":
+            self._processes[serial] = self._hub.spawn(*args, **kwargs, terminal=self._terminal)
+        elif method == "fork" and args[0] in self._processes:
+            self._processes[serial] = self._hub.fork(self._processes[args[0]])
+        elif method == "fork":
+            self._news.put([(serial, Ending("lost-parent"))])
+        elif serial in self._processes:
+            getattr(self._processes[serial], method)(*args, **kwargs)
+
+    def _report(self) -> None:
+        news: list[tuple[int, object]] = []
+        for serial, process in list(self._processes.items()):
+            while process.channel.inbox:
+                news.append((serial, process.next_news()))
+            if process.ending is not None:
+                news.append((serial, self._processes.pop(serial).ending))
+        if news:
+            self._news.put(news)
+
+    def _serve(self) -> None:
+        number = 0
+        try:
+            while True:
+                while number in self._batches:
+                    if (commands := self._batches.pop(number)) is None:
+                        return
+                    number += 1
+                    for command in commands:
+                        self._obey(command)
+                self._report()
+                self._hub.wait()
+        except Exception as error:
+            self._news.put(error)
+        finally:
+            self._hub.close()
+            shutil.rmtree(self._scratch, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""What runs in the collector and in workers."""

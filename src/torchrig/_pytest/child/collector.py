@@ -1,0 +1,172 @@
+"""The lead's account of its collection: the tests, the reports, and whether it can be forked."""
+
+import os
+import sys
+import warnings
+from collections.abc import Generator, Sequence
+from itertools import compress
+from operator import not_
+from typing import Any
+
+import pytest
+
+from torchrig._probes import devices, forking
+from torchrig._probes.imports import before_import
+from torchrig._probes.seeds import Seeds
+from torchrig._process import tree
+from torchrig._process.fork.packages import ImportLog
+from torchrig._process.fork.preload import preloadable
+from torchrig._process.link import Link
+from torchrig._pytest import marker, wire
+from torchrig._pytest.child.catalogue import Catalogue
+from torchrig._pytest.child.identity_watch import IdentityWatch
+from torchrig._pytest.compat import peers, private, xdist
+from torchrig._pytest.messages import Collected, Identity, ImportingTorch, Misused, Stop, Test
+from torchrig._pytest.options import Settings
+from torchrig._schedule.bundles import Placement
+
+
+class Lead:
+    """A plugin, made before the first conftest is imported."""
+
+    def __init__(self, link: Link, catalogue: Catalogue, seeds: Seeds, *, watched: bool) -> None:
+        self._imports = ImportLog() if watched else None
+        self._link = link
+        self._catalogue = catalogue
+        self._seeds = seeds
+        self._collected = Collected()
+        self._reported = False
+        self._scopes: dict[object, str] = {}
+        self._identity_read: str | None = None
+        self._streams = forking.open_streams() if tree.LINUX else {}
+        self.watch = IdentityWatch(self._on_identity_read)
+        before_import("torch", self._on_torch)
+
+    def _on_torch(self) -> None:
+        if not self._reported:
+            self._link.send(ImportingTorch(dict(os.environ), list(map(str, sys.path))))
+
+    def _on_identity_read(self) -> None:
+        if self._identity_read is None:
+            self._identity_read = "after torch" if "torch" in sys.modules else "before torch"
+
+    def begin(self, config: pytest.Config, settings: Settings, identity: Identity) -> None:
+        self._settings = settings
+        self._config = config
+        self._keep_floods_in = identity.keep_floods_in
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        try:
+            result = yield
+            self._collected.tests = [self._describe(item) for item in session.items]
+            self._keep_to_shard(session)
+        except pytest.UsageError as error:
+            self._link.send(Misused(tuple(map(str, error.args))))
+            raise
+        except pytest.exit.Exception as stop:
+            self._link.send(Stop("exit", stop.msg, stop.returncode))
+            raise
+        return result
+
+    def _keep_to_shard(self, session: pytest.Session) -> None:
+        if (shard := self._settings.shard) is not None:
+            from torchrig._pytest.controller import planning
+
+            tests = self._collected.tests
+            ours = planning.in_shard(tests, shard, self._settings.timings)
+            self._collected.tests = list(compress(tests, ours))
+            self._collected.elsewhere = [test.id for test in compress(tests, map(not_, ours))]
+            self._collected.deselected += self._collected.elsewhere
+            session.items[:] = compress(session.items, ours)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._collected.reports.append(wire.pack_report(self._config, report, self._keep_floods_in))
+
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        self._collected.deselected += [item.nodeid for item in items]
+
+    def pytest_warning_recorded(
+        self, warning_message: warnings.WarningMessage, when: str, nodeid: str
+    ) -> None:
+        if when == "collect":  # The controller has the earlier ones itself.
+            self._collected.warnings.append(wire.pack_warning(warning_message, when, nodeid))
+
+    def _describe(self, item: pytest.Item) -> Test:
+        settings, address = self._settings, self._catalogue.addresses[item]
+        marked = marker.arguments(item)
+        parent = item.parent or item
+        scope = self._scopes.setdefault(parent, str(len(self._scopes)))  # Ids can repeat.
+        bonds = xdist.bonds(item, address.file, parent.nodeid)
+        if "group" in marked:
+            bonds.append(f"group {marked['group']}")
+        seeded = self._seeds.suite_seeds(address.file) and not peers.seeds_each_test(item.config)
+        if seeded:  # Its tests draw from one stream, which a split would change.
+            bonds.append(f"scope {address.file}")
+        timeout = marked.get("timeout", peers.marked_timeout(item))
+        if "timeout" not in marked and timeout and item.config.pluginmanager.has_plugin("timeout"):
+            timeout = (
+                max(timeout, settings.timeout) if settings.timeout else 0
+            )  # See TimeoutBridge.
+        crashes = marked.get("crashes", False)
+        return Test(
+            address=address,
+            location=item.location,
+            placement=Placement(address.file, scope, tuple(bonds), marked.get("slow")),
+            timeout=settings.timeout if timeout is None else timeout,
+            max_memory=marked.get("max_memory", settings.max_memory),
+            # A planned crash must not take other tests' fixtures down with it.
+            isolate="test" if crashes else marked.get("isolate", settings.isolate),
+            crashes=crashes,
+            gpus=marked.get("gpus"),
+            leaks=marker.leak_places(item, marked.get("leaks"), settings.leaks),
+            seeded_by_suite=seeded,
+        )
+
+    def report(self, session: pytest.Session, reporter: Any) -> None:
+        config, collected = session.config, self._collected
+        self.watch.stop()
+        if self._settings.jobs == 1:
+            self._identity_read = None
+        config.pluginmanager.unregister(self)
+        for lines in reversed(
+            config.hook.pytest_report_collectionfinish(
+                config=config, start_path=session.startpath, items=session.items
+            )
+        ):
+            collected.lines += [lines] if isinstance(lines, str) else lines
+        if config.option.collectonly and reporter is not None:
+            collected.listing = private.listing(reporter, session.items)
+        collected.hazard = self._hazard()
+        collected.torch = wire.plain(getattr(sys.modules.get("torch"), "__version__", None))
+        # torch reads its variables once, and these may differ from worker to worker.
+        collected.needs_spawn = self._identity_read == "before torch" and "torch" in sys.modules
+        if any("cpu" in test.leaks for test in collected.tests):
+            from torchrig._pytest.child import leak_watch  # Here, so that forks inherit it.
+
+            collected.leak_caveat = leak_watch.caveat()
+        collected.devices = devices.current.visible()
+        collected.env = dict(os.environ)
+        collected.modules = preloadable(list(sys.modules))
+        collected.import_seconds = self._catalogue.import_seconds
+        collected.lesson = self._imports.finish() if self._imports else None
+        self._link.send(collected)
+        self._collected = Collected()  # Every fork would inherit it.
+        self._reported = True
+
+    def _hazard(self) -> str | None:
+        if self._identity_read is not None:
+            return "the suite reads its xdist worker id before any test runs"
+        if xdist.conftest_follows_workers(self._config):
+            return "a conftest's pytest_testnodedown needs a whole session in each worker"
+        if not tree.LINUX:
+            return None
+        if reason := forking.hazard():
+            return f"{reason} during collection"
+        known = {
+            *self._streams,
+            *peers.own_descriptors(self._config),
+            *private.own_descriptors(self._config),
+        }
+        forking.suspect({n: name for n, name in forking.open_streams().items() if n not in known})
+        return None

@@ -1,0 +1,121 @@
+"""The worker's side of `--leaks`: screening each test, and repeating a suspect unseen."""
+
+import contextlib
+from collections.abc import Callable, Collection, Generator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pytest
+
+from torchrig._probes.allocator import UnprovedError
+from torchrig._probes.imports import after_import
+from torchrig._probes.leaks import census, growth
+from torchrig._pytest.compat import private
+from torchrig._records.leaks import LeakCheck, Place
+
+
+def start_counting() -> None:
+    after_import("torch", census.cpu_counter)
+
+
+def caveat() -> str | None:
+    return census.caveat()
+
+
+class LeakWatch:
+    """A plugin, installed only when some test is to be checked."""
+
+    def __init__(self) -> None:
+        self._screen = growth.Screen()
+        self._fixtures: dict[str, object] = {}
+        self._failure: str | None = None
+        start_counting()
+
+    def before_thaw(self) -> None:
+        self._screen.excuse_the_frozen()
+
+    def before_any_test(self) -> None:
+        self._screen.thaw()
+
+    def screen(
+        self, item: pytest.Item, places: Collection[Place], run: Callable[[], object]
+    ) -> LeakCheck:
+        """`run` must leave the wide fixtures up, since freeing those could hide a leak."""
+        self._failure = None
+        with self._noting_failure():
+            self._screen.begin(places)
+        run()
+        private.forget_run(item)
+        with self._noting_failure():
+            screened = self._screen.end()
+        if self._failure is not None:
+            self._screen.abandon()
+            return LeakCheck("not-checked", reason=self._failure)
+        check = LeakCheck("clean", runs=1, caveat=census.caveat() if "cpu" in places else None)
+        if screened.suspect:
+            return replace(check, verdict="not-confirmed", bytes=screened.grown)
+        if sizes := screened.by_fixtures:
+            return replace(check, verdict="retained-once", bytes=sizes, reason="by a wide fixture")
+        return check
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Generator[None, None, None]:
+        try:
+            yield
+        except UnprovedError as error:
+            self._failure = str(error)
+
+    def confirm(
+        self,
+        item: pytest.Item,
+        places: Collection[Place],
+        outcomes: tuple[str, ...],
+        run: Callable[[], list[pytest.TestReport]],
+    ) -> LeakCheck:
+        endings: list[tuple[str, ...]] = []
+        take_census = partial(census.Census, places)
+        restore = private.doctest_restorer(item)
+
+        def step() -> None:
+            restore()
+            with private.keeping_wide_fixtures(item):
+                endings.append(tuple(report.outcome for report in run()))
+            private.forget_run(item)
+
+        try:
+            check = growth.repeat(step, take_census)
+            if check.verdict == "leaked":
+                return growth.explain(
+                    check, step, take_census, named=self._fixtures.copy, disposable=True
+                )
+        except UnprovedError as error:
+            return LeakCheck("not-confirmed", reason=str(error))
+        # A repeat that stops short may not have reached the leak.
+        if set(endings) != {outcomes}:
+            how = "alone" if endings[0] != outcomes else "twice"
+            return replace(check, verdict="not-confirmed", reason=f"it cannot run {how}")
+        return check
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: Any
+    ) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        if request.scope == "function":
+            return (yield)
+        screen, name = self._screen, f"fixture {fixturedef.argname}"
+        sightings = screen.sightings
+
+        def torn_down() -> None:
+            # pytest gives every unittest class a fixture, and a full collection takes long.
+            had_value = self._fixtures.pop(name, None) is not None
+            screen.thaw_wanted |= had_value or screen.sightings != sightings
+
+        request.addfinalizer(torn_down)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._noting_failure())
+            with self._noting_failure():
+                stack.enter_context(screen.excusing())
+            value = self._fixtures[name] = yield
+        return value

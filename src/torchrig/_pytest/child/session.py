@@ -1,0 +1,234 @@
+"""A pytest process that the controller started: the lead, or a worker with its own session."""
+
+import contextlib
+import gc
+import importlib
+import os
+import sys
+from collections.abc import Callable, Generator
+from functools import cached_property, partial
+from typing import Any
+
+import pytest
+
+from torchrig._probes import machine
+from torchrig._probes.imports import after_import, before_import
+from torchrig._probes.seeds import Seeds
+from torchrig._process import output
+from torchrig._process.fork.preload import environment, rare_collections
+from torchrig._process.interpreter import be_template, run_job
+from torchrig._process.link import Link, flush_streams
+from torchrig._process.serving import serve
+from torchrig._pytest import wire
+from torchrig._pytest.child.catalogue import Catalogue
+from torchrig._pytest.child.collector import Lead
+from torchrig._pytest.child.worker import Worker
+from torchrig._pytest.compat import covering, peers, private
+from torchrig._pytest.messages import (
+    Configure,
+    Finished,
+    Identity,
+    ImportingTorch,
+    Launch,
+    Prepare,
+    Ready,
+    Serve,
+    Work,
+)
+from torchrig._pytest.options import Settings
+from torchrig._pytest.plugin import CHILD
+
+
+def run_pytest(launch: Launch, link: Link) -> None:
+    os.environ.update(launch.env)
+    sys.argv = launch.argv
+    child = Child(link, launch)
+    status = pytest.main(launch.args, plugins=[*launch.plugins, child, *child.early_plugins])
+    if not child.collected:
+        link.leave(status or 1)
+    child.finish()
+
+
+def serve_with_torch(importing: ImportingTorch | None, link: Link) -> None:
+    """Be the template of the second rung: import torch just as the suite did, and no more."""
+    if importing is not None:
+        path, sys.path[:] = list(sys.path), importing.path
+        with environment(importing.env), rare_collections():
+            import torch  # noqa: F401
+        sys.path[:] = path
+    be_template(link)
+
+
+class _MuteReporter:
+    """pytest's terminal reporter without its hooks: it writes only what others ask it to."""
+
+    def __init__(self, reporter: object) -> None:
+        self.__dict__["_reporter"] = reporter
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reporter, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._reporter, name, value)
+
+
+class Child:
+    __name__ = CHILD
+    _config: Any
+
+    def __init__(self, link: Link, launch: Launch) -> None:
+        self._link = link
+        # At the last moment, so that a conftest's `setdefault` still comes first.
+        before_import("numpy", partial(self._default_threads, "OPENBLAS_NUM_THREADS"))
+        before_import("torch", partial(self._default_threads, "OMP_NUM_THREADS"))
+        self._importing = contextlib.ExitStack()
+        self._importing.enter_context(rare_collections())
+        self.collected = False
+        for name in ("torch", "torch._dynamo"):
+            # These imports make most of a suite's objects, but little garbage and no open file.
+            if name not in sys.modules:
+                before_import(name, partial(self._unless_collected, link.freeze))
+                after_import(name, partial(self._unless_collected, gc.freeze))
+        self._seeds = seeds = Seeds(launch.seed)
+        self._catalogue = catalogue = Catalogue(link, launch, seeds)
+        self._lead = None
+        if launch.role == "lead":
+            self._lead = Lead(link, catalogue, seeds, watched=launch.watched)
+        self._is_watched = launch.watched
+        self.early_plugins: list[object] = [catalogue, *([self._lead] if self._lead else [])]
+        self._changed_status = 0
+
+    def _unless_collected(self, action: Callable[[], None]) -> None:
+        if not self.collected:
+            action()
+
+    @cached_property
+    def _settings(self) -> Settings:
+        """Wait for the controller, which may have started this process before it knew them."""
+        order: Prepare = self._link.receive()
+        os.environ.update(order.env)
+        return order.settings
+
+    def _default_threads(self, variable: str) -> None:
+        if self._settings.threads:
+            machine.default_threads(self._settings.threads, variable)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_load_initial_conftests(
+        self, early_config: pytest.Config
+    ) -> Generator[None, None, None]:
+        settings = self._settings
+        importlib.invalidate_caches()  # In a watch, that may have been a long wait.
+        self._worker = Worker(self._link, settings, self._catalogue, self._seeds)
+        if settings.leaks:
+            from torchrig._pytest.child import leak_watch
+
+            leak_watch.start_counting()
+        peers.before_conftests(early_config)
+        if settings.plan:
+            peers.without_coverage(early_config)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        self._config = config
+        order: Configure = self._link.receive()
+        self._identity = identity = order.identity
+        os.environ.update(order.env)
+        workerinput = identity.workerinput
+        if self._lead is not None:
+            self._lead.begin(config, self._settings, identity)
+            workerinput = self._lead.watch.watched(workerinput, order.varying)
+        # This tells pytest and its plugins to leave the reports and the cache to the controller.
+        self._config.workerinput, self._config.workeroutput = workerinput, {}
+        basetemp = identity.basetemp and str(identity.basetemp)
+        vars(config.option).update(
+            basetemp=basetemp, log_file_mode="a", maxfail=0, cacheclear=False
+        )
+        if self._is_watched:
+            config.option.failedfirst = True
+        peers.before_configure(config)
+        covering.before_session(config)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> Generator[None, None, None]:
+        self._link.arm_stack_dumps()  # pytest has pointed them at its own standard error.
+        yield
+        manager = session.config.pluginmanager
+        self._reporter = manager.get_plugin("terminalreporter")
+        if self._reporter is not None:
+            manager.unregister(self._reporter)
+            manager.register(_MuteReporter(self._reporter), "terminalreporter")
+        self._capture(self._identity)
+        self._show_output(self._lead is not None)
+
+    def _capture(self, identity: Identity) -> None:
+        take = partial(output.take, keep_in=identity.keep_floods_in)
+        private.capture_into(self._config, (self._link.stdout, self._link.stderr), take)
+
+    def _show_output(self, shown: bool) -> None:
+        """What is printed outside collection and tests would repeat the controller's own."""
+        flush_streams()
+        link = self._link
+        targets = link.terminal[1:] if shown else (link.stdout, link.stderr)
+        with contextlib.suppress(OSError):
+            private.uncaptured_output_to(self._config, targets)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        self._importing.close()
+        self.collected = True
+        self._worker.save_imported_lines(session.config)
+        if self._lead is not None:
+            self._lead.report(session, self._reporter)
+        else:
+            self._link.send(Ready())
+        self._worker.install(session)
+        self._link.freeze()
+        order = self._link.receive()
+        if isinstance(order, Serve):
+            if serve(self._link):
+                self._live_as_fork()
+            order = self._link.receive()
+        if isinstance(order, Work):
+            self._work(order.identity)
+        self._show_output(False)
+        return True
+
+    def _live_as_fork(self) -> None:
+        """The session is the template's to finish, so a fork never returns into pytest."""
+
+        def job(link: Link) -> None:
+            order = link.receive()
+            if not isinstance(order, Work):
+                order(link)
+                return
+            peers.after_fork(self._config)
+            self._work(order.identity)
+            self.finish()
+
+        run_job(self._link, job)
+
+    def _work(self, identity: Identity) -> None:
+        os.environ.update(identity.env)
+        self._default_threads("OMP_NUM_THREADS")
+        self._config.workerinput.update(identity.workerinput)
+        private.set_basetemp(self._config, identity.basetemp)
+        self._capture(identity)
+        self._show_output(True)
+        if self._settings.jobs == 1 and self._config.getoption("capture", None) == "no":
+            os.dup2(self._link.terminal[0], 0)
+        self._worker.work(identity)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        if not self.collected:  # The controller will say why.
+            self._show_output(False)
+        before = session.exitstatus
+        yield
+        if session.exitstatus != before:
+            self._changed_status = int(session.exitstatus)
+
+    def finish(self) -> None:
+        self._link.send(Finished(wire.plain(self._config.workeroutput), self._changed_status))

@@ -1,0 +1,54 @@
+"""The worker's side of `--traces`."""
+
+import shutil
+import tempfile
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from torchrig._probes.profiling import quiet_trace
+from torchrig._process.link import Link
+from torchrig._pytest.child.catalogue import Catalogue
+from torchrig._pytest.messages import Shipment, Traced
+from torchrig._pytest.options import Settings
+from torchrig._records.files import printable
+
+
+class Traces:
+    """A plugin. Repeats, for a leak or for blame, skip pytest's protocol and so are not traced."""
+
+    def __init__(self, link: Link, settings: Settings, catalogue: Catalogue) -> None:
+        self._link = link
+        self._folder = Path(str(settings.traces))
+        self._ships = settings.ray is not None
+        self._catalogue = catalogue
+        self._is_wanted = False
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        self._is_wanted = True
+        try:
+            return (yield)
+        finally:
+            self._is_wanted = False
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        if not self._is_wanted:
+            return (yield)
+        address = self._catalogue.addresses[item]
+        file = self._folder / quiet_trace.file_name(address.id, address.occurrence)
+        troubles: list[str] = []
+        written = Path(tempfile.mkdtemp(), file.name) if self._ships else file
+        try:
+            with quiet_trace.tracing(written, troubles.append):
+                return (yield)
+        finally:
+            if self._ships:
+                if not troubles:
+                    self._link.post(Shipment("trace", file.name, written.read_bytes()))
+                shutil.rmtree(written.parent)
+            why_not = printable("".join(troubles))
+            self._link.post(Traced(None if troubles else printable(str(file)), why_not))

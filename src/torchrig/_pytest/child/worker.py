@@ -1,0 +1,338 @@
+"""The worker's side: run the tests that the controller names, and say how each is going."""
+
+import contextlib
+import errno
+import gc
+import sys
+import traceback
+import warnings
+from collections.abc import Generator
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pytest
+
+from torchrig._probes import devices
+from torchrig._probes.peaks import Meter
+from torchrig._probes.seeds import Seeds
+from torchrig._process.fork.preload import preloadable, rare_collections
+from torchrig._process.link import Link
+from torchrig._process.process import over_cap
+from torchrig._pytest import marker, wire
+from torchrig._pytest.child.catalogue import Catalogue, NotCollectedError
+from torchrig._pytest.child.fixture_clock import FixtureClock
+from torchrig._pytest.child.pollution import Intent, Pollution
+from torchrig._pytest.compat import peers, private
+from torchrig._pytest.compat.covering import Saver
+from torchrig._pytest.messages import (
+    Address,
+    Confirm,
+    Done,
+    Fatal,
+    Identity,
+    Missing,
+    Phase,
+    Reported,
+    Run,
+    Stop,
+    Unwind,
+)
+from torchrig._pytest.options import Settings
+from torchrig._records.leaks import LeakCheck
+from torchrig._records.units import counted
+
+if TYPE_CHECKING:
+    from torchrig._pytest.child.leak_watch import LeakWatch
+
+
+def _is_exhaustion(error: BaseException) -> bool:
+    """A process that has run out of something would fail the next test too."""
+    numbers = (errno.EMFILE, errno.ENOMEM)
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in numbers)
+
+
+class Worker:
+    """A plugin. It is installed in the template, so that no fork pays for that."""
+
+    def __init__(self, link: Link, settings: Settings, catalogue: Catalogue, seeds: Seeds) -> None:
+        self._link = link
+        self._settings = settings
+        self._catalogue = catalogue
+        self._seeds = seeds
+        self._item: pytest.Item | None = None
+        self._working = False
+        self._raised = False
+        self._cap = 0
+        self._expects_crash = self._takes_early = self._is_only = False
+        self._fixture_clock = FixtureClock()
+        self._leaks: LeakWatch | None = None
+        self._is_collecting = True
+        gc.callbacks.append(self._thaw_for_explicit_collection)
+
+    def save_imported_lines(self, config: pytest.Config) -> None:
+        """Once, before any fork, so that no crash can lose them."""
+        self._coverage = Saver(config, self._link, ships=self._settings.ray is not None)
+        self._coverage.save()
+
+    def install(self, session: pytest.Session) -> None:
+        self._session, self._config = session, session.config
+        self._pollution = Pollution()
+        self._pollution.state.watch_descriptors(private.own_descriptors(self._config))
+        self._pollution.begin()
+        self._visible = len(devices.current.visible())
+        self._config.pluginmanager.register(self)
+        self._config.pluginmanager.register(self._fixture_clock)
+        self._is_collecting = False
+        self._config.pluginmanager.register(peers.TimeoutBridge(self._link, self._settings))
+        if self._settings.leaks:
+            self._watch_for_leaks()
+        if self._settings.traces is not None:
+            from torchrig._pytest.child.traces import Traces
+
+            self._config.pluginmanager.register(Traces(self._link, self._settings, self._catalogue))
+
+    def work(self, identity: Identity) -> None:
+        self._keep_floods_in = identity.keep_floods_in
+        self._modules = len(sys.modules)
+        self._meter = Meter()
+        self._coverage.save()
+        private.relay_junit(self._config, self._link.post)
+        self._working = True
+        try:
+            while isinstance(order := self._link.receive(), (Run, Confirm, Unwind)):
+                takes_early, self._takes_early = self._takes_early, False
+                if isinstance(order, Unwind):
+                    self._unwind(order.upcoming)
+                elif takes_early or not (isinstance(order, Run) and order.is_early):
+                    self._run(order)
+            self._sweep()
+        except pytest.exit.Exception as stop:
+            if (failure := self._tear_down_all()) is None:
+                self._link.send(Stop("exit", stop.msg, stop.returncode))
+            else:
+                self._link.send(Stop("exit", f"{stop.msg}; then a teardown failed:\n{failure}", 1))
+        except BaseException as error:
+            detail = f"{type(error).__name__} escaped from pytest's test protocol"
+            self._link.send(Fatal("exit", detail, traceback.format_exc()))
+            self._tear_down_all()
+        self._working = False
+        self._coverage.save()
+        private.remove_junit_relay(self._config)
+
+    def _sweep(self) -> None:
+        """As pytest does last of all, let the finalizers of cycles run, and hear them raise."""
+        if self._item is not None:
+            gc.collect(2 if gc.get_objects(2) else 1)  # A full one costs a fork many page faults.
+            with private.recording_warnings(self._item):
+                private.report_unraisable(self._config)
+
+    def _tear_down_all(self) -> str | None:
+        with contextlib.suppress(BaseException):
+            if self._item is not None and (report := private.tear_down(self._item, None)).failed:
+                return report.longreprtext
+        return None
+
+    def _find(self, address: Address) -> pytest.Item:
+        if self._catalogue.must_import(address):
+            self._working = False  # The lead has reported what this import has to say.
+            self._coverage.leave_context()
+            with (
+                self._pollution.on_purpose(Intent()),
+                rare_collections(),
+                warnings.catch_warnings(),
+            ):
+                warnings.simplefilter("ignore")
+                self._catalogue.import_file(address)
+            self._working = True
+        return self._catalogue.find(address)
+
+    def _find_upcoming(self, address: Address | None) -> pytest.Item | None:
+        with contextlib.suppress(NotCollectedError):
+            return None if address is None else self._find(address)
+        return None
+
+    def _run(self, order: Run | Confirm) -> None:
+        if self._item is None and not (isinstance(order, Run) and order.is_only):
+            self._pollution.begin()  # Again: handlers may have changed something at the fork.
+        try:
+            item = self._item = self._find(order.test)
+        except NotCollectedError as error:
+            self._link.send(Missing(str(error)))
+            return
+        marked = marker.arguments(item)
+        self._expects_crash = marked.get("crashes", False)
+        if isinstance(order, Confirm) or order.unseen:
+            self._coverage.switch_off()
+        if (wanted := marked.get("gpus", 0)) > self._visible:
+            reason = f"needs {counted(wanted, 'GPU')}; {self._visible} visible"
+            item.add_marker(pytest.mark.skip(reason=reason))
+        if order.leaks and self._leaks is None:
+            self._watch_for_leaks()
+        if self._leaks is not None:
+            self._leaks.before_any_test()
+        if isinstance(order, Confirm):
+            assert self._leaks is not None
+            repeat = partial(self._run_unseen, item, order.test, None)
+            self._finish(self._leaks.confirm(item, order.leaks, order.outcomes, repeat))
+            return
+        upcoming = self._find_upcoming(order.upcoming)
+        self._cap, self._is_only = order.max_memory, order.is_only
+        self._meter.reset()
+        check = None
+        if order.unseen:
+            for report in self._run_unseen(item, order.test, upcoming):
+                self._post(report)
+        else:
+            self._seeds.start_test(order.test.id, order.test.file)
+            run = partial(self._run_protocol, item, upcoming, order.keeps_fixtures)
+            if self._leaks is not None and order.leaks:
+                check = self._leaks.screen(item, order.leaks, run)
+            else:
+                run()
+        stays = order.upcoming is not None and order.upcoming.file == order.test.file
+        self._finish(check, is_leaving_file=not stays)
+
+    def _run_protocol(self, item: pytest.Item, upcoming: pytest.Item | None, keep: bool) -> None:
+        with private.keeping_wide_fixtures(item) if keep else contextlib.nullcontext():
+            self._config.hook.pytest_runtest_protocol(item=item, nextitem=upcoming)
+
+    def _thaw_for_explicit_collection(self, phase: str, info: dict[str, int]) -> None:
+        """A test that calls gc.collect() expects it to free old cycles too, even frozen ones."""
+        if phase == "start" and info["generation"] == 2 and (self._working or self._is_collecting):
+            caller = sys._getframe(1)
+            package = str(caller.f_globals.get("__name__")).partition(".")[0]
+            if "collect" in caller.f_code.co_names and package not in ("torchrig", "_pytest"):
+                if self._leaks is not None:
+                    self._leaks.before_thaw()
+                gc.unfreeze()
+
+    def _watch_for_leaks(self) -> None:
+        from torchrig._pytest.child.leak_watch import LeakWatch
+
+        self._leaks = LeakWatch()
+        self._config.pluginmanager.register(self._leaks)
+
+    def _run_unseen(
+        self, item: pytest.Item, address: Address, upcoming: pytest.Item | None
+    ) -> list[pytest.TestReport]:
+        self.pytest_runtest_logstart()
+        self._seeds.start_test(address.id, address.file)
+        return private.run_unseen(item, upcoming)
+
+    def _unwind(self, address: Address | None) -> None:
+        assert self._item is not None
+        self._post(private.tear_down(self._item, self._find_upcoming(address)))
+        self._finish(None, is_leaving_file=True)
+
+    def _finish(self, leak: LeakCheck | None, *, is_leaving_file: bool = False) -> None:
+        is_calm = not self._raised
+        if self._raised:  # A failure's frames hold its tensors, in cycles.
+            self._raised = False
+            private.forget_failure()
+            gc.collect()
+        for how in ("shouldfail", "shouldstop"):
+            if reason := getattr(self._session, how):
+                self._link.post(Stop(how, str(reason)))
+                is_calm = False
+        imported = []
+        if len(sys.modules) > self._modules:
+            imported = preloadable(list(sys.modules)[self._modules :])
+        self._modules = len(sys.modules)
+        pollution, meter = self._pollution, self._meter
+        peaks, growth = meter.read()
+        left_behind = [] if self._is_only else pollution.left_behind()
+        self._takes_early = is_calm and not left_behind and not pollution.stale
+        self._link.send(
+            Done(
+                left_behind,
+                pollution.stale,
+                imported,
+                growth,
+                peaks,
+                meter.before,
+                leak,
+                self._fixture_clock.take(),
+                self._coverage.save_if_due(is_leaving_file=is_leaving_file),
+                self._takes_early,
+            )
+        )
+
+    def _give_up(self, fatal: Fatal) -> NoReturn:
+        self._coverage.save()
+        self._link.send(fatal)
+        self._link.leave(1)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logstart(self) -> None:
+        self._link.send(Phase("setup"))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self) -> None:
+        if self._expects_crash:
+            self._coverage.save()
+        self._link.send(Phase("call"))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_teardown(self) -> None:
+        self._link.send(Phase("teardown"))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        """Before xfail can excuse it, see whether this phase did the process lasting harm."""
+        if call.excinfo is not None and not call.excinfo.errisinstance(pytest.skip.Exception):
+            self._raised = True
+            self._pollution.stale |= _is_exhaustion(call.excinfo.value)
+        if (lost := devices.lost_context()) is not None:
+            error = "" if call.excinfo is None else str(item.repr_failure(call.excinfo))
+            self._give_up(Fatal("lost-device", lost.partition("\n")[0], error))
+        # The controller's weighings can miss a spike.
+        if self._cap and (peak := self._meter.unshared_peak_over(self._cap)) is not None:
+            detail = over_cap(peak, self._cap)
+            self._give_up(Fatal("out-of-memory", detail, "The peak had passed; no stack."))
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        # Only in this hook does a test with failed subtests turn to failed.
+        self._config.hook.pytest_report_teststatus(report=report, config=self._config)
+        self._raised |= report.failed
+        self._post(report)
+        if type(report) is not pytest.TestReport:  # A subtest, which must outlive a crash.
+            self._link.send(None)
+
+    def _post(self, report: pytest.TestReport) -> None:
+        self._link.post(Reported(wire.pack_report(self._config, report, self._keep_floods_in)))
+
+    def pytest_warning_recorded(
+        self, warning_message: warnings.WarningMessage, when: str, nodeid: str
+    ) -> None:
+        if self._working:
+            self._link.post(wire.pack_warning(warning_message, when, nodeid))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_enter_pdb(self) -> None:
+        pytest.fail("a worker has no terminal for a debugger; add --pdb to run in-process")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: Any
+    ) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        if request.scope == "function":
+            return (yield)
+        intent, tearing_down = Intent(), contextlib.ExitStack()
+
+        def torn_down() -> None:
+            tearing_down.close()
+            self._pollution.check_undone(intent)
+            self._seeds.torn_down(fixturedef)
+
+        # Finalizers run last first, so these two go round the fixture's own.
+        request.addfinalizer(torn_down)
+        name = f"{request.node.nodeid}::{fixturedef.argname}[{request.param_index}]"
+        try:
+            with self._pollution.on_purpose(intent), self._seeds.setting_up(fixturedef, name):
+                return (yield)
+        finally:
+            request.addfinalizer(
+                lambda: tearing_down.enter_context(self._pollution.on_purpose(intent))
+            )

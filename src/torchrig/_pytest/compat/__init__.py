@@ -1,0 +1,1 @@
+"""pytest's private API, and what other plugins need of torchrig."""

@@ -1,0 +1,108 @@
+"""From collected tests and their timings to a shard, bundles and a queue; and back to timings."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pytest
+
+from torchrig._pytest.messages import Collected, Test
+from torchrig._pytest.options import Settings
+from torchrig._records import timings
+from torchrig._records.files import printable
+from torchrig._records.reading import NewerFormatError, UnreadableError
+from torchrig._records.run import RunRecord
+from torchrig._records.shards import Shard, steady
+from torchrig._records.timings import Timings, file_of
+from torchrig._schedule import bundles, queue, shards
+from torchrig._schedule.bundles import Costs
+from torchrig._schedule.costs import expected_seconds
+
+
+def _costs(tests: Sequence[Test], known: Timings, *, imports: bool) -> Costs:
+    ids = [printable(test.id) for test in tests]
+    setups = {
+        file: cost.fixtures_s + imports * cost.import_s
+        for file, name in {
+            t.placement.file: file_of(i) for t, i in zip(tests, ids, strict=True)
+        }.items()
+        if (cost := known.files.get(name)) is not None
+    }
+    slow = [bool(test.placement.slow) for test in tests]
+    return Costs(expected_seconds(ids, known.tests, slow), setups)
+
+
+def in_shard(tests: Sequence[Test], shard: Shard, given: Timings | None) -> list[bool]:
+    """Every shard imports every file, so only fixtures count as a file's cost."""
+    names = [f"{steady(t.id)} {t.address.occurrence} {t.address.file}" for t in tests]
+    costs = _costs(tests, given or Timings(), imports=False)
+    chosen = shards.split(names, [test.placement for test in tests], costs, shard.count)
+    return [each == shard.index - 1 for each in chosen]
+
+
+class History:
+    """The timings in pytest's cache folder. Two runs at once may each replace the file, whole."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._path: Path | None = None
+        if (cache := getattr(config, "cache", None)) is not None:
+            with contextlib.suppress(OSError):
+                self._path = cache.mkdir("torchrig") / "timings.json"
+
+    def read(self) -> Timings:
+        try:
+            return Timings() if self._path is None else timings.read(self._path)
+        except NewerFormatError:
+            self._path = None  # It is a later torchrig's to keep.
+        except UnreadableError:
+            pass  # It is only a cache, and this run will write another.
+        return Timings()
+
+    def add(self, record: RunRecord, collected: Collected) -> None:
+        latest = timings.of_tests(record)
+        history = self.read()  # Afresh, in case another run has written it.
+        if self._path is None or not latest.tests:
+            return
+        timings.add_run(history, latest)
+        self._forget_the_gone(history, {*(test.id for test in record.tests), *collected.deselected})
+        with contextlib.suppress(OSError):
+            timings.write(history, self._path)
+
+    def _forget_the_gone(self, history: Timings, seen: set[str]) -> None:
+        config = self._config
+        gone = {file for file in history.files if not (config.rootpath / file).exists()}
+        is_partial = getattr(config.option, "lf", False) or any("::" in a for a in config.args)
+        whole = set() if is_partial else set(map(file_of, seen))
+        history.files = {file: cost for file, cost in history.files.items() if file not in gone}
+        gone |= whole
+        history.tests = {
+            name: seconds
+            for name, seconds in history.tests.items()
+            if name in seen or file_of(name) not in gone
+        }
+
+
+class Plan:
+    def __init__(
+        self, config: pytest.Config, settings: Settings, collected: Collected, known: Timings
+    ) -> None:
+        self._tests, self._known, self._jobs = collected.tests, known, settings.jobs
+        self._placements = [test.placement for test in collected.tests]
+        self._costs = _costs(collected.tests, known, imports=collected.hazard is not None)
+        has_an_order = ("failedfirst", "newfirst", "stepwise", "stepwise_skip", "stepwise_reset")
+        reorders = not any(getattr(config.option, name, False) for name in has_an_order)
+        self._bundles = bundles.pack(self._placements, self._costs, self._jobs, reorders=reorders)
+
+    def queue(self) -> queue.Queue:
+        return queue.Queue(self._placements, self._costs, self._bundles, self._jobs)
+
+    def lines(self) -> Iterator[str]:
+        from torchrig._report.terminal import plan
+
+        ids = [printable(test.id) for test in self._tests]
+        seconds = queue.predict(self._placements, self._costs, self._bundles, self._jobs)
+        unknown = Counter(name in self._known.tests for name in ids)[False]
+        seconds += self._known.session_fixtures_s * bool(ids)
+        return plan.lines(self._bundles, ids, unknown, self._jobs, seconds)

@@ -1,0 +1,1 @@
+"""`--watch`: hearing of saves, and starting a run for each."""

@@ -1,0 +1,76 @@
+"""The page for a benchmark run or a comparison."""
+
+import statistics
+
+from torchrig._records.bench import Baseline, BenchRecord, Result
+from torchrig._report.pages.page import Table, render
+from torchrig._report.terminal import bench_table
+from torchrig._report.text import harmless
+
+
+def _side(side: Result | Baseline | None) -> dict[str, object] | None:
+    if side is None or side.median_s is None:
+        return None
+    boxes = []
+    for process in side.processes:
+        if len(times := process.times_s) > 1:
+            five = (min(times), *statistics.quantiles(times, method="inclusive"), max(times))
+            boxes.append([float(f"{each:.4g}") for each in five])
+    return {"time": [side.median_s, side.low_s, side.high_s], "boxes": boxes}
+
+
+def _keys(result: Result) -> dict[str, float | None]:
+    return {
+        "baseline": result.baseline.median_s if result.baseline else None,
+        "median": result.median_s,
+        "95% interval": result.low_s,
+        "device, cold": result.device_median_s,
+        "compile": result.compile_s,
+        "peak": result.peak_bytes,
+        "compute": result.flops_per_s,
+        "traffic": result.bytes_per_s,
+        "time over first variant's": result.ratio,
+        "time over baseline's": result.ratio,
+        "detectable": result.detectable,
+    }
+
+
+def _evidence(result: Result) -> str:
+    parts = [result.message, result.details, *result.warnings]
+    if (old := result.baseline) is not None and old.status != "ok":
+        parts += [f"On the baseline, {old.status}: {old.message}", old.details]
+    return harmless("\n\n".join(filter(None, parts)))
+
+
+def page(record: BenchRecord) -> str:
+    columns = bench_table.columns(record)
+    table = Table(list(columns), list(filter(bench_table.is_figure, columns)))
+    for result, *cells in zip(record.results, *columns.values(), strict=True):
+        table.add(
+            cells,
+            _keys(result),
+            bench_table.conclusion(result) or result.status,
+            label=harmless(result.label),
+            name=harmless(result.name),
+            params=result.params,
+            setting=harmless(result.label.removeprefix(result.id).strip()),
+            ratio=result.ratio and [result.ratio, result.ratio_low, result.ratio_high],
+            ours=_side(result),
+            theirs=_side(result.baseline),
+            evidence=_evidence(result),
+        )
+    machine = record.machine
+    facts = [
+        bench_table.totals(record),
+        f"{machine.processor}, {machine.cores} cores",
+        *machine.devices.values(),
+        f"commit {record.commit[:9]}{record.commit[40:]}" if record.commit else "",
+        record.started,
+    ]
+    return render(
+        "bench",
+        bench_table.heading(record),
+        facts,
+        [*record.errors, *bench_table.notes(record)],
+        {"table": table, "margin": record.margin, "compared": record.comparison is not None},
+    )

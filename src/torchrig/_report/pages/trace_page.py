@@ -1,0 +1,46 @@
+"""The page for a trace."""
+
+from collections.abc import Sequence
+
+from torchrig._records.trace_memory import Pool
+from torchrig._records.trace_spans import Spans
+from torchrig._records.units import format_size
+from torchrig._report.pages.page import Table, render
+from torchrig._report.terminal import trace_summary
+from torchrig._report.terminal.trace_summary import BLOCK_COLUMNS, Row, block_rows
+from torchrig._report.text import harmless
+
+
+def _table(columns: Sequence[str], rows: list[Row]) -> Table:
+    table = Table(list(columns), list(trace_summary.FIGURES))
+    for cells, keys in rows:
+        table.add(cells, keys)
+    return table
+
+
+def _pool(pool: Pool, spans: Spans) -> dict[str, object]:
+    numbers: dict[str | None, int] = {}
+    owners = [numbers.setdefault(block.module, len(numbers)) for *_, block in pool.steps]
+    return {
+        "name": harmless(pool.name),
+        "headline": harmless(trace_summary.peak(pool, spans)),
+        "peak": {"step": pool.peak_step, "size": format_size(pool.peak)},
+        "times": [round((time - spans.start) / 1000, 6) for time, *_ in pool.steps],
+        "changes": [change for _, change, _ in pool.steps],
+        "owners": owners,
+        "modules": [name and harmless(name) for name in numbers],
+        "alive": _table(BLOCK_COLUMNS, block_rows(pool.alive_at_peak())),
+        "kept": _table(BLOCK_COLUMNS, block_rows(pool.live.values())),
+    }
+
+
+def page(name: str, spans: Spans, pools: list[Pool]) -> str:
+    data = {
+        "pools": [
+            _pool(pool, spans) for pool in sorted(pools, key=lambda p: -p.peak) if pool.steps
+        ],
+        "modules": _table(trace_summary.MODULE_COLUMNS, trace_summary.module_rows(spans)),
+        "operators": _table(trace_summary.OPERATOR_COLUMNS, trace_summary.operator_rows(spans)),
+    }
+    facts = [trace_summary.extent(spans)]
+    return render("trace", f"Trace: {name}", facts, trace_summary.notes(spans, pools), data)

@@ -1,0 +1,120 @@
+"""The lines that torchrig adds to a test run's header and summary."""
+
+import heapq
+import os
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from typing import get_args
+
+from torchrig._records.run import FAILURES, Outcome, Rung, RunRecord
+from torchrig._records.units import counted, format_duration, some_of
+from torchrig._report.terminal import memory
+
+_LISTED = 5
+RUNGS: dict[Rung, str] = {
+    "collected-template": "fork the collected template",
+    "torch-template": "fork a torch-only template",
+    "spawn": "spawn fresh interpreters",
+}
+_FAULTS: dict[Outcome, str] = {
+    "crashed": "crashed",
+    "timeout": "timed out",
+    "out-of-memory": "ran out of memory",
+}
+
+
+def header(record: RunRecord) -> str:
+    assert record.start is not None
+    caveat = "" if record.leak_caveat is None else f"\ntorchrig: {record.leak_caveat}."
+    shard = "" if record.shard is None else f"shard {record.shard}, "
+    return (
+        f"torchrig: {shard}{counted(record.jobs, 'job')}, seed {record.seed}; "
+        f"workers {RUNGS[record.start]} ({record.start_reason}){caveat}"
+    )
+
+
+def _blame(record: RunRecord) -> Iterator[str]:
+    for test in record.tests:
+        if (blame := test.blame) is None:
+            continue
+        if blame.verdict == "order":
+            yield f"BLAME {test.id} passes alone, but fails after {' and '.join(blame.culprits)}"
+            yield f"  see it: {blame.command}"
+        elif blame.verdict == "fails-alone":
+            yield f"BLAME {test.id} fails alone too; no earlier test is to blame"
+        else:
+            yield f"BLAME {test.id} fails only sometimes, whatever runs before it"
+
+
+def _traces(record: RunRecord) -> Iterator[str]:
+    if written := [test.trace for test in record.tests if test.trace]:
+        yield f"{counted(len(written), 'trace')} written to {os.path.dirname(written[0])}"
+    dropped: dict[str, list[str]] = {}
+    for test in record.tests:
+        if test.why_no_trace:
+            dropped.setdefault(test.why_no_trace, []).append(test.id)
+    for why, ids in dropped.items():
+        yield f"No trace of {some_of(ids)}: {why}"
+
+
+def summary(record: RunRecord, hungriest: int) -> Iterator[str]:
+    outcomes = Counter(test.outcome for test in record.tests)
+    if faults := [f"{outcomes[name]} {verb}" for name, verb in _FAULTS.items() if name in outcomes]:
+        yield f"{', '.join(faults)}; {counted(record.workers_started, 'worker')} started"
+    if flaky := [test for test in record.tests if test.outcome == "flaky"]:
+        yield f"{len(flaky)} flaky, passing only on a retry:"
+        for test in flaky:
+            first = first_line(test.failures[0].message)
+            yield f"  FLAKY {test.id} (attempt {test.attempts}; at first: {first})"
+    if polluters := [test for test in record.tests if test.pollution]:
+        yield f"{counted(len(polluters), 'test')} left state behind, and cost a fresh worker:"
+        for test in polluters:
+            yield f"  {test.id}: {'; '.join(test.pollution)}"
+    if record.coverage_lost:
+        yield f"The coverage of {counted(record.coverage_lost, 'test')} was lost with a worker."
+    yield from memory.leaks(record)
+    yield from memory.hungriest(record, hungriest)
+    yield from _blame(record)
+    yield from _traces(record)
+    yield from record.notes
+    if failed := [test for test in record.tests if test.outcome in FAILURES]:
+        command = (failed[0].blame and failed[0].blame.command) or failed[0].reproduce
+        yield f"Repeat {'the' if len(failed) == 1 else 'a'} failure: {command}"
+        if record.jobs > 1 and any(test.outcome in ("failed", "error") for test in failed):
+            yield (
+                "Tests ran in parallel. If some share a file or a port, try -j1, "
+                'or mark them @pytest.mark.rig(group="name").'
+            )
+
+
+def first_line(text: str) -> str:
+    return text.strip().partition("\n")[0]
+
+
+def totals(record: RunRecord) -> str:
+    outcomes = Counter(test.outcome for test in record.tests)
+    parts = [f"{outcomes[name]} {name}" for name in get_args(Outcome) if name in outcomes]
+    if record.collection_errors:
+        parts.append(counted(len(record.collection_errors), "collection error"))
+    return (", ".join(parts) or "none") + ("" if record.complete else " (not the whole run)")
+
+
+def in_full(record: RunRecord) -> Iterator[str]:
+    """Tell a saved run from its failures to its totals."""
+    failures = [(each.id, each.failure) for each in record.collection_errors]
+    failures += [
+        (test.id, failure)
+        for test in record.tests
+        if test.outcome in FAILURES
+        for failure in test.failures
+    ]
+    for name, failure in failures:
+        yield f"{failure.outcome.upper()} {name}"
+        yield textwrap.indent(f"{failure.details}\n{failure.output}".rstrip(), "  ") + "\n"
+    ran = [test for test in record.tests if test.started_s is not None]
+    if slowest := heapq.nlargest(_LISTED, ran, key=lambda test: test.duration_s):
+        yield f"Slowest {counted(len(slowest), 'test')}:"
+        yield from (f"  {format_duration(test.duration_s):>8}  {test.id}" for test in slowest)
+    yield from summary(record, _LISTED if ran else 0)
+    yield f"{totals(record)} in {format_duration(record.duration_s)}"
