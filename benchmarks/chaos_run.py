@@ -21,7 +21,7 @@ SETTINGS = {
     "a process per test": {"flags": ["--rig-isolate=test"]},
     "retries": {"flags": ["--rig-retries=1", "--rig-isolate=file"]},
     "torch and leak checks": {"flags": ["--rig-leaks", "--rig-timeout=5"], "torch": True},
-    "the second rung": {"imports": A_THREAD},
+    "a fork after importing torch": {"imports": A_THREAD},
     "spawned workers": {"flags": ["--rig-start=spawn"]},
 }
 

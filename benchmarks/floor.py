@@ -44,7 +44,7 @@ class Floor:
     def forks(self, items) -> float:
         from _pytest.runner import runtestprotocol
 
-        from torchrig._probes.huge_pages import use_huge_pages
+        from torchrig._probes.forking import use_huge_pages
 
         use_huge_pages()
         for number, item in enumerate(items):

@@ -13,7 +13,7 @@ def test_a_run_under_faults_reports_each_test_once_and_leaves_nothing(project, s
     assert faults.total() > 0
 
 
-def test_a_stopped_template_is_resumed_and_costs_no_test(project):
+def test_a_stopped_fork_server_is_resumed_and_costs_no_test(project):
     project.tests("""
         @pytest.mark.parametrize("n", range(2))
         def test_it(n):
@@ -22,7 +22,7 @@ def test_a_stopped_template_is_resumed_and_costs_no_test(project):
     project.rig("-j1", "--isolate=test", "--timeout=0").assert_passed(2)
 
 
-def test_a_template_whose_forks_cannot_start_is_replaced(project):
+def test_a_fork_server_whose_forks_cannot_start_is_replaced(project):
     project.tests("""
         import resource
 
@@ -35,7 +35,7 @@ def test_a_template_whose_forks_cannot_start_is_replaced(project):
     project.rig("-j1", "--isolate=test").assert_passed(4)
 
 
-def test_a_template_that_is_killed_while_it_collects_again_fails_no_file(project):
+def test_a_fork_server_that_is_killed_while_it_collects_again_fails_no_file(project):
     project.tests("""
         if not first_time("import") and first_time("again"):
             os.kill(os.getpid(), signal.SIGKILL)
@@ -73,9 +73,9 @@ FORKS_DIE = """
 """
 
 
-@pytest.mark.parametrize(("loads", "rung"), [("ab", "collected-template"), ("abcde", "spawn")])
-def test_one_sick_template_after_another(project, loads, rung):
+@pytest.mark.parametrize(("loads", "method"), [("ab", "collected-template"), ("abcde", "spawn")])
+def test_one_sick_fork_server_after_another(project, loads, method):
     project.tests(FORKS_DIE.format(loads=list(loads)), "conftest.py")
     project.tests("@pytest.mark.parametrize('n', range(6))\ndef test_it(n): pass")
     run = project.rig("-j1")
-    assert (list(run.outcomes.values())[1:], run.record["start"]) == (["passed"] * 5, rung)
+    assert (list(run.outcomes.values())[1:], run.record["start"]) == (["passed"] * 5, method)

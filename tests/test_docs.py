@@ -73,7 +73,7 @@ def test_the_configuration_is_accepted(project, page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def test_links_are_not_broken(page):
     for file, _, anchor in re.findall(r"\]\((?!http)([^)#]*)(#([^)]*))?\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists(), file

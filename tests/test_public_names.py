@@ -25,7 +25,7 @@ RETURNED = {
     "an allocation": trace_memory.Allocation,
     "a traced module": trace_spans.Module,
 }
-HEAVY = {"torch", "numpy", "scipy", "plotly", "jinja2", "rich", "ray", "psutil", "msgspec"}
+HEAVY = {"torch", "numpy", "mpmath", "plotly", "jinja2", "rich", "ray", "psutil", "msgspec"}
 
 
 def parameters(name, function):

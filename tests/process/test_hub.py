@@ -10,17 +10,17 @@ from torchrig._process import tasks
 from torchrig._process.hub import Hub
 
 
-@pytest.fixture(params=["keepers", "direct"])
+@pytest.fixture(params=["supervisors", "direct"])
 def hub(request):
     me = psutil.Process()
     before = me.num_fds(), me.children()
-    with contextlib.closing(Hub(use_keepers=request.param == "keepers")) as made:
+    with contextlib.closing(Hub(use_supervisors=request.param == "supervisors")) as made:
         yield made
     assert (me.num_fds(), me.children()) == before
 
 
 def receive(hub, process):
-    return tasks.run(hub, tasks.receive(process))[0]
+    return tasks.run(hub, tasks.receive(process))
 
 
 def test_messages_of_any_size_cross_both_ways_at_once(hub):
@@ -46,13 +46,13 @@ def test_a_peer_stopped_in_mid_message_holds_up_nobody(hub):
     assert receive(hub, stuck).cause == "timeout"
 
 
-def test_a_stopped_template_does_not_hide_its_forks_death():
+def test_a_stopped_fork_server_does_not_hide_its_forks_death():
     with contextlib.closing(Hub()) as hub:
-        template = hub.spawn(jobs.template, os.environ)
-        fork = hub.fork(template)
+        fork_server = hub.spawn(jobs.fork_server, os.environ)
+        fork = hub.fork(fork_server)
         fork.send(jobs.echo)
         fork.send("up")
         assert receive(hub, fork) == "up"
-        os.kill(template.pid, signal.SIGSTOP)
+        os.kill(fork_server.pid, signal.SIGSTOP)
         fork.limit_time(0.1)
         assert receive(hub, fork).cause == "timeout"

@@ -6,7 +6,7 @@ from records import bench_record, result, run_record, save
 
 from torchrig._records import reading, run
 from torchrig._records.bench import BenchRecord
-from torchrig._records.journal import Journal
+from torchrig._records.writing import Journal
 
 RECORDS = {
     "results": bench_record(

@@ -8,21 +8,21 @@ from torchrig._schedule.blame import find_culprits
 
 
 def blame(count, fails):
-    trials = []
+    runs = []
 
     async def fails_after(tests):
-        trials.append(tests)
+        runs.append(tests)
         return fails(tests)
 
-    return *asyncio.run(find_culprits(range(count), fails_after)), len(trials)
+    return *asyncio.run(find_culprits(range(count), fails_after)), len(runs)
 
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.sets(st.integers(0, 999), min_size=1, max_size=4))
-def test_exactly_the_needed_tests_are_found_in_few_trials(needed):
-    verdict, culprits, trials = blame(1000, needed.issubset)
+def test_exactly_the_needed_tests_are_found_in_few_runs(needed):
+    verdict, culprits, runs = blame(1000, needed.issubset)
     assert (verdict, culprits) == ("order", sorted(needed))
-    assert trials <= 10 + 11 * len(needed)
+    assert runs <= 10 + 11 * len(needed)
 
 
 def test_a_failure_that_comes_and_goes_blames_nobody():

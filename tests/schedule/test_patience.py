@@ -1,5 +1,5 @@
 from torchrig._records.ending import Ending
-from torchrig._schedule.patience import Patience
+from torchrig._schedule.starting import Patience
 
 KILLED, HUNG = Ending("exit", -9), Ending("timeout")
 

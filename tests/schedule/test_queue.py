@@ -108,7 +108,7 @@ def test_slow_tests_start_first_unless_their_fixture_costs_too_much():
     ]
     costs = Costs([0.1, 9, 8, 0.1, 0.5, 0.1, 0.1], {"b": 2})
     bundles = pack(tests, costs, 2)
-    assert [(each.units, each.is_target) for each in bundles] == [
+    assert [(each.units, each.is_slow) for each in bundles] == [
         ([[1]], True),
         ([[4]], True),
         ([[2, 3]], False),

@@ -64,11 +64,11 @@ TESTS = """
 {imports}
 
 @pytest.fixture(scope="module")
-def wide():
+def shared():
     yield
 
 @pytest.mark.parametrize("n", range({count}))
-def test_healthy(n, wide):
+def test_healthy(n, shared):
     {work}
     sum(range(100_000 * (n % 5)))
     if n % 7 == 0:
@@ -98,8 +98,8 @@ sys.exit(status)
 
 
 class Monkey:
-    def __init__(self, seed, folder, spares_keepers):
-        self._spares_keepers = spares_keepers
+    def __init__(self, seed, folder, spares_supervisors):
+        self._spares_supervisors = spares_supervisors
         self._draw = random.Random(seed)
         self._order = folder / "cut"
         self._stopped = []
@@ -116,13 +116,13 @@ class Monkey:
             while self._stopped:
                 self._stopped.pop().resume()
         with contextlib.suppress(psutil.Error, ProcessLookupError):
-            # Keepers are the controller's children, templates theirs, and workers theirs.
+            # Supervisors are the controller's children, fork servers theirs, and workers theirs.
             level = [psutil.Process(controller)]
             for _ in range(depth):
                 below = [each for parent in level for each in parent.children()]
                 level = [each for each in below if each.name() != "sleep"] or level
             victim = level[int(choice * len(level))]
-            spared = controller in (victim.pid, self._spares_keepers and victim.ppid())
+            spared = controller in (victim.pid, self._spares_supervisors and victim.ppid())
             if not spared and kind(self, victim) is not False:
                 self.faults[kind.__name__] += 1
 
@@ -174,7 +174,7 @@ def run(
 ):
     """Run a suite under at most so many faults. Returns those made, and what the audit found."""
     project.write("conftest.py", CONFTEST)
-    daemons = seed % 2 == 0  # Those can be found only while their keeper lives.
+    daemons = seed % 2 == 0  # Those can be found only while their supervisor lives.
     imports += "\nimport torch" * torch
     work = "torch.ones(64, 64, requires_grad=True).square().sum().backward()" * torch
     for number in range(files):

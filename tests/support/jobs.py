@@ -12,7 +12,7 @@ def echo(link):
         link.send(message)
 
 
-def template(link):
+def fork_server(link):
     if serve(link):
         run_job(link)
 

@@ -10,6 +10,7 @@ import time
 import weakref
 
 from torchrig._probes import devices
+from torchrig._probes.devices.cuda import visible_among
 
 VARIABLE = "SIM_VISIBLE_DEVICES"
 
@@ -109,7 +110,7 @@ class Simulated:
         return time_calls
 
     def visible(self):
-        return devices.visible_among(os.environ.get(VARIABLE, "0,1"), 2)
+        return visible_among(os.environ.get(VARIABLE, "0,1"), 2)
 
     def environment(self, order):
         return {VARIABLE: ",".join(order)} if order else {}

@@ -1,8 +1,8 @@
-"""Where a host process takes the project's code from, and what it did take.
+"""Where a process takes the project's code from, and what it did take.
 
-A search path alone cannot give one side the code of a git ref: an editable install has a finder
+A search path alone cannot give a process the code of a git ref: an editable install has a finder
 of its own, and a benchmark file may add folders. So every import is looked up as usual, and one
-that leads into the working tree is sent to the same place in the copy.
+that points into the working tree is sent to the same place in the copy.
 """
 
 import contextlib
@@ -23,14 +23,11 @@ import psutil
 
 from torchrig._probes.installed import file_of, is_installed
 from torchrig._process.git import GitError, git
+from torchrig._process.interpreter import AT_START
 
 EXTENSIONS_VARIABLE = "TORCH_EXTENSIONS_DIR"
-# What every host has, whatever it runs.
-_STANDARD = {
-    *sys.stdlib_module_names,
-    *(name.partition(".")[0] for name in sys.modules),
-    *("cloudpickle", "msgspec", "operator_benchmark"),
-}
+# What every process has, whatever it runs. A fork server may have gone on to import torch.
+_STANDARD = {*sys.stdlib_module_names, *AT_START, "cloudpickle", "msgspec", "operator_benchmark"}
 _BENCHMARKS = re.compile(r"bench(es|marks?|marking)?([_-].*)?", re.IGNORECASE)
 _NATIVE = (".so", ".pyd", ".dylib", ".dll")
 
@@ -40,17 +37,17 @@ def is_native(path: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Origin:
-    """It holds text only: a Path does not unpickle in every other Python."""
+class CodePaths:
+    """Where one version's code lies, as text: a Path does not unpickle in every other Python."""
 
     tree: str | None = None
     """The working tree, in a comparison with a git ref."""
     copy: str | None = None
-    """The ref's files, on the side that runs them."""
+    """The ref's files, for the version that runs them."""
     installed_first: bool = False
     """Let the environment's packages come before the working folder's."""
     extensions: str | None = None
-    """torch keeps what it builds on the fly by name, not by source, so each side needs a folder."""
+    """torch keeps what it builds on the fly by name, not by source, so each needs a folder."""
 
     def is_projects(self, path: Path) -> bool:
         """Say whether a real path is in the working tree, and not in a venv there."""
@@ -77,7 +74,7 @@ class Origin:
         ]
 
     def shared(self, file: Path) -> Path:
-        """Return what belongs to the benchmarks, and so is the working tree's on both sides."""
+        """Return what belongs to the benchmarks, and so is the working tree's in both versions."""
         top = Path(self.tree or Path.cwd())
         below = (each for each in file.parents if not top.is_relative_to(each))
         return next((each for each in below if _BENCHMARKS.fullmatch(each.name)), file)
@@ -92,20 +89,22 @@ class Origin:
 
 
 class _Redirect:
-    def __init__(self, origin: Origin, file: Path) -> None:
-        self._origin, self._shared = origin, origin.shared(file)
+    """A finder that sends imports from the working tree to the ref's copy."""
+
+    def __init__(self, code: CodePaths, file: Path) -> None:
+        self._code, self._shared = code, code.shared(file)
         holds_code = (
-            file.parent in origin.source_roots(file) or (file.parent / "__init__.py").exists()
+            file.parent in code.source_roots(file) or (file.parent / "__init__.py").exists()
         )
         self._helpers = None if holds_code else file.parent
         """A module here that the ref lacks is taken for a new helper."""
-        self._tree, self._copy = Path(str(origin.tree)), Path(str(origin.copy))
+        self._tree, self._copy = Path(str(code.tree)), Path(str(code.copy))
 
     def _within_project(self, place: str) -> Path | None:
         path = Path(place).resolve()
         if path.is_relative_to(self._copy):
             return path.relative_to(self._copy)
-        return path.relative_to(self._tree) if self._origin.is_projects(path) else None
+        return path.relative_to(self._tree) if self._code.is_projects(path) else None
 
     def _usual(self, name: str, path: list[str] | None) -> ModuleSpec | None:
         others: list[Any] = [each for each in sys.meta_path if each is not self]
@@ -147,6 +146,8 @@ class _Redirect:
 
 @dataclass(frozen=True)
 class Loaded:
+    """The code that one process has loaded."""
+
     modules: dict[str, str]
     """The real path of each package, and of each module that is not an installed package's."""
     libraries: list[str]

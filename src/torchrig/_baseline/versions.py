@@ -1,4 +1,4 @@
-"""The sides of a comparison: the working tree, a git ref, or another environment."""
+"""The versions that a comparison runs: the working tree, a git ref, or another environment."""
 
 import importlib
 import json
@@ -10,46 +10,40 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchrig._baseline.imports import Origin
-from torchrig._bench.plan import Method, RefusedError
-from torchrig._probes import devices, machine
+from torchrig._baseline.imports import CodePaths
+from torchrig._process.fork.fork_server import Site
 from torchrig._process.git import GitError, git
+from torchrig._process.hub import Hub
 
-_HOSTS_NEED = ("cloudpickle", "msgspec", "psutil")
+_CHILDREN_NEED = ("cloudpickle", "msgspec", "psutil")
 _OLDEST_PYTHON = [3, 10]
 _TIME_TO_ANSWER = 60
 _SUBMODULE_MODE = "160000"
 _QUESTION = (
     "import importlib.util as u, json, sys; print(); print(json.dumps([sys.version_info[:3], "
     "sys.implementation.cache_tag, sys.path[1:], "
-    f"[n for n in {_HOSTS_NEED} if not u.find_spec(n)]]))"
+    f"[n for n in {_CHILDREN_NEED} if not u.find_spec(n)]]))"
 )
 
 
+class RefusedError(Exception):
+    """A comparison cannot be made, for the one-line reason given. It ends the run."""
+
+
 @dataclass(frozen=True)
-class Side:
+class Version:
+    """The current code or a baseline, and how to start a process that runs it."""
+
     env: Mapping[str, str]
-    origin: Origin = Origin()  # noqa: RUF009 (frozen)
+    code: CodePaths = CodePaths()  # noqa: RUF009 (frozen)
     label: str = "the working tree"
     commit: str | None = None
     python: str | None = None
     python_version: str | None = None
     path: list[str] | None = None
-    cwd: Path | None = None
 
-
-def environment(base: Mapping[str, str], method: Method) -> dict[str, str]:
-    # One hash seed, so that cases made from sets come in one order in every process.
-    env = {"PYTHONHASHSEED": "0", **base}
-    if (cores := machine.usable_cores()) != os.cpu_count():
-        env.setdefault("OMP_NUM_THREADS", str(cores))
-    if method.threads:
-        env["OMP_NUM_THREADS"] = str(method.threads)
-    if method.mkl_threads:
-        env["MKL_NUM_THREADS"] = str(method.mkl_threads)
-    if devices.current.visible():
-        env |= devices.current.environment([])
-    return env
+    def site(self, hub: Hub) -> Site:
+        return Site(hub, self.env, None, self.path, self.python)
 
 
 def _git(folder: Path, *words: str, index: Path | None = None) -> str:
@@ -59,18 +53,18 @@ def _git(folder: Path, *words: str, index: Path | None = None) -> str:
         raise RefusedError(f"--against: {error}") from None
 
 
-def _export(repository: Path, commit: str, target: Path, index: Path) -> None:
+def _export(repository: Path, commit: str, into: Path, index: Path) -> None:
     """Write a commit's files through an index of our own. `git archive` would leave some out."""
     _git(repository, "read-tree", commit, index=index)
-    _git(repository, "checkout-index", "--all", f"--prefix={target}{os.sep}", index=index)
+    _git(repository, "checkout-index", "--all", f"--prefix={into}{os.sep}", index=index)
     for entry in _git(repository, "ls-files", "--stage", "-z", index=index).split("\0"):
         facts, _, name = entry.partition("\t")
         if facts.startswith(_SUBMODULE_MODE) and (repository / name / ".git").exists():
-            _export(repository / name, facts.split()[1], target / name, index)
+            _export(repository / name, facts.split()[1], into / name, index)
 
 
-def against_ref(ref: str, file: Path, ours: Side, scratch: Path) -> tuple[Side, Side]:
-    """Return our side and the ref's. The repository is the file's, or else the working folder's."""
+def against_ref(ref: str, file: Path, ours: Version, scratch: Path) -> list[Version]:
+    """Return our version and the ref's, from the file's repository or the working folder's."""
     try:
         tree = Path(_git(file.parent, "rev-parse", "--show-toplevel")).resolve()
     except RefusedError:
@@ -86,8 +80,14 @@ def against_ref(ref: str, file: Path, ours: Side, scratch: Path) -> tuple[Side, 
     copy = scratch.resolve() / "code"
     copy.mkdir()
     _export(tree, commit, copy, scratch / "index")
-    origin = Origin(str(tree), str(copy), extensions=str(scratch / "extensions"))
-    return replace(ours, origin=Origin(str(tree))), Side(ours.env, origin, ref, commit)
+    return in_tree_and_copy(ours, tree, copy, ref, commit)
+
+
+def in_tree_and_copy(
+    ours: Version, tree: Path, copy: Path, label: str, commit: str | None
+) -> list[Version]:
+    code = CodePaths(str(tree), str(copy), extensions=str(copy.with_name("extensions")))
+    return [replace(ours, code=CodePaths(str(tree))), Version(ours.env, code, label, commit)]
 
 
 def _find_python(given: str) -> str:
@@ -99,7 +99,7 @@ def _find_python(given: str) -> str:
     raise RefusedError(f"--against-python: {given} is not a Python interpreter or a venv")
 
 
-def against_python(given: str, ours: Side, scratch: Path) -> Side:
+def against_python(given: str, ours: Version, scratch: Path) -> Version:
     python = _find_python(given)
     try:
         done = subprocess.run(
@@ -127,20 +127,12 @@ def against_python(given: str, ours: Side, scratch: Path) -> Side:
             f"--against-python: {given} lacks {' and '.join(missing)}; "
             f"run {given} -m pip install {' '.join(missing)}"
         )
-    # Both sides run this torchrig, whichever the other environment has.
+    # Both versions run this torchrig, whichever the other environment has.
     (lent := scratch / "lent").mkdir()
     for name in ("torchrig", *missing):
         folder = Path(str(importlib.import_module(name).__file__)).parent
         (lent / name).symlink_to(folder, target_is_directory=True)
     programs = os.pathsep.join([os.path.dirname(python), ours.env.get("PATH", "")])
-    origin = Origin(installed_first=True, extensions=str(scratch / "extensions"))
+    code = CodePaths(installed_first=True, extensions=str(scratch / "extensions"))
     env = {**ours.env, "PATH": programs}
-    return Side(
-        env,
-        origin,
-        given,
-        python=python,
-        python_version=spelled,
-        path=[str(lent), *path],
-        cwd=ours.cwd,
-    )
+    return Version(env, code, given, None, python, spelled, [str(lent), *path])

@@ -1,13 +1,21 @@
-"""What the controller and a trial say to each other."""
+"""What the controller and a benchmark file's processes say to each other."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torchrig._records.bench import Status
+from torchrig._baseline.imports import CodePaths, Loaded
+from torchrig._bench.plan import Method, Selection
+from torchrig._records.bench import Status, Torch
 
 
-@dataclass(frozen=True)
-class Order:
+class BenchFile(NamedTuple):
+    path: str
+    selection: Selection
+    method: Method
+    code: CodePaths
+
+
+class Order(NamedTuple):
     mode: str
     first: bool
     """The first process also compares the variants, and measures memory."""
@@ -32,12 +40,11 @@ class Turn(NamedTuple):
     variant: str
     length: int
     core: Core
-    """Where the other side ran. The cores of a shared machine differ from moment to moment."""
+    """Where the other version ran. The cores of a shared machine differ from moment to moment."""
     crowded: bool
 
 
-@dataclass(frozen=True)
-class Trying:
+class Trying(NamedTuple):
     """Sent before a variant's own work, so that a crash is put down to it alone."""
 
     variant: str | None
@@ -47,6 +54,8 @@ class Trying:
 
 @dataclass
 class Sample:
+    """What one worker found of one variant."""
+
     status: Status = "ok"
     message: str = ""
     details: str = ""
@@ -61,3 +70,14 @@ class Sample:
     flops: float | None = None
     bytes: float | None = None
     warnings: list[str] = field(default_factory=list)
+
+
+class Tried(NamedTuple):
+    """A worker's last word."""
+
+    also_trains: bool
+    samples: dict[str, Sample]
+    imported: list[str]
+    torch: Torch | None
+    devices: dict[str, str]
+    loaded: Loaded | None

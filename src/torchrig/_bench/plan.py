@@ -1,10 +1,12 @@
 """What the command asked for: which cases, and how to measure them."""
 
 import functools
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torchrig._probes import devices, machine
 from torchrig._records.bench import DEFAULT_MARGIN
 
 _OPERATORS = ("and", "or", "not", "(", ")")
@@ -15,10 +17,6 @@ class BadInputError(Exception):
 
     importers: tuple[str, ...] = ()
     """Where an import failed: the other files that were running."""
-
-
-class RefusedError(Exception):
-    """A comparison cannot be made, for the one-line reason given. It ends the run."""
 
 
 @functools.cache
@@ -46,6 +44,8 @@ def keyword_matcher(expression: str) -> Callable[[str], bool]:
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
+    """Which cases are wanted."""
+
     keyword: str = ""
     tags: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
@@ -67,6 +67,8 @@ class Selection:
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
+    """How each case is measured."""
+
     check: bool = False
     threads: int = 0
     mkl_threads: int = 0
@@ -82,3 +84,16 @@ class Method:
     warmup_calls: int | None = None
     least_measured: float = 0
     traces: str | None = None
+
+    def environment(self) -> dict[str, str]:
+        # One hash seed, so that cases made from sets come in one order in every process.
+        env = {"PYTHONHASHSEED": "0", **os.environ}
+        if (cores := machine.usable_cores()) != os.cpu_count():
+            env.setdefault("OMP_NUM_THREADS", str(cores))
+        if self.threads:
+            env["OMP_NUM_THREADS"] = str(self.threads)
+        if self.mkl_threads:
+            env["MKL_NUM_THREADS"] = str(self.mkl_threads)
+        if devices.current.visible():
+            env |= devices.current.environment([])
+        return env

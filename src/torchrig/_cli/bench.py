@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from torchrig._cli.options import CSV, JSON, XML, Parsed, margin_option, report_options
-from torchrig._pytest.options import shard, timings_file
+from torchrig._pytest.options import DEBUG_LOG_HELP, log_file, shard, timings_file
 from torchrig._records.files import output_folder
 from torchrig._records.units import parse_duration, parse_memory_cap
 
@@ -30,8 +30,9 @@ _COUNT = click.IntRange(min=1)
 
 
 class _Command(click.Command):
+    """Takes operator_benchmark's spellings: underscores, and switches with optional answers."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Take operator_benchmark's spellings: underscores, and switches with optional answers."""
         words: list[str] = []
         for word in args:
             if word.startswith("--"):
@@ -103,6 +104,7 @@ def _operator_options(command: Any) -> Any:
 @report_options
 @click.option("--junitxml", type=XML, help="Write a test for each case.")
 @click.option("--traces", type=Parsed("dir", output_folder), help="Write a trace of each case.")
+@click.option("--debug-log", type=Parsed("file", log_file), help=DEBUG_LOG_HELP)
 @_operator_options
 def bench(**options: Any) -> int:
     """Time benchmarks, each case in fresh processes.

@@ -11,7 +11,7 @@ import click
 from torchrig._cli.options import write_reports
 from torchrig._records.bench import BenchRecord, Result
 from torchrig._records.files import replace_file, writing_to
-from torchrig._records.journal import Journal
+from torchrig._records.writing import Journal
 from torchrig._report import bench_formats, operator_formats
 from torchrig._report.terminal import bench_table
 from torchrig._report.text import harmless

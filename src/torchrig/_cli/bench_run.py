@@ -1,13 +1,11 @@
 """Carrying out `torchrig bench`: from its options to a plan, a run and an exit status."""
 
 import contextlib
-import os
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import datetime, timezone
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +13,12 @@ import click
 
 import torchrig
 from torchrig._baseline import versions
-from torchrig._baseline.versions import Side
+from torchrig._baseline.versions import RefusedError, Version
 from torchrig._bench.api import MODES
-from torchrig._bench.controller.run import Run, commit_of, describe_machine, find_files
-from torchrig._bench.plan import BadInputError, Method, RefusedError, Selection, keyword_matcher
+from torchrig._bench.controller.run import OnCase, Run, commit_of, describe_machine, find_files
+from torchrig._bench.plan import BadInputError, Method, Selection, keyword_matcher
 from torchrig._cli.bench_outputs import Outputs
+from torchrig._process import debug_log
 from torchrig._process.process import ClusterError
 from torchrig._records.bench import BenchRecord, CaseInfo, Comparison
 from torchrig._records.files import printable
@@ -82,9 +81,9 @@ def _method(options: dict[str, Any]) -> Method:
     )
 
 
-def _sides(
-    options: dict[str, Any], file: Path, ours: Side, scratch: Path
-) -> tuple[list[Side], Comparison | None]:
+def _versions(
+    options: dict[str, Any], file: Path, ours: Version, scratch: Path
+) -> tuple[list[Version], Comparison | None]:
     asked = [name for name in ("against", "against_python") if options[name] is not None]
     asked += [name for name in ("noise", "check") if options[name]]
     if len(asked) > 1:
@@ -108,7 +107,8 @@ def run_bench(options: dict[str, Any]) -> int:
         raise click.UsageError("name the benchmark files or folders to run")
     options["paths"] = options["paths"] or [NOISE_CASES if options["noise"] else _USUAL_FOLDER]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with tempfile.TemporaryDirectory(prefix="torchrig-") as scratch:
+    log = debug_log.writing(options["debug_log"], options["arguments"])
+    with log, tempfile.TemporaryDirectory(prefix="torchrig-") as scratch:
         try:
             return _run(options, Path(scratch))
         except (BadInputError, RefusedError, ClusterError) as error:
@@ -123,18 +123,15 @@ def _run(options: dict[str, Any], scratch: Path) -> int:
         click.echo(f"ERROR: {harmless(errors[-1])}", err=True)
 
     files, method, selection = find_files(options["paths"]), _method(options), _selection(options)
-    both, comparison = _sides(
-        options, files[0], Side(versions.environment(os.environ, method)), scratch
-    )
-    shard, timings = options["shard"], options["timings"]
-    plan = files, selection, method, both, on_error, [shard] if shard else []
+    both, comparison = _versions(options, files[0], Version(method.environment()), scratch)
+    shard, timings = options["shard"], options["timings"].benchmarks if options["timings"] else {}
+    plan = files, selection, method, both, on_error, [shard] if shard else [], timings
     only_lists = options["listing"] or options["list_tests"] or options["list_ops"]
-    kind: type[Run] | Callable[..., Run] = Run
+    run = Run(*plan)
     if options["ray"] is not None and not only_lists:
-        from torchrig._bench.controller.cluster_run import RemoteRun
+        from torchrig._bench.controller.cluster_run import ClusterRun
 
-        kind = partial(RemoteRun, options["ray"])
-    run = kind(*plan, timings.benchmarks if timings else {})
+        run = ClusterRun(*plan, options["ray"])
     if only_lists:
         found, failed = _list(run, options), False
     else:
@@ -156,7 +153,7 @@ def _run(options: dict[str, Any], scratch: Path) -> int:
         _refuse_a_useless_environment(record)
         found, failed = bool(record.results), record.has_failed
         if comparison and found and not (failed or record.has_verdicts or run.elsewhere):
-            click.echo("ERROR: no case ran on both sides, so nothing was compared", err=True)
+            click.echo("ERROR: no case ran in both versions, so nothing was compared", err=True)
             return NOTHING_RAN
     if not found and not errors and not run.elsewhere:
         where = ", ".join(map(str, options["paths"]))
@@ -217,7 +214,7 @@ def _measure(run: Run, record: BenchRecord, outputs: Outputs) -> None:
 
 
 @contextlib.contextmanager
-def _progress() -> Iterator[Callable[[CaseInfo, int, int | None], None]]:
+def _progress() -> Iterator[OnCase]:
     if not sys.stderr.isatty():
         yield lambda *_: None
         return

@@ -1,5 +1,6 @@
 """`torchrig test`: pytest with `--rig`, and shorter names for its options."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 
@@ -35,6 +36,8 @@ def pytest_arguments(words: list[str]) -> Iterator[str]:
 
 
 class _PassThrough(click.Command):
+    """A command that reads only `--help`, and leaves every other word to pytest."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ours = args[: args.index("--")] if "--" in args else args
         ctx.params["words"] = args
@@ -69,8 +72,13 @@ def test(words: list[str]) -> int:
         from torchrig._pytest.watch.watcher import watch
 
         return watch(arguments, seed)
-    from torchrig._pytest.controller.launcher import Launcher, run_controller
+    from torchrig._pytest.controller.launcher import Launcher
 
-    return run_controller(
-        arguments, None if "--rig-ray" in flags else Launcher(arguments, [], seed)
-    )
+    with contextlib.ExitStack() as stack:
+        early = [] if "--rig-ray" in flags else [Launcher(arguments, [], seed)]
+        for launcher in early:  # The collector loads pytest while this process does.
+            stack.callback(launcher.close)
+        from torchrig._pytest import plugin  # noqa: F401 (before pytest would rewrite it)
+        from torchrig._pytest.controller.main import run_controller
+
+        return run_controller(arguments, *early)

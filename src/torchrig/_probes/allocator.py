@@ -6,10 +6,14 @@ and not a crash.
 """
 
 import ctypes
+import functools
 import os
 import struct
+import sys
 from pathlib import Path
 from typing import Any
+
+from torchrig import _patches
 
 _REPORTER = "_ZN3c1025profiledCPUMemoryReporterEv"
 _SWITCH = "FLAGS_caffe2_report_cpu_memory_usage"
@@ -23,7 +27,7 @@ _TRIES = 5
 
 
 class UnprovedError(Exception):
-    pass
+    """Tensor memory cannot be counted, for the reason given."""
 
 
 class ExactCounter:
@@ -45,14 +49,14 @@ class ExactCounter:
         self._table: int = reporter()
         was_on, level = switch.value, log_level.value
         older = torch.UntypedStorage(1, device="cpu")
-        switch.value = True
+        _patches.C10_FLAG.put(switch, value=True)
         # c10 warns at the first free of a block older than the count, then at each 1000th.
-        log_level.value = 2
+        _patches.C10_FLAG.put(log_level, value=2)
         del older
-        log_level.value = level
+        _patches.C10_FLAG.put(log_level, value=level)
         if not any(self._prove(torch) for _ in range(_TRIES)):  # Other threads may allocate.
-            switch.value = was_on
-            raise UnprovedError("this torch's allocator failed a trial count")
+            _patches.C10_FLAG.put(switch, value=was_on)
+            raise UnprovedError("this torch's allocator failed a test count")
         self._total = ctypes.c_size_t.from_address(self._table + TOTAL_OFFSET)
 
     def _prove(self, torch: Any) -> bool:
@@ -101,3 +105,8 @@ class ExactCounter:
 
     def pause(self) -> None:
         """It disturbs nothing, and would lose count, so it stays on."""
+
+
+@functools.cache
+def exact_counter() -> ExactCounter:
+    return ExactCounter(sys.modules["torch"])

@@ -26,7 +26,7 @@ def _openmp_helpers(size: int) -> set[int]:
     return members - {threading.get_native_id()}
 
 
-class Seating:
+class CoreChoice:
     """Keeps OpenMP's helpers off the calling thread's core.
 
     On a busy machine the system may put two of them on one core, where each spins through its

@@ -1,9 +1,10 @@
-"""Whether this process is safe to fork, and making it so."""
+"""Whether this process is safe to fork, and making it safe and cheap."""
 
 import contextlib
 import ctypes
 import functools
 import os
+import re
 import socket
 import stat
 import sys
@@ -14,6 +15,12 @@ from torchrig._probes import devices
 
 _OPENMP_RUNTIMES = ("libgomp", "libomp", "libiomp")
 _OMP_PAUSE_SOFT = 1
+_MADV_COLLAPSE = 25
+_HEAP_REGION = re.compile(
+    rb"^(?P<start>\w+)-(?P<end>\w+) rw-p \w+ 00:00 0 *(?:\[heap\])?\n"
+    rb"(?:.*\n)*?Rss: *(?P<resident>\d+)",
+    re.MULTILINE,
+)
 _suspects: dict[int, tuple[os.stat_result, str]] = {}
 
 
@@ -73,7 +80,7 @@ def hazard() -> str | None:
 
 
 def suspect(streams: dict[int, str]) -> None:
-    """Have the canary look whether forks keep these. A fork handler may well close them."""
+    """Have the throwaway fork look whether forks keep these. A fork handler may well close them."""
     _suspects.update({number: (os.fstat(number), name) for number, name in streams.items()})
 
 
@@ -84,7 +91,7 @@ def _peer_of(descriptor: int) -> str:
     return ""
 
 
-def canary() -> str | None:
+def try_as_fork() -> str | None:
     """In a throwaway fork, try what forking breaks. This may hang, so keep a deadline."""
     for descriptor, (status, name) in _suspects.items():
         with contextlib.suppress(OSError):
@@ -99,5 +106,17 @@ def canary() -> str | None:
             with torch.inference_mode(False), torch.enable_grad():
                 torch.ones(1 << 17, device="cpu", requires_grad=True).sum().backward()
         except Exception as error:
-            return f"a trial fork failed: {str(error).strip().splitlines()[0]}"
+            return f"a throwaway fork failed: {str(error).strip().splitlines()[0]}"
     return None
+
+
+def use_huge_pages() -> None:
+    """Move this process's heap to huge pages, where Linux 6.1 or later allows it.
+
+    A fork then copies, and its exit undoes, one page-table entry where there were 512.
+    """
+    libc = ctypes.CDLL(None)
+    for region in _HEAP_REGION.finditer(Path("/proc/self/smaps").read_bytes()):
+        start, end = int(region["start"], 16), int(region["end"], 16)
+        if int(region["resident"]) * 1024 * 2 >= end - start:  # Filling holes costs memory.
+            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)

@@ -7,10 +7,11 @@ the one to import it first.
 import contextlib
 import importlib.util
 import sys
+import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 _before: dict[str, list[Callable[[], object]]] = defaultdict(list)
@@ -37,7 +38,30 @@ def _watch(actions: dict[str, list[Any]], name: str, action: Callable[[], object
         sys.meta_path.insert(0, _finder)
 
 
+@contextlib.contextmanager
+def around_imports(skipped: str, begin: Callable[[], Callable[[], object]]) -> Iterator[None]:
+    """Call `begin` as each outermost import starts, and what it returns as that import ends.
+
+    Python holds a module's lock just that long. A wrapped loader would show in tracebacks, and
+    take the blame for warnings.
+    """
+    locks, under_way = sys.modules["importlib._bootstrap"]._module_locks, list[Any]()
+
+    def find_spec(name: str, *_: object, **__: object) -> None:
+        is_inside = any(each.alive for each in under_way)
+        if name in locks and not is_inside and name.rpartition(".")[2] != skipped:
+            under_way[:] = [weakref.finalize(locks[name](), begin())]
+
+    sys.meta_path.insert(0, finder := SimpleNamespace(find_spec=find_spec))
+    try:
+        yield
+    finally:
+        sys.meta_path[:] = [each for each in sys.meta_path if each is not finder]
+
+
 class _Finder:
+    """Gives the modules that are being waited for a `_Loader`."""
+
     def __init__(self) -> None:
         self._finding: set[str] = set()
 

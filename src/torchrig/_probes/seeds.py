@@ -1,6 +1,6 @@
 """Seeds that make a test repeatable, and that give way to the suite's own.
 
-Each test, imported file and wide fixture draws from a stream that depends only on the run's
+Each test, imported file and shared fixture draws from a stream that depends only on the run's
 seed and its own name. A generator that the suite seeds is left to run on instead.
 
 Seeding is seen from marks in each generator's state. Wrapping the seed functions would be
@@ -9,16 +9,15 @@ simpler, but torch.compile and Numba recognise those by identity.
 
 import contextlib
 import hashlib
-import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from torchrig._probes import devices
-from torchrig._probes.imports import after_import
+from torchrig._probes.imports import after_import, around_imports
 
 
 def derive(seed: int, name: str) -> int:
@@ -26,50 +25,27 @@ def derive(seed: int, name: str) -> int:
     return int.from_bytes(digest, "big")
 
 
-def _mentions_seeds(file: str) -> bool:
-    with contextlib.suppress(OSError):
-        return b"seed" in Path(file).read_bytes().lower()
-    return True
-
-
-class _Generator(Protocol):
-    def seed(self, seed: int) -> None: ...
-
-    def seed_and_mark(self, seed: int) -> None: ...
-
-    def reseeded(self) -> bool:
-        """Say whether someone has seeded it since the mark."""
-
-    def save(self) -> Any: ...
-
-    def restore(self, state: Any) -> None: ...
-
-
 class _Python:
-    def __init__(self) -> None:
-        self._seed, self.save, self._restore = random.seed, random.getstate, random.setstate
+    """The generator of `random`. `reseeded` says whether anyone has seeded it since the mark."""
 
-    def seed(self, seed: int) -> None:
-        self._seed(seed)
+    def __init__(self) -> None:
+        self.seed, self.save, self.restore = random.seed, random.getstate, random.setstate
 
     def seed_and_mark(self, seed: int) -> None:
-        self._seed(seed)
+        self.seed(seed)
         random.gauss(0, 1)  # It caches a second value, which seeding discards.
         self._mark = self.save()[-1]
 
     def reseeded(self) -> bool:
         return bool(self.save()[-1] != self._mark)
 
-    def restore(self, state: Any) -> None:
-        self._restore(state)
-
 
 class _NumPy:
+    """NumPy's global generator."""
+
     def __init__(self) -> None:
         self._module = sys.modules["numpy.random"]
-
-    def seed(self, seed: int) -> None:
-        self._module.seed(seed)
+        self.seed = self._module.seed
 
     def seed_and_mark(self, seed: int) -> None:
         self._module.set_bit_generator(self._module.MT19937(seed))
@@ -86,6 +62,8 @@ class _NumPy:
 
 
 class _Torch:
+    """torch's generators, on the CPU and on the devices."""
+
     def __init__(self) -> None:
         self._generator = sys.modules["torch"].default_generator
 
@@ -108,11 +86,12 @@ class _Torch:
         devices.current.seed(self._generator.initial_seed())
 
 
+_Generator = _Python | _NumPy | _Torch
 _States = dict[_Generator, Any]
 
 
 class Seeds:
-    """Make one before the first conftest is imported."""
+    """The streams of one process. Make it before the first conftest is imported."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
@@ -143,30 +122,31 @@ class Seeds:
             if generator in self._by_conftest or generator.reseeded()
         }
 
-    def note_conftests(self) -> None:
-        """Take what has been seeded outside any test file as meant for all of them."""
-        if self._between_imports:
-            self._by_conftest = self._suite_seeded()
-
     def _start_stream(self, name: str) -> None:
         self._mark([each for each in self._generators if each not in self._by_conftest], name)
         for generator, state in self._by_conftest.items():
             generator.restore(state)
 
     @contextlib.contextmanager
-    def importing(self, file: str, root: str = "") -> Iterator[None]:
-        """`file` is a path from `root`, so that it gives the same stream in every checkout."""
-        self.note_conftests()
+    def importing(self, file: str) -> Iterator[None]:
+        """`file` is a relative path, so that it gives the same stream in every checkout."""
+        if self._between_imports:  # What was seeded outside any test file is meant for all.
+            self._by_conftest = self._suite_seeded()
         self._start_stream(file)
         try:
-            yield
+            with around_imports(Path(file).stem, self._importing_helper):
+                yield
         finally:
             if states := self._suite_seeded():
                 self._by_file[file] = states
-                if not _mentions_seeds(os.path.join(root, file)):
-                    # Then a helper did it, and only on its first import.
-                    self._by_conftest = states
             self._start_stream("conftest")
+
+    def _importing_helper(self) -> Callable[[], None]:
+        """A helper runs only once, so what it seeds must hold for the later files too."""
+        seeded = self._suite_seeded()
+        return lambda: self._by_conftest.update(
+            (each, state) for each, state in self._suite_seeded().items() if each not in seeded
+        )
 
     def finish_collection(self) -> None:
         self._between_imports = False
@@ -191,7 +171,7 @@ class Seeds:
 
     @contextlib.contextmanager
     def setting_up(self, fixture: object, name: str) -> Iterator[None]:
-        """Give a wide fixture the same values whichever test asks for it first."""
+        """Give a shared fixture the same values whichever test asks for it first."""
         test_seed, free = self._current, self._free()
         states = {generator: generator.save() for generator in free}
         self._mark(free, name)

@@ -1,15 +1,20 @@
-"""Process-wide settings that one test can leave changed for the next."""
+"""What one test can leave behind for the next: process-wide settings, and threads."""
 
 import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Collection
 from functools import partial
 from os import getcwd  # Bound now, since tests mock modules.
+from time import monotonic
 from typing import Any
 
 from torchrig._probes.imports import after_import
 
 _Readers = dict[str, Callable[[], object]]
+_TIME_TO_FINISH = 0.1
+# These libraries keep service threads for the life of a process, by design.
+_SERVICES = ("torch.", "tqdm.", "multiprocessing.queues", "multiprocessing.resource_sharer")
 
 
 def _torch_readers(torch: Any) -> _Readers:
@@ -107,3 +112,24 @@ class TorchState:
             except Exception as error:
                 values[name] = f"unreadable ({error})"
         return values
+
+
+def _is_service(thread: threading.Thread) -> bool:
+    if type(thread).__name__ == "_DummyThread":  # Native, such as autograd's device threads.
+        return True
+    function = getattr(thread, "_target", None)
+    module = getattr(function, "__module__", None) or type(thread).__module__
+    if module == "concurrent.futures.thread":
+        frame = sys._current_frames().get(thread.ident or 0)
+        return frame is None or frame.f_code.co_name == "_worker"  # An idle pool does no harm.
+    return module.startswith(_SERVICES)
+
+
+def stray_threads(known: Collection[threading.Thread]) -> list[threading.Thread]:
+    """Return the threads beyond `known`, but for any that were just about to end."""
+    new = [each for each in threading.enumerate() if each not in known and not _is_service(each)]
+    deadline = monotonic() + _TIME_TO_FINISH
+    for thread in new:
+        if thread.is_alive():
+            thread.join(max(0, deadline - monotonic()))
+    return [thread for thread in new if thread.is_alive() and not _is_service(thread)]

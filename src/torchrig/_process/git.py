@@ -10,7 +10,7 @@ _SETTINGS = ("-c", "core.splitIndex=false", "-c", f"core.hooksPath={os.devnull}"
 
 
 class GitError(Exception):
-    pass
+    """git did not start, or failed, for the one-line reason given."""
 
 
 def git(folder: Path, *words: str, index: Path | None = None) -> str:

@@ -1,7 +1,6 @@
 """One blocking wait over the messages, exits and deadlines of a set of processes."""
 
 import contextlib
-import itertools
 import math
 import os
 import selectors
@@ -19,7 +18,7 @@ import psutil
 from torchrig._process import interpreter, tree
 from torchrig._process.channel import GarbledError
 from torchrig._process.link import Link
-from torchrig._process.process import Process
+from torchrig._process.process import Process, serials
 from torchrig._process.serving import Exited, Fork, Started
 
 _LONGEST_WAIT = 3600.0  # Selectors overflow on very long timeouts.
@@ -29,11 +28,10 @@ _TIME_TO_SWEEP = 5.0
 class Hub:
     """Starts processes and watches them. Closing it ends them all, with their descendants."""
 
-    def __init__(self, *, use_keepers: bool = tree.LINUX and hasattr(os, "fork")) -> None:
-        self.can_fork = use_keepers
+    def __init__(self, *, use_supervisors: bool = tree.LINUX and hasattr(os, "fork")) -> None:
+        self.can_fork = use_supervisors
         self.keep_floods_in: Path | None = None
         self.live: list[Process] = []
-        self._serials = itertools.count()
         self._selector = selectors.DefaultSelector()
         self._interest: dict[Process, int] = {}
         self._woken, self._wake = socket.socketpair()
@@ -43,48 +41,57 @@ class Hub:
 
     def spawn(
         self,
-        job: Callable[[Link], object],
+        job: Callable[[Link], object] | None,
         env: Mapping[str, str],
         *,
+        role: str = "worker",
         cwd: Path | None = None,
         path: Sequence[str] | None = None,
         terminal: tuple[int, ...] = (),
         python: str | None = None,
         as_copy: bool = False,
     ) -> Process:
-        """Call `job` in a fresh interpreter, which exits when it returns.
+        """Call `job`, or else the first thing sent, in a fresh interpreter that then exits.
 
         One made `as_copy` starts with this process's modules and surroundings, and so at once.
         """
-        process = Process(parent=None)
+        process = Process("supervisor" if self.can_fork else role, None)
         descriptors = [*process.descriptors, *terminal]
         if as_copy and self.can_fork:
             process.popen = interpreter.copy(descriptors, closing=process.channel.socket)
         else:
             process.popen = interpreter.start(
-                descriptors, env, cwd, path or sys.path, keeper=self.can_fork, python=python
+                descriptors, env, cwd, path or sys.path, supervises=self.can_fork, python=python
             )
         process.started(process.popen.pid)
         self.live.append(process)
         if self.can_fork:
-            process.is_keeper = True
-            process = self.fork(process)
+            process.is_supervisor = True
+            process = self.fork(process, env if as_copy else {}, role=role)
         else:
             threading.Thread(target=self._await_exit, args=(process.popen,), daemon=True).start()
-        process.send(job)
+        if job is not None:
+            process.send(job)
         return process
 
-    def fork(self, template: Process) -> Process:
+    def fork(
+        self, parent: Process, env: Mapping[str, str] = {}, *, role: str = "worker"
+    ) -> Process:
         """Ask a process that is in `serve` for a fork, which takes messages at once."""
-        process = Process(parent=template)
-        if template.ending is not None:
+        process = Process(role, parent)
+        if parent.ending is not None:
             process.finish(None, None)
             return process
-        serial = next(self._serials)
-        template.forks[serial] = process
-        template.send(Fork(serial), process.descriptors)
+        serial = next(serials)
+        parent.forks[serial] = process
+        parent.send(Fork(serial, env), process.descriptors)
         self.live.append(process)
         return process
+
+    def tie(self, group: Sequence[Process]) -> None:
+        """Have these processes end together."""
+        for process in group:
+            process.group = group
 
     def interrupt(self) -> None:
         """Make `wait` raise KeyboardInterrupt. Safe in a signal handler."""
@@ -117,7 +124,7 @@ class Hub:
     def close(self) -> None:
         roots = [process for process in self.live if process.parent is None]
         for root in roots:
-            if root.is_keeper:
+            if root.is_supervisor:
                 self._dismiss(root)
             else:
                 root.end()
@@ -160,7 +167,7 @@ class Hub:
             with contextlib.suppress(OSError):
                 process.channel.flush()
         self._read(process)
-        if process.is_keeper and process.channel.closed:
+        if process.is_supervisor and process.channel.closed:
             self._finish_root(process)
 
     def _read(self, process: Process) -> bool:
@@ -182,9 +189,9 @@ class Hub:
                     inbox.append(message)
         return more
 
-    def _dismiss(self, keeper: Process) -> None:
+    def _dismiss(self, supervisor: Process) -> None:
         with contextlib.suppress(OSError):
-            keeper.channel.socket.shutdown(socket.SHUT_WR)
+            supervisor.channel.socket.shutdown(socket.SHUT_WR)
 
     def _finish_root(self, root: Process) -> None:
         assert root.popen is not None
@@ -204,5 +211,5 @@ class Hub:
         process.finish(status, self.keep_floods_in)
         while process.forks:
             self._finish(process.forks.popitem()[1], None)
-        if process.parent is not None and process.parent.is_keeper:
+        if process.parent is not None and process.parent.is_supervisor:
             self._dismiss(process.parent)

@@ -1,27 +1,28 @@
 """Starting a fresh interpreter, and its first steps.
 
-On Linux the interpreter is a keeper: it forks before it imports anything of the user's, and
+On Linux the interpreter is a supervisor: it forks before it imports anything of the user's, and
 stays behind to report the exit and to sweep up, even if the controller is killed. Elsewhere
 it does the job itself.
 """
 
-import importlib
 import os
+import pkgutil
 import socket
 import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import psutil
 
-from torchrig._probes import forking
 from torchrig._process.link import Link
 from torchrig._process.serving import fork, serve
 
 Child: TypeAlias = "subprocess.Popen[bytes] | psutil.Process"
+AT_START = frozenset(name.partition(".")[0] for name in sys.modules)
+"""The packages that an interpreter has before it does any job."""
 
 
 def start(
@@ -30,7 +31,7 @@ def start(
     cwd: Path | None,
     path: Sequence[str],
     *,
-    keeper: bool,
+    supervises: bool,
     python: str | None,
 ) -> subprocess.Popen[bytes]:
     """Start an interpreter that takes `descriptors` as its Link."""
@@ -50,7 +51,7 @@ def start(
         options = {"pass_fds": passed, "start_new_session": True}
     program = (
         f"import sys; sys.path[:] = {list(map(str, path))!a}; from {__name__} import main; "
-        f"main({passed}, {os.getpid() if keeper else None})"
+        f"main({passed}, {os.getpid() if supervises else None})"
     )
     flags = [] if python else subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     return subprocess.Popen(  # type: ignore[call-overload,no-any-return]
@@ -65,7 +66,7 @@ def start(
 
 
 def copy(descriptors: Sequence[int], closing: socket.socket) -> psutil.Process:
-    """Fork a keeper from this process, which must have run nothing of the user's."""
+    """Fork a supervisor from this process, which must have run nothing of the user's."""
     controller = os.getpid()
     if pid := fork():
         return psutil.Process(pid)
@@ -76,13 +77,13 @@ def copy(descriptors: Sequence[int], closing: socket.socket) -> psutil.Process:
         os._exit(1)
 
 
-def main(descriptors: list[int], keep_for: int | None) -> None:
+def main(descriptors: list[int], controller: int | None) -> None:
     if sys.platform == "win32":
         import msvcrt
 
         descriptors[1:] = [msvcrt.open_osfhandle(handle, 0) for handle in descriptors[1:]]
     link = Link(descriptors)
-    if keep_for is None or serve(link, controller=keep_for):
+    if controller is None or serve(link, controller=controller):
         run_job(link)
     link.leave()
 
@@ -98,15 +99,16 @@ def run_job(link: Link, job: Callable[[Link], object] | None = None) -> NoReturn
     link.leave(status)
 
 
-def be_template(link: Link) -> None:
+def be_fork_server(link: Link) -> None:
     if serve(link):
         run_job(link)
 
 
-def canary(link: Link) -> None:
-    link.send(forking.canary())
+class ByName:
+    """Stands for a `module:function` that only a child imports, with its first arguments."""
 
+    def __init__(self, name: str, *args: object) -> None:
+        self.__name__, self._args = name, args
 
-def by_name(module: str, function: str, *args: object) -> object:
-    """Call a function of a module that the controller need not import for itself."""
-    return getattr(importlib.import_module(module), function)(*args)
+    def __call__(self, *more: object) -> Any:
+        return pkgutil.resolve_name(self.__name__)(*self._args, *more)

@@ -16,6 +16,7 @@ from os import _exit, getpid  # Bound now, since tests mock modules.
 from socket import socket
 from typing import Any, NoReturn
 
+from torchrig import _patches
 from torchrig._process.channel import Channel
 
 CHANNEL_LOST = 86
@@ -75,7 +76,7 @@ class Link:
         self._take(descriptors)
         # The parent will run its own exit handlers.
         atexit._clear()
-        _finalize._registered_with_atexit = False
+        _patches.FINALIZERS.put(_finalize, _registered_with_atexit=False)
         self._first_own_finalizer = next(_finalize._index_iter)
 
     def _take(self, descriptors: Sequence[int]) -> None:
@@ -124,7 +125,7 @@ class Link:
             _exit(1)
 
     def freeze(self) -> None:
-        """Hide all objects from the collector, or a fork's first collection would copy them."""
+        """Hide all objects from gc, or a fork's first collection would copy them."""
         self._frozen_files.update(_buffered_files())
         _flush(self._frozen_files)  # Or each fork would write what is buffered now.
         gc.freeze()
@@ -136,7 +137,8 @@ class Link:
             self._check_pid()
             if _finalize._registered_with_atexit:
                 for each in list(_finalize._registry.values()):
-                    each.atexit &= each.index >= self._first_own_finalizer
+                    if each.index < self._first_own_finalizer:
+                        _patches.FINALIZER.put(each, atexit=False)
             atexit._run_exitfuncs()
             own = [each for each in _buffered_files() if each not in self._frozen_files]
             _flush([*self._frozen_files, *own])

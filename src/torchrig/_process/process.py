@@ -1,18 +1,20 @@
 """The controller's handle on one process: its messages, its limits and its end."""
 
 import contextlib
+import itertools
 import math
 import os
 import signal
 import socket
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from time import monotonic, sleep
 from typing import Any
 
 import psutil
 
-from torchrig._process import tree
+from torchrig._process import debug_log, tree
 from torchrig._process.channel import Channel
 from torchrig._process.link import CAN_PAUSE, CHANNEL_LOST, DUMP_SIGNAL
 from torchrig._process.output import excerpt, open_log
@@ -20,13 +22,17 @@ from torchrig._records.ending import Cause, Ending
 from torchrig._records.units import format_size
 
 TIME_TO_IMPORT = 300.0
-"""The least that start-up and imports are allowed, however short the limit on the work."""
-
 _WEIGHING_INTERVAL = 0.05
 _ROUSING_INTERVAL = 0.5
 _TIME_TO_DUMP = 1.0
 _TIME_FOR_PARENT = 30.0
+_TIME_TO_FOLLOW = 5.0
 _STILL = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)
+serials = itertools.count()
+
+
+class CannotStartError(Exception):
+    """A process of torchrig's own failed, through no test's or file's fault."""
 
 
 class ClusterError(Exception):
@@ -41,6 +47,11 @@ class NodeLostError(Exception):
     """The machine that a process ran on has gone, and nothing more is known of the process."""
 
 
+def time_to_import(timeout: float) -> float:
+    """Start-up and imports get long enough, however short the limit on the work."""
+    return timeout and max(timeout, TIME_TO_IMPORT)
+
+
 def over_cap(resident: int, cap: int) -> str:
     return f"{format_size(resident)} resident, over the cap of {format_size(cap)}"
 
@@ -48,7 +59,8 @@ def over_cap(resident: int, cap: int) -> str:
 class Process:
     """Made by a Hub, whose `wait` fills `channel.inbox`, enforces limits and sets `ending`."""
 
-    def __init__(self, parent: "Process | None") -> None:
+    def __init__(self, role: str, parent: "Process | None") -> None:
+        self.name = f"{role}-{next(serials)}"
         try:
             ours, self._theirs = socket.socketpair()
             self._logs = [open_log() for _ in ("stdout", "stderr", "stacks")]
@@ -59,7 +71,9 @@ class Process:
         self.parent = parent
         self.forks: dict[int, Process] = {}
         self.popen: subprocess.Popen[bytes] | psutil.Process | None = None
-        self.is_keeper = False
+        self.is_supervisor = False
+        self.group: Sequence[Process] = ()
+        """The processes that end with it."""
         self.pid: int | None = None
         self.ending: Ending | None = None
         self.verdict: tuple[Cause, str] | None = None
@@ -70,6 +84,7 @@ class Process:
         self._deadline = self._next_weighing = self._kill_at = self._killed_at = math.inf
         self._next_rousing = monotonic() + _ROUSING_INTERVAL
         self._resumes = False
+        self._follow_at = math.inf
 
     @property
     def descriptors(self) -> list[int]:
@@ -83,7 +98,7 @@ class Process:
     @property
     def next_check(self) -> float:
         rousing = self._next_rousing if self._resumes or self._needs_parent else math.inf
-        return min(self._deadline, self._next_weighing, self._kill_at, rousing)
+        return min(self._deadline, self._next_weighing, self._kill_at, self._follow_at, rousing)
 
     @property
     def _needs_parent(self) -> bool:
@@ -92,15 +107,25 @@ class Process:
 
     def next_news(self) -> Any:
         """Take its next message or, after its last, its Ending."""
-        return self.channel.inbox.popleft() if self.channel.inbox else self.ending
+        if not self.channel.inbox:
+            return self.ending
+        debug_log.note(self.name, "reply", self.channel.inbox[0])
+        return self.channel.inbox.popleft()
+
+    def note_start(self) -> None:
+        how = "spawned" if self.parent is None else f"forked from {self.parent.name}"
+        if self.pid is not None:
+            debug_log.note(self.name, "start", f"pid {self.pid}, {how}")
 
     def started(self, pid: int) -> None:
         self.pid = pid
+        self.note_start()
         self._theirs.close()
         with contextlib.suppress(psutil.Error):
             self._handle = psutil.Process(pid)  # It refuses to signal a reused pid.
 
     def send(self, message: object, descriptors: list[int] | None = None) -> None:
+        debug_log.note(self.name, "order", message)
         try:  # noqa: SIM105 (on the path of every call)
             self.channel.send(message, descriptors or ())
         except OSError:
@@ -130,6 +155,9 @@ class Process:
                 self._rouse()
             if self._needs_parent and self.parent is not None:
                 self.parent._rouse()
+        if now >= self._follow_at:
+            self._follow_at = math.inf
+            self.end("killed", "another worker of its group ended")
         if now >= self._kill_at:
             self._kill(now)
         elif self.channel.inbox:
@@ -149,6 +177,7 @@ class Process:
         if self.ending is not None or self.verdict is not None:
             return
         self.verdict = (cause, detail)
+        debug_log.note(self.name, "decision", "end it:", cause, detail)
         self.lift_limits()
         if dump and DUMP_SIGNAL is not None:
             self._signal(DUMP_SIGNAL)
@@ -208,9 +237,12 @@ class Process:
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
         stdout, stderr, stacks = (excerpt(log, keep_floods_in) for log in self._logs)
-        if self.parent is not None and self.parent.is_keeper and self.parent.ending is not None:
+        if self.parent is not None and self.parent.is_supervisor and self.parent.ending is not None:
             stderr += self.parent.ending.stderr  # Why the interpreter did not start, perhaps.
         self.ending = Ending(cause, status, detail, stacks, stdout, stderr)
+        debug_log.note(self.name, "exit", self.ending)
+        for peer in self.group:  # After a clean exit, they may be on their own way out.
+            peer._follow_at = min(peer._follow_at, monotonic() + _TIME_TO_FOLLOW * (status == 0))
         for log in self._logs:
             log.close()
         self._theirs.close()

@@ -1,4 +1,4 @@
-"""The loop that makes a process a parent: it forks on request and clears up after each fork.
+"""The loop of a fork server or a supervisor: it forks on request and clears up after each fork.
 
 A fork adopts its own orphans while it lives, so any stranger among this process's children
 is the orphan of a fork that died. That makes the sweep exact: all that the fork left, and
@@ -10,11 +10,10 @@ import os
 import selectors
 import signal
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-from torchrig._probes.forking import prepare_to_fork
-from torchrig._probes.huge_pages import use_huge_pages
+from torchrig._probes.forking import prepare_to_fork, use_huge_pages
 from torchrig._process import tree
 from torchrig._process.link import Link, flush_streams
 
@@ -22,35 +21,31 @@ DESCRIPTORS_PER_FORK = 4
 _FORKS_BEFORE_HUGE_PAGES = 16  # The move costs about as much as this many forks.
 
 
-@dataclass(frozen=True)
-class Fork:
+class Fork(NamedTuple):
     serial: int
+    env: Mapping[str, str]
 
 
-@dataclass(frozen=True)
-class Started:
+class Started(NamedTuple):
     serial: int
     pid: int
 
 
-@dataclass(frozen=True)
-class Exited:
+class Exited(NamedTuple):
     """A fork and all its descendants are gone."""
 
     serial: int
     status: int
 
 
-@dataclass(frozen=True)
-class Perform:
+class Perform(NamedTuple):
     """Call a function in the serving process, and send back what it returns."""
 
     function: Callable[[], object]
 
 
-@dataclass(frozen=True)
-class StopServing:
-    pass
+class StopServing(NamedTuple):
+    """End any forks that are left, and return from `serve`."""
 
 
 def fork() -> int:
@@ -58,7 +53,7 @@ def fork() -> int:
     flush_streams()
     prepare_to_fork()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # About native threads; the canary judges those.
+        warnings.simplefilter("ignore")  # About native threads; a throwaway fork judges those.
         pid = os.fork()
     if not pid:
         os.setsid()
@@ -67,14 +62,13 @@ def fork() -> int:
 
 def serve(link: Link, *, controller: int | None = None) -> bool:
     """Serve until told to stop. Returns True in each fork, whose `link` is then its own."""
-    server = _Server(link, controller)
-    try:
-        return server.run()
-    finally:
-        server.close()
+    with contextlib.closing(_Loop(link, controller)) as loop:
+        return loop.run()
 
 
-class _Server:
+class _Loop:
+    """One spell of serving, with the signal handler and descriptors that it needs."""
+
     def __init__(self, link: Link, controller: int | None) -> None:
         self._link = link
         self._pid = os.getpid()
@@ -103,8 +97,9 @@ class _Server:
         while not channel.closed:
             while channel.inbox:
                 match channel.inbox.popleft():
-                    case Fork(serial):
+                    case Fork(serial, env):
                         if self._fork(serial):
+                            os.environ.update(env)
                             return True
                     case Perform(function):
                         self._tell(function())

@@ -7,16 +7,19 @@ import math
 import types
 from collections.abc import Callable, Coroutine, Generator
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from torchrig._process import interpreter
-from torchrig._process.hub import Hub
 from torchrig._process.process import Process
 from torchrig._records.ending import Ending
 
 _Result = TypeVar("_Result")
-_CANARY_SECONDS = 5.0
 _Wish = tuple[Callable[[], object], float]
+
+
+class Waiter(Protocol):
+    """A Hub, or a Ray cluster."""
+
+    def wait(self, until: float) -> None: ...
 
 
 @types.coroutine
@@ -34,6 +37,14 @@ async def receive(process: Process) -> Any:
     return process.next_news()
 
 
+async def answer(process: Process, seconds: float) -> Any:
+    """Receive from a process that has `seconds` to answer, and is resumed if it is stopped."""
+    process.limit_time(seconds, resumes=True)
+    message = await receive(process)
+    process.lift_limits()
+    return message
+
+
 async def ended(process: Process) -> Ending:
     """Wait for the end. Messages are dropped, since unread ones would hold off its deadline."""
     while not isinstance(message := await receive(process), Ending):
@@ -41,35 +52,29 @@ async def ended(process: Process) -> Ending:
     return message
 
 
-async def trial_fork(hub: Hub, template: Process) -> str | Ending | None:
-    """Try in a throwaway fork what forking can break. None means that all is well."""
-    canary = hub.fork(template)
-    canary.send(interpreter.canary)
-    canary.limit_time(_CANARY_SECONDS)
-    verdict: str | Ending | None = await receive(canary)
-    if verdict is not None:
-        await ended(canary)
-    return verdict
-
-
-def run(hub: Hub, *tasks: Coroutine[Any, Any, _Result]) -> list[_Result]:
-    """Run tasks side by side to their ends. An exception in one closes the rest."""
-    waiting: dict[int, _Wish] = dict.fromkeys(range(len(tasks)), (lambda: True, math.inf))
-    results: dict[int, _Result] = {}
+def as_finished(
+    hub: Waiter, *tasks: Coroutine[Any, Any, _Result]
+) -> Generator[_Result, None, None]:
+    """Run tasks together, and yield each one's result. An exception in one closes the rest."""
+    waiting: dict[Any, _Wish] = dict.fromkeys(tasks, (lambda: True, math.inf))
     try:
         while waiting:
             moved = False
-            for number, (condition, latest) in list(waiting.items()):
+            for task, (condition, latest) in list(waiting.items()):
                 if condition() or monotonic() >= latest:
                     moved = True
                     try:
-                        waiting[number] = tasks[number].send(None)
+                        waiting[task] = task.send(None)
                     except StopIteration as stop:
-                        results[number] = stop.value
-                        del waiting[number]
+                        del waiting[task]
+                        yield stop.value
             if not moved:
                 hub.wait(min(latest for _, latest in waiting.values()))
     finally:
         for task in tasks:
             task.close()
-    return [results[number] for number in range(len(tasks))]
+
+
+def run(hub: Waiter, *tasks: Coroutine[Any, Any, _Result]) -> _Result:
+    """Run tasks together to their ends, and return the result of the last to finish."""
+    return list(as_finished(hub, *tasks))[-1]

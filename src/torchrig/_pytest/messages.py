@@ -1,57 +1,35 @@
 """What the controller and its pytest processes say to each other.
 
-The lead is the first such process. It collects for the controller, and then becomes the
-template or, where forking it is unsafe, the first worker.
+The collector is the first such process. It collects for the controller, and then becomes the
+fork server or, where forking it is unsafe, the first worker.
 """
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from torchrig._process.fork.packages import Lesson
+from torchrig._process.fork.packages import ImportedPackages
 from torchrig._pytest.options import Settings
 from torchrig._records.ending import Cause
 from torchrig._records.leaks import LeakCheck, Place
-from torchrig._schedule.bundles import Placement
+from torchrig._schedule.events import Address, PhaseName, Test
 
-PhaseName = Literal["setup", "call", "teardown"]
-Role = Literal["lead", "worker", "lazy worker"]
-
-
-class Address(NamedTuple):
-    """Finds a test in another process, whose collection may differ."""
-
-    id: str
-    occurrence: int
-    file: str
-    verdict_marks: tuple[str, ...]
-    """Hooks add these, and may add others when they see fewer tests."""
+WORKER_VARIABLE = "PYTEST_XDIST_WORKER"
 
 
-@dataclass(frozen=True, slots=True)
-class Test:
-    address: Address
-    location: tuple[str, int | None, str]
-    placement: Placement
-    timeout: float
-    max_memory: int
-    isolate: str
-    crashes: bool
-    gpus: int | None
-    leaks: tuple[Place, ...]
-    """Where it is checked for leaks."""
-    seeded_by_suite: bool
+class Role(Enum):
+    """What a pytest process is for. A lazy worker imports only the files whose tests it gets."""
 
-    @property
-    def id(self) -> str:
-        return self.address.id
+    COLLECTOR = auto()
+    WORKER = auto()
+    LAZY_WORKER = auto()
 
 
 # From the controller.
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     """Enough to parse the arguments and load the plugins."""
 
     args: list[str]
@@ -59,23 +37,20 @@ class Launch:
     plugins: list[str]
     seed: int
     broken: dict[str, str]
-    """Collectors that ended an earlier lead, with the report to give in their place."""
+    """Files that ended an earlier collector, with the report to give in their place."""
     role: Role
-    env: dict[str, str]
     watched: bool = False
-    """The run is one of a watch: failures go first, and the lead notes what it imports."""
+    """The run is one of a watch: failures go first, and the collector notes what it imports."""
 
 
-@dataclass(frozen=True)
-class Prepare:
+class Prepare(NamedTuple):
     """Enough to import torch and the conftests."""
 
     settings: Settings
     env: dict[str, str]
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(NamedTuple):
     """What sets one worker apart from the others."""
 
     workerinput: dict[str, Any]
@@ -84,8 +59,7 @@ class Identity:
     keep_floods_in: Path | None
 
 
-@dataclass(frozen=True)
-class Configure:
+class Configure(NamedTuple):
     """Enough to go on and collect."""
 
     identity: Identity
@@ -95,33 +69,15 @@ class Configure:
     """The keys of `workerinput` that differ between lanes."""
 
 
-@dataclass(frozen=True)
-class Serve:
-    pass
+class Serve(NamedTuple):
+    """Be the fork server."""
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     identity: Identity
 
 
-class Run(NamedTuple):
-    test: Address
-    upcoming: Address | None
-    max_memory: int
-    leaks: tuple[Place, ...] = ()
-    keeps_fixtures: bool = False
-    """Keep all wide fixtures until told to unwind, whatever the upcoming test needs."""
-    unseen: bool = False
-    """Keep it from the reporting hooks."""
-    is_only: bool = False
-    """The worker runs no other test, so what this one leaves behind does not matter."""
-    is_early: bool = False
-    """It was sent while the last test ran, and is void unless that one's Done `takes_early`."""
-
-
-@dataclass(frozen=True)
-class Confirm:
+class Confirm(NamedTuple):
     """Repeat a test, unseen, to learn whether it leaks."""
 
     test: Address
@@ -130,16 +86,14 @@ class Confirm:
     """Of its phases, when it came under suspicion."""
 
 
-@dataclass(frozen=True)
-class Unwind:
+class Unwind(NamedTuple):
     """The guess at the next test was wrong: tear down what this one does not share."""
 
     upcoming: Address | None
 
 
-@dataclass(frozen=True)
-class Retire:
-    pass
+class Retire(NamedTuple):
+    """End the session."""
 
 
 # To the controller.
@@ -147,12 +101,6 @@ class Retire:
 
 class Collecting(NamedTuple):
     id: str | None
-
-
-@dataclass(frozen=True)
-class ImportingTorch:
-    env: dict[str, str]
-    path: list[str]
 
 
 class Warned(NamedTuple):
@@ -166,6 +114,8 @@ class Warned(NamedTuple):
 
 @dataclass
 class Collected:
+    """The collector's account of the suite, and of whether it can be forked."""
+
     tests: list[Test] = field(default_factory=list)
     deselected: list[str] = field(default_factory=list)
     reports: list[dict[str, Any]] = field(default_factory=list)
@@ -182,21 +132,14 @@ class Collected:
     elsewhere: list[str] = field(default_factory=list)
     """The tests of other shards."""
     import_seconds: dict[str, float] = field(default_factory=dict)
-    lesson: Lesson | None = None
+    packages: ImportedPackages | None = None
 
 
-@dataclass(frozen=True)
-class Ready:
-    pass
-
-
-@dataclass(frozen=True)
-class Misused:
+class Misused(NamedTuple):
     lines: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Stop:
+class Stop(NamedTuple):
     """The suite asked to end the run."""
 
     how: Literal["exit", "shouldfail", "shouldstop"]
@@ -240,8 +183,7 @@ class Reported(NamedTuple):
     data: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Fatal:
+class Fatal(NamedTuple):
     """The worker cannot go on, and is about to exit."""
 
     cause: Cause
@@ -249,15 +191,14 @@ class Fatal:
     traceback: str = ""
 
 
-@dataclass(frozen=True)
-class Missing:
+class Missing(NamedTuple):
     why: str
 
 
 class Done(NamedTuple):
     pollution: list[str]
-    stale: bool
-    """It is unfit for another test, through no fault of this one's."""
+    is_spoiled: bool
+    """It is unfit for another test, by this one's pollution or otherwise."""
     imported: list[str]
     growth: int
     """Resident bytes that the worker has gained since it began."""
@@ -265,13 +206,25 @@ class Done(NamedTuple):
     resident_before: int | None
     leak: LeakCheck | None
     fixtures_s: tuple[float, float]
-    """On wide fixtures: the file's, and the session's."""
+    """On shared fixtures: the file's, and the session's."""
     has_saved_coverage: bool
     takes_early: bool
+    fails_alone: bool
+    """A repeat for a leak did not end as the test had among the others."""
 
 
-@dataclass(frozen=True)
-class Finished:
+class Finished(NamedTuple):
     workeroutput: dict[str, Any]
     status: int
     """What a pytest_sessionfinish hook changed the exit status to, or 0."""
+
+
+class WatchedRun(NamedTuple):
+    """What one run tells its watch."""
+
+    imported: ImportedPackages | None
+    """None if the suite could not be collected."""
+    roots: set[Path]
+    was_stale: bool
+    """The suite now sets other variables than the fork server's packages saw, so nothing ran."""
+    was_misused: bool = False

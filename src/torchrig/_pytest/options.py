@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 300.0
 ISOLATIONS = ("worker", "file", "test")
+# The names of plugins that tell a pytest process what it is.
+CHILD, HEAD_START, WATCHER = "torchrig-child", "torchrig-head-start", "torchrig-watcher"
+DEBUG_LOG_HELP = "Write a line for each start, order, reply, exit and decision."
+log_file = partial(output_file, suffix=".log")
 
 
 def whole_number(least: int) -> Callable[[object], int]:
@@ -70,6 +74,8 @@ def _jobs(value: object) -> int:
 
 @dataclass(frozen=True)
 class Option:
+    """One option, under the name that `torchrig test` gives it."""
+
     name: str
     metavar: str
     parse: Callable[[object], Any]
@@ -125,17 +131,20 @@ OPTIONS = (
     Option("blame", "", _switch, "Find the earlier test that makes a test fail."),
     Option("shard", "I/N", shard, "Run the I-th of N parts of the suite, I from 1."),
     Option("timings", "FILE", timings_file, "Durations to split and schedule by."),
-    Option("plan", "", _switch, "Print targets, bundles and the predicted time; run nothing."),
+    Option("plan", "", _switch, "Print the schedule and its predicted time; run nothing."),
     Option("watch", "", _switch, "Run again whenever a file is saved, last failures first."),
     Option("ray", "ADDRESS", str, "Run on a Ray cluster."),
     Option("traces", "DIR", output_folder, "Write a trace of each test's call."),
     Option("json", "FILE", output_file, "Write the run's record."),
     Option("html", "FILE", partial(output_file, suffix=".html"), "Write the run's report page."),
+    Option("debug-log", "FILE", log_file, DEBUG_LOG_HELP),
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The value of each option for one run."""
+
     jobs: int
     seed: int
     threads: int
@@ -159,3 +168,4 @@ class Settings:
     traces: Path | None = None
     json: Path | None = None
     html: Path | None = None
+    debug_log: Path | None = None

@@ -10,10 +10,8 @@ from typing import Any
 
 import pytest
 
-from torchrig._pytest.options import OPTIONS
+from torchrig._pytest.options import CHILD, OPTIONS, WATCHER
 
-CHILD = "torchrig-child"
-"""The plugin that marks a pytest process as one that a controller started."""
 _CONTROLLER = "torchrig-controller"
 
 
@@ -50,15 +48,14 @@ def _debugging(options: argparse.Namespace) -> bool:
 def _take_control(config: pytest.Config, options: argparse.Namespace) -> None:
     if _should_control(config, options) and not config.pluginmanager.has_plugin(_CONTROLLER):
         from torchrig._pytest.controller.controller import Controller
-        from torchrig._pytest.controller.launcher import WATCHER
         from torchrig._pytest.controller.settings import read_given
 
         if (watcher := config.pluginmanager.get_plugin(WATCHER)) is not None:
             watcher.stand_by()
         if (given := read_given(config, options)).get("watch"):
-            from torchrig._pytest.watch.watcher import Starter
+            from torchrig._pytest.watch.watcher import WatchPlugin
 
-            config.pluginmanager.register(Starter(given.get("seed")), _CONTROLLER)
+            config.pluginmanager.register(WatchPlugin(given.get("seed")), _CONTROLLER)
         else:
             config.pluginmanager.register(Controller(config, options, given), _CONTROLLER)
 
@@ -73,7 +70,7 @@ def pytest_load_initial_conftests(
 
         stand_in_for_xdist(early_config, parser)
         options = parser.parse_known_args(args)
-    # So early that the template imports the conftests while this process does.
+    # So early that the collector imports the conftests while this process does.
     _take_control(early_config, options)
     return (yield)
 

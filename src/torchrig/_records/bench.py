@@ -52,7 +52,7 @@ class ProcessSamples(msgspec.Struct):
 
 
 class Baseline(msgspec.Struct, kw_only=True):
-    """How a case went on the other side of a comparison."""
+    """How a case went in the version that it was compared with."""
 
     status: Status
     message: str = ""
@@ -137,7 +137,7 @@ class Comparison(msgspec.Struct, kw_only=True):
     python: str | None = None
     torch: Torch | None = None
     imports: dict[str, tuple[str, str]] = {}
-    """For each package that the sides took from different files: the baseline's, then ours."""
+    """For each package that the versions took from different files: the baseline's, then ours."""
 
 
 class BenchRecord(msgspec.Struct, kw_only=True):

@@ -21,7 +21,7 @@ _MOST_SHOWN = 6
 
 @dataclass(frozen=True)
 class Kept:
-    """Blocks of memory that one run left behind, alike in kind, origin and holder."""
+    """Blocks of memory that one run left behind, alike in kind, line and holder."""
 
     device: str
     bytes: int

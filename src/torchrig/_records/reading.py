@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,10 @@ _KINDS: dict[str, tuple[type[Record], str, str]] = {
     "torchrig-test-run": (RunRecord, "a test run", "tests"),
 }
 _NEWEST_VERSION = 1
-_FOREIGN = {
-    "traceEvents": "a trace",
-    "machine_info": "pytest-benchmark's results",
-}
+_LONGEST_TOKEN = 64
+_NEXT_KEY = re.compile(r'\s*[{,]\s*"(\w+)"\s*:\s*')
+_NEXT_ENTRY = re.compile(r"\s*[\[,]\s*(?=[^\s\]])")
+_FOREIGN = {"traceEvents": "a trace", "machine_info": "pytest-benchmark's results"}
 
 
 class UnreadableError(Exception):
@@ -31,7 +32,7 @@ class UnreadableError(Exception):
 
 
 class NewerFormatError(UnreadableError):
-    pass
+    """A later torchrig wrote the file."""
 
 
 def read_text(path: Path, largest: int = LARGEST_RECORD) -> str:
@@ -49,13 +50,14 @@ def read_text(path: Path, largest: int = LARGEST_RECORD) -> str:
 
 
 def is_cut_short(data: bytes) -> bool:
-    """Say whether faulty JSON is sound as far as it goes. msgspec's errors do not always tell."""
-    import jiter  # A baseline's environment imports this module, and may lack it.
-
+    """Say whether faulty JSON is sound as far as it goes."""
+    # msgspec calls a number, a word or an escape that has been cut malformed, so leave it out.
+    tail = data[-_LONGEST_TOKEN:]
+    end = len(data) - len(tail) + len(re.sub(rb"[-+.\w\\]+\Z", b"", tail))
     try:
-        jiter.from_json(data)
-    except ValueError as error:
-        return str(error).startswith("EOF")
+        msgspec.json.decode(memoryview(data)[:end], type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError) as error:
+        return end > 0 and "truncated" in str(error)
     return False
 
 
@@ -77,24 +79,21 @@ def refuse_newer(fields: dict[str, Any], path: Path) -> None:
         )
 
 
-def _salvage(text: str) -> dict[str, Any] | None:
-    """Return what a record that was cut short holds, less the entry that the cut fell in."""
-    import jiter
-
-    if not is_cut_short(text.encode()):
-        return None
-    with contextlib.suppress(TypeError, ValueError):  # Cut between two entries.
-        return dict(jiter.from_json(f"{text.rstrip().removesuffix(',')}]}}".encode()))
-    try:
-        fields = dict(jiter.from_json(text.encode(), partial_mode=True))
-    except (TypeError, ValueError):
-        return None
-    closed = {}
+def _salvage(text: str) -> dict[str, Any]:
+    """Return the fields and list entries of a record that come before the place of its cut."""
+    fields: dict[str, Any] = {}
+    decode, position = json.JSONDecoder().raw_decode, 0
     with contextlib.suppress(ValueError):
-        closed = jiter.from_json(f"{text[: text.rfind(']')]}]}}".encode())
-    for name in list(fields)[-1:]:
-        if isinstance(fields[name], list) and name not in closed:
-            del fields[name][-1:]
+        while key := _NEXT_KEY.match(text, position):
+            name, position = key[1], key.end()
+            if not text.startswith("[", position):
+                fields[name], position = decode(text, position)
+                continue
+            entries = fields[name] = []
+            while comma := _NEXT_ENTRY.match(text, position):
+                entry, position = decode(text, comma.end())
+                entries.append(entry)
+            position = text.index("]", position) + 1
     return fields
 
 
@@ -103,7 +102,7 @@ def read(path: Path, warn: Callable[[str], object], wanted: type[Record] | None 
     try:
         fields = parse(text, path)
     except UnreadableError:
-        if (fields := _salvage(text)) is None or "version" not in fields:
+        if not is_cut_short(text.encode()) or "version" not in (fields := _salvage(text)):
             raise
         is_cut = True
     name = fields.get("format") if isinstance(fields, dict) else None

@@ -1,11 +1,13 @@
 """The record of a test run, as `--json` stores it."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 import msgspec
 
 from torchrig._records.leaks import LeakCheck
 from torchrig._records.shards import Shard
+from torchrig._records.status import StartMethod
 
 Outcome = Literal[
     "passed",
@@ -25,7 +27,6 @@ FAILURES: frozenset[Outcome] = frozenset(
     {"failed", "error", "crashed", "timeout", "out-of-memory", "leaked"}
 )
 BlameVerdict = Literal["order", "fails-alone", "sometimes"]
-Rung = Literal["collected-template", "torch-template", "spawn"]
 
 
 class Failure(msgspec.Struct, kw_only=True):
@@ -85,7 +86,7 @@ class RunRecord(msgspec.Struct, kw_only=True):
     seed: int
     jobs: int
     isolate: str
-    start: Rung | None = None
+    start: StartMethod | None = None
     start_reason: str = ""
     workers_started: int = 0
     shard: Shard | None = None
@@ -97,3 +98,11 @@ class RunRecord(msgspec.Struct, kw_only=True):
     tests: list[TestRecord] = []
     complete: bool = False
     """It comes last, and so is false in a file that was cut short."""
+
+    def latest_failures(self) -> Iterator[tuple[str, Outcome, Failure, TestRecord | None]]:
+        """Yield each file that could not be collected, and each test that failed or was flaky."""
+        for error in self.collection_errors:
+            yield error.id, error.failure.outcome, error.failure, None
+        for test in self.tests:
+            if test.failures and test.outcome in (*FAILURES, "flaky"):
+                yield test.id, test.outcome, test.failures[-1], test

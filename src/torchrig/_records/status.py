@@ -1,3 +1,14 @@
-"""The commands' exit statuses, which are pytest's."""
+"""How a run's workers started, and how its command ended. It loads nothing heavy."""
 
+from enum import Enum
+
+# The exit statuses, which are pytest's.
 FINE, FAILED, INTERRUPTED, INTERNAL_ERROR, WRONG_USAGE, NOTHING_RAN = range(6)
+
+
+class StartMethod(str, Enum):
+    """How a worker comes to be, fastest first. The values are those that records store."""
+
+    AFTER_COLLECTION = "collected-template"
+    AFTER_TORCH = "torch-template"
+    SPAWN = "spawn"

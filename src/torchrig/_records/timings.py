@@ -19,7 +19,7 @@ _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 class FileCost(msgspec.Struct):
     import_s: _Seconds = 0.0
     fixtures_s: _Seconds = 0.0
-    """What each worker that enters the file pays for its wide fixtures."""
+    """What each worker that enters the file pays for its shared fixtures."""
 
 
 class Timings(msgspec.Struct, kw_only=True):

@@ -27,7 +27,7 @@ _LIKELY_RATIO = 100
 
 
 class NotATraceError(UnreadableError):
-    pass
+    """The file may yet be a run's record."""
 
 
 class Args(msgspec.Struct, gc=False):
@@ -129,7 +129,7 @@ def read(path: Path, warn: Callable[[str], object]) -> list[Event]:
             raise NotATraceError(f"{path} is not a trace: {error}") from None
         if isinstance(error, msgspec.ValidationError):
             raise UnreadableError(f"{path} is not a PyTorch trace: {error}") from None
-        if "truncated" in str(error) or is_cut_short(_mend_names(data)):
+        if is_cut_short(_mend_names(data)):
             raise UnreadableError(f"{path} is a trace that is cut short") from None
         raise UnreadableError(f"{path} is not valid JSON: {error}") from None
     if isinstance(trace, _Trace) and trace.version > VERSION:

@@ -38,7 +38,7 @@ class Operator:
 class Scope(NamedTuple):
     name: str
     within: frozenset[str]
-    """Itself, the modules that called it, and the containers that its path leads through."""
+    """Itself, the modules that called it, and the containers that its path goes through."""
 
 
 class Context(NamedTuple):

@@ -1,4 +1,4 @@
-"""Benchmark results for spreadsheets, CI servers and dashboards."""
+"""Benchmark results for spreadsheets, CI systems and dashboards."""
 
 import csv
 import io
@@ -20,7 +20,7 @@ CSV_COLUMNS = (
 
 
 def csv_line(cells: Iterable[object]) -> str:
-    """A spreadsheet would run text that starts like a formula; a leading quote keeps it text."""
+    """A spreadsheet would run text that starts like a formula; a quote in front keeps it text."""
     line = io.StringIO()
     csv.writer(line).writerow(
         f"'{cell}"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from torchrig._records.bench import BenchRecord
-from torchrig._records.run import FAILURES, RunRecord
+from torchrig._records.run import RunRecord
 from torchrig._report.terminal import bench_table, summary
 from torchrig._report.text import harmless
 
@@ -72,15 +72,9 @@ def _benchmarks(record: BenchRecord) -> Iterator[str]:
 
 def _tests(record: RunRecord) -> Iterator[str]:
     yield f"### Tests: {summary.totals(record)}\n"
-    failed = [(each.id, each.failure.outcome, each.failure) for each in record.collection_errors]
-    failed += [
-        (test.id, test.outcome, test.failures[-1])
-        for test in record.tests
-        if test.failures and test.outcome in (*FAILURES, "flaky")
-    ]
     rows = [
         [_text(name), outcome, _text(summary.first_line(failure.message))]
-        for name, outcome, failure in failed
+        for name, outcome, failure, _ in record.latest_failures()
     ]
     yield from _table(["test", "outcome", "message"], rows)
     yield from _within_room(f"- {_text(note)}" for note in record.notes)

@@ -1,4 +1,4 @@
-"""Finding which earlier tests make a test fail, by as few trials as bisection allows."""
+"""Finding which earlier tests make a test fail, by as few runs as bisection allows."""
 
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -35,7 +35,7 @@ async def find_culprits(
         if await fails_after(culprits):
             candidates = []
     culprits[:0] = candidates
-    # Chance can steer a bisection, so believe it only if both sides hold again.
+    # Chance can steer a bisection, so believe it only if both ends hold again.
     if await failures(culprits) < _REPEATS or await failures([]):
         return "sometimes", []
     return "order", culprits

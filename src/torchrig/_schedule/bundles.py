@@ -1,9 +1,10 @@
-"""Sorting tests into targets, which start first, and bundles of whole files."""
+"""Sorting tests into bundles: slow tests, which start first, and then whole files."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Literal, NamedTuple
 
 _LEAST_SLOW_SECONDS = 1.0
 _SLOW_SHARE_OF_A_LANE = 1 / 20
@@ -11,19 +12,28 @@ _SLOW_OVER_SETUP = 10
 _BUNDLES_FOR_A_LANE = 8
 
 
-@dataclass(frozen=True, slots=True)
-class Placement:
+class Bond(NamedTuple):
+    """Keeps tests in one lane: a `group` that they name, or a `scope` that must not be split."""
+
+    kind: Literal["group", "scope"]
+    name: str
+
+
+class Placement(NamedTuple):
+    """What the scheduler knows of a test."""
+
     file: str
     scope: str = ""
     """Its class or module. Splits fall between scopes where that is about as even."""
-    bonds: tuple[str, ...] = ()
-    """Tests that share a bond run in one lane, so never at the same time."""
+    bonds: tuple[Bond, ...] = ()
     slow: bool | None = None
     """What its marker says."""
 
 
 @dataclass(frozen=True)
 class Costs:
+    """The seconds that tests and files are expected to take."""
+
     seconds: Sequence[float]
     """For each test."""
     setups: dict[str, float]
@@ -36,17 +46,19 @@ class Costs:
 
 @dataclass
 class Bundle:
+    """Tests that are scheduled together."""
+
     units: list[list[int]]
     """Each is the tests of one file, or of one cluster."""
     seconds: float = 0.0
-    is_target: bool = False
+    is_slow: bool = False
 
 
-def clusters(tests: Sequence[Placement]) -> list[str | None]:
+def clusters(tests: Sequence[Placement]) -> list[Bond | None]:
     """Give each test one name for all the bonds that reach it, however indirectly."""
-    merged: dict[str, str] = {}
+    merged: dict[Bond, Bond] = {}
 
-    def root(bond: str) -> str:
+    def root(bond: Bond) -> Bond:
         while merged.setdefault(bond, bond) != bond:
             merged[bond] = merged[merged[bond]]
             bond = merged[bond]
@@ -59,10 +71,10 @@ def clusters(tests: Sequence[Placement]) -> list[str | None]:
 
 
 def _units(
-    tests: Sequence[Placement], cluster: Sequence[str | None], apart: set[int]
+    tests: Sequence[Placement], cluster: Sequence[Bond | None], apart: set[int]
 ) -> Iterator[list[int]]:
     """Yield in collection order. A cluster's list fills up as its later tests are reached."""
-    clustered: dict[str, list[int]] = {}
+    clustered: dict[Bond, list[int]] = {}
     for _, run in groupby(range(len(tests)), lambda index: tests[index].file):
         loose: list[int] = []
         for index in run:
@@ -88,13 +100,11 @@ def _slow(tests: Sequence[Placement], costs: Costs, lanes: int) -> set[int]:
 def pack(
     tests: Sequence[Placement], costs: Costs, lanes: int, *, reorders: bool = True
 ) -> list[Bundle]:
-    """Return the work in the order that it starts: targets, and then bundles, longest first."""
+    """Return the work in the order that it starts: slow bundles, then the rest, longest first."""
     slow = _slow(tests, costs, lanes) if reorders else set()
     cluster = clusters(tests) if lanes > 1 or slow else [None] * len(tests)
     units = [(unit, costs.of(tests, unit)) for unit in list(_units(tests, cluster, slow))]
-    targets = [
-        Bundle([unit], seconds, True) for unit, seconds in units if not slow.isdisjoint(unit)
-    ]
+    first = [Bundle([unit], seconds, True) for unit, seconds in units if not slow.isdisjoint(unit)]
     rest = [(unit, seconds) for unit, seconds in units if slow.isdisjoint(unit)]
     room = sum(seconds for _, seconds in rest) / (lanes * _BUNDLES_FOR_A_LANE) if reorders else -1
     bundles: list[Bundle] = []
@@ -104,6 +114,6 @@ def pack(
         bundles[-1].units.append(unit)
         bundles[-1].seconds += seconds
     if reorders:
-        for each in (targets, bundles):
+        for each in (first, bundles):
             each.sort(key=lambda bundle: -bundle.seconds)
-    return targets + bundles
+    return first + bundles

@@ -1,8 +1,15 @@
-"""What each test is expected to take, whether or not it has ever run."""
+"""What each test is expected to take, whether or not it has ever run, and so its shard."""
 
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+
+from torchrig._records.files import printable
+from torchrig._records.shards import Shard, steady
+from torchrig._records.timings import Timings, file_of
+from torchrig._schedule import shards
+from torchrig._schedule.bundles import Costs
+from torchrig._schedule.events import Test
 
 _GUESS = 0.05
 _SLOW_OVER_USUAL = 20
@@ -33,3 +40,24 @@ def expected_seconds(
         return max(nearest, _SLOW_OVER_USUAL * usual[""]) if is_slow else nearest
 
     return [guess(number) if each is None else each for number, each in enumerate(seconds)]
+
+
+def of_tests(tests: Sequence[Test], known: Timings, *, imports: bool) -> Costs:
+    ids = [printable(test.id) for test in tests]
+    setups = {
+        file: cost.fixtures_s + imports * cost.import_s
+        for file, name in {
+            t.placement.file: file_of(i) for t, i in zip(tests, ids, strict=True)
+        }.items()
+        if (cost := known.files.get(name)) is not None
+    }
+    slow = [bool(test.placement.slow) for test in tests]
+    return Costs(expected_seconds(ids, known.tests, slow), setups)
+
+
+def in_shard(tests: Sequence[Test], shard: Shard, given: Timings | None) -> list[bool]:
+    """Every shard imports every file, so only fixtures count as a file's cost."""
+    names = [f"{steady(t.id)} {t.address.occurrence} {t.address.file}" for t in tests]
+    costs = of_tests(tests, given or Timings(), imports=False)
+    chosen = shards.split(names, [test.placement for test in tests], costs, shard.count)
+    return [each == shard.index - 1 for each in chosen]

@@ -18,6 +18,8 @@ SPLIT_AFTER = 0.1
 
 @dataclass
 class _Lane:
+    """The tests that one lane holds."""
+
     waiting: deque[int] = field(default_factory=deque)
     later: deque[list[int]] = field(default_factory=deque)
     current: int | None = None
@@ -77,10 +79,10 @@ class Queue:
         """Say when an idle lane should ask again; None if it will never get anything."""
         return min(map(self._splits_at, self._victims()), default=None)
 
-    def give_back(self, number: int, unfinished: int | None) -> None:
+    def give_back(self, number: int, unfinished: int | None, early: int | None = None) -> None:
         """Take back all that a lost lane held, for whichever asks next."""
         lane, self._lanes[number] = self._lanes[number], _Lane()
-        units = [list(lane.waiting), *lane.later]
+        units = [[*([] if early is None else [early]), *lane.waiting], *lane.later]
         if unfinished is not None:
             name = self._cluster[unfinished]
             if not (name is not None and units[0] and self._cluster[units[0][0]] == name):

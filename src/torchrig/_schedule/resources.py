@@ -23,6 +23,8 @@ def rotated(devices: list[str], lane: int) -> list[str]:
 
 @dataclass(frozen=True)
 class _Claim:
+    """The devices that a test wants, and whether it will share them or the machine."""
+
     devices: frozenset[int]
     exclusive: bool
     alone: bool

@@ -1,4 +1,4 @@
-"""The worker's own side: call what arrives, and send back the result with its output."""
+"""The worker itself: it calls what arrives, and sends back the result with its output."""
 
 import importlib
 import io
@@ -8,8 +8,10 @@ import sys
 import textwrap
 from typing import Any
 
+from torchrig._probes.imports import before_import
 from torchrig._probes.peaks import Meter
 from torchrig._process import output
+from torchrig._process.fork.preload import TorchImport
 from torchrig._process.link import Link
 from torchrig._process.process import over_cap
 from torchrig._worker import payloads
@@ -17,6 +19,7 @@ from torchrig._worker import payloads
 LOADED, RETURNED, RAISED, MISSING_MODULE, OVERRAN = range(5)
 
 _namespace: dict[str, Any] = {"__name__": "__main__"}
+_torch_import: list[TorchImport] = []
 
 
 def store(name: str, value: object) -> None:
@@ -37,8 +40,19 @@ def run(source: str) -> None:
 
 
 def preload(names: list[str]) -> None:
+    if torch := sys.modules.get("torch"):  # A fork, which would draw what its siblings do.
+        torch.default_generator.seed()
+    if random := sys.modules.get("numpy.random"):
+        random.seed()
+    env = dict(os.environ)
+    before_import("torch", lambda: _torch_import.extend([TorchImport.now()] * (os.environ == env)))
     for name in names:
         importlib.import_module(name)
+
+
+def torch_import(function: object) -> TorchImport | None:
+    """Say how torch came with `preload` or the function, if it did under unchanged variables."""
+    return next(iter(_torch_import), None)
 
 
 def answer_calls(cap: int, link: Link) -> None:

@@ -1,25 +1,27 @@
-"""The caller's side of a worker."""
+"""`Worker` and `isolated`, as their caller has them."""
 
 import contextlib
 import functools
 import os
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from time import monotonic
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, ClassVar, ParamSpec, TypeVar, overload
 
 import cloudpickle
 
+from torchrig._process import tasks
 from torchrig._process.channel import GarbledError
-from torchrig._process.hub import Hub
-from torchrig._process.process import TIME_TO_IMPORT
+from torchrig._process.fork.preload import TorchImport
+from torchrig._process.fork.starter import Job, Needs
+from torchrig._process.process import TIME_TO_IMPORT, time_to_import
 from torchrig._records.ending import Ending
 from torchrig._records.units import parse_duration, parse_memory_cap
 from torchrig._worker import payloads, remote
 from torchrig._worker.errors import WorkerError, error_for
+from torchrig._worker.starting import Lease, surroundings
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -28,13 +30,8 @@ _Self = TypeVar("_Self", bound="Worker")
 _TIME_TO_EXIT = 2.0
 
 
-def _close(hub: Hub, owner: int) -> None:
-    if os.getpid() == owner:  # A fork of the caller must leave the worker alone.
-        hub.close()
-
-
 class Worker:
-    """A fresh interpreter that runs calls one at a time, and keeps its state between them.
+    """A fresh process that runs calls one at a time, and keeps its state between them.
 
     `timeout` limits each call, in seconds. `max_memory`, such as "4GB", caps what the process
     and its descendants have resident. `env` adds to the environment, and `preload` names
@@ -42,6 +39,11 @@ class Worker:
     """
 
     __module__ = "torchrig"
+    _lease: Lease | None
+    _function: object = None
+    """For an isolated function, which counts as part of the start-up."""
+    _torch_imports: ClassVar[dict[object, TorchImport | None]] = {}
+    """How earlier start-ups imported torch, if they did, by their surroundings and `preload`."""
 
     def __init__(
         self,
@@ -59,18 +61,34 @@ class Worker:
         self._start()
 
     def _start(self) -> None:
-        self._hub = Hub()
-        self._closer = weakref.finalize(self, _close, self._hub, os.getpid())
-        self._owner = os.getpid()
-        self._is_new = True
+        given = {**os.environ, **self._env}
+        env = {name: value for name, value in given.items() if not name.startswith("PYTEST_")}
+        needs = Needs({name: given[name] for name in given.keys() - env.keys()})
+        key = surroundings(env), *self._preload
+        known = self._torch_imports
+        importing, job = known.get(key), Job([functools.partial(remote.answer_calls, self._cap)])
+        self._lease = lease = Lease.take(env, importing)
+        self._hub, self._owner, self._is_new = lease.hub, os.getpid(), True
         try:
-            job = functools.partial(remote.answer_calls, self._cap)
-            self._process = self._hub.spawn(job, {**os.environ, **self._env})
+            self._process = tasks.run(self._hub, lease.starter.start(lambda _: job, needs)).process
+            while self._process.pid is None and self._process.ending is None:
+                self._hub.wait()
             self._exchange((remote.preload, (self._preload,), {}), TIME_TO_IMPORT, "start-up")
-        except BaseException:
-            self._closer()
-            raise
+            if key not in known:
+                call = remote.torch_import, (self._function,), dict[str, object]()
+                known[key] = self._exchange(call, TIME_TO_IMPORT, "start-up")
+        except BaseException as error:
+            self._let_go(is_sound=False)
+            if importing is None or not isinstance(error, Exception):
+                raise
+            known[key] = None  # Its modules may need to come before torch.
+            self._start()
         self._is_new = True
+
+    def _let_go(self, *, is_sound: bool) -> None:
+        lease, self._lease = self._lease, None
+        if lease is not None:
+            lease.give_back() if is_sound else lease.close()
 
     @property
     def pid(self) -> int:
@@ -105,7 +123,7 @@ class Worker:
         """Replace the process, dead or alive, by a fresh one with no state."""
         self.close()
         with self._lock:
-            self._closer()
+            self._let_go(is_sound=False)
             self._start()
 
     def close(self) -> None:
@@ -116,13 +134,13 @@ class Worker:
             self._process.end("killed", "the worker was closed")
             self._lock.acquire()
         try:
-            if self._closer.alive and self._process.ending is None:
+            if self._lease is not None and self._lease.close.alive and self._process.ending is None:
                 self._process.send(None)  # Let it flush its files and run its exit handlers.
                 latest = monotonic() + _TIME_TO_EXIT
                 while self._process.ending is None and monotonic() < latest:
                     self._hub.wait(latest)
         finally:
-            self._closer()
+            self._let_go(is_sound=self._process.ending is not None)
             self._lock.release()
 
     def __enter__(self: _Self) -> _Self:
@@ -132,7 +150,7 @@ class Worker:
         self.close()
 
     def _exchange(self, call: tuple[Any, Any, Any], timeout: float, during: str | None) -> Any:
-        if not self._closer.alive:
+        if self._lease is None or not self._lease.close.alive:
             raise WorkerError("the worker has ended; restart() gives a fresh one")
         if os.getpid() != self._owner:
             raise WorkerError("the worker belongs to the process that made it, not to its forks")
@@ -140,10 +158,10 @@ class Worker:
         try:
             reply = self._converse(request, timeout)
         except BaseException:  # Such as Ctrl-C: the call may be running still.
-            self._closer()
+            self._let_go(is_sound=False)
             raise
         if isinstance(reply, Ending):
-            self._closer()
+            self._let_go(is_sound=True)
             raise error_for(reply, during or f"{getattr(call[0], '__name__', 'a call')}()")
         kind, answer, printed = reply
         if kind == remote.RETURNED:
@@ -172,7 +190,7 @@ class Worker:
                 process.end("broken-channel", str(error))
             if channel.inbox:
                 return channel.inbox.popleft()
-        process.limit_time(timeout and max(timeout, TIME_TO_IMPORT) if is_new else timeout)
+        process.limit_time(time_to_import(timeout) if is_new else timeout)
         process.limit_memory(self._cap)
         reply = self._hub.receive(process)
         if type(reply) is tuple and reply[0] == remote.LOADED:
@@ -222,9 +240,14 @@ def isolated(
     modules = [preload] if isinstance(preload, str) else list(preload)
 
     def decorate(plain: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        class ItsWorker(Worker):
+            """One that knows its function, and so whether loading that imports torch."""
+
+            _function, _torch_imports = staticmethod(plain), {}
+
         @functools.wraps(plain)
         def in_worker(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-            with Worker(timeout=seconds, max_memory=cap, env=env, preload=modules) as worker:
+            with ItsWorker(timeout=seconds, max_memory=cap, env=env, preload=modules) as worker:
                 return worker.call(plain, *args, **kwargs)
 
         return in_worker

@@ -115,7 +115,7 @@ def test_a_moved_layout_a_submodule_a_generated_file_and_a_new_helper(project):
     project.benchmarks("    import shapes" + USES_IT, "benchmarks/bench_it.py")
     run = against(project, "benchmarks")
     assert run.results["case"]["verdict"] == "faster", run.output
-    assert "both sides imported mylib._version" in run.output
+    assert "both versions imported mylib._version" in run.output
     library(project, QUICK, "src/")
     (project.path / "mylib").rename(project.scratch / "gone")
     git(project, "update-index", "--force-remove", "mylib/inner")
@@ -152,7 +152,7 @@ def test_a_changed_file_is_compared_or_named(project, layout):
     assert ("kernels/k.py, whose change was not compared" in run.output) == ("path" in layout)
 
 
-def test_cases_that_exist_or_run_on_one_side_only(project):
+def test_cases_that_exist_or_run_in_one_version_only(project):
     old = "dict(kept=ok, removed=ok, moved=ok, broken=ok, mended=bad, never=bad, dropped=ok)"
     new = "dict(moved=ok, added=ok, kept=ok, broken=segfault, mended=ok, never=bad, dropped=skip)"
     header = "from helpers import *\nok, bad = int, lambda: 1 / 0\ndef skip(): raise NotImplementedError\n"
@@ -195,7 +195,7 @@ def test_cases_that_exist_or_run_on_one_side_only(project):
     assert (run.status, "nothing was compared" in run.output) == (5, True)
 
 
-def test_sides_alternate_in_fresh_pairs_and_the_idle_one_is_stopped(project):
+def test_versions_alternate_in_fresh_pairs_and_the_idle_one_is_stopped(project):
     source = "import os\nfrom helpers import note\ndef work(): note([{!r}, os.getpid()])"
     library(project, source.format("old"))
     commit(project)
@@ -216,7 +216,7 @@ def test_sides_alternate_in_fresh_pairs_and_the_idle_one_is_stopped(project):
     assert sorted(side for side, _ in set(calls)) == ["new"] * 4 + ["old"] * 4
     turns = len(list(itertools.groupby(calls)))
     assert turns >= 4 * 5
-    # A thread that ran on while its side was idle would break up the other side's turns.
+    # A thread that ran on while its worker was idle would break up the other's turns.
     assert len(list(itertools.groupby(pid for _, pid in notes))) <= turns + 8
 
 
@@ -249,20 +249,20 @@ def test_torch_is_shared_after_the_files_variables_and_memory_is_compared(projec
     assert "4 kB -> 8 kB (more)" in project.run("torchrig", "compare", "old.json", record).output
 
 
-def test_the_same_files_on_both_sides_are_never_a_quiet_same(project):
+def test_the_same_files_in_both_versions_are_never_a_quiet_same(project):
     library(project, QUICK)
     commit(project)
     project.benchmarks("@benchmark()\ndef case(): return int")
     run = against(project, ".")
     assert run.results["case"]["verdict"] == "inconclusive"
-    assert "both sides imported the very same files" in run.output
+    assert "both versions imported the very same files" in run.output
     project.benchmarks(USES_IT)
     assert against(project, ".").results["case"]["verdict"] == "same"
     folder, site = environment(project)
     (site / "editable.pth").write_text(str(project.path))
     run = project.bench(".", f"--against-python={folder}", "--margin=300")
     assert run.results["case"]["verdict"] != "same"
-    assert "both sides imported" in run.output
+    assert "both versions imported" in run.output
 
 
 def test_another_environment_runs_what_it_has_installed(project):

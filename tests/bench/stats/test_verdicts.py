@@ -24,15 +24,15 @@ NOISES = {
 
 def suite(draw, changes, noise, counted=True):
     """Take each case through its looks as a run does, and return the verdicts and the time."""
-    purse, judgements, total = looks.Purse(2.5), [], 0
+    budget, judgements, total = looks.Budget(2.5), [], 0
     for number, change in enumerate(changes):
         figures, share = [], looks.share_of_case(number, len(changes) * counted)
         for pairs in looks.LOOKS:
             figures += [math.log1p(change) + noise(draw) for _ in range(pairs - len(figures))]
             judgement = looks.judge(figures, share, MARGIN)
-            if not purse.buys_another_look([judgement], pairs, pairs * PAIR_SECONDS):
+            if not budget.buys_another_look([judgement], pairs, pairs * PAIR_SECONDS):
                 break
-        purse.pay(pairs * PAIR_SECONDS)
+        budget.pay(pairs * PAIR_SECONDS)
         judgements.append(judgement)
         total += pairs * PAIR_SECONDS
     return judgements, total
@@ -68,11 +68,11 @@ def test_the_interval_at_the_last_look_taken_covers_the_truth(change):
 
 
 def test_time_goes_to_undecided_cases_and_the_average_keeps_to_the_budget():
-    purse, unclear = looks.Purse(2.5), looks.judge([0.1, -0.1] * 12, 1, MARGIN)
-    assert not purse.buys_another_look([looks.judge([0.2, 0.201] * 2, 1, MARGIN)], 4, 0.4)
-    assert not purse.buys_another_look([unclear], 24, 2.4)
-    purse.pay(0.4)
-    assert purse.buys_another_look([unclear], 24, 2.4)
+    budget, unclear = looks.Budget(2.5), looks.judge([0.1, -0.1] * 12, 1, MARGIN)
+    assert not budget.buys_another_look([looks.judge([0.2, 0.201] * 2, 1, MARGIN)], 4, 0.4)
+    assert not budget.buys_another_look([unclear], 24, 2.4)
+    budget.pay(0.4)
+    assert budget.buys_another_look([unclear], 24, 2.4)
     _, seconds = suite(random.Random(4), [0] * 100, NOISES["wide"])
     assert seconds <= 100 * 2.5 + 3 * 2.5
 

@@ -144,7 +144,7 @@ def test_a_test_that_keeps_losing_its_actor_fails_in_the_end(cluster, project):
     assert "its node was lost 3 times" in run.output
 
 
-def test_both_sides_of_a_comparison_run_on_one_node(cluster, project):
+def test_both_versions_of_a_comparison_run_on_one_node(cluster, project):
     source = "import os\nfrom helpers import *\ndef make(n):\n    note([n, os.environ['NODE'], {}])\n    return int"
     project.write("src/lib.py", source.format(0))
     git = ["git", "-c", "user.name=test", "-c", "user.email=none"]

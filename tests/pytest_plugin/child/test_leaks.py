@@ -216,7 +216,7 @@ def test_markers_opt_in_and_globs_allow(project):
     assert (run.status, verdicts(run)["test_unmarked"]) == (0, "allowed")
 
 
-def test_a_wide_fixtures_teardown_neither_hides_a_leak_nor_stays_frozen(project):
+def test_a_shared_fixtures_teardown_neither_hides_a_leak_nor_stays_frozen(project):
     project.write("state.py", "REFS, KEPT = [], []")
     project.tests(
         """

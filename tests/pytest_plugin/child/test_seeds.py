@@ -38,7 +38,7 @@ def test_a_test_draws_the_same_alone_as_in_the_suite(project):
     assert all(a != b for part in range(3) for a, b in zip(other[part], second[part], strict=True))
 
 
-def test_seeds_from_an_import_or_a_wide_fixture_give_what_plain_pytest_gives(project):
+def test_seeds_from_an_import_or_a_shared_fixture_give_what_plain_pytest_gives(project):
     project.write("drawing.py", DRAW)
     project.tests("""
         from drawing import *

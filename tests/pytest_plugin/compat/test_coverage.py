@@ -6,15 +6,15 @@ NO_CONTEXTS = [flag for flag in covered.FLAGS if "context" not in flag]
 
 
 @pytest.mark.parametrize(
-    ("header", "start", "rung"),
+    ("header", "start", "method"),
     [
         ("", "auto", "collected-template"),
         (THREAD, "auto", "torch-template"),
         ("", "spawn", "spawn"),
     ],
-    ids=["template", "torch template", "spawn"],
+    ids=["after collection", "after torch", "spawn"],
 )
-def test_lines_branches_and_contexts_equal_plain_pytest_covs(project, header, start, rung):
+def test_lines_branches_and_contexts_equal_plain_pytest_covs(project, header, start, method):
     covered.write(project, header)
     project.pytest(*covered.FLAGS)
     plain = covered.measured(project)
@@ -23,7 +23,7 @@ def test_lines_branches_and_contexts_equal_plain_pytest_covs(project, header, st
         run = project.rig(
             *covered.FLAGS, "-j2", f"--start={start}", f"--isolate={isolate}", "--cov-fail-under=99"
         )
-        assert (run.status, run.last_line, run.record["start"]) == (1, "3 passed", rung)
+        assert (run.status, run.last_line, run.record["start"]) == (1, "3 passed", method)
         assert covered.measured(project) == plain
         assert "Warning" not in run.output
 

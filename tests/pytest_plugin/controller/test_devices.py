@@ -11,7 +11,7 @@ IMPORT = "from simulated_devices import sim"
 
 
 @pytest.mark.parametrize(
-    ("at_import", "flags", "rung"),
+    ("at_import", "flags", "method"),
     [
         ("", [], "collected-template"),
         ("sim.use()", [], "torch-template"),
@@ -19,7 +19,7 @@ IMPORT = "from simulated_devices import sim"
         ("", ["--start=spawn"], "spawn"),
     ],
 )
-def test_each_worker_sees_every_device_with_its_own_first(project, at_import, flags, rung):
+def test_each_worker_sees_every_device_with_its_own_first(project, at_import, flags, method):
     project.tests(f"""
         {IMPORT}
         {at_import}
@@ -32,7 +32,7 @@ def test_each_worker_sees_every_device_with_its_own_first(project, at_import, fl
     run = project.rig(*SIM, "-j2", "--timeout=30", *flags)
     run.assert_passed(2)
     assert sorted(project.notes()) == [["0", "1"], ["1", "0"]]
-    assert run.record["start"] == rung
+    assert run.record["start"] == method
     assert not at_import or run.record["start_reason"].startswith("SIM was initialised")
 
 
@@ -113,13 +113,13 @@ def test_cores_are_divided_unless_the_user_chose(project, env, conftest, threads
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("condition", "rung"),
+    ("condition", "method"),
     [
         ("torch.cuda.is_available()", "collected-template"),
         ("torch.cuda.get_device_capability() >= (1, 0)", "torch-template"),
     ],
 )
-def test_a_device_side_assert_costs_one_test_on_real_cuda(project, condition, rung):
+def test_a_device_side_assert_costs_one_test_on_real_cuda(project, condition, method):
     project.tests(f"""
         import torch
         pytestmark = pytest.mark.skipif(not ({condition}), reason="no GPU")
@@ -135,7 +135,7 @@ def test_a_device_side_assert_costs_one_test_on_real_cuda(project, condition, ru
     """)
     run = project.rig("-j2")
     assert list(run.outcomes.values()) == ["passed", "crashed", "passed", "passed"]
-    assert run.record["start"] == rung
+    assert run.record["start"] == method
     assert len(set(project.notes())) == 1
 
 

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import pytest
 
-RUNGS = {
+START_METHODS = {
     "collected-template": ([], ""),
     "torch-template": ([], "threading.Thread(target=hang, daemon=True).start()"),
     "spawn": (["--start", "spawn"], ""),
 }
 
 
-@pytest.mark.parametrize("rung", RUNGS)
-def test_each_death_fails_its_own_test_in_its_own_phase(project, rung):
-    flags, at_import = RUNGS[rung]
+@pytest.mark.parametrize("method", START_METHODS)
+def test_each_death_fails_its_own_test_in_its_own_phase(project, method):
+    flags, at_import = START_METHODS[method]
     project.tests(f"""
         {at_import}
         @pytest.fixture
@@ -38,7 +38,7 @@ def test_each_death_fails_its_own_test_in_its_own_phase(project, rung):
         def test_after(): pass
     """)
     run = project.rig("-j2", *flags)
-    assert run.record["start"] == rung
+    assert run.record["start"] == method
     assert run.status == 1
     endings = {
         name: (test["outcome"], *(failure["phase"] for failure in test.get("failures", [])))
@@ -104,7 +104,7 @@ def test_odd_ways_to_go_wrong(project, start):
     assert "parent was killed" in run.failure("test_kills_its_parent")["message"]
 
 
-def test_a_bystander_is_not_blamed_when_the_template_is_killed(project):
+def test_a_bystander_is_not_blamed_when_the_fork_server_is_killed(project):
     project.tests("""
         def test_killer():
             if first_time("killer"): meet("both")
@@ -138,7 +138,7 @@ def test_a_fork_that_returns_into_pytest_cannot_report(project):
     assert project.notes() == ["torn down", "after"]
 
 
-def test_a_wide_fixture_that_dies_in_a_late_teardown_fails_the_last_test(project):
+def test_a_shared_fixture_that_dies_in_a_late_teardown_fails_the_last_test(project):
     project.tests("""
         @pytest.fixture(scope="module")
         def server():

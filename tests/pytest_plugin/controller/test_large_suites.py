@@ -13,12 +13,12 @@ def test_history_keeps_fixtures_and_imports_apart_and_is_smoothed(project):
     project.tests("""
         time.sleep(0.1)
         @pytest.fixture(scope="module")
-        def wide():
+        def shared():
             time.sleep(0.2)
             yield
             time.sleep(0.2)
-        def test_first(wide): pass
-        def test_last(wide): pass
+        def test_first(shared): pass
+        def test_last(shared): pass
     """)
     old = timings.Timings(tests={"test_it.py::test_last": 1000.0, "test_it.py::test_gone": 1.0})
     timings.write(old, project.path / HISTORY)
@@ -64,10 +64,10 @@ def test_slow_tests_start_first_and_a_plan_runs_nothing(project):
     )
     assert (run.status, project.notes()) == (0, [])
     assert [" ".join(line.split()) for line in run.output.splitlines()[:4]] == [
-        "target 60.00 s test_it.py::test_measured",
-        "target 2.00 s test_it.py::test_marked",
+        "slow 60.00 s test_it.py::test_measured",
+        "slow 2.00 s test_it.py::test_marked",
         "bundle 2.00 s 4 tests in test_it.py",
-        "2 targets and 1 bundle; predicted 60.00 s after collection, with 2 jobs; 3 tests with no timing, estimated",
+        "3 bundles, 2 of them slow and started first; predicted 60.00 s after collection, with 2 jobs; 3 tests with no timing, estimated",
     ]
     run = project.rig("-j2", "--timings=.test_durations")
     latest_first = sorted(run.tests.items(), key=lambda each: -each[1]["started_s"])

@@ -121,7 +121,7 @@ def test_a_long_test_is_named_while_it_runs(project):
 
 
 @pytest.mark.parametrize("last", ["", "def test_last(errors): pass"])
-def test_a_retry_does_not_excuse_a_wide_fixtures_teardown(project, last):
+def test_a_retry_does_not_excuse_a_shared_fixtures_teardown(project, last):
     project.tests(f"""
         @pytest.fixture(scope="module")
         def errors():
@@ -148,7 +148,7 @@ def test_faults_among_very_quick_tests_cost_only_themselves(project):
             if n == 100: pytest.exit("enough")
     """)
     project.write(
-        "conftest.py", "import torchrig._pytest.controller.lane as lane\nlane._QUICK_SECONDS = 60"
+        "conftest.py", "import torchrig._schedule.attempts as attempts\nattempts.QUICK_SECONDS = 60"
     )
     run = project.rig("-j1")
     assert project.notes() == list(range(101))

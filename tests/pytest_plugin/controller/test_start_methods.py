@@ -15,11 +15,11 @@ THREAD = "threading.Thread(target=hang, name='pump', daemon=True).start()"
         ("PORT = os.environ.get('PYTEST_XDIST_WORKER')", "reads its xdist worker id"),
     ],
 )
-def test_what_forks_would_lose_or_share_moves_the_run_down_a_rung(project, at_import, reason):
+def test_what_forks_would_lose_or_share_slows_the_start_method(project, at_import, reason):
     project.tests(f"{at_import}\ndef test_a(): pass\ndef test_b(): pass")
     run = project.rig("-j2")
     run.assert_passed(2)
-    assert "workers fork a torch-only template" in run.output
+    assert "workers fork after importing torch" in run.output
     assert reason in run.record["start_reason"]
 
 
@@ -28,15 +28,15 @@ def test_copying_the_environment_is_not_reading_the_worker_id(project):
     assert project.rig("-j2").record["start"] == "collected-template"
 
 
-def test_a_trial_fork_that_dies_moves_the_run_down_a_rung(project):
+def test_a_throwaway_fork_that_dies_slows_the_start_method(project):
     project.tests("os.register_at_fork(after_in_child=segfault)\ndef test_a(): pass")
     run = project.rig()
     run.assert_passed(1)
     assert run.record["start"] == "torch-template"
-    assert "a trial fork" in run.record["start_reason"]
+    assert "a throwaway fork" in run.record["start_reason"]
 
 
-def test_the_second_rung_imports_torch_as_the_conftest_did_and_only_the_files_it_runs(project):
+def test_a_fork_after_torch_imports_torch_as_the_conftest_did_and_only_the_files_it_runs(project):
     project.tests(
         """
         os.environ.setdefault("OMP_NUM_THREADS", "3")
@@ -98,7 +98,7 @@ def test_a_conftest_that_must_come_before_torch_falls_back_on_spawning(project):
     assert run.record["start"] == "spawn"
 
 
-def test_a_test_that_only_the_lead_collects_is_an_error_not_a_pass(project):
+def test_a_test_that_only_the_collector_collects_is_an_error_not_a_pass(project):
     project.tests("def test_a(): pass\nif first_time():\n    def test_b(): pass")
     run = project.rig("-j1", "--isolate=test", "--start=spawn")
     assert run.outcomes == {"test_a": "passed", "test_b": "error"}
@@ -114,7 +114,7 @@ def test_parameters_from_sets_agree_across_spawned_workers(project):
     assert sorted(project.notes()) == list("abcdef")
 
 
-def test_the_template_imports_what_its_workers_keep_importing(project):
+def test_the_fork_server_imports_what_its_workers_keep_importing(project):
     project.write("ours.py", "")
     project.tests("""
         import torch
@@ -127,7 +127,7 @@ def test_the_template_imports_what_its_workers_keep_importing(project):
     assert project.notes() == [[False, False], [False, False], [True, False], [True, False]]
 
 
-def test_without_fork_there_is_only_the_spawn_rung(project):
+def test_without_fork_there_is_only_spawn(project):
     project.write("site/sitecustomize.py", "import os\ndel os.fork")
     project.env["PYTHONPATH"] += f":{project.path / 'site'}"
     project.tests("""
@@ -159,7 +159,7 @@ def test_buffered_files_and_exit_handlers_are_neither_lost_nor_doubled(project):
     assert project.notes() == ["worker", "worker", "template"]
 
 
-def test_the_second_rung_never_runs_another_test_under_an_id(project):
+def test_a_fork_after_torch_never_runs_another_test_under_an_id(project):
     project.write("registry.py", "NAMES = []")
     project.tests(
         f"{THREAD}\nimport registry\nregistry.NAMES.append('bad')\ndef test_a(): pass", "test_a.py"
@@ -178,7 +178,7 @@ def test_the_second_rung_never_runs_another_test_under_an_id(project):
     }
 
 
-def test_the_second_rung_keeps_skips_that_depend_on_the_whole_collection(project):
+def test_a_fork_after_torch_keeps_skips_that_depend_on_the_whole_collection(project):
     project.tests(
         "def pytest_collection_modifyitems(items):\n    for item in items[1:]: item.add_marker('skip')",
         "conftest.py",
@@ -191,7 +191,7 @@ def test_the_second_rung_keeps_skips_that_depend_on_the_whole_collection(project
     }
 
 
-def test_a_worker_removes_its_own_temporary_files_and_not_the_templates(project):
+def test_a_worker_removes_its_own_temporary_files_and_not_the_fork_servers(project):
     project.tests("""
         import tempfile
         KEPT = [tempfile.TemporaryDirectory(dir=".", prefix="tmp-import")]
@@ -204,7 +204,7 @@ def test_a_worker_removes_its_own_temporary_files_and_not_the_templates(project)
     assert list(project.path.glob("tmp*")) == []
 
 
-def test_a_progress_bar_and_a_socket_that_forks_close_keep_the_first_rung(project):
+def test_a_progress_bar_and_a_socket_that_forks_close_keep_the_fastest_start(project):
     project.tests("""
         import socket, tqdm
         list(tqdm.tqdm(range(3)))

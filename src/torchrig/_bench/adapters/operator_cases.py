@@ -12,8 +12,8 @@ from typing import Any
 from torchrig._bench.adapters.operator_source import Facts, facts_from_source
 from torchrig._bench.api import Workload
 from torchrig._bench.cases import Case, place
-from torchrig._bench.child.workloads import why_unavailable
 from torchrig._bench.plan import BadInputError, Selection
+from torchrig._probes.devices import why_unavailable
 from torchrig._records.bench import CaseInfo
 
 _ACCELERATORS = ("cuda", "mps", "xpu")

@@ -8,7 +8,6 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Sized
-from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
@@ -16,48 +15,21 @@ from torchrig._baseline import imports
 from torchrig._bench import api, cases
 from torchrig._bench.adapters import operator_cases
 from torchrig._bench.cases import Case
-from torchrig._bench.child import layout
-from torchrig._bench.child.worker import Trial, device_names
-from torchrig._bench.messages import Order, Sample
-from torchrig._bench.plan import BadInputError, Method, Selection
-from torchrig._probes import forking
-from torchrig._probes.imports import after_import
+from torchrig._bench.child import timing
+from torchrig._bench.child.worker import Worker
+from torchrig._bench.messages import BenchFile, Order
+from torchrig._bench.plan import BadInputError
+from torchrig._probes.imports import after_import, before_import
 from torchrig._probes.leaks import census
 from torchrig._probes.seeds import Seeds
 from torchrig._process import tree
-from torchrig._process.fork.preload import preloadable, rare_collections
-from torchrig._process.interpreter import be_template
+from torchrig._process.fork.preload import TorchImport, rare_collections
+from torchrig._process.interpreter import be_fork_server
 from torchrig._process.link import Link
-from torchrig._records.bench import CaseInfo, Torch
+from torchrig._records.bench import CaseInfo
 
 _MOST_TO_SURVEY = 100_000
 _MOST_TO_PASS_OVER = 10_000
-
-
-@dataclass(frozen=True)
-class Source:
-    path: str
-    selection: Selection
-    method: Method
-    origin: imports.Origin
-
-
-@dataclass(frozen=True)
-class Opened:
-    count: int | None
-    """Known only if the cases can be gone through twice."""
-    hazard: str | None
-
-
-@dataclass(frozen=True)
-class Tried:
-    mode: str
-    also_trains: bool
-    samples: dict[str, Sample]
-    imported: list[str]
-    torch: Torch | None
-    devices: dict[str, str]
-    loaded: imports.Loaded | None
 
 
 class _OperatorBenchmark(ModuleType):
@@ -85,23 +57,25 @@ def _blame(error: BaseException, path: Path) -> BadInputError:
 
 
 class _File:
-    def __init__(self, source: Source) -> None:
-        self.path = path = Path(source.path)
-        self.method = method = source.method
-        self._selection = source.selection
+    """The imported file, and the case that it has got to."""
+
+    def __init__(self, file: BenchFile) -> None:
+        self.path = path = Path(file.path)
+        self.method = method = file.method
+        self._selection = file.selection
         self.seeds = Seeds(0)  # So that every process makes the same cases and inputs.
         if method.check:
             after_import("torch", census.cpu_counter)
         if method.threads:
             after_import("torch", lambda: sys.modules["torch"].set_num_threads(method.threads))
         with rare_collections(), self.seeds.importing(os.path.relpath(path)):
-            self._import(source.origin)
+            self._import(file.code)
         self._declared = [each for each in api.REGISTERED if each.file == str(path)]
         self.upcoming = self._cases()
         self.current: Case | None = None
         self.passed_over: dict[cases.Key, Case] = {}
 
-    def _import(self, code: imports.Origin) -> None:
+    def _import(self, code: imports.CodePaths) -> None:
         packages = list(
             itertools.takewhile(lambda each: (each / "__init__.py").exists(), self.path.parents)
         )
@@ -169,48 +143,48 @@ def seek(key: cases.Key, keeping: bool) -> bool | BadInputError:
     return _file.current is not None
 
 
-def load(source: Source) -> None:
+def load(file: BenchFile) -> None:
     global _file
-    _file = _File(source)
-    if source.origin.copy is not None:
+    _file = _File(file)
+    if file.code.copy is not None:
         imports.note_sources()
 
 
-def host(source: Source, survey: bool, link: Link) -> None:
-    layout.shift_heap()
+def collect(file: BenchFile, survey: bool, link: Link) -> None:
+    timing.shift_heap()
     try:
-        load(source)
+        load(file)
         count = _file.survey() if survey else None
     except (Exception, SystemExit) as error:
-        link.send(_blame(error, Path(source.path)))
+        link.send(_blame(error, Path(file.path)))
         return
-    link.send(Opened(count, forking.hazard() if tree.LINUX else "this system cannot fork safely"))
+    link.send(count)
     if not tree.LINUX or not hasattr(os, "fork"):
         while True:
             link.send(link.receive().function())
-    be_template(link)
+    be_fork_server(link)
 
 
 def try_current(order: Order, link: Link) -> None:
     assert _file.current is not None
-    known = len(sys.modules)
-    trial = Trial(_file.current, order, _file.method, _file.seeds, link)
-    trial.run()
-    build = None
-    if order.first and (torch := sys.modules.get("torch")):
-        version = torch.version
-        build = Torch(
-            str(torch.__version__), version.git_version, version.cuda, torch.get_num_threads()
-        )
-    imported = preloadable(list(sys.modules)[known:])
-    loaded = imports.loaded() if order.first and order.paced else None
-    link.send(
-        Tried(trial.mode, trial.also_trains, trial.samples, imported, build, device_names(), loaded)
-    )
+    link.send(Worker(_file.current, order, _file.method, _file.seeds, link).run())
 
 
-def try_afresh(source: Source, key: cases.Key, order: Order, link: Link) -> None:
-    """Where the host cannot be forked, import the file again and go to the same case."""
-    load(source)
+def try_afresh(file: BenchFile, key: cases.Key, order: Order, confirms: bool, link: Link) -> None:
+    """Where the collector cannot be forked, import the file again and go to the same case."""
+    load(file)
     _file.current = next(case for case in _file.upcoming if cases.key(case.info) == key)
+    if confirms:
+        link.send(None)
     try_current(order, link)
+
+
+def report_torch_import(file: BenchFile, link: Link) -> None:
+    """Load a file as far as its `import torch`, and say how it would have gone on."""
+
+    def report() -> None:
+        link.send(TorchImport.now())
+        os._exit(0)
+
+    before_import("torch", report)
+    load(file)

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torchrig._bench.child.workloads import Prepared, tensors_in
+from torchrig._bench.child.workloads import Prepared
+from torchrig._probes.leaks.census import tensors_in
 
 
 class WrongError(Exception):

@@ -1,5 +1,7 @@
 """Timing a call within one process: warm-up, block length and samples."""
 
+import os
+import random
 import statistics
 import sys
 import timeit
@@ -21,6 +23,15 @@ _FEW_FAULTS = 16
 _MOST_BLOCKS_FOR_HEAP = 16
 _MOST_SECONDS_FOR_HEAP = 0.1
 _MOST_COLD_CALLS = 200
+_ballast: list[object] = []
+
+
+def shift_heap() -> None:
+    """Where objects happen to lie changes a small operator's speed, so make that random."""
+    draw = random.Random(os.urandom(8))
+    for size in range(16, 1024, 16):  # Each size has a pool of its own.
+        _ballast.extend(bytes(size) for _ in range(draw.randrange(8)))
+    _ballast.append(bytes(draw.randrange(1024, 65536)))
 
 
 def waiter(device: str) -> Callable[[], None]:
@@ -53,7 +64,7 @@ def yardstick() -> float:
 
 
 class Stopwatch:
-    """Make one after the call has run once, when the devices that it uses are known."""
+    """Times one call. Make it after the call has run once, when its devices are known."""
 
     def __init__(self, call: Callable[[], object], device: str, method: Method) -> None:
         self._call = call
@@ -80,7 +91,7 @@ class Stopwatch:
             times.append(self._timer.timeit(calls) / calls)
         return sorted(times)[len(times) // 8]
 
-    def lead_in(self) -> None:
+    def wake(self) -> None:
         """After a pause, wake the threads and refill the caches. A long call needs none."""
         if self.length > 1:
             self._timer.timeit(max(1, self.length // 8))

@@ -11,20 +11,22 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from torchrig._baseline import imports
 from torchrig._bench.api import Model
 from torchrig._bench.cases import Case
-from torchrig._bench.child import layout, observing, outputs, timing, workloads
+from torchrig._bench.child import observing, outputs, timing, workloads
 from torchrig._bench.child.outputs import Answer, WrongError
 from torchrig._bench.child.timing import Stopwatch, waiter
 from torchrig._bench.child.workloads import Prepared
-from torchrig._bench.messages import Core, Order, Ready, Sample, Trying
+from torchrig._bench.messages import Core, Order, Ready, Sample, Tried, Trying
 from torchrig._bench.plan import BadInputError, Method
 from torchrig._probes import cores, devices
 from torchrig._probes.leaks import census, growth, holders
 from torchrig._probes.profiling import compilers, quiet_trace
 from torchrig._probes.seeds import Seeds
+from torchrig._process.fork.preload import preloadable
 from torchrig._process.link import Link
-from torchrig._records.bench import Status
+from torchrig._records.bench import Status, Torch
 from torchrig._records.leaks import EVERYWHERE, by_device, explanation, total_by_device
 
 _SAMPLING_SECONDS = 0.025
@@ -38,7 +40,9 @@ def _is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torchs) or "DefaultCPUAllocator" in str(error)
 
 
-class Trial:
+class Worker:
+    """Runs every variant of one case, and blames each failure on the right one."""
+
     def __init__(self, case: Case, order: Order, method: Method, seeds: Seeds, link: Link) -> None:
         self._case = case
         self._order = order
@@ -68,15 +72,25 @@ class Trial:
             for variant in variants:
                 self.samples[variant] = Sample(status, message, details)
 
-    def run(self) -> None:
-        if (missing := workloads.why_unavailable(self._case.info.device)) is not None:
+    def run(self) -> Tried:
+        known, order, accelerator, build = len(sys.modules), self._order, devices.current, None
+        if (missing := devices.why_unavailable(self._case.info.device)) is not None:
             self.samples[""] = Sample("skipped", missing)
         elif self._method.check:
             self._check()
         else:
-            layout.shift_heap()
-            self._seating = cores.Seating()
+            timing.shift_heap()
+            self._cores = cores.CoreChoice()
             self._time(self._first_calls())
+        if order.first and (torch := sys.modules.get("torch")):
+            facts = torch.version.git_version, torch.version.cuda, torch.get_num_threads()
+            build = Torch(str(torch.__version__), *facts)
+        imported = preloadable(list(sys.modules)[known:])
+        names = {
+            f"{accelerator.kind}:{each}": accelerator.name(each) for each in accelerator.used()
+        }
+        loaded = imports.loaded() if order.first and order.paced else None
+        return Tried(self.also_trains, self.samples, imported, build, names, loaded)
 
     def _set_up(self) -> dict[str, Any]:
         with self._blaming(""):
@@ -143,11 +157,11 @@ class Trial:
 
     def _time(self, ready: dict[str, Prepared]) -> None:
         watches: dict[str, Stopwatch] = {}
-        self._seating.is_crowded()
+        self._cores.is_crowded()
         for name, prepared in ready.items():
             with self._blaming(name):
                 watch = Stopwatch(prepared.call, self._case.info.device, self._method)
-                watch.warm_up(self.samples[name].first_call, partial(self._seating.take, None))
+                watch.warm_up(self.samples[name].first_call, partial(self._cores.take, None))
                 watches[name] = watch
         if not watches:
             return
@@ -178,21 +192,21 @@ class Trial:
             rounds += 1
             shuffle(names)
             for name in names:
-                self._seating.take(None)
+                self._cores.take(None)
                 self._time_block(name, watches[name].block)
 
     def _take_turns(self, watches: dict[str, Stopwatch]) -> None:
         blocks = {name: (watch.length, watch.per_call) for name, watch in watches.items()}
-        self._link.send_and_pause(Ready(blocks, Core(cores.current()), self._seating.is_crowded()))
+        self._link.send_and_pause(Ready(blocks, Core(cores.current()), self._cores.is_crowded()))
         while (turn := self._link.receive()) is not None:
-            self._seating.take(turn.core.number)
+            self._cores.take(turn.core.number)
             watch = watches[turn.variant]
             watch.length = turn.length
             if turn.crowded:
-                stay = partial(self._seating.take, None)
+                stay = partial(self._cores.take, None)
                 self._time_block(turn.variant, partial(watch.clear_spell, stay))
             else:
-                watch.lead_in()
+                watch.wake()
                 self._time_block(turn.variant, watch.block)
             self._link.send_and_pause(Core(cores.current()))
 
@@ -227,8 +241,3 @@ class Trial:
             sample.warnings.append(
                 "it fell back to eager: no compiled code ran; TORCH_LOGS=graph_breaks says why"
             )
-
-
-def device_names() -> dict[str, str]:
-    accelerator = devices.current
-    return {f"{accelerator.kind}:{each}": accelerator.name(each) for each in accelerator.used()}

@@ -1,20 +1,22 @@
 """From what a set-up returns to the one call that is timed."""
 
 import importlib
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from torchrig import _patches
 from torchrig._bench.api import Model, Workload
 from torchrig._bench.cases import Case
 from torchrig._bench.plan import BadInputError
-from torchrig._probes import devices
+from torchrig._probes.leaks.census import tensors_in
 
 
 @dataclass
 class Prepared:
+    """A variant, ready to be called."""
+
     call: Callable[[], Any]
     flops: float | None = None
     bytes: float | None = None
@@ -26,33 +28,6 @@ class Prepared:
 
 def _torch() -> Any:
     return importlib.import_module("torch")
-
-
-def why_unavailable(device: str) -> str | None:
-    kind, _, index = device.partition(":")
-    if kind == "cpu":
-        return None
-    if kind == devices.current.kind:
-        count = len(devices.current.visible())
-        return None if int(index or 0) < count else f"no {device} device ({count} visible)"
-    try:
-        _torch().empty(1, device=device)
-    except Exception as error:
-        return f"no {device} device ({str(error).strip().splitlines()[0][:120]})"
-    return None
-
-
-def tensors_in(value: object) -> list[Any]:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    return (
-        [each for item in value for each in tensors_in(item)]
-        if isinstance(value, list | tuple)
-        else []
-    )
 
 
 def variants_of(case: Case, made: object) -> dict[str, Any]:
@@ -91,8 +66,10 @@ def prepare(case: Case, made: Any, mode: str) -> Prepared:
         return prepared
     if mode != "backward":
         raise NotImplementedError(f"only a Model has the mode {mode}")
-    if compiler != "eager":  # A compiled backward would reuse its inputs, and run only once.
-        importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
+    if compiler != "eager":
+        _patches.AOT_CONFIG.put(
+            importlib.import_module("torch._functorch.config"), donated_buffer=False
+        )
     prepared.output = prepared.call()
     outputs = [each for each in tensors_in(prepared.output) if each.grad_fn is not None]
     if not outputs:

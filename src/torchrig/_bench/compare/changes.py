@@ -1,4 +1,4 @@
-"""Setting a result beside its baseline's: which side it ran on, and what its memory did."""
+"""Setting a result beside its baseline's: which version it ran in, and what its memory did."""
 
 import msgspec
 

@@ -4,166 +4,124 @@ import contextlib
 import io
 import tarfile
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from time import monotonic
 
 import msgspec
 
 from torchrig._baseline import versions
-from torchrig._baseline.imports import Origin
-from torchrig._baseline.versions import Side
-from torchrig._bench.controller.run import Run, describe_machine
-from torchrig._bench.plan import Method, RefusedError, Selection
-from torchrig._process.process import ClusterError
-from torchrig._process.ray.cluster import TIME_TO_PLACE, Cluster, Project
-from torchrig._records.bench import BenchRecord, CaseInfo, Result
-from torchrig._records.files import replace_file
+from torchrig._baseline.versions import RefusedError, Version
+from torchrig._bench.controller.run import OnCase, Run, describe_machine
+from torchrig._process import tasks
+from torchrig._process.link import Link
+from torchrig._process.process import ClusterError, NodeLostError
+from torchrig._process.ray.cluster import Cluster
+from torchrig._records.bench import BenchRecord, Result
+from torchrig._records.ending import Ending
+from torchrig._records.files import printable, replace_file
 from torchrig._records.shards import Shard
+from torchrig._schedule.dispatcher import MOST_LOSSES
 
 _PARTS_FOR_A_NODE = 2
-_MOST_LOSSES = 3
+_Part = tuple[BenchRecord, dict[str, bytes]]
 
 
-@dataclass(frozen=True)
-class _Job:
-    project: Project
-    files: list[str]
-    selection: Selection
-    method: Method
-    sides: Sequence[Side]
-    """With no variables: a node uses its own."""
-    refs_files: bytes | None
-    timings: Mapping[str, float]
-    record: BenchRecord
-
-
-def _sides_here(job: _Job, root: str, ours: Side, scratch: Path) -> list[Side]:
-    theirs = job.sides[-1]
-    if theirs.python is not None:
-        return [ours, versions.against_python(theirs.python, ours, scratch)]
-    if job.refs_files is None:
-        return [ours]
-    with tarfile.open(fileobj=io.BytesIO(job.refs_files)) as archive:
-        archive.extractall(copy := scratch.resolve() / "code", filter="tar")
-    origin = Origin(root, str(copy), extensions=str(scratch / "extensions"))
-    return [replace(ours, origin=Origin(root)), replace(ours, origin=origin, label=theirs.label)]
-
-
-def _run_part(
-    job: _Job, splits: list[Shard]
-) -> tuple[BenchRecord, dict[str, bytes]] | RefusedError:
-    """Run on a node, and return the part's record and its traces."""
-    root, cwd, path, env = job.project.on_this_node()
-    record = msgspec.structs.replace(job.record, machine=describe_machine(), shard=splits[-1])
+def _run_part(run: Run, record: BenchRecord, root: str, refs_files: bytes, link: Link) -> None:
+    """Run on a node, and send the part's record and its traces."""
+    record.machine, record.shard = describe_machine(), run.splits[-1]
+    run.on_error, theirs = record.errors.append, run.versions[-1]
     with tempfile.TemporaryDirectory(prefix="torchrig-") as name:
-        traces = Path(name, "traces")
-        method = replace(job.method, traces=job.method.traces and str(traces))
-        ours = Side(versions.environment(env, method), path=path, cwd=cwd)
-        files = [Path(job.project.moved(file, root)) for file in job.files]
+        traces, copy = Path(name, "traces"), Path(name, "code").resolve()
+        run.method = replace(run.method, traces=run.method.traces and str(traces))
+        run.versions = [ours := Version(run.method.environment())]
         try:
-            both = _sides_here(job, root, ours, Path(name))
-            run = Run(files, job.selection, method, both, record.errors.append, splits, job.timings)
+            if theirs.python is not None:
+                run.versions = [ours, versions.against_python(theirs.python, ours, Path(name))]
+            elif refs_files:
+                with tarfile.open(fileobj=io.BytesIO(refs_files)) as archive:
+                    archive.extractall(copy, filter="tar")
+                run.versions = versions.in_tree_and_copy(ours, Path(root), copy, theirs.label, None)
             for result in run.results(record, lambda *_: None):
                 record.results.append(result)
         except RefusedError as error:
-            return error
-        written = {
+            return link.send(error)
+        found = {
             str(each.relative_to(traces)): each.read_bytes() for each in traces.rglob("*.json")
         }
-    return record, written
+    return link.send((record, found))
 
 
-class RemoteRun(Run):
-    def __init__(
-        self,
-        address: str,
-        files: list[Path],
-        selection: Selection,
-        method: Method,
-        both: Sequence[Side],
-        on_error: Callable[[str], object],
-        splits: Sequence[Shard],
-        timings: Mapping[str, float],
-    ) -> None:
-        super().__init__(files, selection, method, both, on_error)
-        self._address, self._files, self._selection = address, files, selection
-        self._splits, self._timings = splits, timings
-        self._elsewhere: set[str] | None = None
-        self._errors: set[str] = set()
+@dataclass
+class ClusterRun(Run):
+    """A run whose cases are split among the nodes of the cluster at `address`."""
+
+    address: str
+    _elsewhere: set[str] | None = None
 
     @property
     def elsewhere(self) -> list[str]:
-        return sorted(self._elsewhere or ()) if self._splits else []
+        return sorted(self._elsewhere or ()) if self.splits else []
 
-    def _job(self, cluster: Cluster, record: BenchRecord) -> _Job:
-        packed = None
-        if (copy := self._sides[-1].origin.copy) is not None:
-            with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
-                archive.add(copy, ".")
-            packed = buffer.getvalue()
-        bare = [replace(side, env={}) for side in self._sides]
-        what = list(map(str, self._files)), self._selection, self._method
-        return _Job(cluster.project, *what, bare, packed, self._timings, record)
-
-    def results(
-        self, record: BenchRecord, on_case: Callable[[CaseInfo, int, int | None], object]
-    ) -> Generator[Result, None, None]:
-        root = Path(self._sides[0].origin.tree or Path.cwd())
-        if outside := [file for file in self._files if not file.is_relative_to(root)]:
+    def results(self, record: BenchRecord, on_case: OnCase) -> Generator[Result, None, None]:
+        root, packed = Path(self.versions[0].code.tree or Path.cwd()), io.BytesIO()
+        if outside := [file for file in self.files if not file.is_relative_to(root)]:
             raise ClusterError(f"--ray ships {root}, and {outside[0]} is not in it")
-        with contextlib.closing(Cluster(self._address, root)) as cluster:
-            for part, traces in self._parts(cluster, cluster.ray.put(self._job(cluster, record))):
+        if (copy := self.versions[-1].code.copy) is not None:
+            with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+                archive.add(copy, ".")
+        blank = msgspec.structs.replace(record, results=[], errors=[], notes=[])
+        with contextlib.closing(Cluster(self.address, root)) as cluster:
+            kind = "GPU" if cluster.total("GPU") else "CPU"
+            cores = [node.get("CPU", 0) for node in cluster.nodes if node.get(kind)] or [1]
+            count = _PARTS_FOR_A_NODE * len(cores)
+            start = partial(self._part, cluster, min(cores), blank, packed.getvalue())
+            parts = (start(Shard(index + 1, count)) for index in range(count))
+            for part, traces in filter(None, tasks.as_finished(cluster, *parts)):
                 self._take(part, record)
                 for name, data in traces.items():
-                    replace_file(Path(str(self._method.traces), name), data)
+                    replace_file(Path(str(self.method.traces), name), data)
                 for result in part.results:
                     on_case(result, len(record.results), None)
                     yield result
         if record.shard is not None:
             record.shard.elsewhere = self.elsewhere
 
-    def _parts(
-        self, cluster: Cluster, job: object
-    ) -> Generator[tuple[BenchRecord, dict[str, bytes]], None, None]:
-        ray, has_gpus = cluster.ray, cluster.total("GPU") > 0
-        nodes = [node for node in cluster.nodes if node.get("GPU" if has_gpus else "CPU")]
-        count = _PARTS_FOR_A_NODE * max(1, len(nodes))
-        cores = min((node.get("CPU", 0) for node in nodes), default=1)
-        task = ray.remote(_run_part).options(num_cpus=cores, num_gpus=int(has_gpus), max_retries=0)
-        losses: Counter[int] = Counter()
-
-        def start(index: int) -> object:
-            return task.remote(job, [*self._splits, Shard(index, count)])
-
-        running, had_room = {start(index): index for index in range(1, count + 1)}, monotonic()
-        while running:
-            if ray.cluster_resources().get("CPU", 0) >= cores:
-                had_room = monotonic()
-            elif monotonic() - had_room > TIME_TO_PLACE:
-                raise ClusterError(f"--ray: the cluster has had no room for {TIME_TO_PLACE:g} s")
-            for ready in ray.wait(list(running), timeout=1)[0]:
-                index = running.pop(ready)
-                try:
-                    outcome = ray.get(ready)
-                except Exception as error:
-                    if not cluster.is_loss(error):
-                        raise cluster.refusal(error) from None
-                    losses[index] += 1
-                    if losses[index] < _MOST_LOSSES:
-                        running[start(index)] = index
-                    else:
-                        self._on_error(f"part {index}/{count} lost its node {_MOST_LOSSES} times")
-                    continue
+    async def _part(
+        self, cluster: Cluster, cores: float, record: BenchRecord, refs_files: bytes, shard: Shard
+    ) -> _Part | None:
+        bare = [replace(version, env={}) for version in self.versions]  # A node has its own.
+        for _ in range(MOST_LOSSES):
+            with contextlib.suppress(NodeLostError):
+                site = await cluster.site_of(node := cluster.reserve(cores))
+                assert site is not None
+                files = [Path(cluster.project.moved(str(each), node.root)) for each in self.files]
+                run = Run(
+                    files,
+                    self.selection,
+                    self.method,
+                    bare,
+                    id,
+                    [*self.splits, shard],
+                    self.timings,
+                )
+                (process := site.spawn("part")).send(
+                    partial(_run_part, run, record, node.root, refs_files)
+                )
+                outcome: _Part | RefusedError | Ending = await tasks.receive(process)
+                cluster.release(node)
                 if isinstance(outcome, RefusedError):
                     raise outcome
-                yield outcome
+                if not isinstance(outcome, Ending):
+                    return outcome
+                if not outcome.was_killed:
+                    raise ClusterError(f"--ray: {outcome.in_full(f'part {shard}')}")
+        self.on_error(f"part {shard} lost its node {MOST_LOSSES} times")
+        return None
 
     def _take(self, part: BenchRecord, record: BenchRecord) -> None:
-        assert part.shard is not None
-        others = set(part.shard.elsewhere)
+        others = set(part.shard.elsewhere if part.shard else ())
         self._elsewhere = others if self._elsewhere is None else self._elsewhere & others
         if part.results and not record.results:
             record.machine, record.comparison = part.machine, part.comparison
@@ -171,6 +129,5 @@ class RemoteRun(Run):
             part.notes.append("warning: the parts ran on different processors")
         record.notes += [note for note in part.notes if note not in record.notes]
         for error in part.errors:
-            if error not in self._errors:
-                self._errors.add(error)
-                self._on_error(error)
+            if printable(error) not in record.errors:
+                self.on_error(error)

@@ -1,141 +1,154 @@
-"""The hosts of one file on both sides of a comparison, kept standing at the same case."""
+"""The collectors of one file, in one version or two, kept standing at the same case."""
 
+import contextlib
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
-from torchrig._baseline import proof
-from torchrig._baseline.versions import Side
+from torchrig._baseline import imports, proof
+from torchrig._baseline.versions import RefusedError, Version
 from torchrig._bench import cases
-from torchrig._bench.child import collector
-from torchrig._bench.controller.ancestry import Ancestry
-from torchrig._bench.controller.handles import Host
-from torchrig._bench.plan import BadInputError, RefusedError
-from torchrig._bench.stats import looks
+from torchrig._bench.controller.handles import CollectorHandle
+from torchrig._bench.controller.warm_starts import WarmStarts
+from torchrig._bench.messages import BenchFile
+from torchrig._bench.plan import BadInputError
 from torchrig._probes import machine
-from torchrig._process.hub import Hub
+from torchrig._process import tasks
+from torchrig._process.fork.fork_server import ForkServer
+from torchrig._process.fork.preload import TorchImport
+from torchrig._process.fork.starter import Job, Starter
 from torchrig._records.bench import BenchRecord, CaseInfo
 from torchrig._records.files import printable
 
-_HOSTS_OF_ONE_ANCESTOR = 4
-_FAMILIES = 8
+_SLOTS_OF_ONE_FAMILY = _FEWEST_FAMILIES = 4
+_MOST_FAMILIES = 8
 _BYTES_FOR_A_FAMILY = 1 << 30
-OURS, THEIRS = 0, 1
+_LISTED_AT_ONCE = 2_000
+CURRENT, BASELINE = 0, 1
 
 
-@dataclass(frozen=True)
-class Contest:
-    """What the files of one comparison have in common."""
+class Collectors:
+    """A comparison has a collector for each version in each slot, and its pairs go round those."""
 
-    hub: Hub
-    ancestry: Ancestry
-    sides: tuple[Side, Side]
-    against_itself: bool
-
-
-class HostPool:
-    def __init__(self, contest: Contest, source: collector.Source, record: BenchRecord) -> None:
-        self._contest = contest
-        self._sources = [replace(source, origin=side.origin) for side in contest.sides]
-        method = source.method
-        if method.traces is not None:
-            apart = replace(method, traces=os.path.join(method.traces, "baseline"))
-            self._sources[THEIRS] = replace(self._sources[THEIRS], method=apart)
-        self._record = record
-        self._hosts: dict[tuple[int, int], Host] = {}
-        """By slot and side. Pairs go round the slots."""
-        self._at: dict[tuple[int, int], cases.Key] = {}
-        self.present = [OURS, THEIRS]
-        self._working = [OURS, THEIRS]
+    def __init__(self, warm: WarmStarts, versions: Sequence[Version], file: BenchFile) -> None:
+        self._warm, self.versions = warm, versions
+        self._files = [file._replace(code=version.code) for version in versions]
+        if len(versions) > 1 and (traces := file.method.traces) is not None:
+            apart = replace(file.method, traces=os.path.join(traces, "baseline"))
+            self._files[BASELINE] = self._files[BASELINE]._replace(method=apart)
+        self._importing: dict[int, TorchImport | None] = {}
+        self._handles: dict[tuple[int, int], CollectorHandle] = {}
+        self.present = self._working = list(range(len(versions)))
+        """The versions that have the case in hand."""
+        self.families: int | None = None
+        """How many pairs of fork servers the versions have; None if they share one."""
 
     def close(self) -> None:
-        for each in self._hosts.values():
+        for each in self._handles.values():
             each.close()
 
-    def open(self) -> int | None:
-        contest = self._contest
-        self._needs = list(map(contest.ancestry.needs, contest.sides, self._sources))
-        self._is_one_family = self._needs[OURS] == self._needs[THEIRS]
-        fitting = max(looks.LOOKS[0], machine.usable_memory() // _BYTES_FOR_A_FAMILY)
-        self._slots = _HOSTS_OF_ONE_ANCESTOR if self._is_one_family else min(_FAMILIES, fitting)
-        self._start_hosts(0)
+    async def _starter(self, which: int, slot: int) -> Starter:
+        version = self.versions[which]
+        if which not in self._importing:
+            self._importing[which] = await self._warm.torch_import(version, self._files[which])
+        return self._warm.starter(version, self._importing[which], slot if self.families else 0)
+
+    async def _after_torch(self, which: int, slot: int) -> ForkServer | str:
+        starter = await self._starter(which, slot)
+        return await starter.fork_server() or starter.choice.reason
+
+    async def _start(self, which: int, slot: int, *, surveys: bool = False) -> None:
+        site = self.versions[which].site(self._warm.hub)
+        if len(self.versions) == 1:
+            process = site.spawn("collector")
+        else:
+            starter = await self._starter(which, slot)
+            process = (await starter.start(lambda _: Job([], role="collector"))).process
+        warm_up = partial(self._after_torch, which, slot)
+        handle = CollectorHandle(site, process, self._files[which], warm_up, surveys=surveys)
+        self._handles[which, slot] = handle
+
+    def listing(self) -> Iterator[list[CaseInfo]]:
+        tasks.run(self._warm.hub, self._start(CURRENT, 0))
+        self._handles[CURRENT, 0].open()
+        count = 1  # The first at once, however slowly the file makes them.
+        while infos := self._handles[CURRENT, 0].advance(count):
+            yield infos
+            count = min(4 * count, _LISTED_AT_ONCE)
+        self.close()
+
+    def open(self, record: BenchRecord) -> int | None:
+        """Import the file, and return the number of its cases if that is known."""
+        hub, self._record, compares = self._warm.hub, record, len(self.versions) > 1
+        if compares and len({tasks.run(hub, self._starter(n, 0)) for n in self.present}) > 1:
+            fitting = machine.usable_memory() // _BYTES_FOR_A_FAMILY
+            self.families = min(_MOST_FAMILIES, max(_FEWEST_FAMILIES, fitting))
+        tasks.run(hub, *(self._start(which, 0, surveys=True) for which in self.present))
+        current, baseline = self._handles[CURRENT, 0], self.versions[-1]
         try:
-            opened = self._hosts[0, OURS].open(to_run=True)
+            count = current.open()
         except BadInputError as error:
-            proof.refuse_unbuilt(error, *contest.sides)
+            proof.refuse_unbuilt(str(error), error.importers, self.versions[CURRENT], baseline)
             raise
-        proof.refuse_extensions(self._hosts[0, OURS].loaded(), contest.sides[THEIRS])
-        try:
-            self._hosts[0, THEIRS].open(to_run=True)
-        except BadInputError as error:
-            self._do_without_baseline(error)
-        return opened
-
-    def _do_without_baseline(self, error: BadInputError) -> None:
-        baseline, why = self._contest.sides[THEIRS], str(error).strip()
-        why = " ... ".join(dict.fromkeys([why.partition("\n")[0], why.rpartition("\n")[2]]))
-        proof.refuse_unbuilt(error, baseline, baseline)
-        self._working = self.present = [OURS]
-        if baseline.python is not None and not self._record.results:
-            raise RefusedError(f"--against-python: {baseline.label} cannot run the cases: {why}")
-        self._record.notes.append(printable(f"warning: {baseline.label} cannot load {why}"))
-
-    def _start_hosts(self, slot: int) -> None:
-        contest, family = self._contest, 0 if self._is_one_family else slot
-        sides = [side for side in self.present if (slot, side) not in self._hosts]
-        wanted = [(contest.sides[side], self._needs[side], family) for side in sides]
-        for side, ancestor in zip(sides, contest.ancestry.ancestors(wanted), strict=True):
-            self._hosts[slot, side] = Host(
-                contest.hub, self._sources[side], contest.sides[side], not slot, ancestor
+        if compares:
+            proof.refuse_extensions(
+                current.perform(imports.loaded, "listing its modules"), baseline
             )
+            with self._doing_without_baseline():
+                self._handles[BASELINE, 0].open()
+        return count
+
+    @contextlib.contextmanager
+    def _doing_without_baseline(self) -> Iterator[None]:
+        try:
+            yield
+        except BadInputError as error:
+            baseline, why = self.versions[BASELINE], str(error).strip()
+            why = " ... ".join(dict.fromkeys([why.partition("\n")[0], why.rpartition("\n")[2]]))
+            proof.refuse_unbuilt(str(error), error.importers, baseline, baseline)
+            self._working = self.present = [CURRENT]
+            if baseline.python is not None and not self._record.results:
+                refusal = f"--against-python: {baseline.label} cannot run the cases: {why}"
+                raise RefusedError(refusal) from None
+            self._record.notes.append(printable(f"warning: {baseline.label} cannot load {why}"))
 
     def cases(self) -> Iterator[CaseInfo]:
-        while infos := self._hosts[0, OURS].advance(1):
-            self.key, self.present = cases.key(infos[0]), [OURS]
-            try:
-                if THEIRS in self._working and self._hosts[0, THEIRS].seek(self.key):
-                    self.present = [OURS, THEIRS]
-            except BadInputError as error:
-                self._do_without_baseline(error)
+        while infos := self._handles[CURRENT, 0].advance(1):
+            self._key, self.present = cases.key(infos[0]), [CURRENT]
+            with self._doing_without_baseline():
+                if BASELINE in self._working and self._handles[BASELINE, 0].seek(self._key):
+                    self.present = [CURRENT, BASELINE]
             yield infos[0]
-        try:
-            while THEIRS in self._working and (infos := self._hosts[0, THEIRS].advance(1)):
-                self.key, self.present = cases.key(infos[0]), [THEIRS]
+        with self._doing_without_baseline():
+            while BASELINE in self._working and (infos := self._handles[BASELINE, 0].advance(1)):
+                self._key, self.present = cases.key(infos[0]), [BASELINE]
                 yield infos[0]
-        except BadInputError as error:
-            self._do_without_baseline(error)
 
-    def hosts_for(self, pair: int) -> list[Host]:
-        """Return a host for each side that has the case, standing at it."""
-        slot = pair % self._slots if len(self.present) == 2 else 0
-        new = [side for side in self.present if (slot, side) not in self._hosts]
-        self._start_hosts(slot)
-        for side in self.present:
-            if self._at.get((slot, side)) != self.key:
-                if slot:
-                    self._follow_lead(slot, side, is_new=side in new)
-                self._hosts[slot, side].look_for_hazard()
-                self._at[slot, side] = self.key
-        return [self._hosts[slot, side] for side in self.present]
+    def ready_for(self, pair: int) -> dict[int, CollectorHandle]:
+        """Return a collector for each version that has the case, standing at it."""
+        slot = pair % (self.families or _SLOTS_OF_ONE_FAMILY) if len(self.present) == 2 else 0
+        if new := [which for which in self.present if (which, slot) not in self._handles]:
+            tasks.run(self._warm.hub, *(self._start(which, slot) for which in new))
+        for which in self.present:
+            if slot and self._handles[which, slot].at != self._key:
+                self._catch_up(which, slot, is_new=which in new)
+            self._handles[which, slot].get_ready(self._key)
+        return {which: self._handles[which, slot] for which in self.present}
 
-    def _follow_lead(self, slot: int, side: int, *, is_new: bool) -> None:
+    def _catch_up(self, which: int, slot: int, *, is_new: bool) -> None:
         if is_new:
-            self._hosts[slot, side].open(to_run=True)
-        if self._hosts[slot, side].seek(self.key, keeping=False):
+            self._handles[which, slot].open()
+        if self._handles[which, slot].seek(self._key, keeping=False):
             return
         if is_new:
-            where = os.path.relpath(self._sources[side].path)
-            raise BadInputError(f"{where}: each import makes other cases; one lacks {self.key[0]}")
-        self._hosts.pop((slot, side)).close()  # It has gone past the case.
-        self._start_hosts(slot)
-        self._follow_lead(slot, side, is_new=True)
+            where = os.path.relpath(self._files[which].path)
+            raise BadInputError(f"{where}: each import makes other cases; one lacks {self._key[0]}")
+        self._handles[which, slot].close()  # It has gone past the case.
+        tasks.run(self._warm.hub, self._start(which, slot))
+        self._catch_up(which, slot, is_new=True)
 
-    @property
-    def families(self) -> int | None:
-        """How many pairs of ancestors the sides have; None if they share one."""
-        return None if self._is_one_family else self._slots
-
-    def note_imports(self, side: int, names: list[str]) -> None:
-        for (_, kind), each in self._hosts.items():
-            if kind == side:
+    def note_imports(self, which: int, names: list[str]) -> None:
+        for (version, _), each in self._handles.items():
+            if version == which:
                 each.note_imports(names)

@@ -1,152 +1,146 @@
-"""The controller's hold on one host process, and on the trials that it forks."""
+"""The controller's hold on one collector of a benchmark file, and on the workers for its cases."""
 
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from torchrig._baseline import imports
-from torchrig._baseline.versions import Side
 from torchrig._bench.cases import Key
-from torchrig._bench.child import collector
-from torchrig._bench.messages import Order, Trying
+from torchrig._bench.messages import BenchFile, Order, Tried, Trying
 from torchrig._bench.plan import BadInputError, Method
 from torchrig._probes import forking
 from torchrig._process import tasks
-from torchrig._process.fork.preload import preload
+from torchrig._process.fork.fork_server import ForkServer, Site
+from torchrig._process.fork.starter import Job, Starter, WarmUp
 from torchrig._process.hub import Hub
-from torchrig._process.process import TIME_TO_IMPORT, Process
+from torchrig._process.interpreter import ByName
+from torchrig._process.process import Process, time_to_import
 from torchrig._process.serving import Perform
 from torchrig._records.bench import CaseInfo
 from torchrig._records.ending import Ending
-from torchrig._report import evidence
+from torchrig._records.status import StartMethod
+from torchrig._schedule.starting import Unsafe
 
 _TIME_TO_EXIT = 5.0
-_MAKING_CASES = "making its cases"
+_LEAST_TIME_TO_LOAD = 10.0
 
 
-class Host:
-    """It starts to import the file at once; `open` waits for that."""
+def in_collector(function: str, *args: object) -> ByName:
+    return ByName(f"torchrig._bench.child.collector:{function}", *args)
+
+
+def limit_loading(process: Process, method: Method) -> None:
+    process.limit_time(method.timeout and max(method.timeout, _LEAST_TIME_TO_LOAD))
+    process.limit_memory(method.max_memory)
+
+
+class CollectorHandle:
+    """A process that imports the file, and steps through its cases. `open` waits for it."""
 
     def __init__(
-        self,
-        hub: Hub,
-        source: collector.Source,
-        side: Side,
-        survey: bool,
-        ancestor: Process | None = None,
+        self, site: Site, process: Process, file: BenchFile, after_torch: WarmUp, *, surveys: bool
     ) -> None:
-        self._hub = hub
-        self._method = source.method
-        self._side = side
-        self._source = source
-        self._imports: list[str] = []
-        self.hazard: str | None = None
-        """Why each process must import the file for itself, if it must."""
-        self._ancestor = ancestor
-        self._process = self._begin(partial(collector.host, source, survey))
+        self._hub, self._process, self._file = site.hub, process, file
+        warm_ups = {
+            StartMethod.AFTER_COLLECTION: self._itself,
+            StartMethod.AFTER_TORCH: after_torch,
+        }
+        self._starter = Starter(site, warm_ups, time_to_import(file.method.timeout))
+        self._has_served = False
+        self.at: Key | None = None
+        """The case that it has been made ready for."""
+        process.send(in_collector("collect", file, surveys))
 
-    def _begin(self, job: Callable[..., object]) -> Process:
-        side = self._side
-        if self._ancestor is None:
-            return self._hub.spawn(job, side.env, cwd=side.cwd, path=side.path, python=side.python)
-        process = self._hub.fork(self._ancestor)
-        process.send(job)
-        return process
+    async def _itself(self) -> ForkServer | str:
+        has_served, self._has_served = self._has_served, True
+        if has_served:  # Another would have to make every case again.
+            return "the collector can no longer be forked"
+        return await ForkServer(self._hub, self._process).tried()
+
+    @property
+    def _is_forked(self) -> bool:
+        return self._starter.choice.method is StartMethod.AFTER_COLLECTION
 
     def close(self) -> None:
-        """End it, and any trial that it has under way."""
+        """End it, and any worker that it has under way."""
         self._process.end()
         tasks.run(self._hub, tasks.ended(self._process))
 
-    def loaded(self) -> imports.Loaded:
-        loaded: imports.Loaded = self._perform(imports.loaded, "listing its modules")
-        return loaded
-
-    def open(self, *, to_run: bool) -> int | None:
+    def open(self) -> int | None:
         """Return the number of the file's cases, if that is known."""
-        opened: collector.Opened = self._answer("import")
-        if to_run:
-            self.hazard = opened.hazard if self._hub.can_fork else "this system cannot fork safely"
-            if self.hazard is None:
-                (verdict,) = tasks.run(self._hub, tasks.trial_fork(self._hub, self._process))
-                self.hazard = evidence.of_trial_fork(verdict)
-        return opened.count
+        limit_loading(self._process, self._file.method)
+        count: int | None = self._answer("import")
+        return count
 
     def _answer(self, during: str) -> Any:
-        timeout = self._method.timeout
-        self._process.limit_time(
-            timeout and max(timeout, TIME_TO_IMPORT if during != "import" else 10)
-        )
-        self._process.limit_memory(self._method.max_memory)
         answer = self._hub.receive(self._process)
         self._process.lift_limits()
         if isinstance(answer, Ending):
-            where = os.path.relpath(self._source.path)
-            raise BadInputError(f"{where}: {evidence.in_full(answer, during)}")
+            raise BadInputError(f"{os.path.relpath(self._file.path)}: {answer.in_full(during)}")
         if isinstance(answer, BadInputError):
             raise answer
         return answer
 
-    def _perform(self, function: Callable[[], object], during: str) -> Any:
+    def perform(self, function: Callable[[], object], during: str = "making its cases") -> Any:
         self._process.send(Perform(function))
+        self._process.limit_time(time_to_import(self._file.method.timeout))
+        self._process.limit_memory(self._file.method.max_memory)
         return self._answer(during)
 
     def advance(self, count: int) -> list[CaseInfo]:
-        """Make the next cases. Trials started from now on run the last of them."""
-        infos: list[CaseInfo] = self._perform(partial(collector.advance, count), _MAKING_CASES)
-        return infos
+        """Make the next cases. Workers started from now on run the last of them."""
+        return list(self.perform(in_collector("advance", count)))
 
     def seek(self, key: Key, *, keeping: bool = True) -> bool:
-        """Go to a case that another host has made, and say whether this one has it too."""
-        return bool(self._perform(partial(collector.seek, key, keeping), _MAKING_CASES))
-
-    def look_for_hazard(self) -> None:
-        """Making a case runs the file's own code, which may start a device or a thread."""
-        self.hazard = self.hazard or self._perform(forking.hazard, _MAKING_CASES)
+        """Go to a case that another collector has made, and say whether this one has it too."""
+        return bool(self.perform(in_collector("seek", key, keeping)))
 
     def note_imports(self, names: list[str]) -> None:
-        self._imports += names
+        if self._is_forked:  # Any other fork server serves other files too.
+            self._starter.note_imports(names)
+            self._starter.hurry_imports()
 
-    def preload(self) -> None:
-        """Import what earlier trials have had to, so that later ones need not."""
-        if self.hazard is None and self._imports:
-            names, self._imports = self._imports, []
-            self.hazard = self._perform(partial(preload, names), "importing torch's modules")
+    def get_ready(self, key: Key) -> None:
+        """Making a case runs the file's own code, which may start a device or a thread."""
+        if self.at != key and self._is_forked and (hazard := self.perform(forking.hazard)):
+            self._starter.tell(Unsafe((StartMethod.AFTER_COLLECTION,), hazard))
+        self.at = key
+        tasks.run(self._hub, self._starter.fork_server())
 
-    def start(self, key: Key, order: Order) -> "Running":
-        if self.hazard is None:
-            process = self._hub.fork(self._process)
-            process.send(partial(collector.try_current, order))
-        else:
-            process = self._begin(partial(collector.try_afresh, self._source, key, order))
-        return Running(self._hub, process, self._method)
+    def start(self, order: Order) -> "WorkerHandle":
+        def job(method: StartMethod) -> Job:
+            if method is StartMethod.AFTER_COLLECTION:
+                return Job([in_collector("try_current", order)])
+            confirms = method is StartMethod.AFTER_TORCH
+            return Job([in_collector("try_afresh", self._file, self.at, order, confirms)], confirms)
+
+        worker = tasks.run(self._hub, self._starter.start(job))
+        return WorkerHandle(self._hub, worker.process, self._file.method)
 
 
-class Running:
-    """One trial. Its time limit runs only while it is being waited for."""
+class WorkerHandle:
+    """One worker. Its time limit runs only while it is being waited for."""
+
+    outcome: Tried | Ending
 
     def __init__(self, hub: Hub, process: Process, method: Method) -> None:
-        self._hub = hub
-        self._timeout = method.timeout
-        self.process = process
+        self._hub, self._timeout, self.process = hub, method.timeout, process
         self.trying: Trying | None = None
-        self.outcome: collector.Tried | Ending | None = None
+        self.is_over = False
         process.limit_memory(method.max_memory)
 
     def hear(self) -> Any:
         """Return what it says next or, once it has ended and `outcome` is set, None."""
         process, timeout = self.process, self._timeout
-        process.limit_time(timeout if self.trying else timeout and max(timeout, TIME_TO_IMPORT))
+        process.limit_time(timeout if self.trying else time_to_import(timeout))
         while isinstance(message := self._hub.receive(process), Trying):
             if self.trying is None:  # The clock starts with the set-up.
                 process.limit_time(timeout)
             self.trying = message
-        if not isinstance(message, collector.Tried | Ending):
+        if not isinstance(message, Tried | Ending):
             process.limit_time(0)
             return message
-        self.outcome = message
-        if isinstance(message, collector.Tried):
+        self.outcome, self.is_over = message, True
+        if isinstance(message, Tried):
             # Its memory must be free, and its threads still, before the next is timed.
             process.limit_time(_TIME_TO_EXIT)
             self._hub.receive(process)

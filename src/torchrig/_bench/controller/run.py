@@ -4,25 +4,32 @@ import contextlib
 import os
 import platform
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from time import monotonic
 
 import msgspec
 import psutil
 
-from torchrig._baseline.imports import Origin
-from torchrig._baseline.versions import Side
+from torchrig._baseline.imports import CodePaths
+from torchrig._baseline.versions import Version
 from torchrig._bench import cases
-from torchrig._bench.child import collector
-from torchrig._bench.controller import sweep
-from torchrig._bench.controller.ancestry import Ancestry
+from torchrig._bench.controller.collectors import Collectors
 from torchrig._bench.controller.sharding import Share
+from torchrig._bench.controller.sweep import Sweep
+from torchrig._bench.controller.warm_starts import WarmStarts
+from torchrig._bench.messages import BenchFile
 from torchrig._bench.plan import BadInputError, Method, Selection
+from torchrig._bench.stats import looks
 from torchrig._probes.machine import usable_cores
 from torchrig._process.git import GitError, git
 from torchrig._process.hub import Hub
 from torchrig._records.bench import BenchRecord, CaseInfo, Machine, Result
 from torchrig._records.shards import Shard
+
+OnCase = Callable[[CaseInfo, int, int | None], object]
+"""Hears of each case as it starts, with its number and its file's count."""
 
 
 def find_files(paths: Sequence[Path]) -> list[Path]:
@@ -76,91 +83,77 @@ def _timed(results: Iterator[Result]) -> Iterator[Result]:
         since = monotonic()
 
 
+@dataclass
 class Run:
-    """A fault in one file goes to `on_error`, and the other files still run."""
+    """The files of one run. A fault in one goes to `on_error`, and the others still run."""
 
-    def __init__(
-        self,
-        files: list[Path],
-        selection: Selection,
-        method: Method,
-        sides: Sequence[Side],
-        on_error: Callable[[str], object],
-        splits: Sequence[Shard] = (),
-        timings: Mapping[str, float] = {},
-    ) -> None:
-        """`sides` is ours, and then the baseline if there is one."""
-        self._sources = [collector.Source(str(file), selection, method, Origin()) for file in files]
-        self._method = method
-        self._sides = sides
-        self._on_error = on_error
+    files: list[Path]
+    selection: Selection
+    method: Method
+    versions: Sequence[Version]
+    """Ours, and then the baseline if there is one."""
+    on_error: Callable[[str], object]
+    splits: Sequence[Shard]
+    timings: Mapping[str, float]
+
+    def __post_init__(self) -> None:
         self._seen: dict[object, str] = {}
-        self._share = Share(self._list_all(), splits, timings) if splits else None
 
-    def _list_all(self) -> Iterator[tuple[str, CaseInfo]]:
-        """A split needs every case. Faults are met again, and reported, when their file runs."""
+    @property
+    def _files(self) -> list[BenchFile]:
+        return [
+            BenchFile(str(each), self.selection, self.method, CodePaths()) for each in self.files
+        ]
+
+    def _listing(self, on_error: Callable[[str], object]) -> Iterator[tuple[str, list[CaseInfo]]]:
+        ours = [replace(self.versions[0], code=CodePaths())]
         with contextlib.closing(Hub()) as hub:
-            for source in self._sources:
-                with contextlib.suppress(BadInputError):
-                    for infos in sweep.listing(hub, source, self._sides[0]):
-                        yield from ((source.path, self._unique(info)) for info in infos)
+            for file in self._files:
+                try:
+                    for infos in Collectors(WarmStarts(hub), ours, file).listing():
+                        yield file.path, [*map(self._unique, infos)] if self.splits else infos
+                except BadInputError as error:
+                    on_error(str(error))
         self._seen.clear()
+
+    @cached_property
+    def _share(self) -> Share | None:
+        """A split needs every case. Faults are met again, and reported, when their file runs."""
+        listed = ((file, info) for file, infos in self._listing(id) for info in infos)
+        return Share(listed, self.splits, self.timings) if self.splits else None
 
     @property
     def elsewhere(self) -> list[str]:
         return [] if self._share is None else self._share.elsewhere
 
-    @contextlib.contextmanager
-    def _guarding(self) -> Iterator[None]:
-        try:
-            yield
-        except BadInputError as error:
-            self._on_error(str(error))
-
     def listing(self) -> Generator[list[CaseInfo], None, None]:
-        with contextlib.closing(Hub()) as hub:
-            for source in self._sources:
-                with self._guarding():
-                    for infos in sweep.listing(hub, source, self._sides[0]):
-                        share = self._share
-                        yield list(filter(share.has, map(self._unique, infos))) if share else infos
+        share = self._share
+        for _, infos in self._listing(self.on_error):
+            yield list(filter(share.has, infos)) if share else infos
 
-    def results(
-        self, record: BenchRecord, on_case: Callable[[CaseInfo, int, int | None], object]
-    ) -> Generator[Result, None, None]:
-        """`on_case` hears of each case as it starts, with its number and its file's count."""
-        from torchrig._bench.compare import paired  # Listing needs no SciPy.
-        from torchrig._bench.controller import collectors  # Listing needs no SciPy.
-        from torchrig._bench.stats import looks  # Listing needs no SciPy.
-
-        ours, method = self._sides[0], self._method
+    def results(self, record: BenchRecord, on_case: OnCase) -> Generator[Result, None, None]:
+        share, kind = self._share, record.comparison and record.comparison.kind
         if record.shard is not None:
             record.shard.elsewhere = self.elsewhere
-        against_itself = record.comparison is not None and record.comparison.kind == "noise"
-        purse = looks.Purse(method.comparing_budget, saves=not against_itself)
+        versions = [self.versions[0], self.versions[-1]] if kind else self.versions
+        budget = looks.Budget(self.method.comparing_budget, saves=kind != "noise")
         with contextlib.closing(Hub()) as hub:
-            contest = collectors.Contest(
-                hub, Ancestry(hub), (ours, self._sides[-1]), against_itself
-            )
-            for source in self._sources:
-                if self._share is not None and not self._share.needs(source.path):
-                    self._seen |= self._share.taken_by(source.path)
+            warm = WarmStarts(hub)
+            for file in self._files:
+                if share is not None and not share.needs(file.path):
+                    self._seen |= share.taken_by(file.path)
                     continue
-                file = (
-                    sweep.FileSweep(hub, source, ours, record)
-                    if record.comparison is None
-                    else paired.PairedSweep(contest, source, record)
-                )
-                with self._guarding():
-                    count = file.open()
-                    for number, info in enumerate(file.cases()):
-                        info = self._unique(info)
-                        if self._share is not None and not self._share.has(info):
-                            continue
-                        on_case(info, number, count)
-                        share = looks.share_of_case(number, count) / len(self._sources)
-                        yield from _timed(file.measure(info, share, purse))
-                file.close()
+                sweep = Sweep(collectors := Collectors(warm, versions, file), file, record, budget)
+                try:
+                    count = collectors.open(record)
+                    for number, info in enumerate(map(self._unique, collectors.cases())):
+                        if share is None or share.has(info):
+                            on_case(info, number, count)
+                            part = looks.share_of_case(number, count) / len(self.files)
+                            yield from _timed(sweep.measure(info, part))
+                except BadInputError as error:
+                    self.on_error(str(error))
+                collectors.close()
 
     def _unique(self, info: CaseInfo) -> CaseInfo:
         plain, number = info.id, 1

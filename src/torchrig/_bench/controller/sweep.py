@@ -1,70 +1,131 @@
-"""One file's cases, each timed in fresh processes, one at a time."""
+"""Measuring one case in fresh workers: alone, or in pairs with a baseline's."""
 
+import itertools
 from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING
 
-from torchrig._baseline.versions import Side
-from torchrig._bench import cases
-from torchrig._bench.child import collector
-from torchrig._bench.controller.handles import Host
-from torchrig._process.hub import Hub
+from torchrig._baseline.proof import Proof, refuse_extensions
+from torchrig._bench.compare.changes import beside
+from torchrig._bench.controller import turns
+from torchrig._bench.controller.collectors import BASELINE, CURRENT, Collectors
+from torchrig._bench.messages import BenchFile, Tried
+from torchrig._bench.stats import looks
+from torchrig._bench.stats.gathered import Gathered
+from torchrig._bench.stats.looks import Budget, Judgement
+from torchrig._process import debug_log
 from torchrig._records.bench import BenchRecord, CaseInfo, Result
-
-if TYPE_CHECKING:
-    from torchrig._bench.stats.looks import Purse
-
-_LISTED_AT_ONCE = 2_000
+from torchrig._records.files import printable
 
 
-def listing(hub: Hub, source: collector.Source, side: Side) -> Iterator[list[CaseInfo]]:
-    lister = Host(hub, source, side, survey=False)
-    lister.open(to_run=False)
-    count = 1  # The first at once, however slowly the file makes them.
-    while infos := lister.advance(count):
-        yield infos
-        count = min(4 * count, _LISTED_AT_ONCE)
-    lister.close()
+class Sweep:
+    """Measures the cases of one file, each as its collectors reach it."""
 
+    def __init__(
+        self, collectors: Collectors, file: BenchFile, record: BenchRecord, budget: Budget
+    ) -> None:
+        self._collectors, self._record, self._budget = collectors, record, budget
+        self._file, self._method = Path(file.path), file.method
 
-class FileSweep:
-    def __init__(self, hub: Hub, source: collector.Source, side: Side, record: BenchRecord) -> None:
-        self._method = source.method
-        self._machine = record.machine
-        self._host = Host(hub, source, side, survey=True)
-
-    def close(self) -> None:
-        self._host.close()
-
-    def open(self) -> int | None:
-        """Import the file, and return the number of its cases if that is known."""
-        return self._host.open(to_run=True)
-
-    def cases(self) -> Iterator[CaseInfo]:
-        while infos := self._host.advance(1):
-            self._key = cases.key(infos[0])
-            self._host.look_for_hazard()
-            yield infos[0]
-
-    def measure(self, info: CaseInfo, share: float, purse: "Purse") -> Iterator[Result]:
-        """Measure the case that `cases` has just given."""
-        from torchrig._bench.stats.gathered import Gathered  # Listing needs no SciPy.
-
-        modes = [info.mode]
+    def measure(self, info: CaseInfo, share: float) -> Iterator[Result]:
+        """`share` is this case's part of the suite's error rate."""
+        modes, is_paired = [info.mode], self._record.comparison is not None
         for mode in modes:
-            gathered, spent = Gathered(info, self._method), 0.0
-            while gathered.wants_more(spent, share / len(modes), purse):
-                self._host.preload()
-                started = monotonic()
-                trial = self._host.start(self._key, gathered.order(mode))
-                trial.hear()
-                spent += monotonic() - started
-                if (tried := gathered.take(trial, mode)) is not None:
-                    self._machine.torch = self._machine.torch or tried.torch
-                    self._machine.devices |= tried.devices
-                    self._host.note_imports(tried.imported)
-                if gathered.also_trains and "train" not in modes:
+            gathered = {which: Gathered(info, self._method) for which in self._collectors.present}
+            spent = 0.0
+            for number in itertools.count():
+                wants_more = self._wants_more(gathered, spent, share / len(modes))
+                debug_log.note(
+                    "controller", "decision", info.label, "again" if wants_more else "done"
+                )
+                if not wants_more:
+                    break
+                spent += self._run_workers(number, mode, gathered)
+                if any(each.also_trains for each in gathered.values()) and "train" not in modes:
                     modes.append("train")
-            if gathered.rivals:
-                purse.pay(spent)
-            yield from gathered.results(share / len(modes))
+            if is_paired or gathered[CURRENT].rivals:
+                self._budget.pay(spent)
+            results = partial(self._compared, gathered) if is_paired else gathered[CURRENT].results
+            yield from results(share / len(modes))
+
+    def _wants_more(self, gathered: dict[int, Gathered], spent: float, share: float) -> bool:
+        if self._record.comparison is None:
+            return gathered[CURRENT].wants_more(spent, share, self._budget)
+        pairs = min((each.processes for each in gathered.values() if each.running), default=None)
+        if pairs is None or pairs not in looks.LOOKS:
+            return pairs is not None
+        return self._budget.buys_another_look(
+            [*self._judge(gathered, share).values()], pairs, spent
+        )
+
+    def _run_workers(self, number: int, mode: str, gathered: dict[int, Gathered]) -> float:
+        """Run one for each version, and return the seconds that it took, less any imports."""
+        paced = self._record.comparison is not None
+        starts = {
+            which: partial(collector.start, gathered[which].order(mode, paced=paced))
+            for which, collector in self._collectors.ready_for(number).items()
+            if gathered[which].running
+        }
+        started = monotonic()
+        workers = turns.run_pair(list(starts.values()))
+        spent = monotonic() - started
+        is_whole = all(isinstance(worker.outcome, Tried) for worker in workers)
+        for which, worker in zip(starts, workers, strict=True):
+            gathered[which].take(worker.trying, worker.outcome, mode, is_whole)
+            if isinstance(worker.outcome, Tried):
+                self._note(which, worker.outcome)
+        return spent
+
+    def _note(self, which: int, tried: Tried) -> None:
+        machine, comparison = self._record.machine, self._record.comparison
+        self._collectors.note_imports(which, tried.imported)
+        if which == BASELINE and comparison is not None:
+            comparison.torch = comparison.torch or tried.torch
+            return
+        machine.torch = machine.torch or tried.torch
+        machine.devices |= tried.devices
+        if tried.loaded is not None:
+            refuse_extensions(tried.loaded, self._collectors.versions[BASELINE])
+
+    def _judge(self, gathered: dict[int, Gathered], share: float) -> dict[str, Judgement]:
+        if len(gathered) < 2:
+            return {}
+        ours, theirs, margin = gathered[CURRENT], gathered[BASELINE], self._method.margin
+        names = [name for name in ours.running if name in theirs.running]
+        ratios = {
+            name: [*map(looks.log_ratio, ours.times(name), theirs.times(name))] for name in names
+        }
+        return {
+            name: looks.judge(figures, share / len(names), margin, self._collectors.families)
+            for name, figures in ratios.items()
+        }
+
+    def _proof(self, gathered: dict[int, Gathered]) -> Proof | None:
+        loaded = [each.loaded for each in gathered.values() if each.loaded is not None]
+        if (
+            len(loaded) < 2
+            or not (comparison := self._record.comparison)
+            or comparison.kind == "noise"
+        ):
+            return None
+        proof = Proof(loaded[CURRENT], loaded[BASELINE], self._collectors.versions[-1], self._file)
+        for name, files in proof.imports().items():
+            comparison.imports[name] = (printable(files[0]), printable(files[1]))
+        return proof
+
+    def _compared(self, gathered: dict[int, Gathered], share: float) -> Iterator[Result]:
+        judgements, proof = self._judge(gathered, share), self._proof(gathered)
+        names = dict.fromkeys(name for each in gathered.values() for name in each.variants)
+        for name in names or [""]:
+            found = {which: each.result(name) for which, each in gathered.items()}
+            result = beside(found.get(CURRENT), found.get(BASELINE), self._method.margin)
+            if (judgement := judgements.get(name)) is not None:
+                judgement.enter_in(result)
+                if proof is not None:
+                    result.warnings += map(printable, proof.warnings())
+                    if proof.compares_nothing or (
+                        result.verdict == "same" and proof.hides_a_change
+                    ):
+                        result.verdict = "inconclusive"
+            yield result

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchrig._bench.controller.handles import Running
+from torchrig._bench.controller.handles import WorkerHandle
 from torchrig._bench.messages import Ready, Turn
 
 _ROUNDS = 12
@@ -14,51 +14,51 @@ _ALIKE = 2
 _shuffle = random.SystemRandom().shuffle
 
 
-def _take(running: Running, order: Turn | None) -> Any:
+def _take(worker: WorkerHandle, order: Turn | None) -> Any:
     """Let it run for one order. Then it stops, or its threads would spin in wait for more."""
-    running.process.send(order)
-    running.process.resume()
-    if (answer := running.hear()) is not None:
-        running.process.await_pause()
+    worker.process.send(order)
+    worker.process.resume()
+    if (answer := worker.hear()) is not None:
+        worker.process.await_pause()
     return answer
 
 
-def run_pair(starters: Sequence[Callable[[], Running]]) -> list[Running]:
-    """Start each side, alternate their blocks, and see them to their ends. Only one ever runs."""
+def run_pair(starters: Sequence[Callable[[], WorkerHandle]]) -> list[WorkerHandle]:
+    """Start each worker, alternate their blocks, and see them to their ends. Only one ever runs."""
     order = list(range(len(starters)))
     _shuffle(order)
-    sides: dict[int, Running] = {}
+    workers: dict[int, WorkerHandle] = {}
     ready: dict[int, Ready] = {}
     for number in order:
-        side = sides[number] = starters[number]()
-        if (answer := side.hear()) is not None:
-            side.process.await_pause()
+        worker = workers[number] = starters[number]()
+        if (answer := worker.hear()) is not None:
+            worker.process.await_pause()
             ready[number] = answer
     for variant in dict.fromkeys(name for each in ready.values() for name in each.blocks):
-        having = [number for number in ready if sides[number].outcome is None]
-        _alternate(variant, [(sides[n], ready[n]) for n in having if variant in ready[n].blocks])
+        having = [number for number in ready if not workers[number].is_over]
+        _alternate(variant, [(workers[n], ready[n]) for n in having if variant in ready[n].blocks])
     for number in order:
-        if sides[number].outcome is None:
-            _take(sides[number], None)
-    return [sides[number] for number in sorted(sides)]
+        if not workers[number].is_over:
+            _take(workers[number], None)
+    return [workers[number] for number in sorted(workers)]
 
 
-def _alternate(variant: str, sides: list[tuple[Running, Ready]]) -> None:
-    if not sides:
+def _alternate(variant: str, workers: list[tuple[WorkerHandle, Ready]]) -> None:
+    if not workers:
         return
-    blocks = [ready.blocks[variant] for _, ready in sides]
+    blocks = [ready.blocks[variant] for _, ready in workers]
     lengths = [length for length, _ in blocks]
     if max(lengths) <= _ALIKE * min(lengths):  # So that a block's fixed cost weighs the same.
-        lengths = [min(lengths)] * len(sides)
+        lengths = [min(lengths)] * len(workers)
     longest = max(length * seconds for length, (_, seconds) in zip(lengths, blocks, strict=True))
     rounds = min(_ROUNDS, max(_FEWEST_ROUNDS, round(_SECONDS_FOR_ROUNDS / max(longest, 1e-9))))
     # A long call spans many time slices, and has no clear spell to find.
-    if crowded := longest < _SECONDS_FOR_ROUNDS / 2 and any(ready.crowded for _, ready in sides):
+    if crowded := longest < _SECONDS_FOR_ROUNDS / 2 and any(ready.crowded for _, ready in workers):
         rounds = _FEWEST_ROUNDS
     directions = [1, -1] * (rounds // 2)
     _shuffle(directions)
-    core = sides[-1][1].core
+    core = workers[-1][1].core
     for direction in directions:
-        for (running, _), length in list(zip(sides, lengths, strict=True))[::direction]:
-            if running.outcome is None:
-                core = _take(running, Turn(variant, length, core, crowded)) or core
+        for (worker, _), length in list(zip(workers, lengths, strict=True))[::direction]:
+            if not worker.is_over:
+                core = _take(worker, Turn(variant, length, core, crowded)) or core

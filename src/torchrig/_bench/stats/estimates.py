@@ -4,20 +4,38 @@ Samples from one process share its memory layout and its moment, so they say lit
 next process. Each process is therefore reduced to one figure before any interval is taken.
 """
 
+import functools
 import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from scipy.special import stdtrit
-
 from torchrig._records.bench import Verdict
 
 ERROR_RATE = 0.05
 _WIDEST_LOG = 100.0
+_NEARLY_NORMAL = 150  # Degrees of freedom. With many more, mpmath's floats would overflow.
+
+
+@functools.lru_cache(maxsize=1024)
+def students_t(freedom: float, error_rate: float) -> float:
+    """Return the value that Student's t passes, in either direction, at this rate."""
+    from mpmath import fp  # Listing cases needs none of it.
+
+    z = -statistics.NormalDist().inv_cdf(error_rate / 2)
+    if freedom > _NEARLY_NORMAL:  # Fisher's expansion.
+        return z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+
+    def excess(log_t: float) -> float:
+        within = freedom / (freedom + math.exp(2 * log_t))
+        return math.log(fp.betainc(freedom / 2, 0.5, 0, within, regularized=True) / error_rate)
+
+    return math.exp(fp.findroot(excess, (math.log(z), math.log(z) + 0.05), tol=1e-12, verify=False))
 
 
 class Estimate(NamedTuple):
+    """A figure with its interval."""
+
     middle: float
     low: float
     high: float
@@ -33,13 +51,15 @@ class Estimate(NamedTuple):
 
 
 class Mean(NamedTuple):
+    """A figure with its standard error, and that error's degrees of freedom."""
+
     value: float
     error: float
     freedom: float
 
     def reach(self, error_rate: float) -> float:
         """Return half the width of Student's interval."""
-        return float(-stdtrit(self.freedom, error_rate / 2)) * self.error
+        return students_t(self.freedom, error_rate) * self.error
 
 
 def trimmed_mean(figures: Sequence[float], trim: float = 0.17) -> Mean:

@@ -3,22 +3,18 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 
 from torchrig._baseline.imports import Loaded
-from torchrig._bench.child import collector
-from torchrig._bench.controller.handles import Running
-from torchrig._bench.messages import Order, Sample
+from torchrig._bench.messages import Order, Sample, Tried, Trying
 from torchrig._bench.plan import Method
 from torchrig._bench.stats import looks
 from torchrig._bench.stats.estimates import estimate
-from torchrig._bench.stats.looks import Judgement, Purse
-from torchrig._records.bench import CaseInfo, ProcessSamples, Result, Status
+from torchrig._bench.stats.looks import Budget, Judgement
+from torchrig._records.bench import CaseInfo, ProcessSamples, Result
 from torchrig._records.ending import Ending
 from torchrig._records.files import printable
-from torchrig._report import evidence
 from torchrig._report.terminal.bench_table import NOISY
 
 _TIGHT = 0.01
@@ -27,13 +23,13 @@ _MOST_PROCESSES = 100
 
 
 def _died(ending: Ending) -> Sample:
-    outcome = evidence.outcome(ending)
-    status: Status = outcome if outcome == "timeout" or outcome == "out-of-memory" else "crashed"
-    headline, _, details = evidence.in_full(ending, "its process").partition("\n\n")
-    return Sample(status, headline, details)
+    headline, _, details = ending.in_full("its process").partition("\n\n")
+    return Sample(ending.outcome, headline, details)
 
 
 class Gathered:
+    """All that the workers have found of one case, in one version."""
+
     def __init__(self, info: CaseInfo, method: Method) -> None:
         self._info = info
         self._method = method
@@ -64,19 +60,19 @@ class Gathered:
     def order(self, mode: str, *, paced: bool = False) -> Order:
         return Order(mode, not self._good, frozenset(self._ended), paced)
 
-    def take(self, trial: Running, mode: str, *, timings: bool = True) -> collector.Tried | None:
-        """Add what a finished trial found, and return that if it lived.
+    def take(
+        self, trying: Trying | None, outcome: Tried | Ending, mode: str, timings: bool
+    ) -> None:
+        """Add what a worker found, or how it died while `trying` something.
 
-        Its `timings` are not wanted if its partner died, or the two sides would fall out of step.
+        Its `timings` are not wanted if its partner died, or the pairs would fall out of step.
         """
-        trying, outcome = trial.trying, trial.outcome
-        assert outcome is not None
         self.variants = self.variants or (trying.variants if trying else [])
         self._mode = (trying and trying.mode) or mode
         if isinstance(outcome, Ending):
             guilty = self.running if trying is None or trying.variant is None else [trying.variant]
             self._ended |= dict.fromkeys(guilty, _died(outcome))
-            return None
+            return
         self.also_trains |= outcome.also_trains
         self.loaded = self.loaded or outcome.loaded
         samples = outcome.samples
@@ -87,7 +83,6 @@ class Gathered:
                 self._ended[name] = sample
             elif timings:
                 self._good[name].append(sample)
-        return outcome
 
     def times(self, name: str) -> list[list[float]]:
         return [sample.times for sample in self._good[name]]
@@ -106,7 +101,7 @@ class Gathered:
             for name in self.rivals
         }
 
-    def wants_more(self, spent: float, share: float, purse: Purse) -> bool:
+    def wants_more(self, spent: float, share: float, budget: Budget) -> bool:
         method, processes = self._method, self.processes
         if not processes:
             return bool(self.running)
@@ -115,7 +110,7 @@ class Gathered:
         if processes < method.fewest_processes:
             return True
         if self.rivals:
-            return processes not in looks.LOOKS or purse.buys_another_look(
+            return processes not in looks.LOOKS or budget.buys_another_look(
                 list(self._judge_rivals(share).values()), processes, spent
             )
         return spent < method.budget and any(
@@ -137,10 +132,8 @@ class Gathered:
         """Return None if the case has no such variant. A failed set-up fails every name."""
         if self.variants and name not in self.variants:
             return None
-        fields: dict[str, Any] = msgspec.structs.asdict(self._info) | {
-            "mode": self._mode or "forward"
-        }
-        result = Result(**fields, variant=printable(name), status="ok")
+        result = Result(**msgspec.structs.asdict(self._info), variant=printable(name), status="ok")
+        result.mode = self._mode or "forward"
         if (ended := self._ended.get(name, self._ended.get(""))) is not None:
             result.status = ended.status
             result.message, result.details = printable(ended.message), printable(ended.details)

@@ -21,8 +21,8 @@ _NINE_IN_TEN = 1.282
 
 
 def log_ratio(new: Sequence[float], old: Sequence[float]) -> float:
-    """Reduce a pair's rounds to one figure, from the third in which neither side was held up."""
-    ours, theirs = ([math.log(max(time, 1e-15)) for time in side] for side in (new, old))
+    """Reduce a pair's rounds to one figure, from the third in which neither was held up."""
+    ours, theirs = ([math.log(max(time, 1e-15)) for time in times] for times in (new, old))
     usual = statistics.median(ours), statistics.median(theirs)
     rounds = sorted(
         zip(ours, theirs, strict=True), key=lambda each: max(each[0] - usual[0], each[1] - usual[1])
@@ -38,6 +38,8 @@ def share_of_case(number: int, count: int | None) -> float:
 
 
 class Judgement(NamedTuple):
+    """What one look makes of a ratio."""
+
     ratio: Estimate
     verdict: Verdict
     detectable: float
@@ -53,7 +55,7 @@ class Judgement(NamedTuple):
 def _mean(figures: Sequence[float], families: int | None) -> Mean:
     if families is None:
         return trimmed_mean(figures)
-    # Pairs from the same two ancestors share their bias, and count as one.
+    # Pairs from the same two fork servers share their bias, and count as one.
     kin = [figures[start::families] for start in range(min(families, len(figures)))]
     return trimmed_mean(list(map(statistics.median, kin)), trim=0)
 
@@ -75,7 +77,7 @@ def judge(
     return Judgement(ratio, verdict(ratio, margin), detectable, leans)
 
 
-class Purse:
+class Budget:
     """Seconds for a run's comparisons. What a clear case saves goes to those that are not."""
 
     def __init__(self, budget: float, *, saves: bool = True) -> None:

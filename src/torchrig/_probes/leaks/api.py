@@ -66,7 +66,7 @@ def no_leaks() -> Iterator[None]:
     for address, block in list(blocks.items()):
         holder = found.get(address, holders.Holder(holders.UNSEEN))
         appended = any(length > lengths.get(identity, length) for identity, length in holder.sizes)
-        if holder.keeper != "code":
+        if holder.kept_by != "code":
             del blocks[address]
         elif freed[address[0], block.size] and not appended:
             freed[address[0], block.size] -= 1

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torchrig._probes import devices
-from torchrig._probes.allocator import ExactCounter, UnprovedError
+from torchrig._probes.allocator import ExactCounter, UnprovedError, exact_counter
 from torchrig._probes.leaks.allocator_events import EventCounter
 from torchrig._probes.profiling import reported
 from torchrig._records.leaks import Place
@@ -41,9 +41,8 @@ class Block:
 @functools.cache
 def cpu_counter() -> ExactCounter | EventCounter:
     """Start counting. The sooner after `import torch`, the fewer blocks are missed."""
-    torch = sys.modules["torch"]
     try:
-        return ExactCounter(torch)
+        return exact_counter()
     except UnprovedError as error:
         return EventCounter(str(error))
 
@@ -73,6 +72,17 @@ def tensor_types() -> set[type]:
         found.add(kind := pending.pop())
         pending += type.__subclasses__(kind)
     return found
+
+
+def tensors_in(value: object) -> list[Any]:
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return [value]
+    inside = value.values() if isinstance(value, Mapping) else ()
+    return [
+        each
+        for item in (value if isinstance(value, list | tuple) else inside)
+        for each in tensors_in(item)
+    ]
 
 
 def memory_of(value: Any) -> Iterator[tuple[Address, Block]]:

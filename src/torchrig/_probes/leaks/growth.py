@@ -25,13 +25,15 @@ _BYTES_FOR_EXTRA_RUNS = 1 << 30
 
 @dataclass(frozen=True)
 class Screened:
+    """What one test kept, and what shared fixtures did meanwhile."""
+
     suspect: bool
     grown: dict[str, int]
     by_fixtures: dict[str, int]
 
 
 class Screen:
-    """Cheap enough for every test: what survives one is frozen, and never looked at again."""
+    """A check that is cheap enough for every test: what survives one is frozen for good."""
 
     def __init__(self) -> None:
         self.sightings = 0
@@ -65,7 +67,7 @@ class Screen:
 
     @contextlib.contextmanager
     def excusing(self) -> Iterator[None]:
-        """Leave out what a wide fixture's set-up or teardown does in the middle of a test."""
+        """Leave out what a shared fixture's set-up or teardown does in the middle of a test."""
         if not self._places:
             yield
             return
@@ -140,7 +142,7 @@ def held_by_torch(
     take_census: Callable[[], Census],
 ) -> dict[Address, Holder]:
     """Empty the compilers' caches, to prove which of the blocks with no named holder are theirs."""
-    unnamed = {address: block for address, block in blocks.items() if not _has_name(found, address)}
+    unnamed = {a: block for a, block in blocks.items() if not (a in found and found[a].has_name)}
     if not unnamed:
         return {}
     with contextlib.suppress(Exception):
@@ -179,12 +181,12 @@ def explain(
     blocks |= swollen
     twins = after.survivors(watched.newer_than(plain))
     found = holders.find(blocks | twins, named(), frame=frame, may_unfreeze=disposable)
-    origins = _lines_of_twins(blocks, twins, found, recorded)
+    made_at = _lines_of_twins(blocks, twins, found, recorded)
     replaced = {a: block for a, block in watched.newer_than(plain).items() if a not in twins}
-    origins |= _lines_of_forerunners(swollen, replaced, recorded)
+    made_at |= _lines_of_forerunners(swollen, replaced, recorded)
     if disposable:
         found |= held_by_torch(blocks, found, take_census)
-    kept = group(blocks, found, origins)
+    kept = group(blocks, found, made_at)
     kept += [
         Kept(name, size, 1, "the driver: something allocates without torch, as cudaMalloc does")
         for name, size in check.bytes.items()
@@ -219,14 +221,14 @@ def _lines_of_forerunners(
     recorded: Mapping[Address, sites.Site],
 ) -> dict[Address, sites.Site]:
     """Give a block that took a smaller one's place that one's line."""
-    origins = {}
+    made_at = {}
     for address, block in swollen.items():
         if earlier := [
             a for a, each in replaced.items() if each.size < block.size and a in recorded
         ]:
             largest = max(earlier, key=lambda each: replaced[each].size)
-            origins[address] = sites.Site(recorded[largest].line, block)
-    return origins
+            made_at[address] = sites.Site(recorded[largest].line, block)
+    return made_at
 
 
 def _swollen(
@@ -256,11 +258,6 @@ def _without_replacements(
     return {address: block for address, block in blocks.items() if grown[address[0], block.size]}
 
 
-def _has_name(found: Mapping[Address, Holder], address: Address) -> bool:
-    holder = found.get(address, Holder(holders.UNSEEN))
-    return not holder.chain.startswith(("C++", "autograd"))
-
-
 def judge(check: LeakCheck) -> LeakCheck:
     """Growth is the step's own leak, but for what is shown to be torch's or pytest's."""
     own = [each for each in check.kept if each.keeper == "code"]
@@ -286,7 +283,7 @@ def _likeness(address: Address, block: Block, found: Mapping[Address, Holder]) -
 def group(
     blocks: Mapping[Address, Block],
     found: Mapping[Address, Holder],
-    origins: Mapping[Address, sites.Site],
+    made_at: Mapping[Address, sites.Site],
 ) -> list[Kept]:
     groups: dict[object, Kept] = {}
     backends = reported.bytes_by_backend()
@@ -294,10 +291,10 @@ def group(
         unseen = "the backend: it reported no free" if address[0] in backends else holders.UNSEEN
         holder = found.get(address, Holder(unseen))
         # As it was made: what is held may be a small view of it.
-        line, made = origins.get(address, (None, block))
+        line, made = made_at.get(address, (None, block))
         key = (_likeness(address, block, found), line, made.shape, made.dtype)
         known = groups.get(key) or Kept(
-            address[0], 0, 0, holder.chain, holder.keeper, made.shape, made.dtype, line
+            address[0], 0, 0, holder.chain, holder.kept_by, made.shape, made.dtype, line
         )
         groups[key] = replace(known, bytes=known.bytes + block.size, count=known.count + 1)
     return sorted(groups.values(), key=lambda each: -each.bytes)

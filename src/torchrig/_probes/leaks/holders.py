@@ -23,7 +23,7 @@ from torchrig._probes.leaks.census import (
     unobserved,
 )
 
-Keeper = Literal["code", "torch", "pytest"]
+KeptBy = Literal["code", "torch", "pytest"]
 _Party = Literal["user", "library", "torch", "pytest"]
 _Roots = list[tuple[str, object]]
 
@@ -40,10 +40,14 @@ _MOST_TO_LOOK_UP = 32
 
 @dataclass(frozen=True)
 class Holder:
+    """The chain of references that keeps a block alive, and whose it is."""
+
     chain: str
-    keeper: Keeper = "code"
+    kept_by: KeptBy = "code"
     sizes: tuple[tuple[int, int], ...] = ()
     """The id and length of each container on the way."""
+    has_name: bool = True
+    """It starts from a Python name, and not from inside C++."""
 
 
 def _party(module: str, file: object) -> _Party:
@@ -55,7 +59,7 @@ def _party(module: str, file: object) -> _Party:
     return "library" if is_library and module != "__main__" else "user"
 
 
-def _keeper(party: _Party, path: list[object]) -> Keeper:
+def _kept_by(party: _Party, path: list[object]) -> KeptBy:
     if party == "torch" or party == "pytest":
         return party
     # The compiler also hangs its state on weakref.finalize, and on code objects from C++.
@@ -97,10 +101,13 @@ def _frame_roots(own: FrameType | None) -> Iterator[tuple[str, object]]:
 
 
 class _Search:
+    """A breadth-first walk from one party's roots after another's, until all are found."""
+
     def __init__(self, wanted: Collection[Address]) -> None:
         self.wanted = set(wanted)
         self.found: dict[Address, Holder] = {}
         self.harness: _Roots = []
+        self.is_native = False
         self._parents: dict[int, tuple[object, object]] = {}
         self._labels: dict[int, str] = {}
         self._edges: dict[type, Callable[[Any], list[object]] | None] = {}
@@ -141,13 +148,18 @@ class _Search:
             chain = " -> ".join([self._labels[id(path[0])], *references.describe(path)])
             lengths = ((id(each), container_length(each)) for each in path)
             sizes = tuple((identity, size) for identity, size in lengths if size is not None)
-            keeper = _keeper(party, path)
-            self.found[address] = Holder(COMPILER if keeper == "torch" else chain, keeper, sizes)
+            kept_by = _kept_by(party, path)
+            self.found[address] = Holder(
+                COMPILER if kept_by == "torch" else chain,
+                kept_by,
+                sizes,
+                kept_by == "torch" or not self.is_native,
+            )
             self.wanted.remove(address)
 
 
 def _held_from_outside(wanted: Collection[Address]) -> list[object]:
-    """Of the unfrozen objects that lead to these blocks, find those with uncounted references."""
+    """Of the unfrozen objects that reach these blocks, find those with uncounted references."""
     objects, tensors = gc.get_objects(), tensor_types()
     positions = {id(each): position for position, each in enumerate(objects)}
     referrers = defaultdict(list)
@@ -161,15 +173,15 @@ def _held_from_outside(wanted: Collection[Address]) -> list[object]:
         if type(objects[position]) in tensors
         and any(address in wanted for address, _ in memory_of(objects[position]))
     ]
-    leading = dict.fromkeys(pending)
+    reaching = dict.fromkeys(pending)
     while pending:
         for referrer in referrers[pending.pop()]:
-            if referrer not in leading:
-                leading[referrer] = None
+            if referrer not in reaching:
+                reaching[referrer] = None
                 pending.append(referrer)
     objects.append(object())
     ours = sys.getrefcount(objects[-1])
-    held = [objects[p] for p in leading if sys.getrefcount(objects[p]) - ours > len(referrers[p])]
+    held = [objects[p] for p in reaching if sys.getrefcount(objects[p]) - ours > len(referrers[p])]
     objects.clear()  # It lists the closure cell that holds it, and that cycle holds everything.
     return held
 
@@ -245,5 +257,6 @@ def find(
             search.run(variables("library"), "library")
             search.run(variables("torch"), "torch")
             search.run([*variables("pytest"), *search.harness], "pytest")
+        search.is_native = True
         search.run(native, "library")
     return search.found

@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+from torchrig import _patches
 from torchrig._probes.installed import short_path
-from torchrig._probes.leaks.census import Address, Block, memory_of, unobserved
+from torchrig._probes.leaks.census import Address, Block, memory_of, tensors_in, unobserved
 from torchrig._probes.profiling import reported
 
 _PLUMBING = frozenset({"torch", "torchrig", "pytest", "_pytest", "pluggy"})
@@ -32,14 +33,6 @@ def _users_line(frame: FrameType | None) -> str | None:
             return f"{short_path(code.co_filename)}:{frame.f_lineno} in {code.co_name}"
         frame = frame.f_back
     return None
-
-
-def _tensors(torch: Any, values: object) -> Iterator[Any]:
-    if isinstance(values, torch.Tensor):
-        yield values
-    elif isinstance(values, (list, tuple)):
-        for value in values:
-            yield from _tensors(torch, value)
 
 
 @contextlib.contextmanager
@@ -65,9 +58,11 @@ def _dispatching(torch: Any, sites: dict[Address, Site]) -> Iterator[None]:
 
     def blocks_of(values: object) -> dict[Address, Block]:
         with unobserved():
-            return dict(pair for tensor in _tensors(torch, values) for pair in memory_of(tensor))
+            return dict(pair for tensor in tensors_in(values) for pair in memory_of(tensor))
 
     class Recorder(TorchDispatchMode):  # type: ignore[misc]
+        """Notes the line of each operator that returns new memory."""
+
         supports_higher_order_operators = True
 
         @classmethod
@@ -93,16 +88,14 @@ def _dispatching(torch: Any, sites: dict[Address, Site]) -> Iterator[None]:
         run = thread.run
 
         def run_recorded() -> None:
-            del thread.run
+            patched.close()
             with Recorder():
                 run()
 
-        thread.run = run_recorded  # type: ignore[method-assign]
+        (patched := contextlib.ExitStack()).enter_context(
+            _patches.THREAD.during(thread, run=run_recorded)
+        )
         start(thread)
 
-    threading.Thread.start = start_recorded  # type: ignore[method-assign,assignment]
-    try:
-        with Recorder():
-            yield
-    finally:
-        threading.Thread.start = start  # type: ignore[method-assign]
+    with _patches.THREAD.during(threading.Thread, start=start_recorded), Recorder():
+        yield

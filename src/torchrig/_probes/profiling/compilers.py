@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
+from torchrig import _patches
 from torchrig._probes.imports import after_import
 
 _KERNELS = {
@@ -89,9 +90,8 @@ def _catch_up() -> None:
 def _gist(reason: str) -> str:
     lines = [line.strip() for line in str(reason).splitlines()]
     context = [line.partition(": ")[2] for line in lines if line.startswith("Developer debug")]
-    return " ".join([lines[0].partition("  #")[0], *(f"({each})" for each in context if each)])[
-        :300
-    ]
+    parts = [lines[0].partition("  #")[0], *(f"({each})" for each in context if each)]
+    return " ".join(parts)[:300]
 
 
 def _watch_dynamo() -> None:
@@ -127,7 +127,7 @@ def _watch_inductor() -> None:
             return run(graph, *args)
 
         hide_from_dynamo(ran, with_callees=True)
-        graph_type.__init__, graph_type.__call__ = made, ran
+        _patches.INDUCTOR_GRAPH.put(graph_type, __init__=made, __call__=ran)
 
 
 def _fusion_groups(state: Any) -> int:
@@ -165,17 +165,15 @@ def watching_nnc() -> Iterator[None]:
         hide_from_dynamo(counted, with_callees=True)
         return counted
 
-    kinds = (core.ScriptFunction, core.ScriptMethod)
-    originals = {kind: vars(kind)["__call__"] for kind in kinds}
-    if any(isinstance(call, FunctionType) for call in originals.values()):
-        originals = {}  # An outer block is watching already.
-    for kind, call in originals.items():
-        kind.__call__ = counting(call)
-    try:
+    kinds = {
+        _patches.SCRIPT_FUNCTION: core.ScriptFunction,
+        _patches.SCRIPT_METHOD: core.ScriptMethod,
+    }
+    with contextlib.ExitStack() as stack:
+        for patch, kind in kinds.items():
+            if not isinstance(call := vars(kind)["__call__"], FunctionType):  # Or it is watched.
+                stack.enter_context(patch.during(kind, __call__=counting(call)))
         yield
-    finally:
-        for kind, call in originals.items():
-            kind.__call__ = call
 
 
 @functools.cache

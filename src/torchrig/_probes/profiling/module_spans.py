@@ -1,9 +1,4 @@
-"""Noting when each module runs, under its dotted path.
-
-Forward hooks would not do: a module's own turn off its fast path, and global ones make
-torch.compile warn and recompile. Every call first looks for `_compiled_call_impl`, and that is
-something dynamo does not guard on.
-"""
+"""Noting when each module runs, under its dotted path."""
 
 import functools
 import sys
@@ -14,6 +9,7 @@ from time import time_ns
 from types import MethodType
 from typing import Any, NamedTuple
 
+from torchrig import _patches
 from torchrig._probes.profiling.compilers import hide_from_dynamo
 
 _COMPILED_CHILD = "_orig_mod"
@@ -31,7 +27,7 @@ class Span(NamedTuple):
 
 
 class Recorder:
-    """The model's paths have no prefix. With none given, the first that has children is it."""
+    """Notes spans, by path in the model: the one given, or else the first that has children."""
 
     def __init__(self, model: Any) -> None:
         self._known: dict[int, tuple[weakref.ref[Any], str, str | None]] = {}
@@ -74,12 +70,13 @@ class Recorder:
     def start(self) -> None:
         _install_once()
         _recorders.append(self)
-        sys.modules["torch"].nn.Module._compiled_call_impl = property(_get_hook, _set_hook)
+        hook = property(_get_hook, _set_hook)
+        _patches.MODULE.put(sys.modules["torch"].nn.Module, _compiled_call_impl=hook)
 
     def stop(self) -> None:
         _recorders.remove(self)
         if not _recorders:
-            sys.modules["torch"].nn.Module._compiled_call_impl = None
+            _patches.MODULE.put(sys.modules["torch"].nn.Module, _compiled_call_impl=None)
 
 
 _recorders: list[Recorder] = []

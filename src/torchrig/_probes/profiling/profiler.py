@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from torchrig import _patches
 from torchrig._probes import devices
-from torchrig._probes.profiling import python_ops
+from torchrig._probes.profiling.compilers import hide_from_dynamo
 from torchrig._records import trace_file
 
 _QUIET = "KINETO_LOG_LEVEL"  # Without it, each start and stop prints a line.
@@ -31,7 +32,7 @@ _INSIDE = (
 
 
 class ProfilerError(RuntimeError):
-    pass
+    """torch's profiler could not record all that was asked for."""
 
 
 class Call(NamedTuple):
@@ -92,6 +93,8 @@ class Stretch:
 
 
 class Listener:
+    """One user of the profiler, which gets every stretch from its start to its stop."""
+
     def __init__(
         self, *, memory: bool = False, devices: bool = False, yields: bool = False
     ) -> None:
@@ -117,10 +120,12 @@ class Listener:
 
 
 class _Owner:
+    """Runs the profiler for as long as anything listens."""
+
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
         self._profile: Any = None
-        self._patches = contextlib.ExitStack()
+        self._patched = contextlib.ExitStack()
         self._thread = self._backward_pass = 0
 
     @property
@@ -179,20 +184,19 @@ class _Owner:
         finally:
             if is_ours:
                 del os.environ[_QUIET]
-        profile.use_device = None  # Or its exit would start CUDA, to wait for it.
+        _patches.PROFILE.put(profile, use_device=None)
         self._profile, self._thread, self.listeners = profile, threading.get_ident(), listeners
         self._backward_pass = self._current_backward_pass()
-        self._patches.enter_context(python_ops.recording())
-        self._originals = {
-            name: getattr(module, name) for name in ("_prepare_profiler", "_enable_profiler")
+        self._patched.enter_context(_showing_python_operators(sys.modules["torch"]))
+        guards = {
+            name: functools.partial(self._on_users_profiler, getattr(module, name))
+            for name in _patches.PROFILER.names
         }
-        for name, original in self._originals.items():
-            setattr(module, name, functools.partial(self._on_users_profiler, original))
+        self._patched.enter_context(_patches.PROFILER.during(module, **guards))
 
     def _stop(self) -> Stretch:
         profile, self._profile, ended = self._profile, None, time.time_ns()
-        self._patches.close()
-        vars(self._autograd.profiler).update(self._originals)
+        self._patched.close()
         devices.lost_context()  # It waits for each device in use.
         profile.__exit__(None, None, None)
         return Stretch(profile.kineto_results, ended)
@@ -212,9 +216,26 @@ class _Owner:
             for each in gc.get_objects():
                 if type(each) is label and each.name in unfinished and each.record is not None:
                     end._record_function_exit._RecordFunction(each.record)
-                    each.run_callbacks_on_exit = False
+                    _patches.LABEL.put(each, run_callbacks_on_exit=False)
             unfinished -= {each.name for each in gc.get_objects() if type(each) is label}
         return not unfinished
+
+
+def _showing_python_operators(torch: Any) -> contextlib.AbstractContextManager[None]:
+    kind = torch._ops.OpOverload
+    if not hasattr(kind, "_enable_pyobj_dispatch"):
+        return contextlib.nullcontext()
+    call, span = kind.__call__, torch._C._profiler._RecordFunctionFast
+
+    def recorded(op: Any, /, *args: object, **kwargs: object) -> object:
+        __tracebackhide__ = True
+        if op._pyobj_dispatcher is None:
+            return call(op, *args, **kwargs)
+        with span(op._schema.name):
+            return call(op, *args, **kwargs)
+
+    hide_from_dynamo(recorded, with_callees=False)
+    return _patches.OPERATOR.during(kind, __call__=recorded)
 
 
 @functools.cache
@@ -231,7 +252,7 @@ def _profiles(module: Any) -> "weakref.WeakSet[Any]":
         known.add(profile)
         return prepare(profile)
 
-    kind._prepare_trace = noted
+    _patches.PROFILE.put(kind, _prepare_trace=noted)
     return known
 
 

@@ -48,6 +48,6 @@ def tracing(
             if trouble is None:
                 trace.__exit__(None)
         except Exception as error:
-            trouble = str(error).removeprefix("the trace was lost: ")
+            trouble = trace._listener.lost or str(error)
         if trouble is not None:
             dropped(trouble if "torch" in sys.modules else "torch was not imported")

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from torchrig._probes.leaks import census
+from torchrig._probes import allocator
 from torchrig._probes.profiling import module_spans, reported
 from torchrig._probes.profiling.profiler import Listener, ProfilerError
 from torchrig._records import trace_file, trace_memory
@@ -50,7 +50,8 @@ class Trace:
         import torch  # noqa: F401
 
         # Or blocks freed after the trace would stay in torch's table, and spoil its totals.
-        census.cpu_counter()
+        with contextlib.suppress(allocator.UnprovedError):
+            allocator.exact_counter()
         self._outcome = None
         self._reports: list[reported.Ran | reported.Moved] = []
         self._recorder, self._model = module_spans.Recorder(self._model), None

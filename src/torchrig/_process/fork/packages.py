@@ -11,6 +11,9 @@ from torchrig._probes import forking, machine
 from torchrig._probes.installed import file_of, is_installed
 from torchrig._process.fork.preload import environment, importing_ahead
 
+Stamp = tuple[int, int]
+"""When a file last changed, and its size."""
+
 
 def _variables() -> dict[str, str]:
     """Leave out what differs from run to run by design."""
@@ -22,7 +25,9 @@ def _variables() -> dict[str, str]:
 
 
 @dataclass
-class Lesson:
+class ImportedPackages:
+    """The installed code that a suite imported, and the variables that it did so under."""
+
     packages: dict[str, dict[str, str]] = field(default_factory=dict)
     """In the order of their first import, each with the variables that it found."""
     modules: list[str] = field(default_factory=list)
@@ -37,33 +42,31 @@ class ImportLog:
     """A finder that finds nothing, and notes what is asked for."""
 
     def __init__(self) -> None:
-        self._lesson = Lesson()
+        self._found = ImportedPackages()
         self._first = self._latest = _variables()
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if path is None and name not in sys.stdlib_module_names:
             self._latest = self._latest if (now := _variables()) == self._latest else now
-            self._lesson.packages.setdefault(name, self._latest)
+            self._found.packages.setdefault(name, self._latest)
 
-    def finish(self) -> Lesson:
+    def finish(self) -> ImportedPackages:
         sys.meta_path.remove(self)
-        lesson, modules = self._lesson, dict(sys.modules)
+        found, modules = self._found, dict(sys.modules)
         installed = {name for name, each in modules.items() if is_installed(file_of(each) or "")}
-        lesson.modules = [name for name in modules if name in installed]
+        found.modules = [name for name in modules if name in installed]
         # pytest's own finder answers first for plugins, which load before any conftest.
-        unseen = [
-            name for name in lesson.modules if "." not in name and name not in lesson.packages
-        ]
-        lesson.packages = dict.fromkeys(unseen, self._first) | {
-            name: each for name, each in lesson.packages.items() if name in installed
+        unseen = [name for name in found.modules if "." not in name and name not in found.packages]
+        found.packages = dict.fromkeys(unseen, self._first) | {
+            name: each for name, each in found.packages.items() if name in installed
         }
-        lesson.variables, lesson.defaults = _variables(), dict(machine.defaulted)
+        found.variables, found.defaults = _variables(), dict(machine.defaulted)
         own = (each for name, each in modules.items() if not name.startswith("torchrig"))
         files = {file for file in map(file_of, own) if file and not is_installed(file)}
         places = map(os.path.realpath, {*map(os.path.dirname, files), *map(str, sys.path)})
-        lesson.folders = {each for each in places if not is_installed(each)}
-        return lesson
+        found.folders = {each for each in places if not is_installed(each)}
+        return found
 
 
 def _import(name: str, variables: dict[str, str]) -> None:
@@ -77,16 +80,16 @@ def _import(name: str, variables: dict[str, str]) -> None:
 _set_by_imports: dict[str, str] = {}
 
 
-def learn(lesson: Lesson) -> str | None:
+def import_again(found: ImportedPackages) -> str | None:
     """Import as the suite did, and say so if that has made this process unfit to fork."""
     with importing_ahead():
-        for name, variables in lesson.packages.items():
-            _import(name, lesson.defaults | variables)
-        for name in lesson.modules:
+        for name, variables in found.packages.items():
+            _import(name, found.defaults | variables)
+        for name in found.modules:
             package = name.partition(".")[0]
             is_ready = package in sys.modules or package in sys.stdlib_module_names
             if name not in sys.modules and is_ready:
-                _import(name, lesson.defaults | lesson.variables)
+                _import(name, found.defaults | found.variables)
     os.environ.update(_set_by_imports)
     return forking.hazard()
 
@@ -95,7 +98,7 @@ def loaded_files() -> set[str]:
     return set(filter(None, map(file_of, list(sys.modules.values()))))
 
 
-def stamps(files: Iterable[str]) -> dict[str, tuple[int, int]]:
+def stamps(files: Iterable[str]) -> dict[str, Stamp]:
     found = {}
     for file in files:
         with contextlib.suppress(OSError):

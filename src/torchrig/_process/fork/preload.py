@@ -1,4 +1,4 @@
-"""Importing in a template what its forks would each import for themselves."""
+"""A fork server's own part: importing what its forks would each import for themselves."""
 
 import contextlib
 import gc
@@ -7,9 +7,13 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from torchrig._probes import forking
+from torchrig._probes.installed import file_of
 from torchrig._probes.state import TorchState
+from torchrig._process.interpreter import be_fork_server
+from torchrig._process.link import Link
 
 # Importing these has no effect that a test could rely on seeing. The user's code may have.
 _INERT = frozenset({"torch", "numpy", "sympy", "mpmath", "_pytest", "pygments"})
@@ -27,7 +31,7 @@ def preloadable(names: Iterable[str]) -> list[str]:
 
 @contextlib.contextmanager
 def rare_collections() -> Iterator[None]:
-    """Imports make few cycles but many objects, which the collector would scan repeatedly."""
+    """Imports make few cycles but many objects, which gc would scan repeatedly."""
     usual = gc.get_threshold()
     rare = (_YOUNG_OBJECTS_WHILE_IMPORTING, *usual[1:])
     gc.set_threshold(*rare)
@@ -62,8 +66,38 @@ def importing_ahead() -> Iterator[None]:
     warnings.filters[:0] = added  # type: ignore[index]
 
 
-def preload(names: list[str], variables: Mapping[str, str] | None = None) -> str | None:
-    """Import modules, and say so if that has made this process unfit to be a template."""
+class TorchImport(NamedTuple):
+    """How a process imported torch, so that a fork server can do it just so."""
+
+    env: dict[str, str]
+    path: list[str] | None
+    file: str | None
+
+    @classmethod
+    def now(cls) -> "TorchImport":
+        """Call this just before torch's own code runs."""
+        return cls(dict(os.environ), list(map(str, sys.path)), file_of(sys.modules["torch"]))
+
+
+def be_warm(holding: Iterable[str], importing: TorchImport | None, link: Link) -> None:
+    """Import some modules of torchrig's, and then torch, and serve forks."""
+    for name in holding:
+        importlib.import_module(name)
+    if importing is not None:
+        path, sys.path[:] = list(sys.path), importing.path or sys.path
+        with environment(importing.env), rare_collections():
+            if importlib.import_module("torch").__file__ != importing.file:
+                raise ImportError(f"this is another copy of torch than {importing.file}")
+        sys.path[:] = path
+    be_fork_server(link)
+
+
+def try_as_fork(link: Link) -> None:
+    link.send(forking.try_as_fork())
+
+
+def preload(names: list[str], variables: Mapping[str, str] | None) -> str | None:
+    """Import modules, and say so if that has made this process unfit to fork."""
     state = TorchState()
     before = state.read()
     # torch and NumPy read the environment as they load, and a test may set it first.

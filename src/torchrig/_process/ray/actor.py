@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from torchrig._process.hub import Hub
 from torchrig._process.process import Process
-from torchrig._process.ray.cluster import Project
+from torchrig._process.ray.project import Project
 from torchrig._records.ending import Ending
 
 
 class Command(NamedTuple):
-    serial: int
+    process: str
     method: str
-    """`spawn` or `fork`, which make the process with this serial, or a method of that process."""
+    """`spawn` or `fork`, which make the process of this name; `tie`; or a method of the process."""
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -31,16 +31,14 @@ class Greeting(NamedTuple):
     can_fork: bool
 
 
-class Station:
+class Actor:
     """Ray calls it on several threads. One of its own does all the work on the Hub."""
 
     def __init__(self) -> None:
         self._hub = Hub()
-        self._processes: dict[int, Process] = {}
+        self._processes: dict[str, Process] = {}
         self._batches: dict[int, list[Command] | None] = {}
-        self._news: queue.SimpleQueue[list[tuple[int, object]] | BaseException] = (
-            queue.SimpleQueue()
-        )
+        self._news: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._scratch = Path(tempfile.mkdtemp(prefix="torchrig-"))
         self._terminal = tuple(os.open(os.devnull, os.O_RDWR) for _ in range(3))
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -50,7 +48,7 @@ class Station:
         return Greeting(*project.on_this_node(), self._scratch, self._hub.can_fork)
 
     def do(self, number: int, commands: list[Command] | None) -> None:
-        """Batches are numbered, since they may overtake each other. None ends the station."""
+        """Batches are numbered, since they may overtake each other. None ends the actor."""
         self._batches[number] = commands
         self._hub.wake_up()
         if commands is None:
@@ -59,9 +57,9 @@ class Station:
     def files(self, pattern: str) -> dict[str, bytes]:
         return {each.name: each.read_bytes() for each in self._scratch.glob(pattern)}
 
-    def news(self) -> list[tuple[int, object]]:
-        """Wait for messages and Endings, each with its process's serial."""
-        news: list[tuple[int, object]] = []
+    def news(self) -> list[tuple[str, object]]:
+        """Wait for messages and Endings, each with its process's name."""
+        news: list[tuple[str, object]] = []
         while not news or not self._news.empty():
             if isinstance(more := self._news.get(), BaseException):
                 raise more
@@ -69,23 +67,25 @@ class Station:
         return news
 
     def _obey(self, command: Command) -> None:
-        serial, method, args, kwargs = command
+        name, method, args, kwargs = command
         if method == "spawn":
-            self._processes[serial] = self._hub.spawn(*args, **kwargs, terminal=self._terminal)
+            self._processes[name] = self._hub.spawn(*args, **kwargs, terminal=self._terminal)
         elif method == "fork" and args[0] in self._processes:
-            self._processes[serial] = self._hub.fork(self._processes[args[0]])
+            self._processes[name] = self._hub.fork(self._processes[args[0]], *args[1:])
         elif method == "fork":
-            self._news.put([(serial, Ending("lost-parent"))])
-        elif serial in self._processes:
-            getattr(self._processes[serial], method)(*args, **kwargs)
+            self._news.put([(name, Ending("lost-parent"))])
+        elif method == "tie":
+            self._hub.tie([self._processes[each] for each in args if each in self._processes])
+        elif name in self._processes:
+            getattr(self._processes[name], method)(*args, **kwargs)
 
     def _report(self) -> None:
-        news: list[tuple[int, object]] = []
-        for serial, process in list(self._processes.items()):
+        news: list[tuple[str, object]] = []
+        for name, process in list(self._processes.items()):
             while process.channel.inbox:
-                news.append((serial, process.next_news()))
+                news.append((name, process.next_news()))
             if process.ending is not None:
-                news.append((serial, self._processes.pop(serial).ending))
+                news.append((name, self._processes.pop(name).ending))
         if news:
             self._news.put(news)
 

@@ -1,21 +1,25 @@
-"""Joining a Ray cluster, and shipping the project to it."""
+"""Joining a Ray cluster, shipping the project to it, and reserving room on its nodes."""
 
 import logging
 import math
 import os
 import socket
-import sys
+from collections.abc import Callable
 from pathlib import Path
+from time import monotonic
 from typing import Any
 from urllib.parse import urlsplit
 
-import torchrig
-from torchrig._process.process import ClusterError
-from torchrig._process.ray.packing import Packing
+from torchrig._process import tasks
+from torchrig._process.fork.fork_server import Site
+from torchrig._process.process import ClusterError, NodeLostError
+from torchrig._process.ray.node import Node
+from torchrig._process.ray.project import Packing, Project
 
 _TIME_TO_ANSWER = 5
-_FORWARDED = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
-TIME_TO_PLACE = 120.0
+_TIME_TO_PLACE = 120.0
+_TIME_TO_CLOSE = 10.0
+_LONGEST_WAIT = 0.2  # Ray's wait cannot be woken, and Ctrl-C must be heard.
 
 
 def _is_answering(address: str) -> bool:
@@ -25,7 +29,7 @@ def _is_answering(address: str) -> bool:
         if where.hostname is None or where.port is None:
             return False
         with socket.create_connection((where.hostname, where.port), _TIME_TO_ANSWER) as connection:
-            # A gRPC server speaks first, unless it waits for a TLS handshake.
+            # A cluster's head speaks first, unless it waits for a TLS handshake.
             return os.environ.get("RAY_USE_TLS", "0") != "0" or bool(connection.recv(1))
     except (OSError, ValueError):
         return False
@@ -37,7 +41,7 @@ def _gist(error: BaseException) -> str:
 
 
 class Cluster:
-    """`root` is the folder that every node gets a copy of."""
+    """A connection to a cluster, each of whose nodes gets a copy of the folder `root`."""
 
     def __init__(self, address: str, root: Path) -> None:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -47,7 +51,7 @@ class Cluster:
             raise ClusterError("--ray needs Ray: pip install 'torchrig[ray]'") from None
         if address != "auto" and not _is_answering(address):
             raise ClusterError(
-                f"--ray: no cluster answers at {address!r}; give its head's HOST:PORT, or auto"
+                f"--ray: no cluster answers at {address!r}; give its head's ADDRESS:PORT, or auto"
             )
         packing = Packing(root)
         self.tests_left_behind = packing.tests_left_behind
@@ -56,7 +60,7 @@ class Cluster:
         shipped = {
             "working_dir": str(root),
             "excludes": packing.excludes,
-            # Or Ray would kill a keeper before it had swept up.
+            # Or Ray would kill a supervisor before it had swept up.
             "env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"},
         }
         try:
@@ -64,58 +68,57 @@ class Cluster:
         except Exception as error:
             raise ClusterError(f"--ray {address}: {_gist(error)}") from None
         self.ray: Any = ray
-        self.root = str(root)
         self.nodes: list[dict[str, float]] = [n["Resources"] for n in ray.nodes() if n["Alive"]]
-        self.project = Project(self.root)
+        self.project = Project(str(root))
+        self._reserved: list[Node] = []
+        self._interrupted, self._had_room = False, monotonic()
 
     def total(self, resource: str) -> int:
         return sum(math.floor(node.get(resource, 0)) for node in self.nodes)
 
-    def is_loss(self, error: BaseException) -> bool:
-        """Tell a node or an actor that has died from a fault that would only happen again."""
-        errors = self.ray.exceptions
-        losses = (errors.RayActorError, errors.WorkerCrashedError, errors.NodeDiedError)
-        lost = isinstance(error, (*losses, errors.ObjectLostError, errors.OutOfMemoryError))
-        return lost and "creation task" not in str(error)
+    def reserve(self, cpus: float, intercept: Callable[..., bool] = lambda *_: False) -> Node:
+        """Ask for room on a node: so many cores and, if the cluster has any, a GPU."""
+        resources = {"num_cpus": cpus, "num_gpus": int(self.total("GPU") > 0)}
+        self._reserved.append(node := Node(self.ray, resources, self.project, intercept))
+        return node
 
-    def refusal(self, error: BaseException) -> ClusterError:
-        said = str(error).strip().rpartition("\n")[2]
-        if isinstance(error, OSError) and not isinstance(error, self.ray.exceptions.RayError):
-            return ClusterError(f"--ray: a connection within the cluster broke: {said}")
-        return ClusterError(f"--ray: a node cannot run torchrig {torchrig.__version__}: {said}")
+    async def site_of(self, node: Node, unless: Callable[[], bool] = bool) -> Site | None:
+        """Wait for the room that was reserved, `unless` there is no more need of it."""
+        self._had_room = monotonic()
+        while not (node.greeting or node.lost or unless()):
+            if monotonic() >= (latest := self._had_room + _TIME_TO_PLACE):
+                raise ClusterError(f"--ray: the cluster has had no room for {_TIME_TO_PLACE:g} s")
+            await tasks.until(lambda: node.greeting or node.lost or unless(), latest)
+        if node.lost is not None:
+            raise NodeLostError(node.lost)
+        hub: Any = node
+        return node.greeting and Site(hub, node.greeting.env, node.greeting.cwd, node.greeting.path)
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+
+    def wait(self, until: float = math.inf) -> None:
+        """Wait on every node at once, as a Hub does on its processes."""
+        self._reserved = [node for node in self._reserved if node.lost is None]
+        awaited = {node.flush(): node for node in self._reserved}
+        seconds = max(0.0, min(until - monotonic(), _LONGEST_WAIT))
+        if awaited and self.ray.wait(list(awaited), timeout=seconds)[0]:
+            for ready in self.ray.wait(list(awaited), num_returns=len(awaited), timeout=0)[0]:
+                awaited[ready].take_answer()
+        if any(node.greeting for node in self._reserved):
+            self._had_room = monotonic()
+        if self._interrupted:
+            self._interrupted = False
+            raise KeyboardInterrupt
+
+    def release(self, *nodes: Node) -> None:
+        """End the processes on these nodes, and give their room back."""
+        self._reserved = [node for node in self._reserved if node not in nodes]
+        if closing := [node.ask_to_close() for node in nodes if node.greeting and not node.lost]:
+            self.ray.wait(closing, num_returns=len(closing), timeout=_TIME_TO_CLOSE)
+        for node in nodes:
+            self.ray.kill(node.actor)
 
     def close(self) -> None:
+        self.release(*self._reserved)
         self.ray.shutdown()
-
-
-class Project:
-    """What a node needs in order to stand in for this machine. It travels to the node."""
-
-    def __init__(self, root: str) -> None:
-        self.root = root
-        self._version = torchrig.__version__
-        self._cwd = os.getcwd()
-        prefix = os.path.join(sys.prefix, "")
-        # An editable install must lead to the node's copy.
-        self._path = [
-            each
-            for each in map(os.path.abspath, sys.path)
-            if Path(each).is_relative_to(root) and not each.startswith(prefix)
-        ]
-        self._env = {name: os.environ[name] for name in _FORWARDED if name in os.environ}
-
-    def moved(self, text: str, node_root: str) -> str:
-        """Respell a path, or an option's value, that lies in the shipped folder."""
-        option, equals, value = text.partition("=") if text.startswith("-") else ("", "", text)
-        if Path(value).is_relative_to(self.root):
-            return option + equals + node_root + value.removeprefix(self.root)
-        return text
-
-    def on_this_node(self) -> tuple[str, Path, list[str], dict[str, str]]:
-        """Return the copy's folder, and the working folder, search path and variables to use."""
-        if self._version != torchrig.__version__:
-            raise ClusterError(f"it has torchrig {torchrig.__version__}")
-        root = os.getcwd()
-        path = [self.moved(each, root) for each in self._path]
-        path += [each for each in sys.path if each and each != root]
-        return root, Path(self.moved(self._cwd, root)), path, {**os.environ, **self._env}

@@ -1,142 +1,132 @@
 """Stand-ins for a Hub and its processes on a Ray node, for a controller to use as its own."""
 
 import itertools
-import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
-from torchrig._process.process import NodeLostError
-from torchrig._process.ray.actor import Command, Greeting, Station
-from torchrig._process.ray.cluster import Cluster
+import torchrig
+from torchrig._process import debug_log
+from torchrig._process.process import ClusterError, NodeLostError, serials
+from torchrig._process.ray.actor import Actor, Command, Greeting
+from torchrig._process.ray.project import Project
 from torchrig._records.ending import Ending
 
-_LONGEST_WAIT = 0.2  # Ray's wait cannot be woken, and Ctrl-C must be heard.
-_TIME_TO_CLOSE = 10.0
 _FORWARDED = ("send", "limit_time", "limit_memory", "lift_limits", "end", "interrupt")
 
 
 class RemoteProcess:
-    def __init__(self, hub: "RemoteHub", serial: int) -> None:
-        self._hub = hub
-        self.serial = serial
+    """A process on a node. What is asked of it is passed on at the cluster's next wait."""
+
+    def __init__(self, node: "Node", role: str) -> None:
+        self._node = node
+        self.name = f"{role}-{next(serials)}"
         self.inbox: deque[object] = deque()
         self.ending: Ending | None = None
 
     def __getattr__(self, method: str) -> Callable[..., None]:
         if method not in _FORWARDED:
             raise AttributeError(method)
-        return lambda *args, **kwargs: self._hub.ask(Command(self.serial, method, args, kwargs))
+        return lambda *args, **kwargs: self._node.ask(Command(self.name, method, args, kwargs))
 
     @property
     def has_news(self) -> bool:
-        return bool(self.inbox) or self.ending is not None or self._hub.lost is not None
+        return bool(self.inbox) or self.ending is not None or self._node.lost is not None
 
     def next_news(self) -> Any:
         if self.inbox or self.ending is not None:
             return self.inbox.popleft() if self.inbox else self.ending
-        raise NodeLostError(self._hub.lost)
+        raise NodeLostError(self._node.lost)
 
 
-class RemoteHub:
-    """One actor. It can be used once it has sent its `greeting`."""
+class Node:
+    """Room on one node, held by an actor. It can be used once that has sent its `greeting`."""
 
     def __init__(
-        self, cluster: Cluster, resources: dict[str, float], intercept: Callable[..., bool]
+        self,
+        ray: Any,
+        resources: dict[str, float],
+        project: Project,
+        intercept: Callable[..., bool],
     ) -> None:
-        """`intercept` gets the greeting and each message, and says whether it has dealt with it."""
-        actor = cluster.ray.remote(Station).options(
-            **resources, max_concurrency=4, scheduling_strategy="SPREAD"
-        )
-        self._actor = actor.remote()
-        self._cluster = cluster
-        self._intercept = intercept
-        self._processes: dict[int, RemoteProcess] = {}
-        self._serials, self._batches = itertools.count(), itertools.count()
+        """`intercept` gets the project's folder there and each message, and may deal with it."""
+        options = {**resources, "max_concurrency": 4, "scheduling_strategy": "SPREAD"}
+        self.actor = ray.remote(Actor).options(**options).remote()
+        self._ray, self._intercept = ray, intercept
+        self._processes: dict[str, RemoteProcess] = {}
+        self._batches = itertools.count()
         self._unsent: list[Command] = []
-        self.awaited: Any = self._actor.greet.remote(cluster.project)
+        self._awaited = self.actor.greet.remote(project)
         self.greeting: Greeting | None = None
         self.lost: str | None = None
-        self.can_fork = False
+        self.can_fork, self.root = False, ""
         self.keep_floods_in: Path | None = None
 
     def ask(self, command: Command) -> None:
+        if command.method == "send":
+            debug_log.note(command.process, "order", *command.args)
         self._unsent.append(command)
 
-    def _make(self, method: str, *args: object, **kwargs: object) -> RemoteProcess:
-        process = RemoteProcess(self, next(self._serials))
-        self._processes[process.serial] = process
-        self.ask(Command(process.serial, method, args, kwargs))
+    def _make(self, role: str, method: str, *args: object, **kwargs: object) -> RemoteProcess:
+        process = RemoteProcess(self, role)
+        self._processes[process.name] = process
+        debug_log.note(process.name, "start", f"by {method}, on {self.actor}")
+        self.ask(Command(process.name, method, args, kwargs))
         return process
 
-    def spawn(self, job: object, env: object, *, cwd: Path, path: object, **_: object) -> Any:
-        return self._make("spawn", job, env, cwd=cwd, path=path)
+    def spawn(self, *args: object, role: str, cwd: Path, path: object, **_: object) -> Any:
+        return self._make(role, "spawn", *args, cwd=cwd, path=path)
 
-    def fork(self, template: RemoteProcess) -> Any:
-        return self._make("fork", template.serial)
+    def fork(self, parent: RemoteProcess, *env: object, role: str = "worker") -> Any:
+        return self._make(role, "fork", parent.name, *env)
 
-    def flush(self) -> None:
+    def tie(self, group: Sequence[RemoteProcess]) -> None:
+        self.ask(Command("", "tie", tuple(each.name for each in group), {}))
+
+    def flush(self) -> Any:
+        """Pass on what has been asked, and return Ray's reference to the next answer."""
         if self._unsent:
-            self._actor.do.remote(next(self._batches), self._unsent)
+            self.actor.do.remote(next(self._batches), self._unsent)
             self._unsent = []
+        return self._awaited
 
     def take_answer(self) -> None:
         try:
-            answer = self._cluster.ray.get(self.awaited)
+            answer = self._ray.get(self._awaited)
         except Exception as error:
-            if not self._cluster.is_loss(error):
-                raise self._cluster.refusal(error) from None
-            self.lost = type(error).__name__
-            self._cluster.ray.kill(self._actor)  # In case it is only out of reach.
-            return
-        self.awaited = self._actor.news.remote()
+            return self._lose(error)
+        self._awaited = self.actor.news.remote()
         if self.greeting is None:
-            self.greeting, self.can_fork = answer, answer.can_fork
-            return
-        for serial, message in answer:
+            self.greeting, self.can_fork, self.root = answer, answer.can_fork, answer.root
+            return None
+        for name, message in answer:
+            debug_log.note(name, "exit" if isinstance(message, Ending) else "reply", message)
             if isinstance(message, Ending):
-                self._processes.pop(serial).ending = message
-            elif not self._intercept(self.greeting, message):
-                self._processes[serial].inbox.append(message)
+                self._processes.pop(name).ending = message
+            elif not self._intercept(self.root, message):
+                self._processes[name].inbox.append(message)
+        return None
+
+    def _lose(self, error: BaseException) -> None:
+        """Tell a node or an actor that has died from a fault that would only happen again."""
+        errors, said = self._ray.exceptions, str(error).strip().rpartition("\n")[2]
+        if isinstance(error, OSError) and not isinstance(error, errors.RayError):
+            raise ClusterError(f"--ray: a connection within the cluster broke: {said}")
+        deaths = (errors.RayActorError, errors.WorkerCrashedError, errors.NodeDiedError)
+        is_loss = isinstance(error, (*deaths, errors.ObjectLostError, errors.OutOfMemoryError))
+        if not is_loss or getattr(error, "actor_init_failed", False):
+            raise ClusterError(f"--ray: a node cannot run torchrig {torchrig.__version__}: {said}")
+        self.lost = type(error).__name__
+        debug_log.note("controller", "exit", f"{self.actor} was lost: {self.lost}")
+        self._ray.kill(self.actor)  # In case it is only out of reach.
 
     def files(self, pattern: str) -> dict[str, bytes]:
         """Fetch files from the actor's scratch folder."""
         try:
-            return dict(self._cluster.ray.get(self._actor.files.remote(pattern)))
-        except self._cluster.ray.exceptions.RayActorError as error:
+            return dict(self._ray.get(self.actor.files.remote(pattern)))
+        except self._ray.exceptions.RayActorError as error:
             raise NodeLostError(type(error).__name__) from None
 
     def ask_to_close(self) -> Any:
-        return self._actor.do.remote(next(self._batches), None)
-
-
-class Switchboard:
-    """One wait over all the actors, in the place of a Hub's."""
-
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self._interrupted = False
-        self.hubs: list[RemoteHub] = []
-
-    def interrupt(self) -> None:
-        self._interrupted = True
-
-    def wait(self, until: float = math.inf) -> None:
-        self.hubs = [hub for hub in self.hubs if hub.lost is None]
-        for hub in self.hubs:
-            hub.flush()
-        awaited, ray = {hub.awaited: hub for hub in self.hubs}, self._cluster.ray
-        seconds = max(0.0, min(until - monotonic(), _LONGEST_WAIT))
-        if awaited and ray.wait(list(awaited), timeout=seconds)[0]:
-            for ready in ray.wait(list(awaited), num_returns=len(awaited), timeout=0)[0]:
-                awaited[ready].take_answer()
-        if self._interrupted:
-            self._interrupted = False
-            raise KeyboardInterrupt
-
-    def close(self) -> None:
-        hubs, self.hubs = self.hubs, []
-        if closing := [hub.ask_to_close() for hub in hubs if hub.greeting and hub.lost is None]:
-            self._cluster.ray.wait(closing, num_returns=len(closing), timeout=_TIME_TO_CLOSE)
+        return self.actor.do.remote(next(self._batches), None)

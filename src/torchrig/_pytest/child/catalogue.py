@@ -11,12 +11,13 @@ import pytest
 
 from torchrig._probes.seeds import Seeds
 from torchrig._process.link import Link
-from torchrig._pytest.messages import Address, Collecting, Launch
+from torchrig._pytest.messages import Collecting, Launch, Role
 from torchrig._records.shards import steady
+from torchrig._schedule.events import Address
 
 
 class NotCollectedError(Exception):
-    pass
+    """This process has no such test, for the reason given if that is known."""
 
 
 def _verdict_marks(item: pytest.Item) -> tuple[str, ...]:
@@ -42,7 +43,7 @@ class Catalogue:
         self._link = link
         self._launch = launch
         self._seeds = seeds
-        self._lazy = launch.role == "lazy worker"
+        self._lazy = launch.role is Role.LAZY_WORKER
         self._put_off: dict[str, list[pytest.File]] = {}
         self._open: list[str] = []
         self._arrivals: list[pytest.Item] = []
@@ -76,7 +77,7 @@ class Catalogue:
         try:
             if isinstance(collector, pytest.File):
                 started = perf_counter()
-                with self._seeds.importing(_file_of(collector), str(collector.config.rootpath)):
+                with self._seeds.importing(_file_of(collector)):
                     report = yield
                 self.import_seconds[collector.nodeid] = round(perf_counter() - started, 6)
             else:
@@ -95,12 +96,12 @@ class Catalogue:
 
     def _enter(self, nodeid: str) -> None:
         self._open.append(nodeid)
-        if self._launch.role == "lead":
+        if self._launch.role is Role.COLLECTOR:
             self._link.send(Collecting(nodeid))
 
     def _leave(self) -> None:
         self._open.pop()
-        if self._launch.role == "lead":
+        if self._launch.role is Role.COLLECTOR:
             self._link.send(Collecting(self._open[-1] if self._open else None))
 
     @pytest.hookimpl(tryfirst=True)
@@ -146,7 +147,7 @@ class Catalogue:
         item = self._items.get((address.file, steady(address.id), address.occurrence))
         if item is None:
             raise NotCollectedError(self._errors.get(address.file, ""))
-        is_lazy = self._launch.role == "lazy worker"
+        is_lazy = self._launch.role is Role.LAZY_WORKER
         if is_lazy and self.addresses[item].verdict_marks != address.verdict_marks:
             raise NotCollectedError("its markers depend on the other files")
         return item

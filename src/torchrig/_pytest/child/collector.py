@@ -1,4 +1,4 @@
-"""The lead's account of its collection: the tests, the reports, and whether it can be forked."""
+"""The collector's account: the tests, the reports, and whether it can be forked."""
 
 import os
 import sys
@@ -15,18 +15,19 @@ from torchrig._probes.imports import before_import
 from torchrig._probes.seeds import Seeds
 from torchrig._process import tree
 from torchrig._process.fork.packages import ImportLog
-from torchrig._process.fork.preload import preloadable
+from torchrig._process.fork.preload import TorchImport, preloadable
 from torchrig._process.link import Link
 from torchrig._pytest import marker, wire
 from torchrig._pytest.child.catalogue import Catalogue
 from torchrig._pytest.child.identity_watch import IdentityWatch
 from torchrig._pytest.compat import peers, private, xdist
-from torchrig._pytest.messages import Collected, Identity, ImportingTorch, Misused, Stop, Test
+from torchrig._pytest.messages import Collected, Identity, Misused, Stop
 from torchrig._pytest.options import Settings
-from torchrig._schedule.bundles import Placement
+from torchrig._schedule.bundles import Bond, Placement
+from torchrig._schedule.events import Test
 
 
-class Lead:
+class Collector:
     """A plugin, made before the first conftest is imported."""
 
     def __init__(self, link: Link, catalogue: Catalogue, seeds: Seeds, *, watched: bool) -> None:
@@ -37,18 +38,18 @@ class Lead:
         self._collected = Collected()
         self._reported = False
         self._scopes: dict[object, str] = {}
-        self._identity_read: str | None = None
+        self._identity_read = self._identity_read_before_torch = False
         self._streams = forking.open_streams() if tree.LINUX else {}
         self.watch = IdentityWatch(self._on_identity_read)
         before_import("torch", self._on_torch)
 
     def _on_torch(self) -> None:
         if not self._reported:
-            self._link.send(ImportingTorch(dict(os.environ), list(map(str, sys.path))))
+            self._link.send(TorchImport.now())
 
     def _on_identity_read(self) -> None:
-        if self._identity_read is None:
-            self._identity_read = "after torch" if "torch" in sys.modules else "before torch"
+        self._identity_read = True
+        self._identity_read_before_torch |= "torch" not in sys.modules
 
     def begin(self, config: pytest.Config, settings: Settings, identity: Identity) -> None:
         self._settings = settings
@@ -71,10 +72,10 @@ class Lead:
 
     def _keep_to_shard(self, session: pytest.Session) -> None:
         if (shard := self._settings.shard) is not None:
-            from torchrig._pytest.controller import planning
+            from torchrig._schedule import costs
 
             tests = self._collected.tests
-            ours = planning.in_shard(tests, shard, self._settings.timings)
+            ours = costs.in_shard(tests, shard, self._settings.timings)
             self._collected.tests = list(compress(tests, ours))
             self._collected.elsewhere = [test.id for test in compress(tests, map(not_, ours))]
             self._collected.deselected += self._collected.elsewhere
@@ -99,15 +100,13 @@ class Lead:
         scope = self._scopes.setdefault(parent, str(len(self._scopes)))  # Ids can repeat.
         bonds = xdist.bonds(item, address.file, parent.nodeid)
         if "group" in marked:
-            bonds.append(f"group {marked['group']}")
+            bonds.append(Bond("group", marked["group"]))
         seeded = self._seeds.suite_seeds(address.file) and not peers.seeds_each_test(item.config)
         if seeded:  # Its tests draw from one stream, which a split would change.
-            bonds.append(f"scope {address.file}")
+            bonds.append(Bond("scope", address.file))
         timeout = marked.get("timeout", peers.marked_timeout(item))
         if "timeout" not in marked and timeout and item.config.pluginmanager.has_plugin("timeout"):
-            timeout = (
-                max(timeout, settings.timeout) if settings.timeout else 0
-            )  # See TimeoutBridge.
+            timeout = settings.timeout and max(timeout, settings.timeout)  # See TimeoutBridge.
         crashes = marked.get("crashes", False)
         return Test(
             address=address,
@@ -127,7 +126,7 @@ class Lead:
         config, collected = session.config, self._collected
         self.watch.stop()
         if self._settings.jobs == 1:
-            self._identity_read = None
+            self._identity_read = self._identity_read_before_torch = False
         config.pluginmanager.unregister(self)
         for lines in reversed(
             config.hook.pytest_report_collectionfinish(
@@ -140,22 +139,23 @@ class Lead:
         collected.hazard = self._hazard()
         collected.torch = wire.plain(getattr(sys.modules.get("torch"), "__version__", None))
         # torch reads its variables once, and these may differ from worker to worker.
-        collected.needs_spawn = self._identity_read == "before torch" and "torch" in sys.modules
+        collected.needs_spawn = self._identity_read_before_torch and "torch" in sys.modules
         if any("cpu" in test.leaks for test in collected.tests):
-            from torchrig._pytest.child import leak_watch  # Here, so that forks inherit it.
+            from torchrig._probes.leaks import census
+            from torchrig._pytest.child import leak_watch  # noqa: F401 (for forks to inherit)
 
-            collected.leak_caveat = leak_watch.caveat()
+            collected.leak_caveat = census.caveat()
         collected.devices = devices.current.visible()
         collected.env = dict(os.environ)
         collected.modules = preloadable(list(sys.modules))
         collected.import_seconds = self._catalogue.import_seconds
-        collected.lesson = self._imports.finish() if self._imports else None
+        collected.packages = self._imports.finish() if self._imports else None
         self._link.send(collected)
         self._collected = Collected()  # Every fork would inherit it.
         self._reported = True
 
     def _hazard(self) -> str | None:
-        if self._identity_read is not None:
+        if self._identity_read:
             return "the suite reads its xdist worker id before any test runs"
         if xdist.conftest_follows_workers(self._config):
             return "a conftest's pytest_testnodedown needs a whole session in each worker"

@@ -9,28 +9,35 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from torchrig import _patches
 from torchrig._probes.installed import is_installed
-from torchrig._pytest.controller.launcher import WORKER_VARIABLE
+from torchrig._pytest.messages import WORKER_VARIABLE
 
 
 class IdentityWatch:
+    """Calls back when the project reads a worker's id, from the environment or from pytest."""
+
     def __init__(self, on_read: Callable[[], object]) -> None:
         self._on_read: Callable[[], object] | None = on_read
         self._plain: Any = type(os.environ)
         plain, watch = self._plain, self
 
         class Environment(plain):  # type: ignore[misc,valid-type]
+            """`os.environ`, watched."""
+
             def __getitem__(self, key: str) -> Any:
                 if key == WORKER_VARIABLE:
                     watch._read()
                 return super().__getitem__(key)
 
-        os.environ.__class__ = Environment
+        _patches.ENVIRON.put(os.environ, __class__=Environment)
 
     def watched(self, workerinput: dict[str, Any], keys: frozenset[str]) -> dict[str, Any]:
         watch = self
 
         class WorkerInput(dict[str, Any]):
+            """`config.workerinput`, watched."""
+
             def __getitem__(self, key: str) -> Any:
                 if key in keys:
                     watch._read()
@@ -42,7 +49,7 @@ class IdentityWatch:
         return WorkerInput(workerinput)
 
     def stop(self) -> None:
-        os.environ.__class__ = self._plain
+        _patches.ENVIRON.put(os.environ, __class__=self._plain)
         self._on_read = None
 
     def _read(self) -> None:

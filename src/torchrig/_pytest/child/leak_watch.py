@@ -1,4 +1,4 @@
-"""The worker's side of `--leaks`: screening each test, and repeating a suspect unseen."""
+"""The worker's part in `--leaks`: screening each test, and repeating a suspect unseen."""
 
 import contextlib
 from collections.abc import Callable, Collection, Generator
@@ -13,14 +13,11 @@ from torchrig._probes.imports import after_import
 from torchrig._probes.leaks import census, growth
 from torchrig._pytest.compat import private
 from torchrig._records.leaks import LeakCheck, Place
+from torchrig._schedule.events import Confirmed
 
 
 def start_counting() -> None:
     after_import("torch", census.cpu_counter)
-
-
-def caveat() -> str | None:
-    return census.caveat()
 
 
 class LeakWatch:
@@ -41,7 +38,7 @@ class LeakWatch:
     def screen(
         self, item: pytest.Item, places: Collection[Place], run: Callable[[], object]
     ) -> LeakCheck:
-        """`run` must leave the wide fixtures up, since freeing those could hide a leak."""
+        """`run` must leave the shared fixtures up, since freeing those could hide a leak."""
         self._failure = None
         with self._noting_failure():
             self._screen.begin(places)
@@ -56,7 +53,9 @@ class LeakWatch:
         if screened.suspect:
             return replace(check, verdict="not-confirmed", bytes=screened.grown)
         if sizes := screened.by_fixtures:
-            return replace(check, verdict="retained-once", bytes=sizes, reason="by a wide fixture")
+            return replace(
+                check, verdict="retained-once", bytes=sizes, reason="by a shared fixture"
+            )
         return check
 
     @contextlib.contextmanager
@@ -72,30 +71,31 @@ class LeakWatch:
         places: Collection[Place],
         outcomes: tuple[str, ...],
         run: Callable[[], list[pytest.TestReport]],
-    ) -> LeakCheck:
+    ) -> Confirmed:
         endings: list[tuple[str, ...]] = []
         take_census = partial(census.Census, places)
         restore = private.doctest_restorer(item)
 
         def step() -> None:
             restore()
-            with private.keeping_wide_fixtures(item):
+            with private.keeping_shared_fixtures(item):
                 endings.append(tuple(report.outcome for report in run()))
             private.forget_run(item)
 
         try:
             check = growth.repeat(step, take_census)
             if check.verdict == "leaked":
-                return growth.explain(
-                    check, step, take_census, named=self._fixtures.copy, disposable=True
+                named = self._fixtures.copy
+                return Confirmed(
+                    growth.explain(check, step, take_census, named=named, disposable=True)
                 )
         except UnprovedError as error:
-            return LeakCheck("not-confirmed", reason=str(error))
+            return Confirmed(LeakCheck("not-confirmed", reason=str(error)))
         # A repeat that stops short may not have reached the leak.
         if set(endings) != {outcomes}:
-            how = "alone" if endings[0] != outcomes else "twice"
-            return replace(check, verdict="not-confirmed", reason=f"it cannot run {how}")
-        return check
+            reason = f"it cannot run {'twice' if endings[0] == outcomes else 'alone'}"
+            check = replace(check, verdict="not-confirmed", reason=reason)
+        return Confirmed(check, fails_alone=endings[0] != outcomes)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(

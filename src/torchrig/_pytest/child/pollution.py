@@ -1,23 +1,24 @@
-"""Telling what a test left behind from what a wide fixture set on purpose."""
+"""Telling what a test left behind from what a shared fixture set on purpose."""
 
 import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from torchrig._probes import threads
-from torchrig._probes.state import TorchState
+from torchrig._probes.state import TorchState, stray_threads
 
 
 @dataclass
 class Intent:
-    """What one wide fixture changed: the values from before, and the threads that it began."""
+    """What one shared fixture changed: the values from before, and the threads that it began."""
 
     replaced: dict[str, object] = field(default_factory=dict)
     started: set[threading.Thread] = field(default_factory=set)
 
 
 class Pollution:
+    """The process-wide state that each test should find, and leave."""
+
     def __init__(self) -> None:
         self._expected: dict[str, object] = {}
         self._threads: set[threading.Thread] = set()
@@ -47,7 +48,7 @@ class Pollution:
     def check_undone(self, intent: Intent) -> None:
         changed = any(self._expected[name] != old for name, old in intent.replaced.items())
         if changed or (
-            intent.started and threads.strays(set(threading.enumerate()) - intent.started)
+            intent.started and stray_threads(set(threading.enumerate()) - intent.started)
         ):
             self.stale = True
 
@@ -58,5 +59,5 @@ class Pollution:
             if value != self._expected[name]
         ]
         return changes + [
-            f"thread {each.name!r} still running" for each in threads.strays(self._threads)
+            f"thread {each.name!r} still running" for each in stray_threads(self._threads)
         ]

@@ -1,4 +1,4 @@
-"""A pytest process that the controller started: the lead, or a worker with its own session."""
+"""A pytest process that the controller started: the collector, or a worker with its own session."""
 
 import contextlib
 import gc
@@ -15,48 +15,35 @@ from torchrig._probes import machine
 from torchrig._probes.imports import after_import, before_import
 from torchrig._probes.seeds import Seeds
 from torchrig._process import output
-from torchrig._process.fork.preload import environment, rare_collections
-from torchrig._process.interpreter import be_template, run_job
+from torchrig._process.fork.preload import rare_collections
+from torchrig._process.interpreter import run_job
 from torchrig._process.link import Link, flush_streams
 from torchrig._process.serving import serve
 from torchrig._pytest import wire
 from torchrig._pytest.child.catalogue import Catalogue
-from torchrig._pytest.child.collector import Lead
+from torchrig._pytest.child.collector import Collector
 from torchrig._pytest.child.worker import Worker
 from torchrig._pytest.compat import covering, peers, private
 from torchrig._pytest.messages import (
     Configure,
     Finished,
     Identity,
-    ImportingTorch,
     Launch,
     Prepare,
-    Ready,
+    Role,
     Serve,
     Work,
 )
-from torchrig._pytest.options import Settings
-from torchrig._pytest.plugin import CHILD
+from torchrig._pytest.options import CHILD, Settings
 
 
 def run_pytest(launch: Launch, link: Link) -> None:
-    os.environ.update(launch.env)
     sys.argv = launch.argv
     child = Child(link, launch)
     status = pytest.main(launch.args, plugins=[*launch.plugins, child, *child.early_plugins])
     if not child.collected:
         link.leave(status or 1)
     child.finish()
-
-
-def serve_with_torch(importing: ImportingTorch | None, link: Link) -> None:
-    """Be the template of the second rung: import torch just as the suite did, and no more."""
-    if importing is not None:
-        path, sys.path[:] = list(sys.path), importing.path
-        with environment(importing.env), rare_collections():
-            import torch  # noqa: F401
-        sys.path[:] = path
-    be_template(link)
 
 
 class _MuteReporter:
@@ -73,6 +60,8 @@ class _MuteReporter:
 
 
 class Child:
+    """A plugin that takes the session over, and does as the controller says."""
+
     __name__ = CHILD
     _config: Any
 
@@ -91,11 +80,14 @@ class Child:
                 after_import(name, partial(self._unless_collected, gc.freeze))
         self._seeds = seeds = Seeds(launch.seed)
         self._catalogue = catalogue = Catalogue(link, launch, seeds)
-        self._lead = None
-        if launch.role == "lead":
-            self._lead = Lead(link, catalogue, seeds, watched=launch.watched)
+        self._collector = None
+        if launch.role is Role.COLLECTOR:
+            self._collector = Collector(link, catalogue, seeds, watched=launch.watched)
         self._is_watched = launch.watched
-        self.early_plugins: list[object] = [catalogue, *([self._lead] if self._lead else [])]
+        self.early_plugins: list[object] = [
+            catalogue,
+            *([self._collector] if self._collector else []),
+        ]
         self._changed_status = 0
 
     def _unless_collected(self, action: Callable[[], None]) -> None:
@@ -136,9 +128,9 @@ class Child:
         self._identity = identity = order.identity
         os.environ.update(order.env)
         workerinput = identity.workerinput
-        if self._lead is not None:
-            self._lead.begin(config, self._settings, identity)
-            workerinput = self._lead.watch.watched(workerinput, order.varying)
+        if self._collector is not None:
+            self._collector.begin(config, self._settings, identity)
+            workerinput = self._collector.watch.watched(workerinput, order.varying)
         # This tells pytest and its plugins to leave the reports and the cache to the controller.
         self._config.workerinput, self._config.workeroutput = workerinput, {}
         basetemp = identity.basetemp and str(identity.basetemp)
@@ -161,7 +153,7 @@ class Child:
             manager.unregister(self._reporter)
             manager.register(_MuteReporter(self._reporter), "terminalreporter")
         self._capture(self._identity)
-        self._show_output(self._lead is not None)
+        self._show_output(self._collector is not None)
 
     def _capture(self, identity: Identity) -> None:
         take = partial(output.take, keep_in=identity.keep_floods_in)
@@ -171,19 +163,19 @@ class Child:
         """What is printed outside collection and tests would repeat the controller's own."""
         flush_streams()
         link = self._link
-        targets = link.terminal[1:] if shown else (link.stdout, link.stderr)
+        streams = link.terminal[1:] if shown else (link.stdout, link.stderr)
         with contextlib.suppress(OSError):
-            private.uncaptured_output_to(self._config, targets)
+            private.uncaptured_output_to(self._config, streams)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         self._importing.close()
         self.collected = True
         self._worker.save_imported_lines(session.config)
-        if self._lead is not None:
-            self._lead.report(session, self._reporter)
+        if self._collector is not None:
+            self._collector.report(session, self._reporter)
         else:
-            self._link.send(Ready())
+            self._link.send(None)  # It has started.
         self._worker.install(session)
         self._link.freeze()
         order = self._link.receive()
@@ -197,7 +189,7 @@ class Child:
         return True
 
     def _live_as_fork(self) -> None:
-        """The session is the template's to finish, so a fork never returns into pytest."""
+        """The session is the fork server's to finish, so a fork never returns into pytest."""
 
         def job(link: Link) -> None:
             order = link.receive()
@@ -219,7 +211,7 @@ class Child:
         self._show_output(True)
         if self._settings.jobs == 1 and self._config.getoption("capture", None) == "no":
             os.dup2(self._link.terminal[0], 0)
-        self._worker.work(identity)
+        self._worker.work(identity.keep_floods_in)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:

@@ -1,4 +1,4 @@
-"""The worker's side of `--traces`."""
+"""The worker's part in `--traces`."""
 
 import shutil
 import tempfile

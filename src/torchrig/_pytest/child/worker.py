@@ -1,4 +1,4 @@
-"""The worker's side: run the tests that the controller names, and say how each is going."""
+"""The worker: it runs the tests that the controller names, and says how each is going."""
 
 import contextlib
 import errno
@@ -6,9 +6,9 @@ import gc
 import sys
 import traceback
 import warnings
-from collections.abc import Generator
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
@@ -20,26 +20,16 @@ from torchrig._process.link import Link
 from torchrig._process.process import over_cap
 from torchrig._pytest import marker, wire
 from torchrig._pytest.child.catalogue import Catalogue, NotCollectedError
-from torchrig._pytest.child.fixture_clock import FixtureClock
 from torchrig._pytest.child.pollution import Intent, Pollution
+from torchrig._pytest.child.shared_fixtures import SharedFixtures
 from torchrig._pytest.compat import peers, private
 from torchrig._pytest.compat.covering import Saver
-from torchrig._pytest.messages import (
-    Address,
-    Confirm,
-    Done,
-    Fatal,
-    Identity,
-    Missing,
-    Phase,
-    Reported,
-    Run,
-    Stop,
-    Unwind,
-)
+from torchrig._pytest.messages import Confirm, Done, Fatal, Missing, Phase, Reported, Stop, Unwind
 from torchrig._pytest.options import Settings
 from torchrig._records.leaks import LeakCheck
 from torchrig._records.units import counted
+from torchrig._schedule.attempts import takes_early
+from torchrig._schedule.events import Address, Run
 
 if TYPE_CHECKING:
     from torchrig._pytest.child.leak_watch import LeakWatch
@@ -52,7 +42,7 @@ def _is_exhaustion(error: BaseException) -> bool:
 
 
 class Worker:
-    """A plugin. It is installed in the template, so that no fork pays for that."""
+    """A plugin. It is installed in the fork server, so that no fork pays for that."""
 
     def __init__(self, link: Link, settings: Settings, catalogue: Catalogue, seeds: Seeds) -> None:
         self._link = link
@@ -64,7 +54,6 @@ class Worker:
         self._raised = False
         self._cap = 0
         self._expects_crash = self._takes_early = self._is_only = False
-        self._fixture_clock = FixtureClock()
         self._leaks: LeakWatch | None = None
         self._is_collecting = True
         gc.callbacks.append(self._thaw_for_explicit_collection)
@@ -81,7 +70,8 @@ class Worker:
         self._pollution.begin()
         self._visible = len(devices.current.visible())
         self._config.pluginmanager.register(self)
-        self._config.pluginmanager.register(self._fixture_clock)
+        self._fixtures = SharedFixtures(self._pollution, self._seeds)
+        self._config.pluginmanager.register(self._fixtures)
         self._is_collecting = False
         self._config.pluginmanager.register(peers.TimeoutBridge(self._link, self._settings))
         if self._settings.leaks:
@@ -91,8 +81,8 @@ class Worker:
 
             self._config.pluginmanager.register(Traces(self._link, self._settings, self._catalogue))
 
-    def work(self, identity: Identity) -> None:
-        self._keep_floods_in = identity.keep_floods_in
+    def work(self, keep_floods_in: Path | None) -> None:
+        self._keep_floods_in = keep_floods_in
         self._modules = len(sys.modules)
         self._meter = Meter()
         self._coverage.save()
@@ -100,10 +90,10 @@ class Worker:
         self._working = True
         try:
             while isinstance(order := self._link.receive(), (Run, Confirm, Unwind)):
-                takes_early, self._takes_early = self._takes_early, False
+                is_welcome, self._takes_early = self._takes_early, False
                 if isinstance(order, Unwind):
                     self._unwind(order.upcoming)
-                elif takes_early or not (isinstance(order, Run) and order.is_early):
+                elif is_welcome or not (isinstance(order, Run) and order.is_early):
                     self._run(order)
             self._sweep()
         except pytest.exit.Exception as stop:
@@ -134,7 +124,7 @@ class Worker:
 
     def _find(self, address: Address) -> pytest.Item:
         if self._catalogue.must_import(address):
-            self._working = False  # The lead has reported what this import has to say.
+            self._working = False  # The collector has reported what this import has to say.
             self._coverage.leave_context()
             with (
                 self._pollution.on_purpose(Intent()),
@@ -173,7 +163,7 @@ class Worker:
         if isinstance(order, Confirm):
             assert self._leaks is not None
             repeat = partial(self._run_unseen, item, order.test, None)
-            self._finish(self._leaks.confirm(item, order.leaks, order.outcomes, repeat))
+            self._finish(*self._leaks.confirm(item, order.leaks, order.outcomes, repeat))
             return
         upcoming = self._find_upcoming(order.upcoming)
         self._cap, self._is_only = order.max_memory, order.is_only
@@ -193,7 +183,7 @@ class Worker:
         self._finish(check, is_leaving_file=not stays)
 
     def _run_protocol(self, item: pytest.Item, upcoming: pytest.Item | None, keep: bool) -> None:
-        with private.keeping_wide_fixtures(item) if keep else contextlib.nullcontext():
+        with private.keeping_shared_fixtures(item) if keep else contextlib.nullcontext():
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=upcoming)
 
     def _thaw_for_explicit_collection(self, phase: str, info: dict[str, int]) -> None:
@@ -224,16 +214,17 @@ class Worker:
         self._post(private.tear_down(self._item, self._find_upcoming(address)))
         self._finish(None, is_leaving_file=True)
 
-    def _finish(self, leak: LeakCheck | None, *, is_leaving_file: bool = False) -> None:
-        is_calm = not self._raised
-        if self._raised:  # A failure's frames hold its tensors, in cycles.
-            self._raised = False
+    def _finish(
+        self, leak: LeakCheck | None, fails_alone: bool = False, *, is_leaving_file: bool = False
+    ) -> None:
+        failed, stops, self._raised = self._raised, False, False
+        if failed:  # A failure's frames hold its tensors, in cycles.
             private.forget_failure()
             gc.collect()
         for how in ("shouldfail", "shouldstop"):
             if reason := getattr(self._session, how):
                 self._link.post(Stop(how, str(reason)))
-                is_calm = False
+                stops = True
         imported = []
         if len(sys.modules) > self._modules:
             imported = preloadable(list(sys.modules)[self._modules :])
@@ -241,19 +232,21 @@ class Worker:
         pollution, meter = self._pollution, self._meter
         peaks, growth = meter.read()
         left_behind = [] if self._is_only else pollution.left_behind()
-        self._takes_early = is_calm and not left_behind and not pollution.stale
+        is_spoiled = bool(left_behind or pollution.stale)
+        self._takes_early = takes_early(failed=failed, stops=stops, is_spoiled=is_spoiled)
         self._link.send(
             Done(
                 left_behind,
-                pollution.stale,
+                is_spoiled,
                 imported,
                 growth,
                 peaks,
                 meter.before,
                 leak,
-                self._fixture_clock.take(),
+                self._fixtures.take_seconds(),
                 self._coverage.save_if_due(is_leaving_file=is_leaving_file),
                 self._takes_early,
+                fails_alone,
             )
         )
 
@@ -311,28 +304,3 @@ class Worker:
     @pytest.hookimpl(tryfirst=True)
     def pytest_enter_pdb(self) -> None:
         pytest.fail("a worker has no terminal for a debugger; add --pdb to run in-process")
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(
-        self, fixturedef: pytest.FixtureDef[Any], request: Any
-    ) -> Generator[None, object, object]:
-        __tracebackhide__ = True
-        if request.scope == "function":
-            return (yield)
-        intent, tearing_down = Intent(), contextlib.ExitStack()
-
-        def torn_down() -> None:
-            tearing_down.close()
-            self._pollution.check_undone(intent)
-            self._seeds.torn_down(fixturedef)
-
-        # Finalizers run last first, so these two go round the fixture's own.
-        request.addfinalizer(torn_down)
-        name = f"{request.node.nodeid}::{fixturedef.argname}[{request.param_index}]"
-        try:
-            with self._pollution.on_purpose(intent), self._seeds.setting_up(fixturedef, name):
-                return (yield)
-        finally:
-            request.addfinalizer(
-                lambda: tearing_down.enter_context(self._pollution.on_purpose(intent))
-            )

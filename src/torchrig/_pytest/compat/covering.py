@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from torchrig import _patches
 from torchrig._process.link import Link
 from torchrig._pytest.messages import Shipment
 
@@ -23,9 +24,8 @@ def _engine(config: pytest.Config) -> Any:
 
 
 def before_collection(config: pytest.Config) -> None:
-    """The controller runs none of the measured code, and must not warn that it has not."""
     if (engine := _engine(config)) is not None:
-        engine.cov._warn_no_data = engine.cov._warn_unimported_source = False
+        _patches.COVERAGE.put(engine.cov, _warn_no_data=False, _warn_unimported_source=False)
 
 
 def before_session(config: pytest.Config) -> None:
@@ -35,6 +35,8 @@ def before_session(config: pytest.Config) -> None:
 
 
 class Saver:
+    """Writes one process's coverage out at the moments that matter."""
+
     def __init__(self, config: pytest.Config, link: Link, *, ships: bool) -> None:
         """One that `ships` sends the data to a controller on another machine."""
         self._engine = _engine(config)

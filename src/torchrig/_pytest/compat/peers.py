@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from torchrig import _patches
 from torchrig._process.link import Link
 from torchrig._pytest.messages import Deadline
 from torchrig._pytest.options import Settings
@@ -25,13 +26,6 @@ def seeds_each_test(config: pytest.Config) -> bool:
     return bool(getattr(config.option, "randomly_reset_seed", False))
 
 
-def workerinput(config: pytest.Config) -> dict[str, Any]:
-    """Return the keys that these plugins look up in any worker."""
-    return {
-        "randomly_seed": getattr(config.option, "randomly_seed", None),
-    }
-
-
 def before_conftests(config: pytest.Config) -> None:
     # Or each process that starts would erase the others' coverage.
     config.known_args_namespace.cov_append = True
@@ -45,22 +39,20 @@ def before_configure(config: pytest.Config) -> None:
     # Wherever this is, pytest-cov is to leave its data where it lies.
     here = {"cov_master_host": socket.gethostname(), "cov_master_topdir": os.getcwd()}
     config.workerinput.update(here)  # type: ignore[attr-defined]
-    rerunfailures: Any = sys.modules.get("pytest_rerunfailures")
-    if rerunfailures is not None:
-        # In a worker it logs failed attempts only if it finds xdist, whose job is done here.
-        rerunfailures.works_with_current_xdist = lambda: True
+    if plugin := sys.modules.get("pytest_rerunfailures"):
+        _patches.RERUNFAILURES.put(plugin, works_with_current_xdist=lambda: True)
 
 
 def after_fork(config: pytest.Config) -> None:
     shared = getattr(config, "failures_db", None)
-    if hasattr(shared, "sock"):  # Forks must not talk through one socket.
+    if hasattr(shared, "sock"):
         given = config.workerinput  # type: ignore[attr-defined]
         address = [given[key] for key in ("sock_port", "statusdb_token") if key in given]
         counts_across_workers = getattr(config.option, "max_suite_reruns", None) is not None
         module = sys.modules["pytest_rerunfailures"]
         own = type(shared)(*address) if counts_across_workers else module.StatusDB()
         shared.sock.close()  # type: ignore[union-attr]
-        config.failures_db = own  # type: ignore[attr-defined]
+        _patches.RERUN_COUNTS.put(config, failures_db=own)
 
 
 def own_descriptors(config: pytest.Config) -> list[int]:

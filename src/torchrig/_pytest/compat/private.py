@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import IO, Any
+from typing import Any
 
 import pytest
 from _pytest.assertion import install_importhook
@@ -20,6 +20,7 @@ from _pytest.junitxml import xml_key
 from _pytest.runner import runtestprotocol
 from _pytest.warnings import catch_warnings_for_item
 
+from torchrig import _patches
 from torchrig._pytest.messages import ForJunit
 
 
@@ -59,9 +60,7 @@ def _descriptor_captures(config: pytest.Config) -> list[FDCapture]:
     return [stream for stream in streams if isinstance(stream, FDCapture)]
 
 
-def capture_into(
-    config: pytest.Config, logs: Sequence[int], take: Callable[[IO[bytes]], str]
-) -> None:
+def capture_into(config: pytest.Config, logs: Sequence[int], take: Callable[[Any], str]) -> None:
     """Point capture at these files, and let `take` empty them.
 
     Starting capture afresh would close streams that logging handlers already hold.
@@ -69,17 +68,17 @@ def capture_into(
     for capture, log in zip(_descriptor_captures(config), logs, strict=False):
         os.ftruncate(log, 0)
         os.dup2(log, capture.tmpfile.fileno(), inheritable=False)
-        capture.snap = partial(take, capture.tmpfile.buffer)  # type: ignore[method-assign,arg-type]
+        _patches.CAPTURE.put(capture, snap=partial(take, capture.tmpfile.buffer))
 
 
-def uncaptured_output_to(config: pytest.Config, targets: Sequence[int]) -> None:
+def uncaptured_output_to(config: pytest.Config, streams: Sequence[int]) -> None:
     """Say where standard output and error go while capture is suspended, as it is now."""
-    for descriptor, target in zip((1, 2), targets, strict=True):
-        os.dup2(target, descriptor)
-    for capture, target in zip(_descriptor_captures(config), targets, strict=False):
-        os.dup2(target, capture.targetfd_save, inheritable=False)
+    for descriptor, stream in zip((1, 2), streams, strict=True):
+        os.dup2(stream, descriptor)
+    for capture, stream in zip(_descriptor_captures(config), streams, strict=False):
+        os.dup2(stream, capture.targetfd_save, inheritable=False)
     if (dumps := config.stash.get(fault_handler_stderr_fd_key, None)) is not None:
-        os.dup2(targets[1], dumps, inheritable=False)
+        os.dup2(streams[1], dumps, inheritable=False)
 
 
 def own_descriptors(config: pytest.Config) -> list[int]:
@@ -101,10 +100,9 @@ def basetemp(config: pytest.Config) -> Path | None:
 
 
 def set_basetemp(config: pytest.Config, path: Path | None) -> None:
-    """Each process empties its base folder on first use, so no two may share one."""
     factory = getattr(config, "_tmp_path_factory", None)
     if factory is not None and factory._given_basetemp != path:
-        factory._given_basetemp, factory._basetemp = path, None
+        _patches.TEMP_PATHS.put(factory, _given_basetemp=path, _basetemp=None)
 
 
 def tear_down(item: pytest.Item, upcoming: pytest.Item | None) -> pytest.TestReport:
@@ -125,16 +123,11 @@ def tear_down(item: pytest.Item, upcoming: pytest.Item | None) -> pytest.TestRep
     return pytest.TestReport.from_item_and_call(item, call)
 
 
-@contextlib.contextmanager
-def keeping_wide_fixtures(item: pytest.Item) -> Iterator[None]:
+def keeping_shared_fixtures(item: pytest.Item) -> contextlib.AbstractContextManager[None]:
     """Tear down only the test's own fixtures, though hooks still see the real next item."""
     state: Any = item.session._setupstate
-    tear_down_for = state.teardown_exact
-    state.teardown_exact = lambda nextitem: tear_down_for(item.parent)
-    try:
-        yield
-    finally:
-        del state.teardown_exact
+    own_only = partial(state.teardown_exact, item.parent)
+    return _patches.SETUP_STATE.during(state, teardown_exact=lambda nextitem: own_only())
 
 
 def run_unseen(item: pytest.Item, upcoming: pytest.Item | None) -> list[pytest.TestReport]:
@@ -160,10 +153,9 @@ def forget_run(item: pytest.Item) -> None:
     forget_failure()
     vars(builtins).pop("_", None)
     item.user_properties.clear()
-    # Before 8.2, only the bound method holds the test's instance.
     instance = vars(item).pop("_instance", getattr(vars(item).get("_obj"), "__self__", None))
     if instance is not None and type(instance) is getattr(item, "cls", None):
-        item._obj = None  # type: ignore[attr-defined]
+        _patches.TEST_FUNCTION.put(item, _obj=None)
     vars(item).pop("_excinfo", None)
     logging_plugin = item.config.pluginmanager.get_plugin("logging-plugin")
     if logging_plugin is not None:
@@ -226,17 +218,14 @@ def mend_subtest(report: Any, data: dict[str, Any]) -> None:
 def listing(reporter: Any, items: Sequence[pytest.Item]) -> str:
     """Return what `--collect-only` prints."""
     text = io.StringIO()
-    writer, reporter._tw = reporter._tw, create_terminal_writer(reporter.config, text)
-    try:
+    with _patches.REPORTER.during(reporter, _tw=create_terminal_writer(reporter.config, text)):
         reporter._printcollecteditems(items)
-    finally:
-        reporter._tw = writer
     return text.getvalue()
 
 
 def announce_collection(reporter: Any, selected: int, deselected: Sequence[object]) -> None:
     """Print "collected N items" for items that live in another process."""
-    reporter._numcollected = selected + len(deselected)
+    _patches.REPORTER.put(reporter, _numcollected=selected + len(deselected))
     if deselected:
         reporter.pytest_deselected(deselected)
     reporter.report_collect(True)

@@ -10,7 +10,8 @@ from typing import Any
 import pytest
 
 from torchrig._pytest.compat import private, xdist_fixtures
-from torchrig._pytest.controller.launcher import WORKER_VARIABLE
+from torchrig._pytest.messages import WORKER_VARIABLE
+from torchrig._schedule.bundles import Bond
 
 _DIST = pytest.StashKey[str]()
 _DIST_MODES = ("load", "loadscope", "loadfile", "loadgroup", "worksteal", "no")
@@ -49,22 +50,26 @@ def switch_off_xdist(config: pytest.Config) -> None:
     vars(config.option).update(numprocesses=None, dist="no", distload=False, tx=[])
 
 
-def bonds(item: pytest.Item, file: str, scope: str) -> list[str]:
+def bonds(item: pytest.Item, file: str, scope: str) -> list[Bond]:
     """Name what xdist would keep in one worker with this test."""
     names = [
-        f"group {mark.args[0] if mark.args else mark.kwargs.get('name', 'default')}"
+        Bond("group", str(mark.args[0] if mark.args else mark.kwargs.get("name", "default")))
         for mark in item.iter_markers("xdist_group")
     ]
     kept = {"loadfile": file, "loadscope": scope}.get(item.config.stash.get(_DIST, "no"))
-    return names if kept is None else [*names, f"scope {kept}"]
+    return names if kept is None else [*names, Bond("scope", kept)]
 
 
 class Nodes:
     """Stand-ins for xdist's nodes, one a lane, for the hooks that prepare and follow workers."""
 
-    def __init__(self, config: pytest.Config, count: int, shared: dict[str, Any]) -> None:
+    def __init__(self, config: pytest.Config, count: int) -> None:
         self._config = config
         uid = getattr(config.option, "testrunuid", None) or uuid.uuid4().hex
+        shared = {
+            "mainargv": sys.argv,
+            "randomly_seed": getattr(config.option, "randomly_seed", None),
+        }
         self._nodes = []
         for lane in range(count):
             name = f"gw{lane}"
@@ -72,7 +77,7 @@ class Nodes:
             node = SimpleNamespace(
                 config=config,
                 gateway=SimpleNamespace(id=name),
-                workerinput={**workerinput, "mainargv": sys.argv, **shared},
+                workerinput=workerinput | shared,
             )
             self._call("pytest_configure_node", node=node)
             self._nodes.append(node)

@@ -1,4 +1,4 @@
-"""One try at one test: following it in a worker, and judging how it ended."""
+"""One run of one test: following it in a worker, and completing its reports."""
 
 import time
 from dataclasses import dataclass, field, replace
@@ -8,28 +8,19 @@ import pytest
 
 from torchrig._process import tasks
 from torchrig._process.process import Process
-from torchrig._pytest import wire
-from torchrig._pytest.messages import (
-    Deadline,
-    Done,
-    Fatal,
-    ForJunit,
-    Missing,
-    Phase,
-    PhaseName,
-    Reported,
-    Stop,
-    Test,
-    Traced,
-    Warned,
-)
+from torchrig._pytest import messages, wire
 from torchrig._records.ending import Ending
 from torchrig._records.run import Outcome
-from torchrig._report import evidence
+from torchrig._records.status import StartMethod
+from torchrig._schedule import attempts
+from torchrig._schedule.attempts import Judgement
+from torchrig._schedule.events import Attempted, PhaseName, Test
 
 
 @dataclass(frozen=True)
 class _Crash:
+    """The line that pytest's short summary shows."""
+
     path: str
     lineno: int
     message: str
@@ -62,21 +53,24 @@ class Verdict:
 
 @dataclass
 class Attempt:
+    """All that is heard of one run of one test."""
+
     test: Test
     config: pytest.Config
     worker_name: str
+    start_method: StartMethod = StartMethod.SPAWN
     phase: PhaseName | None = None
     """None until the worker has begun the test."""
     reports: list[pytest.TestReport] = field(default_factory=list)
-    warnings: list[Warned] = field(default_factory=list)
-    for_junit: list[ForJunit] = field(default_factory=list)
-    done: Done | None = None
+    warnings: list[messages.Warned] = field(default_factory=list)
+    for_junit: list[messages.ForJunit] = field(default_factory=list)
+    done: messages.Done | None = None
     ending: Ending | None = None
-    traced: Traced | None = None
+    traced: messages.Traced | None = None
     gave_up: bool = False
     """The worker chose to end, and so saved what it had."""
     missing: str | None = None
-    stop: Stop | None = None
+    stop: messages.Stop | None = None
     started: float = field(default_factory=time.time)
     _phase_started: float = field(default_factory=time.time)
 
@@ -89,32 +83,32 @@ class Attempt:
         fatal, timer_is_ours = None, True
         while True:
             match message := await tasks.receive(worker):
-                case Reported(data):
+                case messages.Reported(data):
                     data |= {"nodeid": self.test.id, "worker_id": self.worker_name}
                     self._share_repeats(data)
                     self.reports.append(wire.unpack_report(self.config, data))
-                case Phase(name):
+                case messages.Phase(name):
                     self.phase, self._phase_started = name, time.time()
                     if name == "setup" and timer_is_ours:
                         worker.limit_time(self.test.timeout)
-                case Done():
+                case messages.Done():
                     self.done = message
                     break
-                case Warned():
+                case messages.Warned():
                     self.warnings.append(message)
-                case Traced():
+                case messages.Traced():
                     self.traced = message
-                case ForJunit():
+                case messages.ForJunit():
                     self.for_junit.append(message)
-                case Deadline(seconds, grace):
+                case messages.Deadline(seconds, grace):
                     timer_is_ours = seconds is None
                     worker.limit_time(seconds or self.test.timeout, grace=grace)
-                case Missing(why):
+                case messages.Missing(why):
                     self.missing = why
                     break
-                case Stop():
+                case messages.Stop():
                     self.stop = message
-                case Fatal():
+                case messages.Fatal():
                     fatal, self.gave_up = message, True
                 case Ending():
                     self.ending = message
@@ -132,32 +126,45 @@ class Attempt:
         if data["location"] == self.test.location:
             data["location"] = self.test.location
 
-    def judge(self) -> None:
-        """Make `reports` a whole account, whatever became of the worker."""
-        test, ending = self.test, self.ending
-        phase = self.phase or "setup"
-        if self.missing is not None:
-            headline = "a worker did not collect this test: collection differs between processes"
-            self._close("setup", Verdict(test, "error", headline, self.missing))
-        elif ending is None:
-            if test.crashes:
-                self._fail_for_surviving()
-        elif test.crashes and phase == "call" and self._is_own_death(ending):
-            self._close(phase, None)
-        else:
-            details = ending.stacks if ending.cause == "lost-device" else evidence.stacks(ending)
-            headline = evidence.headline(ending, phase)
-            self._close(phase, Verdict(test, evidence.outcome(ending), headline, details))
-
-    def _is_own_death(self, ending: Ending) -> bool:
-        return ending.cause == "lost-device" or (ending.cause == "exit" and not ending.detail)
-
-    def _fail_for_surviving(self) -> None:
-        for report in self.reports:
-            ran = report.when == "call" and type(report) is pytest.TestReport
-            if ran and (report.passed or hasattr(report, "wasxfail")):
+    def judge(self) -> Attempted:
+        """Return the facts, and make `reports` a whole account, whatever became of the worker."""
+        test, ending, done, phase = self.test, self.ending, self.done, self.phase or "setup"
+        calls = [
+            each
+            for each in self.reports
+            if each.when == "call" and type(each) is pytest.TestReport
+            if each.passed or hasattr(each, "wasxfail")
+        ]
+        facts = Attempted(
+            finished=done is not None,
+            ending=ending,
+            phase=self.phase,
+            failed=self.failed,
+            called=bool(calls),
+            stop=self.stop.how if self.stop else None,
+            is_spoiled=bool(done and done.is_spoiled),
+            takes_early=bool(done and done.takes_early),
+            growth=done.growth if done else 0,
+            seconds=sum(report.duration for report in self.reports),
+            leak=done.leak if done else None,
+            start_method=self.start_method,
+        )
+        match attempts.judge(test, facts):
+            case Judgement.NOT_COLLECTED:
+                headline = (
+                    "a worker did not collect this test: collection differs between processes"
+                )
+                self._close("setup", Verdict(test, "error", headline, self.missing or ""))
+            case Judgement.SURVIVED:
                 headline = "expected a crash (rig(crashes=True)), but the process lived"
-                self.overrule(report, Verdict(self.test, "failed", headline))
+                for report in calls:
+                    self.overrule(report, Verdict(test, "failed", headline))
+            case Judgement.CRASHED_AS_PLANNED:
+                self._close(phase, None)
+            case Judgement.DIED if ending is not None:
+                details = ending.stacks if ending.cause == "lost-device" else ending.users_stacks()
+                self._close(phase, Verdict(test, ending.outcome, ending.headline(phase), details))
+        return facts
 
     def overrule(self, report: pytest.TestReport, verdict: Verdict) -> None:
         report.outcome, report.longrepr = "failed", verdict  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""Passing the lead's collection through the controller's own hooks, and into the run's record."""
+"""Passing what was collected through the controller's own hooks, and into the run's record."""
 
 import contextlib
 from collections.abc import Mapping
@@ -15,7 +15,6 @@ from torchrig._pytest.messages import Collected
 from torchrig._records.ending import Ending
 from torchrig._records.files import printable
 from torchrig._records.run import CollectionError, RunRecord
-from torchrig._report import evidence
 
 
 def replay(
@@ -50,13 +49,13 @@ def _record_error(
         report.longrepr = f"{report.longrepr}\n\nreproduce: {command}"
     failure = failure_of(report)
     if ending is not None:
-        failure.outcome = evidence.outcome(ending)
-        failure.message = evidence.headline(ending, "collection")
+        failure.outcome = ending.outcome
+        failure.message = ending.headline("collection")
     record.collection_errors.append(CollectionError(id=printable(report.nodeid), failure=failure))
 
 
 def _remember_ids(config: pytest.Config, collected: Collected) -> None:
-    """Do what `--nf` does in a hook that only the lead runs."""
+    """Do what `--nf` does in a hook that only the collector runs."""
     if config.pluginmanager.has_plugin("nfplugin") and not config.option.collectonly:
         config.pluginmanager.unregister(name="nfplugin")
         known = set(config.cache.get("cache/nodeids", []))

@@ -5,33 +5,16 @@ import shlex
 
 import pytest
 
-from torchrig._pytest.messages import Test
 from torchrig._pytest.options import OPTIONS
+from torchrig._schedule.events import Test
 
 _OURS = {f"--{option.name}" for option in OPTIONS}
 # These would overwrite this run's reports, or choose other tests.
-_DROPPED = {
-    "--rig",
-    "--lf",
-    "--last-failed",
-    "--ff",
-    "--failed-first",
-    "--sw",
-    "--stepwise",
-    "--rig-blame",
-    "--rig-watch",
-    "--rig-no-watch",
-}
-_DROPPED_WITH_VALUE = {
-    "--rig-seed",
-    "--rig-json",
-    "--rig-html",
-    "--rig-shard",
-    "--rig-timings",
-    "--rig-traces",
-    "--rig-retries",
-    "--junitxml",
-    "--junit-xml",
+_DROPPED = {"--rig", "--rig-blame", "--rig-watch", "--rig-no-watch"}
+_DROPPED |= {"--lf", "--last-failed", "--ff", "--failed-first", "--sw", "--stepwise"}
+_DROPPED_WITH_VALUE = {"--junitxml", "--junit-xml"} | {
+    f"--rig-{name}"
+    for name in ("seed", "json", "html", "debug-log", "shard", "timings", "traces", "retries")
 }
 
 
@@ -40,6 +23,8 @@ def _names(test: Test) -> str:
 
 
 class Command:
+    """This run's command line, less what chooses tests or writes reports."""
+
     def __init__(self, config: pytest.Config, seed: int) -> None:
         self._config = config
         words = list(map(str, config.invocation_params.args))
@@ -66,20 +51,20 @@ class Command:
 
     def for_sequence(self, tests: list[Test]) -> str:
         """Run these tests in one worker, in this order."""
-        targets = [self._target(test.address.file, _names(test)) for test in tests]
+        paths = [self._argument(test.address.file, _names(test)) for test in tests]
         in_order = (
             ["-p", "no:randomly"] if self._config.pluginmanager.has_plugin("randomly") else []
         )
         words = [word for word in self._words if not word.startswith(("--jobs=", "--rig-jobs="))]
-        return shlex.join([*words[:2], "-j1", *words[2:], *in_order, *targets])
+        return shlex.join([*words[:2], "-j1", *words[2:], *in_order, *paths])
 
     def for_test(self, test: Test) -> str:
         # Where the suite seeds at import, a test draws what the file's earlier tests left.
         return self.for_file(test.address.file, "" if test.seeded_by_suite else _names(test))
 
     def for_file(self, path: str, names: str = "") -> str:
-        return shlex.join([*self._words, self._target(path, names)])
+        return shlex.join([*self._words, self._argument(path, names)])
 
-    def _target(self, path: str, names: str) -> str:
+    def _argument(self, path: str, names: str) -> str:
         config = self._config
         return os.path.relpath(config.rootpath / path, config.invocation_params.dir) + names

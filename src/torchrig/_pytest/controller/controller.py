@@ -6,6 +6,7 @@ import gc
 import os
 import platform
 import signal
+import sys
 import threading
 import time
 from collections.abc import Generator, Iterator
@@ -16,43 +17,45 @@ from typing import Any
 import pytest
 
 import torchrig
-from torchrig._process import tasks
+from torchrig._process import debug_log, tasks
 from torchrig._process.fork.preload import rare_collections
-from torchrig._process.process import ClusterError, NoResourcesError
+from torchrig._process.process import CannotStartError, ClusterError, NoResourcesError
 from torchrig._pytest.compat import covering, peers
 from torchrig._pytest.controller import collection, running
-from torchrig._pytest.controller.launcher import HEAD_START, WATCHER, Launcher, draw_seed
-from torchrig._pytest.controller.machines import Local, Sources
+from torchrig._pytest.controller.launcher import Launcher, draw_seed
+from torchrig._pytest.controller.machines import Local, OnCluster
 from torchrig._pytest.controller.planning import History, Plan
 from torchrig._pytest.controller.replay import Replay
 from torchrig._pytest.controller.settings import resolve
 from torchrig._pytest.controller.worker_handle import Shared
-from torchrig._pytest.controller.workers import CannotStartError
 from torchrig._pytest.messages import Collected
+from torchrig._pytest.options import HEAD_START, WATCHER
 from torchrig._records import run, writing
 from torchrig._records.files import printable, replace_file
 from torchrig._records.shards import Shard
+from torchrig._records.status import StartMethod
 from torchrig._records.timings import Timings
 from torchrig._records.units import counted
 from torchrig._report.terminal import summary
+from torchrig._schedule.dispatcher import Dispatcher
 from torchrig._schedule.resources import Reservations
 
 
-def _sources(config: pytest.Config, given: dict[str, Any]) -> Sources:
+def _machines(config: pytest.Config, given: dict[str, Any]) -> Local | OnCluster:
     early, seed = config.pluginmanager.get_plugin(HEAD_START), given.get("seed")
     if "ray" in given and config.pluginmanager.has_plugin(WATCHER):
         raise pytest.UsageError("--watch and --ray cannot be used together")
     if isinstance(early, Launcher):
         if seed in (None, early.seed) and "ray" not in given:
+            for process in early.site.hub.live:  # These began before the log did.
+                process.note_start()
             return Local(early)
         early.close()
     invocation = config.invocation_params
     args = list(map(str, invocation.args))
     named = [plugin for plugin in invocation.plugins or () if isinstance(plugin, str)]
     if "ray" in given:
-        from torchrig._pytest.controller.fleet import Fleet
-
-        return Fleet(config, given["ray"], args, named, draw_seed(seed))
+        return OnCluster(config, given["ray"], args, named, draw_seed(seed))
     return Local(Launcher(args, named, seed))
 
 
@@ -63,13 +66,20 @@ def _write_page(record: run.RunRecord, path: Path) -> None:
 
 
 class Controller:
+    """A plugin that has other processes collect and run the tests, and reports as if it had."""
+
     def __init__(
         self, config: pytest.Config, options: argparse.Namespace, given: dict[str, Any]
     ) -> None:
         self._config = config
-        self._sources = sources = _sources(config, given)
-        config.add_cleanup(sources.close)
-        self._settings = settings = resolve(options, given | {"seed": sources.seed}, sources.slots)
+        log = contextlib.ExitStack()
+        config.add_cleanup(log.close)
+        log.enter_context(debug_log.writing(given.get("debug_log"), sys.argv[1:]))
+        self._machines = machines = _machines(config, given)
+        config.add_cleanup(machines.close)
+        self._settings = settings = resolve(
+            options, given | {"seed": machines.seed}, machines.slots
+        )
         if settings.plan:
             peers.without_coverage(config)
         self._started = time.time()
@@ -83,8 +93,8 @@ class Controller:
             isolate=settings.isolate,
             shard=settings.shard and Shard(settings.shard.index, settings.shard.count),
         )
-        self._hub = sources.hub
-        sources.prepare(settings, self._record)
+        self._hub = machines.hub
+        machines.prepare(settings, self._record)
         self._importing = contextlib.ExitStack()
         self._importing.enter_context(rare_collections())
         config.add_cleanup(self._importing.close)
@@ -135,16 +145,16 @@ class Controller:
         covering.before_collection(self._config)
         before = self._env_before_hooks
         added = {name: value for name, value in os.environ.items() if before.get(name) != value}
-        self._sources.configure(self._config, added)
+        self._machines.configure(self._config, added)
         if self._reporter is not None:
             self._reporter.pytest_collection()
         with self._watching():
-            (collected,) = tasks.run(self._hub, self._sources.collect())
-        self._collected = collected
+            tasks.run(self._hub, self._machines.collect())
+        self._collected = collected = self._machines.of(0).collected
         if (observer := self._config.pluginmanager.get_plugin(WATCHER)) is not None:
             observer.on_collected(self._config, collected)
         self._blocking_errors = collection.replay(
-            session, collected, self._record, self._sources.faults
+            session, collected, self._record, self._machines.of(0).collector.faults
         )
         return True
 
@@ -159,29 +169,23 @@ class Controller:
                 else Timings()
             )
         plan = Plan(self._config, self._settings, self._collected, known)
-        shared = Shared(
-            session,
-            self._settings,
-            tests,
-            self._sources,
-            Replay(self._config, tests, self._record, self._started),
-            plan.queue(),
-            Reservations(0 if self._settings.ray else len(self._collected.devices)),
-            sends_early=not (
-                self._settings.ray
-                or self._collected.devices
-                or bool(getattr(option, "maxfail", None))
-                or getattr(option, "capture", None) != "fd"
-            ),
+        settings, gpus = self._settings, 0 if self._settings.ray else len(self._collected.devices)
+        # A worker may start a test before its last one has been reported.
+        sends_early = getattr(option, "capture", None) == "fd" and not (
+            settings.ray or self._collected.devices or getattr(option, "maxfail", None)
         )
+        rules = settings.retries, settings.leaks, settings.allow_leak, settings.blame, sends_early
+        replay = Replay(self._config, tests, self._record, self._started)
+        dispatcher = Dispatcher(tests, plan.queue(), *rules)
+        shared = Shared(session, settings, self._machines, replay, dispatcher, Reservations(gpus))
         blocked = self._blocking_errors and not option.continue_on_collection_errors
         with self._watching():
             if self._settings.plan:
                 for line in plan.lines() if self._reporter is not None else ():
                     self._reporter.write_line(line)
-            elif tests and not (blocked or option.collectonly or shared.stopping):
+            elif tests and not (blocked or option.collectonly or shared.is_stopping()):
                 self._run(shared)
-            tasks.run(self._hub, self._sources.finish())
+            tasks.run(self._hub, self._machines.finish())
         for stop in shared.stops:
             if stop.how == "exit":
                 pytest.exit(stop.reason, stop.status)
@@ -195,9 +199,9 @@ class Controller:
         return True
 
     def _run(self, shared: Shared) -> None:
-        tasks.run(self._hub, self._sources.choose_rung())
-        if self._record.start != "collected-template":
-            shared.queue.head_starts = self._collected.import_seconds
+        tasks.run(self._hub, self._machines.choose_start_method())
+        if self._record.start is not StartMethod.AFTER_COLLECTION:
+            shared.dispatcher.queue.head_starts = self._collected.import_seconds
         reporter = self._reporter
         if reporter is not None:
             if reporter.verbosity >= -1 and not reporter.no_header:
@@ -218,7 +222,7 @@ class Controller:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
-        self._sources.close()
+        self._machines.close()
         if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and self._collected.elsewhere:
             session.exitstatus = pytest.ExitCode.OK  # An empty shard.
         status: int = pytest.ExitCode.INTERNAL_ERROR

@@ -1,44 +1,19 @@
-"""From collected tests and their timings to a shard, bundles and a queue; and back to timings."""
+"""From collected tests and their timings to bundles and a queue; and back to timings."""
 
 import contextlib
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
-from torchrig._pytest.messages import Collected, Test
+from torchrig._pytest.messages import Collected
 from torchrig._pytest.options import Settings
 from torchrig._records import timings
 from torchrig._records.files import printable
 from torchrig._records.reading import NewerFormatError, UnreadableError
 from torchrig._records.run import RunRecord
-from torchrig._records.shards import Shard, steady
 from torchrig._records.timings import Timings, file_of
-from torchrig._schedule import bundles, queue, shards
-from torchrig._schedule.bundles import Costs
-from torchrig._schedule.costs import expected_seconds
-
-
-def _costs(tests: Sequence[Test], known: Timings, *, imports: bool) -> Costs:
-    ids = [printable(test.id) for test in tests]
-    setups = {
-        file: cost.fixtures_s + imports * cost.import_s
-        for file, name in {
-            t.placement.file: file_of(i) for t, i in zip(tests, ids, strict=True)
-        }.items()
-        if (cost := known.files.get(name)) is not None
-    }
-    slow = [bool(test.placement.slow) for test in tests]
-    return Costs(expected_seconds(ids, known.tests, slow), setups)
-
-
-def in_shard(tests: Sequence[Test], shard: Shard, given: Timings | None) -> list[bool]:
-    """Every shard imports every file, so only fixtures count as a file's cost."""
-    names = [f"{steady(t.id)} {t.address.occurrence} {t.address.file}" for t in tests]
-    costs = _costs(tests, given or Timings(), imports=False)
-    chosen = shards.split(names, [test.placement for test in tests], costs, shard.count)
-    return [each == shard.index - 1 for each in chosen]
+from torchrig._schedule import bundles, costs, queue
 
 
 class History:
@@ -85,12 +60,14 @@ class History:
 
 
 class Plan:
+    """The run's bundles, with what they are expected to take."""
+
     def __init__(
         self, config: pytest.Config, settings: Settings, collected: Collected, known: Timings
     ) -> None:
         self._tests, self._known, self._jobs = collected.tests, known, settings.jobs
         self._placements = [test.placement for test in collected.tests]
-        self._costs = _costs(collected.tests, known, imports=collected.hazard is not None)
+        self._costs = costs.of_tests(collected.tests, known, imports=collected.hazard is not None)
         has_an_order = ("failedfirst", "newfirst", "stepwise", "stepwise_skip", "stepwise_reset")
         reorders = not any(getattr(config.option, name, False) for name in has_an_order)
         self._bundles = bundles.pack(self._placements, self._costs, self._jobs, reorders=reorders)
@@ -103,6 +80,6 @@ class Plan:
 
         ids = [printable(test.id) for test in self._tests]
         seconds = queue.predict(self._placements, self._costs, self._bundles, self._jobs)
-        unknown = Counter(name in self._known.tests for name in ids)[False]
+        unknown = sum(name not in self._known.tests for name in ids)
         seconds += self._known.session_fixtures_s * bool(ids)
         return plan.lines(self._bundles, ids, unknown, self._jobs, seconds)

@@ -9,11 +9,11 @@ from torchrig._pytest import wire
 from torchrig._pytest.compat import covering, private
 from torchrig._pytest.controller.attempt import Attempt, Verdict
 from torchrig._pytest.controller.command import Command
-from torchrig._pytest.messages import Test
 from torchrig._records.files import printable
 from torchrig._records.leaks import LeakCheck, explanation
 from torchrig._records.run import Blame, Failure, Outcome, RunRecord, TestRecord
 from torchrig._report.terminal.memory import leak_headline
+from torchrig._schedule.events import Test
 
 
 def failure_of(report: Any) -> Failure:
@@ -30,6 +30,8 @@ def failure_of(report: Any) -> Failure:
 
 
 class Replay:
+    """The run's record, as the results of its tests come in."""
+
     def __init__(
         self, config: pytest.Config, tests: list[Test], record: RunRecord, started: float
     ) -> None:
@@ -45,6 +47,9 @@ class Replay:
         if self._record.jobs == 1:  # With nothing to interleave, show the test while it runs.
             result.announce()
         return result
+
+    def add_blame(self, index: int, blame: Blame) -> None:
+        self._record.tests[index].blame = blame
 
     def note_caveat(self, caveat: str | None) -> None:
         self._record.leak_caveat = self._record.leak_caveat or caveat
@@ -65,7 +70,7 @@ class Result:
         self._index = index
         self._test = test
         self._record = record
-        self._announced = False
+        self._announced = self.is_published = False
         self._outcome: Outcome = "not-run"
         self._failure: Outcome | None = None
 
@@ -116,24 +121,20 @@ class Result:
         self._unpublished = reports = list(attempt.reports)
         self._teardown = reports.pop() if reports and reports[-1].when == "teardown" else None
 
-    def add_leak_check(self, check: LeakCheck) -> None:
+    def _add_leak_check(self, check: LeakCheck) -> None:
         self._record.leak_check = check = replace(check, caveat=None)
         if check.verdict == "leaked":
             # The call's own report comes after its subtests'; a skipped set-up has none.
             verdict = Verdict(self._test, "leaked", leak_headline(check), explanation(check.kept))
             self._final.overrule(self._unpublished[-1], verdict)
 
-    @property
-    def is_published(self) -> bool:
-        return not self._unpublished
-
-    def add_blame(self, blame: Blame) -> None:
-        self._record.blame = blame
-
-    def publish(self) -> None:
+    def publish(self, leak: LeakCheck | None = None) -> None:
+        if leak is not None:
+            self._add_leak_check(leak)
         for entry in self._final.for_junit:
             private.add_to_junit(self._replay.config, entry)
         self._final.for_junit.clear()
+        self.is_published = True
         while self._unpublished:
             self._take(self._unpublished.pop(0))
 
@@ -149,7 +150,7 @@ class Result:
                 late.user_properties = held.user_properties
             self._teardown = late
         elif late.failed:
-            held.sections.append(("error in a wider fixture's teardown", late.longreprtext))
+            held.sections.append(("error in a shared fixture's teardown", late.longreprtext))
         else:
             held.duration += late.duration
             held.sections += [each for each in late.sections if each not in held.sections]

@@ -1,4 +1,4 @@
-"""Running the lanes side by side, naming slow tests meanwhile, and stopping on Ctrl-C."""
+"""Running the lanes together, naming slow tests meanwhile, and stopping on Ctrl-C."""
 
 import time
 from typing import Any
@@ -16,7 +16,7 @@ def run_lanes(shared: Shared, reporter: Any) -> None:
     lanes = [Lane(number, shared) for number in range(shared.settings.jobs)]
     try:
         slow_notices = _name_slow_tests(lanes, shared, reporter)
-        tasks.run(shared.sources.hub, *(lane.run() for lane in lanes), slow_notices)
+        tasks.run(shared.machines.hub, *(lane.run() for lane in lanes), slow_notices)
     except KeyboardInterrupt:
         _interrupt(lanes, shared)
         raise KeyboardInterrupt from None
@@ -52,4 +52,4 @@ def _interrupt(lanes: list[Lane], shared: Shared) -> None:
         worker.send(Retire())
     latest = time.monotonic() + _TIME_TO_TEAR_DOWN
     while any(each.ending is None for each in shared.workers) and time.monotonic() < latest:
-        shared.sources.hub.wait(latest)
+        shared.machines.hub.wait(latest)

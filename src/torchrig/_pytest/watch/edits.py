@@ -20,6 +20,8 @@ def _digest(path: Path) -> int | None:
 
 
 class Edits:
+    """Remembers which files change during run after run, and so are outputs."""
+
     def __init__(self) -> None:
         self._digests: dict[Path, int | None] = {}
         self._streaks: Counter[Path] = Counter()

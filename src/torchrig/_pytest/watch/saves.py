@@ -1,29 +1,29 @@
-"""Hearing of saved files in a project and in its editable installs."""
+"""Noticing saved files in a project and in its editable installs."""
 
 import contextlib
 import glob
 import importlib.metadata
 import importlib.util
-import itertools
 import json
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from time import monotonic, sleep
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-import watchfiles
-
 from torchrig._probes.installed import is_installed
+from torchrig._process.fork.packages import Stamp, stamps
 
 _CODE = (".py", ".so", ".pyd", ".dylib")
 _CONFIGURATION = (
     *("conftest.py", "pyproject.toml", "setup.cfg", "tox.ini"),
     *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
 )
-_STEP_MS = 10
-_PATIENCE_MS = 50
+_IGNORED_FOLDERS = ("__pycache__", "node_modules", "site-packages")
+_LEAST_PAUSE, _TIME_TO_SETTLE = 0.02, 0.01
+_REST_FOR_A_LOOK, _REST_FOR_A_WALK = 10, 20  # Times as long as the last one took.
 
 
 def configures(path: Path) -> bool:
@@ -43,9 +43,9 @@ def _is_our_output(path: Path) -> bool:
 def project_roots() -> set[Path]:
     roots = {Path.cwd(), *(Path(each).absolute() for each in sys.path[1:])}
     for distribution in importlib.metadata.distributions():
-        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-        if origin.get("dir_info", {}).get("editable") and distribution.name != "torchrig":
-            roots.add(Path(url2pathname(urlparse(origin["url"]).path)))
+        source = json.loads(distribution.read_text("direct_url.json") or "{}")
+        if source.get("dir_info", {}).get("editable") and distribution.name != "torchrig":
+            roots.add(Path(url2pathname(urlparse(source["url"]).path)))
     return {root for root in roots if not is_installed(root)}
 
 
@@ -58,69 +58,66 @@ def forget_bytecode(path: Path) -> None:
                 cached.unlink()
 
 
-def _is_wanted(folder: Path) -> bool:
-    is_python = (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
-    ignored = folder.name.startswith(".") or folder.name in watchfiles.DefaultFilter.ignore_dirs
-    return not (is_python or ignored or folder.name == "site-packages")
+def _stamps_below(folder: str) -> Iterator[tuple[str, Stamp]]:
+    with contextlib.suppress(OSError):
+        entries = list(os.scandir(folder))
+        yield from stamps(each.path for each in entries if not each.is_dir()).items()
+        for each in entries:
+            if each.is_dir(follow_symlinks=False) and _is_wanted(each):
+                yield from _stamps_below(each.path)
+
+
+def _is_wanted(folder: os.DirEntry[str]) -> bool:
+    if folder.name.startswith(".") or folder.name in _IGNORED_FOLDERS:
+        return False
+    return not any(Path(folder, sign).exists() for sign in ("pyvenv.cfg", "conda-meta"))
 
 
 class Saves:
+    """Compares the files' times and sizes, which works on network and container mounts too."""
+
     def __init__(self, roots: set[Path]) -> None:
         self._roots: set[Path] = set()
-        self._pending: set[Path] = set()
-        self._changes: Iterator[set[tuple[watchfiles.Change, str]]] = iter(())
+        self._stamps: dict[str, Stamp] = {}
+        self._code: list[str] = []
+        self._pause = self._next_walk = 0.0
         self.files: set[Path] = set()
-        """Those that exist, as far as has been heard."""
+        """Those that exist, as far as has been seen."""
         self.add_roots(roots)
 
     def add_roots(self, roots: set[Path]) -> None:
-        new = {root for root in roots if not any(map(root.is_relative_to, self._roots))}
-        if new := set(filter(Path.is_dir, new)):
-            self._roots |= new
-            self._listen()
+        for root in sorted(filter(Path.is_dir, roots)):
+            if not any(map(root.is_relative_to, self._roots)):
+                self._roots.add(root)
+                self._know(dict(_stamps_below(str(root))) | self._stamps)
 
-    def _listen(self) -> None:
-        """Watch folder by folder: a recursive watch would spend the system's allowance on venvs."""
-        self._folders, self.files = set(), set()
-        for folder, below, names in itertools.chain.from_iterable(map(os.walk, self._roots)):
-            below[:] = [name for name in below if _is_wanted(Path(folder, name))]
-            self._folders.add(Path(folder))
-            self.files.update(Path(folder, name) for name in names)
-        old, self._changes = (
-            self._changes,
-            watchfiles.watch(
-                *self._folders,
-                watch_filter=None,
-                recursive=False,
-                step=_STEP_MS,
-                debounce=10 * _PATIENCE_MS,
-                rust_timeout=_PATIENCE_MS,
-                yield_on_timeout=True,
-                ignore_permission_denied=True,
-            ),
-        )
-        try:
-            for changes in (self._changes, old):  # The old one last, so as to miss no save.
-                self._pending |= {Path(name) for _, name in next(changes, ())}
-        except FileNotFoundError:  # A folder went while it was being listed.
-            self._changes = old
-            self._listen()
+    def _know(self, found: dict[str, Stamp]) -> None:
+        if found.keys() != self._stamps.keys():
+            self.files = set(map(Path, found))
+            self._code = [str(path) for path in self.files if is_code(path)]
+        self._stamps = found
 
-    def poll(self) -> set[Path]:
+    def _look(self, thoroughly: bool) -> set[str]:
+        """In a large tree, look at the code each time, and at all the rest less often."""
+        started, known = monotonic(), self._stamps
+        if thoroughly or started >= self._next_walk:
+            self._know(dict(pair for root in self._roots for pair in _stamps_below(str(root))))
+            self._next_walk = started + _REST_FOR_A_WALK * (monotonic() - started)
+            return {file for file, _ in known.items() ^ self._stamps.items()}
+        saved = {file: stamp for file, stamp in stamps(self._code).items() if stamp != known[file]}
+        known |= saved
+        self._pause = _REST_FOR_A_LOOK * (monotonic() - started)
+        return set(saved)
+
+    def poll(self, *, thoroughly: bool = False) -> set[Path]:
         """Wait a moment, and return the files that have been saved, made or removed."""
-        changed = self._pending or {Path(name) for _, name in next(self._changes)}
-        self._pending, before = set(), self.files
-        folders = {path for path in changed if path in self._folders or path.is_dir()}
-        if any(map(_is_wanted, folders)):  # One that was made anew is no longer heard.
-            self._listen()
-            changed |= before ^ self.files
-        changed -= folders
-        present = set(filter(os.path.lexists, changed))
-        changed &= present | before
-        self.files = (self.files - changed) | present if changed else self.files
+        sleep(0 if thoroughly else max(_LEAST_PAUSE, self._pause))
+        if changed := self._look(thoroughly):
+            sleep(_TIME_TO_SETTLE)  # An editor saves in several steps.
+            changed |= self._look(thoroughly=True)
         return {
             path
-            for path in changed
+            for path in map(Path, changed)
             if configures(path) or not path.name.startswith((".", "#"))
             if not path.name.endswith(("~", ".pyc", ".swp", ".tmp", ".log"))
             if not _is_our_output(path)

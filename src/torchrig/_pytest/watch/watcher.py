@@ -1,29 +1,32 @@
-"""`--watch`. This process imports nothing of the project's, and neither does the warm ancestor."""
+"""`--watch`. This process imports nothing of the project's, and neither does its fork server."""
 
 import contextlib
 import itertools
 import os
 import signal
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torchrig._process import tasks
 from torchrig._process.fork import packages
-from torchrig._process.fork.packages import Lesson
+from torchrig._process.fork.fork_server import ForkServer
+from torchrig._process.fork.packages import ImportedPackages
+from torchrig._process.fork.starter import Job, Starter
 from torchrig._process.hub import Hub
-from torchrig._process.interpreter import by_name
+from torchrig._process.interpreter import ByName
 from torchrig._process.process import Process
-from torchrig._process.serving import Perform
 from torchrig._pytest.controller import launcher
+from torchrig._pytest.messages import WatchedRun
+from torchrig._pytest.options import HEAD_START
 from torchrig._pytest.watch import saves
 from torchrig._pytest.watch.edits import Edits
 from torchrig._records.ending import Ending
-from torchrig._records.status import INTERRUPTED, WRONG_USAGE
+from torchrig._records.status import INTERRUPTED, WRONG_USAGE, StartMethod
 from torchrig._records.units import some_of
-from torchrig._report import evidence
 
-_SIDE = "torchrig._pytest.watch.run"
+_RUN = "torchrig._pytest.watch.run"
+_HELD_READY = (_RUN, launcher.SESSION, "torchrig._pytest.plugin")
 _MOST_STALE_RUNS = 3
 
 
@@ -39,47 +42,42 @@ def _has_changed(stamps: dict[str, tuple[int, int]], saved: set[Path]) -> bool:
 
 
 class _Watch:
+    """Runs the suite after each save, in a fork of a process that holds its installed packages."""
+
     def __init__(self, args: list[str], seed: int, hub: Hub) -> None:
         cut = args.index("--") if "--" in args else len(args)
         self._args = [*args[:cut], "--rig-no-watch", *args[cut:]]
-        self._seed = seed
-        self._hub = hub
-        self._terminal = launcher.terminal()
-        self._saves = saves.Saves(saves.project_roots())
-        self._ancestor: Process | None = None
-        self._lesson: Lesson | None = None
-        """What the ancestor has learnt; None while it is bare."""
+        self._seed, self._hub = seed, hub
+        site = launcher.seeded(launcher.here(hub), seed)
+        self._starter = Starter(site, {StartMethod.AFTER_TORCH: self._bare})
+        self._saves, self._edits = saves.Saves(saves.project_roots()), Edits()
+        self._fork_server: ForkServer | None = None
+        self._imported: ImportedPackages | None = None
+        """What the fork server has imported; None while it is bare."""
         self._held: dict[str, tuple[int, int]] = {}
-        self._may_warm = True
-        self._stale_runs = 0
-        self._edits = Edits()
+        self._may_warm, self._stale_runs = True, 0
 
-    def _spawn(self, function: str, *args: object) -> Process:
-        env = launcher.hash_seed(self._seed) | dict(os.environ)
-        return self._hub.spawn(
-            partial(by_name, _SIDE, function, *args), env, terminal=self._terminal
-        )
+    async def _bare(self) -> ForkServer:
+        self._fork_server = ForkServer.spawn(self._starter.site, None, _HELD_READY)
+        self._fork_server.is_checked, self._imported, self._held = True, None, {}
+        return self._fork_server
 
     def _cool(self) -> None:
-        if self._ancestor is not None:
-            self._ancestor.end()
-        self._ancestor, self._lesson, self._held = None, None, {}
+        if self._fork_server is not None:
+            self._end(self._fork_server.process)
 
     def _prepare_run(self) -> Process:
         """Start a run, which goes as far as it can without the project's code, and stands by."""
-        if not self._hub.can_fork:
-            return self._spawn("run", self._args, self._seed, None)
-        if self._ancestor is None or self._ancestor.ending is not None:
-            self._cool()
-            self._ancestor = self._spawn("be_ancestor")
-        run, expected = self._hub.fork(self._ancestor), self._lesson and self._lesson.variables
-        run.send(partial(by_name, _SIDE, "run", self._args, self._seed, expected))
-        return run
+
+        def job(method: StartMethod) -> Job:
+            expected = self._imported and self._imported.variables
+            return Job([ByName(f"{_RUN}:run", self._args, self._seed, expected)], role="controller")
+
+        return tasks.run(self._hub, self._starter.start(job)).process
 
     def _end(self, run: Process) -> None:
         run.end()
-        while not isinstance(self._hub.receive(run), Ending):
-            pass
+        tasks.run(self._hub, tasks.ended(run))
 
     def _start_run(self, standby: Process | None, saved: set[Path]) -> Process:
         """Use the run that is standing by, unless anything that it has read has changed."""
@@ -99,28 +97,28 @@ class _Watch:
         run.send(None)
         return run
 
-    def _warm(self, lesson: Lesson) -> None:
-        known = self._lesson
-        if self._ancestor is None or not self._may_warm:
+    def _warm(self, imported: ImportedPackages) -> None:
+        known, fork_server = self._imported, self._fork_server
+        if fork_server is None or not self._may_warm:
             return
-        if known is None or not set(lesson.modules) <= set(known.modules):
-            self._ancestor.send(Perform(partial(by_name, _SIDE, "warm_up", lesson)))
-            lesson.modules += known.modules if known else []
-            if isinstance(held := self._hub.receive(self._ancestor), dict):
-                self._lesson, self._held = lesson, held | self._held
+        if known is None or not set(imported.modules) <= set(known.modules):
+            held = tasks.run(self._hub, fork_server.perform(ByName(f"{_RUN}:warm_up", imported), 0))
+            imported.modules += known.modules if known else []
+            if isinstance(held, dict):
+                self._imported, self._held = imported, held | self._held
             else:
                 _say("an installed package starts a thread or a device, so every run imports anew")
                 self._may_warm = False
                 self._cool()
 
-    def _follow(self, run: Process) -> tuple[Any, set[Path]]:
+    def _follow(self, run: Process) -> tuple[WatchedRun | Ending | None, set[Path]]:
         """Return how the run ended, if no save cut it short, and what was saved meanwhile."""
         existed, heard, outcome = self._saves.files, set[Path](), None
         while outcome is None:
             self._hub.wait(0)
             while run.has_news and outcome is None:
                 outcome = None if isinstance(news := run.next_news(), dict) else news
-            latest = self._saves.poll()
+            latest = self._saves.poll(thoroughly=outcome is not None)
             heard |= latest
             if outcome is None and self._edits.interrupts(latest & existed):
                 self._end(run)
@@ -133,9 +131,9 @@ class _Watch:
         self._edits.note(saved)
         return saved
 
-    def _run_until_fresh(self, run: Process) -> tuple[Any, set[Path]]:
+    def _run_until_fresh(self, run: Process) -> tuple[WatchedRun | Ending | None, set[Path]]:
         outcome, saved = self._follow(run)
-        if not getattr(outcome, "was_stale", False):
+        if not (isinstance(outcome, WatchedRun) and outcome.was_stale):
             self._stale_runs = 0
             return outcome, saved
         self._stale_runs += 1
@@ -148,19 +146,19 @@ class _Watch:
     def go(self) -> int:
         run = self._start_run(None, set())
         for number in itertools.count():
-            outcome, saved = self._run_until_fresh(run)
+            (outcome, saved), imported = self._run_until_fresh(run), None
             if isinstance(outcome, Ending):
-                _say(evidence.in_full(outcome, "the run"))
+                _say(outcome.in_full("the run"))
             elif outcome is not None:
                 if outcome.was_misused and not number:
                     break
                 self._saves.add_roots(outcome.roots)
-                if outcome.lesson is not None:
-                    self._warm(outcome.lesson)
+                if (imported := outcome.imported) is not None:
+                    self._warm(imported)
             standby = None
             if not saved:
                 # One that fails before it stands by would only repeat what has just been shown.
-                standby = self._prepare_run() if getattr(outcome, "lesson", None) else None
+                standby = self._prepare_run() if imported else None
                 _say("waiting for a save; Ctrl-C ends the watch")
                 saved = self._await_save()
             for path in saved:
@@ -178,7 +176,7 @@ def watch(args: list[str], seed: int | None) -> int:
     return INTERRUPTED
 
 
-class Starter:
+class WatchPlugin:
     """A plugin, for a watch that pytest's own command or configuration asks for."""
 
     def __init__(self, seed: int | None) -> None:
@@ -189,6 +187,6 @@ class Starter:
         os.environ.clear()  # Undo what the conftests have done here; each run imports them anew.
         os.environ.update(self._env)
         sys.path[:] = self._path
-        if (early := config.pluginmanager.get_plugin(launcher.HEAD_START)) is not None:
+        if (early := config.pluginmanager.get_plugin(HEAD_START)) is not None:
             early.close()
         return watch(list(map(str, config.invocation_params.args)), self._seed)

@@ -34,15 +34,15 @@ function drawRatios(shown) {
 }
 
 function drawDistribution(row, place) {
-  const sides = [["baseline", row.theirs, GREY], ["new", row.ours, BLUE]].filter(([, side]) => side);
-  if (!sides.length) return;
-  const traces = sides.map(([name, { boxes }, color]) => {
+  const versions = [["baseline", row.theirs, GREY], ["new", row.ours, BLUE]].filter(([, version]) => version);
+  if (!versions.length) return;
+  const traces = versions.map(([name, { boxes }, color]) => {
     const [lowerfence, q1, median, q3, upperfence] = [0, 1, 2, 3, 4].map(at => boxes.map(box => box[at]));
     const x = boxes.map((_, number) => number + 1);
     return { type: "box", name, marker: { color }, line: { width: 1 }, x, lowerfence, q1, median, q3, upperfence };
   });
   chart(place.appendChild(element("div", { className: "distribution" })), traces, {
-    height: 240, boxmode: "group", showlegend: sides.length > 1,
+    height: 240, boxmode: "group", showlegend: versions.length > 1,
     xaxis: { title: { text: "process" }, type: "category" }, yaxis: SECONDS,
   });
 }
@@ -55,15 +55,15 @@ function drawAxis(place, cases, axis, swept) {
   const isWide = numbers => numbers.every(each => each > 0) && numbers.reduce((a, b) => Math.max(a, b)) > 8 * numbers.reduce((a, b) => Math.min(a, b));
   const traces = series.slice(0, PALETTE.length).flatMap(([name, group], number) => {
     if (isNumeric) group.sort((a, b) => a.params[axis] - b.params[axis]);
-    return ["ours", "theirs"].filter(side => group.some(row => row[side])).map(side => {
-      const points = group.filter(row => row[side]), color = PALETTE[number], isOurs = side === "ours";
+    return ["ours", "theirs"].filter(version => group.some(row => row[version])).map(version => {
+      const points = group.filter(row => row[version]), color = PALETTE[number], isOurs = version === "ours";
       return {
         name: plain(`${name} ${isOurs ? "" : "baseline"}`.trim() || (data.compared ? "new" : "time")),
         mode: isNumeric ? "lines+markers" : "markers", line: { color, dash: isOurs ? "solid" : "dot" },
         marker: { color, symbol: isOurs ? "circle" : "circle-open", size: 7 },
         x: points.map(row => isNumeric ? Number(row.params[axis]) : plain(row.params[axis])),
-        y: points.map(row => row[side].time[0]),
-        error_y: { ...whiskers(points.map(row => row[side].time)), color, visible: points.length <= 100 },
+        y: points.map(row => row[version].time[0]),
+        error_y: { ...whiskers(points.map(row => row[version].time)), color, visible: points.length <= 100 },
       };
     });
   });

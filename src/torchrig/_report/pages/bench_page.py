@@ -8,15 +8,15 @@ from torchrig._report.terminal import bench_table
 from torchrig._report.text import harmless
 
 
-def _side(side: Result | Baseline | None) -> dict[str, object] | None:
-    if side is None or side.median_s is None:
+def _times(of: Result | Baseline | None) -> dict[str, object] | None:
+    if of is None or of.median_s is None:
         return None
     boxes = []
-    for process in side.processes:
+    for process in of.processes:
         if len(times := process.times_s) > 1:
             five = (min(times), *statistics.quantiles(times, method="inclusive"), max(times))
             boxes.append([float(f"{each:.4g}") for each in five])
-    return {"time": [side.median_s, side.low_s, side.high_s], "boxes": boxes}
+    return {"time": [of.median_s, of.low_s, of.high_s], "boxes": boxes}
 
 
 def _keys(result: Result) -> dict[str, float | None]:
@@ -55,8 +55,8 @@ def page(record: BenchRecord) -> str:
             params=result.params,
             setting=harmless(result.label.removeprefix(result.id).strip()),
             ratio=result.ratio and [result.ratio, result.ratio_low, result.ratio_high],
-            ours=_side(result),
-            theirs=_side(result.baseline),
+            ours=_times(result),
+            theirs=_times(result.baseline),
             evidence=_evidence(result),
         )
     machine = record.machine

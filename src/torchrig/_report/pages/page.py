@@ -27,10 +27,10 @@ class Table:
 
 
 def render(kind: str, title: str, facts: Iterable[str], notes: Iterable[str], data: object) -> str:
-    templates = jinja2.Environment(
+    jinja = jinja2.Environment(
         loader=jinja2.PackageLoader("torchrig._report", "pages"), autoescape=True
     )
-    return templates.get_template(f"{kind}.html").render(
+    return jinja.get_template(f"{kind}.html").render(
         title=harmless(title),
         facts=list(map(harmless, filter(None, facts))),
         notes=list(map(harmless, notes)),

@@ -1,7 +1,7 @@
 """The page for a test run."""
 
 from torchrig._records.leaks import by_device, explanation
-from torchrig._records.run import FAILURES, RunRecord, TestRecord
+from torchrig._records.run import RunRecord, TestRecord
 from torchrig._records.units import counted, format_duration, format_size
 from torchrig._report.pages.page import Table, render
 from torchrig._report.terminal import memory, summary
@@ -23,15 +23,12 @@ def _evidence(test: TestRecord) -> str:
 
 def _failures(record: RunRecord) -> Table:
     table = Table(["test", "outcome", "phase", "message"], [])
-    for error in record.collection_errors:
-        failure = error.failure
-        cells = [error.id, failure.outcome, "collection", summary.first_line(failure.message)]
-        table.add(cells, {}, failure.outcome, evidence=harmless(failure.details))
-    for test in record.tests:
-        if test.failures and test.outcome in (*FAILURES, "flaky"):
-            failure = test.failures[-1]
-            cells = [test.id, test.outcome, failure.phase, summary.first_line(failure.message)]
-            table.add(cells, {}, test.outcome, evidence=_evidence(test))
+    for name, outcome, failure, test in record.latest_failures():
+        phase = failure.phase if test else "collection"
+        cells = [name, outcome, phase, summary.first_line(failure.message)]
+        table.add(
+            cells, {}, outcome, evidence=_evidence(test) if test else harmless(failure.details)
+        )
     return table
 
 

@@ -30,7 +30,7 @@ def ratio(result: Result) -> str:
 
 
 def conclusion(result: Result) -> str:
-    """The verdict or, for a case that ran on one side only, which that was."""
+    """The verdict or, for a case that ran in one version only, which that was."""
     return result.verdict or (result.change and _CHANGES[result.change]) or ""
 
 
@@ -52,10 +52,10 @@ def baseline_time(result: Result) -> str:
 
 
 _CHANGES: dict[Change, str] = {
-    "added": "new side only",
+    "added": "current only",
     "removed": "baseline only",
     "newly-fails": "newly fails",
-    "newly-runs": "runs on new side only",
+    "newly-runs": "runs on current only",
     "newly-skips": "runs on baseline only",
 }
 _NAMES: dict[str, Callable[[Result], str]] = {

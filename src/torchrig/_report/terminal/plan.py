@@ -22,11 +22,11 @@ def lines(
     bundles: Sequence[Bundle], ids: Sequence[str], unknown: int, jobs: int, seconds: float
 ) -> Iterator[str]:
     for bundle in bundles:
-        kind = "target" if bundle.is_target else "bundle"
+        kind = "slow  " if bundle.is_slow else "bundle"
         yield harmless(f"{kind} {format_duration(bundle.seconds):>9}  {_contents(bundle, ids)}")
-    targets = sum(bundle.is_target for bundle in bundles)
+    slow = sum(bundle.is_slow for bundle in bundles)
     guessed = f"; {counted(unknown, 'test')} with no timing, estimated" if unknown else ""
     yield (
-        f"{counted(targets, 'target')} and {counted(len(bundles) - targets, 'bundle')}; predicted "
+        f"{counted(len(bundles), 'bundle')}, {slow} of them slow and started first; predicted "
         f"{format_duration(seconds)} after collection, with {counted(jobs, 'job')}{guessed}"
     )

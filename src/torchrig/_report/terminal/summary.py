@@ -7,15 +7,16 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import get_args
 
-from torchrig._records.run import FAILURES, Outcome, Rung, RunRecord
+from torchrig._records.run import FAILURES, Outcome, RunRecord
+from torchrig._records.status import StartMethod
 from torchrig._records.units import counted, format_duration, some_of
 from torchrig._report.terminal import memory
 
 _LISTED = 5
-RUNGS: dict[Rung, str] = {
-    "collected-template": "fork the collected template",
-    "torch-template": "fork a torch-only template",
-    "spawn": "spawn fresh interpreters",
+START_METHODS = {
+    StartMethod.AFTER_COLLECTION: "fork after collection",
+    StartMethod.AFTER_TORCH: "fork after importing torch",
+    StartMethod.SPAWN: "spawn fresh interpreters",
 }
 _FAULTS: dict[Outcome, str] = {
     "crashed": "crashed",
@@ -28,9 +29,10 @@ def header(record: RunRecord) -> str:
     assert record.start is not None
     caveat = "" if record.leak_caveat is None else f"\ntorchrig: {record.leak_caveat}."
     shard = "" if record.shard is None else f"shard {record.shard}, "
+    why = "" if record.start is StartMethod.AFTER_COLLECTION else f", because {record.start_reason}"
     return (
         f"torchrig: {shard}{counted(record.jobs, 'job')}, seed {record.seed}; "
-        f"workers {RUNGS[record.start]} ({record.start_reason}){caveat}"
+        f"workers {START_METHODS[record.start]}{why}{caveat}"
     )
 
 
@@ -68,7 +70,7 @@ def summary(record: RunRecord, hungriest: int) -> Iterator[str]:
             first = first_line(test.failures[0].message)
             yield f"  FLAKY {test.id} (attempt {test.attempts}; at first: {first})"
     if polluters := [test for test in record.tests if test.pollution]:
-        yield f"{counted(len(polluters), 'test')} left state behind, and cost a fresh worker:"
+        yield f"{counted(len(polluters), 'test')} left state behind, so a fresh worker took over:"
         for test in polluters:
             yield f"  {test.id}: {'; '.join(test.pollution)}"
     if record.coverage_lost:

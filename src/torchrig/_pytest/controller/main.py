@@ -1,16 +1,20 @@
-"""A plugin for `torchrig test`, where pytest would not know which of our flags was meant."""
+"""Running pytest as the controller, for `torchrig test` and for each run of a watch."""
 
 import difflib
 import re
+import sys
 from collections.abc import Generator
 
 import pytest
 
+# Loaded first, so that pytest does not rewrite its assertions.
+from torchrig._pytest.controller import controller  # noqa: F401
 from torchrig._pytest.options import OPTIONS
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_parse() -> Generator[None, object, object]:
+    """pytest would not know which of our flags a misspelt one was meant for."""
     try:
         return (yield)
     except pytest.UsageError as error:
@@ -20,3 +24,9 @@ def pytest_cmdline_parse() -> Generator[None, object, object]:
         close = difflib.get_close_matches(re.split("[ =]", found[1])[0], ours, 1, 0.75)
         hint = f"; did you mean {close[0]}?" if close else ""
         raise pytest.UsageError(f"{found[0]}{hint}") from None
+
+
+def run_controller(args: list[str], *plugins: object) -> int:
+    status = pytest.main(args, plugins=[*plugins, sys.modules[__name__]])
+    sys.stdout.flush()
+    return int(status)

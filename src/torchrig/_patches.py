@@ -1,0 +1,80 @@
+"""Every name of Python's, torch's, pytest's or a plugin's that torchrig replaces, and why.
+
+No other file sets an attribute of foreign code. `tests/test_patches.py` holds them to that, and
+fails when a name below has moved.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+
+class Patch:
+    """Some attributes of one foreign module or class, or of the instances of that class."""
+
+    def __init__(self, owner: str, *names: str) -> None:
+        self.owner, self.names = owner, names
+
+    def put(self, on: object, /, **values: object) -> None:
+        assert values.keys() <= {*self.names}, f"{self.owner} lists no {list(values)}"
+        for name, value in values.items():
+            setattr(on, name, value)
+
+    @contextlib.contextmanager
+    def during(self, on: Any, /, **values: object) -> Iterator[None]:
+        own = {name: vars(on)[name] for name in values if name in vars(on)}
+        self.put(on, **values)
+        try:
+            yield
+        finally:
+            self.put(on, **own)
+            for name in values.keys() - own.keys():
+                delattr(on, name)
+
+
+ENVIRON = Patch("os:environ", "__class__")
+"""A subclass notices the suite read its worker's id at collection, which forks would share."""
+FINALIZERS = Patch("weakref:finalize", "_registered_with_atexit")
+"""A fork drops its parent's exit handlers, so weakref must register its own again."""
+FINALIZER = Patch("weakref:finalize._Info", "atexit")
+"""An exiting fork must not run its parent's finalizers, which remove temporary folders."""
+THREAD = Patch("threading:Thread", "start", "run")
+"""A dispatch mode holds on one thread, and a leak's line is wanted from new threads too."""
+
+INDUCTOR_GRAPH = Patch("torch._inductor.output_code:CompiledFxGraph", "__init__", "__call__")
+"""Inductor has no count of the graphs that it makes and runs."""
+SCRIPT_FUNCTION = Patch("torch._C:ScriptFunction", "__call__")
+"""NNC's kernels show only in a function's execution plan, which is read around each call."""
+SCRIPT_METHOD = Patch("torch._C:ScriptMethod", "__call__")
+"""A scripted module's `forward` has an execution plan too."""
+MODULE = Patch("torch.nn:Module", "_compiled_call_impl")
+"""Forward hooks turn off fast paths and cause recompiles. Dynamo does not guard on this name."""
+OPERATOR = Patch("torch._ops:OpOverload", "__call__")
+"""Newer torches dispatch custom operators in Python, where the profiler does not see them."""
+PROFILER = Patch("torch.autograd.profiler", "_prepare_profiler", "_enable_profiler")
+"""Profilers do not nest, so ours must stop before the user's starts."""
+PROFILE = Patch("torch.autograd.profiler:profile", "_prepare_trace", "use_device")
+"""Ours would crash one that is warming up. With a device named, its exit would start CUDA."""
+LABEL = Patch("torch.autograd.profiler:record_function", "run_callbacks_on_exit")
+"""A label that torchrig has ended, to stop the profiler safely, must not end again."""
+AOT_CONFIG = Patch("torch._functorch.config", "donated_buffer")
+"""A compiled backward would reuse its inputs' memory, and so could be timed only once."""
+C10_FLAG = Patch("ctypes:c_int", "value")
+"""Two flags inside c10 make it count CPU bytes, quietly. `allocator.py` proves them before use."""
+
+CAPTURE = Patch("_pytest.capture:FDCapture", "snap")
+"""pytest would read a flood of output whole. This keeps its two ends."""
+TEMP_PATHS = Patch("_pytest.tmpdir:TempPathFactory", "_given_basetemp", "_basetemp")
+"""Each process empties its base folder on first use, so each fork needs one of its own."""
+SETUP_STATE = Patch("_pytest.runner:SetupState", "teardown_exact")
+"""Shared fixtures must outlast a retry or a leak check, while hooks still see the next test."""
+TEST_FUNCTION = Patch("_pytest.python:Function", "_obj")
+"""Before pytest 8.2 this bound method holds the test's instance, which would look like a leak."""
+REPORTER = Patch("_pytest.terminal:TerminalReporter", "_tw", "_numcollected")
+"""The collector lists the tests, and the controller announces a count that it did not make."""
+RERUNFAILURES = Patch("pytest_rerunfailures", "works_with_current_xdist")
+"""In a worker it logs failed attempts only if it finds xdist, whose job torchrig does."""
+RERUN_COUNTS = Patch("pytest_rerunfailures", "failures_db")
+"""It keeps a socket on pytest's configuration, and forks must not talk through one socket."""
+COVERAGE = Patch("coverage:Coverage", "_warn_no_data", "_warn_unimported_source")
+"""The controller runs none of the measured code, and must not warn that it has not."""

@@ -1,0 +1,83 @@
+"""What an attempt amounts to, and whether a test may be sent before the last one has ended."""
+
+from enum import Enum, auto
+from fnmatch import fnmatchcase
+
+from torchrig._records.status import StartMethod
+from torchrig._schedule.events import Attempted, Test
+
+QUICK_SECONDS = 0.003
+_RUN_OF_QUICK_TESTS = 4
+# The most that a test is expected to take if it is sent early. The second admits untimed ones.
+_EARLY_SECONDS, _EARLY_SECONDS_IN_A_QUICK_RUN = 0.03, 0.1
+
+
+class Judgement(Enum):
+    """Whose account of an attempt stands. Only with the first two can a test pass."""
+
+    AS_REPORTED = auto()
+    CRASHED_AS_PLANNED = auto()
+    SURVIVED = auto()
+    NOT_COLLECTED = auto()
+    DIED = auto()
+
+
+def judge(test: Test, attempt: Attempted) -> Judgement:
+    if attempt.finished:
+        return Judgement.SURVIVED if test.crashes and attempt.called else Judgement.AS_REPORTED
+    if (ending := attempt.ending) is None:
+        return Judgement.NOT_COLLECTED
+    is_own_death = ending.cause == "lost-device" or (ending.cause == "exit" and not ending.detail)
+    is_planned = test.crashes and attempt.phase == "call" and is_own_death
+    return Judgement.CRASHED_AS_PLANNED if is_planned else Judgement.DIED
+
+
+def has_failed(test: Test, attempt: Attempted) -> bool:
+    may_pass = (Judgement.AS_REPORTED, Judgement.CRASHED_AS_PLANNED)
+    return attempt.failed or judge(test, attempt) not in may_pass
+
+
+def is_excused(test: Test, attempt: Attempted, *, inherited: int, alone: bool) -> bool:
+    """Say whether it went wrong through what may be no fault of the test's.
+
+    `inherited` is the memory that the worker had gained in earlier tests.
+    """
+    if (ending := attempt.ending) is None:  # Such a worker imports only the test's own file.
+        return not attempt.finished and attempt.start_method is StartMethod.AFTER_TORCH
+    if ending.cause == "lost-parent":
+        return not alone  # With nothing else running, there is no one else to blame.
+    if attempt.phase is None:
+        return ending.cause == "exit"
+    return ending.cause == "out-of-memory" and inherited > test.max_memory / 10
+
+
+def may_share_a_worker(first: Test, second: Test) -> bool:
+    if first.isolate != second.isolate or first.isolate == "test":
+        return False
+    return first.isolate == "worker" or first.address.file == second.address.file
+
+
+def is_allowed(patterns: tuple[str, ...], *texts: str) -> bool:
+    """Match `--allow-leak`. Ids and holders are full of brackets, so only * and ? are special."""
+    literal = [pattern.replace("[", "[[]") for pattern in patterns]
+    return any(fnmatchcase(text, pattern) for pattern in literal for text in texts)
+
+
+def may_send_early(test: Test, upcoming: Test, seconds: float, held: int, quick: int) -> bool:
+    """Between quick tests, a worker would spend much of its time waiting for the next.
+
+    No other lane can take a test that has been sent, so its expected `seconds` must be few. The
+    lane has `held` tests left in its file, and its last `quick` tests were quick.
+    """
+    most = _EARLY_SECONDS_IN_A_QUICK_RUN if quick >= _RUN_OF_QUICK_TESTS else _EARLY_SECONDS
+    return (
+        held >= _RUN_OF_QUICK_TESTS
+        and seconds < most
+        and upcoming.placement.scope == test.placement.scope
+        and not any(each.leaks or each.max_memory for each in (test, upcoming))
+    )
+
+
+def takes_early(*, failed: bool, stops: bool, is_spoiled: bool) -> bool:
+    """The worker's half: it goes on unasked only if nothing can call for another worker."""
+    return not (failed or stops or is_spoiled)

@@ -1,0 +1,258 @@
+"""Seeing every test through to one verdict: events go in, and actions come out.
+
+Each lane's part is a generator, so that it reads from top to bottom. It yields an action, and is
+sent the event that came of it.
+"""
+
+from collections import Counter
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from torchrig._records.leaks import LeakCheck
+from torchrig._schedule import attempts, events
+from torchrig._schedule.attempts import has_failed, may_share_a_worker
+from torchrig._schedule.events import Action, Attempted, Run, Step, Test
+from torchrig._schedule.queue import Queue
+
+MOST_LOSSES = 3
+_MOST_EXCUSES = 3
+_Result = TypeVar("_Result")
+_Steps = Generator[Action, Any, _Result]
+
+
+class _NodeLostError(Exception):
+    """Unwinds a lane's steps, wherever they were."""
+
+
+@dataclass
+class Dispatcher:
+    """Decides what each lane does next. It starts no process and reads no clock."""
+
+    tests: Sequence[Test]
+    queue: Queue
+    retries: int = 0
+    leaks: bool = False
+    allow_leak: tuple[str, ...] = ()
+    blame: bool = False
+    sends_early: bool = False
+    is_stopping: bool = False
+    now: float = 0.0
+    busy: set[int] = field(default_factory=set)
+    """The lanes that hold tests, and would give them back if their node were lost."""
+    losses: Counter[int] = field(default_factory=Counter)
+    _lanes: dict[int, _Steps[None]] = field(default_factory=dict)
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_stopping or not (self.queue.has_unclaimed or self.busy)
+
+    def handle(self, lane: int, event: events.Event, now: float) -> Action:
+        """Take what came of a lane's last action, which at first is None, and give its next."""
+        self.now = now
+        if lane not in self._lanes:
+            self._lanes[lane] = _Lane(self, lane).steps()
+        if isinstance(event, events.NodeLost):
+            return self._lanes[lane].throw(_NodeLostError(event.why))
+        return self._lanes[lane].send(event)
+
+
+@dataclass
+class _Worker:
+    """What is known of a lane's present worker."""
+
+    test: Test
+    last: Attempted
+    kept_for: Test | None
+    """The test whose shared fixtures it has left standing."""
+    is_under_way: bool
+    """It has gone on to the test that was sent early."""
+
+
+class _Lane:
+    """One lane's decisions."""
+
+    def __init__(self, run: Dispatcher, number: int) -> None:
+        self._run, self._number = run, number
+        self._worker: _Worker | None = None
+        self._history: list[int] = []
+        """The tests that the present worker has run."""
+        self._to_blame: list[tuple[int, list[int], int]] = []
+        self._unfinished: int | None = None
+        self._early: int | None = None
+        self._early_kept_for: Test | None = None
+        self._is_open = False
+        """A result is published, and awaits the teardown of shared fixtures."""
+        self._quick_in_a_row = 0
+
+    def steps(self) -> _Steps[None]:
+        run = self._run
+        while True:
+            try:
+                if not (yield Step.PLACE):
+                    break
+                run.busy.add(self._number)
+                yield from self._work()
+                run.busy.discard(self._number)
+                yield Step.IDLE  # Another lane may yet lose its node, and leave its tests.
+                if run.is_over:
+                    break
+            except _NodeLostError as error:
+                yield from self._recover(str(error))
+        yield Step.FINISH
+
+    def _work(self) -> _Steps[None]:
+        while (index := (yield from self._next())) is not None:
+            self._unfinished = index
+            yield from self._complete(index, self._run.tests[index])
+            self._unfinished = None
+        yield from self._retire()
+        yield from self._close()
+        yield Step.WIND_UP
+        # Only now, when no worker of this lane holds a fixture that a repeat may need.
+        while self._to_blame:
+            index, history, length = self._to_blame.pop(0)
+            yield events.Blame(index, history[:length])
+
+    def _recover(self, why: str) -> _Steps[None]:
+        """A test that was not yet reported runs again, unless nodes keep dying under it."""
+        run, index, condemned = self._run, self._unfinished, None
+        if index is not None:
+            run.losses[index] += 1
+            if run.losses[index] == MOST_LOSSES:
+                index, condemned = None, index
+        run.queue.give_back(self._number, index, self._early)
+        run.busy.discard(self._number)
+        self._worker = self._unfinished = self._early = None
+        yield from self._close()
+        yield events.Move(why, condemned)
+
+    def _next(self) -> _Steps[int | None]:
+        run, early, self._early = self._run, self._early, None
+        while early is None and not run.is_stopping:
+            if (index := run.queue.take(self._number, run.now)) is not None:
+                return index
+            if (chance := run.queue.next_chance()) is None:
+                break
+            yield events.Wait(chance)
+        return early
+
+    def _close(self) -> _Steps[None]:
+        if self._is_open:
+            self._is_open = False
+            yield Step.CLOSE
+
+    def _unwind(self, upcoming: Test | None) -> _Steps[bool]:
+        """Tear down what `upcoming` does not share, and say whether the worker is still fit."""
+        if (worker := self._worker) is None or not worker.last.finished:
+            return False
+        kept_for = worker.kept_for
+        if kept_for is None or (upcoming and upcoming.placement.scope == kept_for.placement.scope):
+            return True
+        worker.kept_for = upcoming
+        rest = yield events.TearDown(upcoming.address if upcoming else None, bool(self._history))
+        worker.last = worker.last._replace(finished=rest.finished)
+        return bool(rest.finished and not rest.is_spoiled)
+
+    def _retire(self) -> _Steps[None]:
+        if self._worker is not None:
+            yield from self._unwind(None)
+            yield Step.RETIRE
+            self._worker = None
+
+    def _complete(self, index: int, test: Test) -> _Steps[None]:
+        run, worker = self._run, self._worker
+        if not (
+            worker and may_share_a_worker(worker.test, test) and (yield from self._unwind(test))
+        ):
+            yield from self._retire()
+        yield from self._close()
+        if run.is_stopping and not (self._worker and self._worker.is_under_way):
+            return
+        yield events.Begin(index)
+        if (attempt := (yield from self._final_attempt(index, test))) is None:
+            return
+        yield Step.ACCEPT
+        earlier = len(self._history)
+        self._history.append(index)
+        if not attempt.finished or attempt.is_spoiled:
+            yield from self._retire()
+        leak = (yield from self._leak_check(test, attempt)) if test.leaks or run.leaks else None
+        if run.blame and has_failed(test, attempt):
+            self._to_blame.append((index, self._history, earlier))
+        self._is_open = True
+        yield events.Publish(leak)
+
+    def _final_attempt(self, index: int, test: Test) -> _Steps[Attempted | None]:
+        run, excuses, retries, alone = self._run, _MOST_EXCUSES, self._run.retries, False
+        while True:
+            inherited = self._worker.last.growth if self._worker else 0
+            attempt = yield from self._attempt(index, test, alone)
+            run.is_stopping |= attempt.stop is not None
+            if attempt.stop == "exit":
+                return None
+            if excuses and attempts.is_excused(test, attempt, inherited=inherited, alone=alone):
+                excuses -= 1
+                alone |= attempt.ending is not None and attempt.ending.cause == "lost-parent"
+            elif retries and has_failed(test, attempt) and not run.is_stopping:
+                retries -= 1
+                yield Step.RETRY
+            else:
+                return attempt
+            yield from self._retire()
+
+    def _attempt(self, index: int, test: Test, alone: bool) -> _Steps[Attempted]:
+        run, orders, kept_for = self._run, list[Run](), self._early_kept_for
+        if self._worker is None:
+            self._history = []
+        if not (self._worker and self._worker.is_under_way):
+            order, kept_for = self._order_for(test, self._early)
+            orders.append(order)
+        if sends_early := self._early is None and self._may_send_early(test, kept_for):
+            self._early = run.queue.take(self._number, run.now)
+            assert self._early is not None
+            order, self._early_kept_for = self._order_for(run.tests[self._early], None)
+            orders.append(order._replace(is_early=True))
+        attempt: Attempted = yield events.Attempt(index, orders, alone)
+        self._worker = _Worker(test, attempt, kept_for, sends_early and attempt.takes_early)
+        is_quick = attempt.seconds < attempts.QUICK_SECONDS
+        self._quick_in_a_row = self._quick_in_a_row + 1 if is_quick else 0
+        return attempt
+
+    def _order_for(self, test: Test, taken: int | None) -> tuple[Run, Test | None]:
+        """Return it with the test whose shared fixtures the worker will keep."""
+        guess = self._run.queue.peek(self._number) if taken is None else taken
+        upcoming = None if guess is None else self._run.tests[guess]
+        if upcoming is not None and not may_share_a_worker(test, upcoming):
+            upcoming = None
+        # A shared fixture's teardown speaks of earlier tests too, so no retry may excuse it.
+        keeps = bool(test.leaks or self._run.retries)
+        address, is_only = upcoming.address if upcoming else None, test.isolate == "test"
+        order = Run(test.address, address, test.max_memory, test.leaks, keeps, is_only=is_only)
+        return order, test if keeps else upcoming
+
+    def _may_send_early(self, test: Test, kept_for: Test | None) -> bool:
+        run, guess = self._run, self._run.queue.peek(self._number)
+        if not run.sends_early or run.is_stopping or guess is None:
+            return False
+        seconds, held = run.queue.expected_seconds(guess), run.queue.held_by(self._number)
+        return run.tests[guess] is kept_for and attempts.may_send_early(
+            test, run.tests[guess], seconds, held, self._quick_in_a_row
+        )
+
+    def _leak_check(self, test: Test, attempt: Attempted) -> _Steps[LeakCheck]:
+        if not test.leaks:
+            return LeakCheck("not-checked", reason="opted out")
+        if (failed := has_failed(test, attempt)) or attempt.leak is None:
+            return LeakCheck("not-checked", reason="failed" if failed else "crashed")
+        if attempt.leak.verdict != "not-confirmed":
+            return attempt.leak
+        if attempts.is_allowed(self._run.allow_leak, test.id, test.id.partition("[")[0]):
+            return replace(attempt.leak, verdict="allowed")
+        if any(bond.kind == "group" for bond in test.placement.bonds):
+            yield from self._retire()  # Only one process at a time may hold a group's fixtures.
+        confirmed: events.Confirmed = yield Step.CONFIRM_LEAK
+        if confirmed.fails_alone and self._worker is not None:
+            yield from self._retire()  # Its fixtures may hold a port or a lock.
+            confirmed = yield Step.CONFIRM_LEAK
+        return confirmed.check

@@ -1,0 +1,151 @@
+"""What the dispatcher knows of tests, what it hears of them, and what it has a lane do."""
+
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+from torchrig._records.ending import Ending
+from torchrig._records.leaks import LeakCheck, Place
+from torchrig._records.status import StartMethod
+from torchrig._schedule.bundles import Placement
+
+PhaseName = Literal["setup", "call", "teardown"]
+
+
+class Address(NamedTuple):
+    """Finds a test in another process, whose collection may differ."""
+
+    id: str
+    occurrence: int
+    file: str
+    verdict_marks: tuple[str, ...]
+    """Hooks add these, and may add others when they see fewer tests."""
+
+
+class Test(NamedTuple):
+    """One collected test, with the settings that hold for it."""
+
+    address: Address
+    location: tuple[str, int | None, str]
+    placement: Placement
+    timeout: float
+    max_memory: int
+    isolate: str
+    crashes: bool
+    gpus: int | None
+    leaks: tuple[Place, ...]
+    """Where it is checked for leaks."""
+    seeded_by_suite: bool
+
+    @property
+    def id(self) -> str:
+        return self.address.id
+
+
+class Run(NamedTuple):
+    """The order that a worker gets for one attempt."""
+
+    test: Address
+    upcoming: Address | None
+    max_memory: int
+    leaks: tuple[Place, ...] = ()
+    keeps_fixtures: bool = False
+    """Keep all shared fixtures until told to unwind, whatever the upcoming test needs."""
+    unseen: bool = False
+    """Keep it from the reporting hooks."""
+    is_only: bool = False
+    """The worker runs no other test, so what this one leaves behind does not matter."""
+    is_early: bool = False
+    """It was sent while the last test ran, and is void unless that one's Done `takes_early`."""
+
+
+# Events.
+
+
+class Attempted(NamedTuple):
+    """How a worker got on with a test, or with tearing fixtures down."""
+
+    finished: bool = False
+    """The worker itself has said that it is done, teardown included."""
+    ending: Ending | None = None
+    phase: PhaseName | None = None
+    failed: bool = False
+    called: bool = False
+    """The call passed, or failed as expected."""
+    stop: Literal["exit", "shouldfail", "shouldstop"] | None = None
+    is_spoiled: bool = False
+    takes_early: bool = False
+    growth: int = 0
+    seconds: float = 0.0
+    leak: LeakCheck | None = None
+    start_method: StartMethod = StartMethod.SPAWN
+
+
+class Confirmed(NamedTuple):
+    check: LeakCheck
+    fails_alone: bool = False
+
+
+class NodeLost(NamedTuple):
+    why: str
+
+
+# Actions.
+
+
+class Step(Enum):
+    """An action that needs no details. The lane answers None unless it says otherwise here."""
+
+    PLACE = auto()  # Wait for a machine. Answer False if the run is over first.
+    IDLE = auto()  # Wait until tests are given back, or the run is over.
+    RETIRE = auto()  # End the worker.
+    RETRY = auto()  # Report the last attempt as a rerun.
+    ACCEPT = auto()  # Take the last attempt for the test's result.
+    CONFIRM_LEAK = auto()  # Repeat the test in a fresh worker. Answer Confirmed.
+    CLOSE = auto()  # Report the accepted result's teardown, which gives the test its verdict.
+    WIND_UP = auto()  # There are no tests left for this lane just now.
+    FINISH = auto()
+
+
+class Wait(NamedTuple):
+    until: float
+
+
+class Begin(NamedTuple):
+    test: int
+
+
+class Attempt(NamedTuple):
+    """Send these orders, to a new worker if there is none, and answer Attempted for `test`."""
+
+    test: int
+    orders: list[Run]
+    alone: bool
+
+
+class TearDown(NamedTuple):
+    """Tear down the fixtures that `upcoming` does not share, and answer Attempted."""
+
+    upcoming: Address | None
+    served_others: bool
+
+
+class Publish(NamedTuple):
+    """Report the accepted result as far as its teardown, which shared fixtures may yet fail."""
+
+    leak: LeakCheck | None
+
+
+class Blame(NamedTuple):
+    test: int
+    earlier: list[int]
+
+
+class Move(NamedTuple):
+    """Forget the worker and find another node. `condemned` has lost too many, and fails."""
+
+    why: str
+    condemned: int | None
+
+
+Event = Attempted | Confirmed | NodeLost | bool | None
+Action = Step | Wait | Begin | Attempt | TearDown | Publish | Blame | Move
