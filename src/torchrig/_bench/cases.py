@@ -120,16 +120,9 @@ class _Expander:
                     compiler=compiler,
                     location=self._where,
                 )
-                handles_mode = (
-                    "mode" in self._asks and "mode" not in row and mode in ("eval", "train")
-                )
-                yield Case(
-                    info,
-                    partial(self._set_up, row, device),
-                    declared.rtol,
-                    declared.atol,
-                    handles_mode,
-                )
+                is_told = "mode" in self._asks and "mode" not in row and mode in ("eval", "train")
+                set_up = partial(self._set_up, row, device)
+                yield Case(info, set_up, declared.rtol, declared.atol, handles_mode=is_told)
 
 
 def expand(declared: Benchmark, selection: Selection) -> Iterator[Case]:

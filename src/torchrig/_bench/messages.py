@@ -66,6 +66,7 @@ class Sample:
     first_call: float = 0.0
     compiled: bool = False
     peak_bytes: dict[str, int] = field(default_factory=dict)
+    """By device, above what was allocated when the call began."""
     path: dict[str, int] = field(default_factory=dict)
     flops: float | None = None
     bytes: float | None = None

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from torchrig._cli.options import CSV, JSON, XML, Parsed, margin_option, report_options
-from torchrig._pytest.options import DEBUG_LOG_HELP, log_file, shard, timings_file
+from torchrig._pytest.options import DEBUG_LOG_HELP, log_file, parse_shard, timings_file
 from torchrig._records.files import output_folder
 from torchrig._records.units import parse_duration, parse_memory_cap
 
@@ -83,7 +83,7 @@ def _operator_options(command: Any) -> Any:
 @click.option("--against-python", metavar="PATH", help="Compare with another environment.")
 @click.option("--noise/--no-noise", help="Find the smallest change that this machine can detect.")
 @margin_option
-@click.option("--shard", type=Parsed("I/N", shard), help="Run the I-th of N parts, I from 1.")
+@click.option("--shard", type=Parsed("I/N", parse_shard), help="Run the I-th of N parts.")
 @click.option("--timings", type=Parsed("file", timings_file), help="Durations to split by.")
 @click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster.")
 @click.option("--list/--no-list", "listing", help="Print the cases; set nothing up.")

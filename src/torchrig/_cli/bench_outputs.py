@@ -2,71 +2,54 @@
 
 import contextlib
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from torchrig._cli.options import write_reports
 from torchrig._records.bench import BenchRecord, Result
 from torchrig._records.files import replace_file, writing_to
 from torchrig._records.writing import Journal
-from torchrig._report import bench_formats, operator_formats
+from torchrig._report import bench_formats, operator_formats, outputs
 from torchrig._report.terminal import bench_table
 from torchrig._report.text import harmless
 
 LAST_RUN = Path(".pytest_cache", "torchrig", "last-bench.json")
-
-
-class _Csv:
-    def __init__(
-        self, path: Path, columns: tuple[str, ...], row: Callable[[Result], str], *, append: bool
-    ) -> None:
-        self._path, self._columns, self._row = path, columns, row
-        self._begun = append and path.is_file() and path.stat().st_size > 0
-
-    def add(self, result: Result) -> None:
-        mode = "a" if self._begun else "w"
-        with writing_to(self._path), self._path.open(mode, encoding="utf-8", newline="") as file:
-            file.write(
-                ("" if self._begun else bench_formats.csv_line(self._columns)) + self._row(result)
-            )
-        self._begun = True
+_GITIGNORE = LAST_RUN.with_name(".gitignore")
 
 
 class Outputs:
+    """Every file and stream that a run was asked to write."""
+
     def __init__(self, record: BenchRecord, options: dict[str, Any]) -> None:
-        self._record = record
-        self._options = options
-        self._style = style = options["style"]
-        self._runs = runs = options["num_runs"] or 1
-        self._named_journal = options["json_file"] if style == "table" else None
-        self._journal: Journal | None = Journal(record, self._named_journal or LAST_RUN)
-        if (
-            self._named_journal
-            and self._named_journal.exists()
-            and not self._named_journal.is_file()
-        ):
+        self._record, self._options = record, options
+        self._style, self._runs = options["style"], options["num_runs"] or 1
+        self._named_journal = named = options["json_file"] if self._style == "table" else None
+        self._journal: Journal | None = Journal(record, named or LAST_RUN)
+        if named and named.exists() and not named.is_file():
             raise click.UsageError("--json is rewritten as the run goes, so it must be a real file")
 
-        def operator_csv(path: Path) -> _Csv:
-            row = lambda result: operator_formats.csv_row(result, runs)  # noqa: E731
-            return _Csv(path, operator_formats.CSV_COLUMNS, row, append=True)
-
-        self._csvs = [operator_csv(path)] if (path := options["output_csv"]) else []
-        if (path := options["csv_file"]) and style == "operator-benchmark":
-            self._csvs.append(operator_csv(path))
-        elif path:
-            self._csvs.append(
-                _Csv(path, bench_formats.CSV_COLUMNS, bench_formats.csv_row, append=False)
+    def _add_row(self, path: Path, result: Result, *, as_operators: bool) -> None:
+        """operator_benchmark adds to an earlier run's file. Our own format starts afresh."""
+        has_header = len(self._record.results) > 1
+        columns, row = bench_formats.CSV_COLUMNS, bench_formats.csv_row(result)
+        if as_operators:
+            has_header |= path.is_file() and path.stat().st_size > 0
+            columns, row = (
+                operator_formats.CSV_COLUMNS,
+                operator_formats.csv_row(result, self._runs),
             )
+        mode, header = ("a", "") if has_header else ("w", bench_formats.csv_line(columns))
+        with writing_to(path), path.open(mode, encoding="utf-8", newline="") as file:
+            file.write(header + row)
 
     def add(self, result: Result) -> None:
         self._record.results.append(result)
         self._save()
-        for each in self._csvs:
-            each.add(result)
+        if path := self._options["output_csv"]:
+            self._add_row(path, result, as_operators=True)
+        if path := self._options["csv_file"]:
+            self._add_row(path, result, as_operators=self._style == "operator-benchmark")
         aibench = bool(self._options["report_aibench"])
         if self._style == "operator-benchmark" or aibench:
             if len(self._record.results) == 1:
@@ -105,10 +88,7 @@ class Outputs:
         if self._journal is not None:
             self._journal.close()
             if not self._named_journal:
-                with (
-                    contextlib.suppress(OSError),
-                    (LAST_RUN.parent / ".gitignore").open("x") as file,
-                ):
+                with contextlib.suppress(OSError), open(_GITIGNORE, "x") as file:
                     file.write("*\n")
         for path, style in (
             (None if self._named_journal else options["json_file"], self._style),
@@ -117,7 +97,7 @@ class Outputs:
         ):
             if path:
                 replace_file(path, self._foreign(style).encode())
-        write_reports(record, options)
+        outputs.write(record, options)
         if self._style == "table":
             print("\n".join(bench_table.table(record)))
         elif self._style != "operator-benchmark":

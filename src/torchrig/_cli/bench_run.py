@@ -33,12 +33,7 @@ _CHECK_TIMEOUT = 300.0
 
 
 def _split(*lists: str | None) -> tuple[str, ...]:
-    names = (
-        name.strip()
-        for each in lists
-        if each not in (None, "None")
-        for name in str(each).split(",")
-    )
+    names = map(str.strip, ",".join(each for each in lists if each and each != "None").split(","))
     return tuple(dict.fromkeys(filter(None, names)))
 
 
@@ -157,13 +152,10 @@ def _run(options: dict[str, Any], scratch: Path) -> int:
             return NOTHING_RAN
     if not found and not errors and not run.elsewhere:
         where = ", ".join(map(str, options["paths"]))
+        typed = (word for word in options["arguments"] if word not in map(str, options["paths"]))
+        cause = f"matches {' '.join(typed)}"
         if selection == Selection():
             cause = "is declared with @torchrig.benchmark, or tagged short for operator_benchmark"
-        else:
-            typed = (
-                word for word in options["arguments"] if word not in map(str, options["paths"])
-            )
-            cause = f"matches {' '.join(typed)}"
         click.echo(f"ERROR: no case in {where} {cause}", err=True)
         return NOTHING_RAN
     return FAILED if failed or errors else FINE
@@ -189,11 +181,7 @@ def _list(run: Run, options: dict[str, Any]) -> bool:
             if options["list_tests"]:
                 lines = [f"# {each.operator_case or each.id}" for each in infos]
             elif options["list_ops"]:
-                lines = [
-                    f"# {name}"
-                    for name in dict.fromkeys(each.name for each in infos)
-                    if name not in operators
-                ]
+                lines = [*dict.fromkeys(f"# {e.name}" for e in infos if e.name not in operators)]
                 operators.update(each.name for each in infos)
             else:
                 lines = [each.id if each.operator_case else each.label for each in infos]
@@ -204,10 +192,7 @@ def _list(run: Run, options: dict[str, Any]) -> bool:
 
 def _measure(run: Run, record: BenchRecord, outputs: Outputs) -> None:
     with contextlib.closing(outputs), contextlib.suppress(KeyboardInterrupt):
-        with (
-            _progress() as on_case,
-            contextlib.closing(run.results(record, on_case)) as results,
-        ):
+        with _progress() as on_case, contextlib.closing(run.results(record, on_case)) as results:
             for result in results:
                 outputs.add(result)
         record.complete = True

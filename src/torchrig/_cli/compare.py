@@ -5,15 +5,8 @@ from typing import Any
 
 import click
 
-from torchrig._cli.options import (
-    CSV,
-    JSON,
-    keep_inputs,
-    margin_option,
-    report_options,
-    warn,
-    write_reports,
-)
+from torchrig._cli.options import CSV, JSON, keep_inputs, margin_option, report_options, warn
+from torchrig._records.files import printable, replace_file
 from torchrig._records.status import FAILED, FINE, NOTHING_RAN
 
 
@@ -24,7 +17,7 @@ from torchrig._records.status import FAILED, FINE, NOTHING_RAN
 @click.option("--json", type=JSON, help="Write the comparison's record.")
 @click.option("--csv", type=CSV, help="Write a row for each case.")
 @report_options
-def compare(old: Path, new: Path, margin: float, **outputs: Any) -> int:
+def compare(old: Path, new: Path, margin: float, **files: Any) -> int:
     """Compare two runs that `torchrig bench --json` saved.
 
     They cannot be paired, so this finds only large changes. `torchrig bench --against` finds
@@ -34,34 +27,25 @@ def compare(old: Path, new: Path, margin: float, **outputs: Any) -> int:
     Example:
       torchrig compare monday.json friday.json --html report.html
     """
-
     from torchrig._bench.compare import saved
-    from torchrig._records import reading, writing
+    from torchrig._records import reading
     from torchrig._records.bench import BenchRecord
-    from torchrig._records.files import printable, replace_file
-    from torchrig._report import bench_formats
+    from torchrig._report import bench_formats, outputs
     from torchrig._report.terminal import bench_table
 
-    keep_inputs([old, new], outputs)
+    keep_inputs([old, new], files)
     if not old.exists() and not old.suffix:
-        raise click.UsageError(
-            f"{old}: no such file. To compare with a git ref, use bench --against"
-        )
-    try:
-        records = [reading.read(path, warn, BenchRecord) for path in (old, new)]
-    except reading.UnreadableError as error:
-        raise click.UsageError(str(error)) from None
+        raise click.UsageError(f"{old}: no such file. For a git ref, use bench --against")
+    records = [reading.read(path, warn, BenchRecord) for path in (old, new)]
     for path, each in zip((old, new), records, strict=True):
         if each.check:
             raise click.UsageError(f"{path} is from a run with --check, and holds no times")
     record = saved.compare(records[0], records[1], printable(str(old)), margin)
-    if outputs["json"]:
-        writing.write(record, outputs["json"])
-    if outputs["csv"]:
+    if files["csv"]:
         rows = map(bench_formats.csv_row, record.results)
         text = "".join([bench_formats.csv_line(bench_formats.CSV_COLUMNS), *rows])
-        replace_file(outputs["csv"], text.encode())
-    write_reports(record, outputs)
+        replace_file(files["csv"], text.encode())
+    outputs.write(record, files)
     print("\n".join([*bench_table.table(record), *bench_table.remarks(record)]))
     if record.has_failed:
         return FAILED

@@ -14,10 +14,13 @@ from torchrig._cli.compare import compare
 from torchrig._cli.show import show
 from torchrig._cli.test import test
 from torchrig._cli.trace import trace
+from torchrig._records.files import UnreadableError
 from torchrig._records.status import INTERNAL_ERROR, INTERRUPTED, WRONG_USAGE
 
+_COMMANDS = (test, bench, compare, trace, show)
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+
+@click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(torchrig.__version__, prog_name="torchrig")
 def cli() -> None:
     """Run tests and benchmarks of PyTorch code in warm, disposable processes.
@@ -27,13 +30,6 @@ def cli() -> None:
       torchrig test tests/ -j4 --timeout 60
       torchrig bench benchmarks/ -k matmul
     """
-
-
-cli.add_command(test)
-cli.add_command(bench)
-cli.add_command(compare)
-cli.add_command(trace)
-cli.add_command(show)
 
 
 def _replace_closed_streams() -> None:
@@ -61,6 +57,9 @@ def main() -> None:
         sys.stdout.flush()
     except click.ClickException as error:
         click.echo(f"ERROR: {error.format_message()}" if sys.argv[1:] else error.message, err=True)
+        status = WRONG_USAGE
+    except UnreadableError as error:
+        click.echo(f"ERROR: {error}", err=True)
         status = WRONG_USAGE
     except BrokenPipeError:
         _drop_unwritable_output()

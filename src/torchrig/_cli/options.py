@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from torchrig._records.files import output_file, replace_file
+from torchrig._records.files import output_file
 from torchrig._records.units import parse_margin
-
-if TYPE_CHECKING:
-    from torchrig._records.reading import Record
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """A value that one of torchrig's own parsers reads."""
+
     def __init__(self, name: str, parse: Callable[[Any], object]) -> None:
         self.name, self._parse = name, parse
 
@@ -46,20 +45,6 @@ def keep_inputs(inputs: Any, options: Mapping[str, Any]) -> None:
     for path in filter(None, options.values()):
         if any(path.exists() and each.exists() and path.samefile(each) for each in inputs):
             raise click.UsageError(f"{path} is being read, and would be overwritten")
-
-
-def write_reports(record: "Record", options: Mapping[str, Any]) -> None:
-    from torchrig._records.bench import BenchRecord
-
-    if options["markdown"]:
-        from torchrig._report import markdown
-
-        replace_file(options["markdown"], markdown.comment(record).encode())
-    if options["html"]:
-        from torchrig._report.pages import bench_page, run_page
-
-        page = bench_page.page(record) if isinstance(record, BenchRecord) else run_page.page(record)
-        replace_file(options["html"], page.encode())
 
 
 def warn(text: str) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from torchrig._cli.options import JSON, keep_inputs, report_options, warn, write_reports
-from torchrig._records.files import printable, replace_file
+from torchrig._cli.options import JSON, keep_inputs, report_options, warn
+from torchrig._records.files import UnreadableError, printable, replace_file
 from torchrig._records.status import FAILED, FINE
 
 
@@ -30,14 +30,14 @@ def _show_trace(file: Path, html: Path | None) -> None:
 
 
 def _show_records(files: tuple[Path, ...], outputs: dict[str, Any]) -> int:
-
-    from torchrig._records import merging, reading, timings, writing
+    from torchrig._records import merging, reading, timings
     from torchrig._records.bench import BenchRecord
+    from torchrig._report.outputs import write
     from torchrig._report.terminal import bench_table, summary
     from torchrig._report.text import harmless
 
     for path in filter(None, (outputs["json"], outputs["timings"])):
-        with contextlib.suppress(reading.UnreadableError):
+        with contextlib.suppress(UnreadableError):
             if path.is_file() and reading.read(path, str).shard is not None:
                 raise click.UsageError(f"{path} is a shard's record, and would be overwritten")
     record, problems = reading.read(files[0], warn), list[str]()
@@ -50,9 +50,7 @@ def _show_records(files: tuple[Path, ...], outputs: dict[str, Any]) -> int:
     elif outputs["timings"]:
         measured = timings.of_benchmarks(record) if is_bench else timings.of_tests(record)
         timings.write(measured, outputs["timings"])
-    if outputs["json"]:
-        writing.write(record, outputs["json"])
-    write_reports(record, outputs)
+    write(record, outputs)
     if is_bench:
         print("\n".join([*bench_table.table(record), *bench_table.remarks(record)]))
     else:
@@ -76,18 +74,14 @@ def show(files: tuple[Path, ...], **outputs: Any) -> int:
       torchrig show shard-*.json --timings timings.json
       torchrig show step.json.gz
     """
-    from torchrig._records.reading import UnreadableError
     from torchrig._records.trace_file import NotATraceError
 
     keep_inputs(files, outputs)
-    try:
-        if len(files) == 1 and not any(outputs[name] for name in ("markdown", "timings", "json")):
-            try:
-                _show_trace(files[0], outputs["html"])
-                return FINE
-            except NotATraceError:
-                if files[0].suffix == ".gz":
-                    raise
-        return _show_records(files, outputs)
-    except UnreadableError as error:
-        raise click.UsageError(str(error)) from None
+    if len(files) == 1 and not any(outputs[name] for name in ("markdown", "timings", "json")):
+        try:
+            _show_trace(files[0], outputs["html"])
+            return FINE
+        except NotATraceError:
+            if files[0].suffix == ".gz":
+                raise
+    return _show_records(files, outputs)

@@ -8,8 +8,8 @@ import click
 
 from torchrig._pytest.options import OPTIONS
 
-_NAMES = {f"--{option.name}" for option in OPTIONS if not option.is_switch}
-_SWITCHES = {f"--{no}{each.name}" for each in OPTIONS if each.is_switch for no in ("", "no-")}
+_NAMES = {f"--{option.name}" for option in OPTIONS if option.metavar}
+_SWITCHES = {f"--{no}{each.name}" for each in OPTIONS if not each.metavar for no in ("", "no-")}
 _ATTACHED_JOBS = re.compile(r"(-[qvxsl]*)j=?(.*)")
 
 
@@ -47,7 +47,7 @@ class _PassThrough(click.Command):
         rows = []
         for option in OPTIONS:
             short = "-j, " if option.name == "jobs" else ""
-            argument = f"/ --no-{option.name}" if option.is_switch else option.metavar
+            argument = option.metavar or f"/ --no-{option.name}"
             rows.append((f"{short}--{option.name} {argument}", option.help))
         rows.append(("-h, --help", "Show this message and exit."))
         with formatter.section("Options"):

@@ -14,8 +14,9 @@ _OUTPUT = ("-o", "--output")
 
 
 class _Command(click.Command):
+    """Takes the first -o, before the script or after it. All else after it is the script's."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Take the first -o, before the script or after it. All else after it is the script's."""
         words = args[: args.index("--")] if "--" in args else list(args)
         rest, ours = args[len(words) + 1 :], []
         for position, word in enumerate(words):
@@ -62,20 +63,20 @@ def trace(script: Path, args: tuple[str, ...], output: Path) -> int:
     Example:
       torchrig trace -o step.json train.py --flag-of-the-script
     """
-    from torchrig._probes.profiling import quiet_trace, tracing
+    from torchrig._probes.profiling import tracing
     from torchrig._report.terminal import trace_summary
 
     keep_inputs([script], {"output": output})
     sys.argv = [str(script), *args]
     sys.path[:1] = [os.path.dirname(os.path.realpath(script))]
     troubles: list[str] = []
-    with quiet_trace.tracing(output, troubles.append, yields=False) as recorded:
+    with tracing.quietly(output, troubles.append, yields=False) as recorded:
         status = _run(script.absolute())
     if troubles:
         click.echo(f"ERROR: no trace was written: {troubles[0]}", err=True)
         return status or FAILED
     if output.is_file():
-        print("\n".join(trace_summary.summary(*tracing.analysis_of(recorded))))
+        print("\n".join(trace_summary.summary(*recorded._found)))
         click.echo(f"\nWritten to {output}; open it in Perfetto, or with torchrig show --html.")
     if status:
         click.echo(f"ERROR: {script} exited with status {status}", err=True)

@@ -103,9 +103,6 @@ class ExactCounter:
                 continue
         return self._walk()
 
-    def pause(self) -> None:
-        """It disturbs nothing, and would lose count, so it stays on."""
-
 
 @functools.cache
 def exact_counter() -> ExactCounter:

@@ -49,10 +49,8 @@ class CoreChoice:
             return False
         import resource
 
-        before, self._preemptions = (
-            self._preemptions,
-            resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw,
-        )
+        before = self._preemptions
+        self._preemptions = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
         return self._preemptions - before >= _PREEMPTIONS_IN_A_CROWD
 
     def take(self, core: int | None) -> None:

@@ -51,7 +51,7 @@ class Prepare(NamedTuple):
 
 
 class Identity(NamedTuple):
-    """What sets one worker apart from the others."""
+    """What sets one worker apart from the others. Sent alone, it is the order to be a worker."""
 
     workerinput: dict[str, Any]
     env: dict[str, str]
@@ -71,10 +71,6 @@ class Configure(NamedTuple):
 
 class Serve(NamedTuple):
     """Be the fork server."""
-
-
-class Work(NamedTuple):
-    identity: Identity
 
 
 class Confirm(NamedTuple):

@@ -1,12 +1,13 @@
 """The options, described once for the command, pytest's flags and its configuration file."""
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torchrig._records.files import output_file, output_folder
+from torchrig._records.files import UnreadableError, output_file, output_folder
 from torchrig._records.units import parse_duration, parse_memory_cap
 
 if TYPE_CHECKING:
@@ -14,7 +15,9 @@ if TYPE_CHECKING:
     from torchrig._records.timings import Timings
 
 DEFAULT_TIMEOUT = 300.0
+_MOST_SHARDS = 10_000
 ISOLATIONS = ("worker", "file", "test")
+_STARTS = ("auto", "fork", "spawn")
 # The names of plugins that tell a pytest process what it is.
 CHILD, HEAD_START, WATCHER = "torchrig-child", "torchrig-head-start", "torchrig-watcher"
 DEBUG_LOG_HELP = "Write a line for each start, order, reply, exit and decision."
@@ -48,14 +51,19 @@ def _switch(value: object) -> bool:
     return words[text]
 
 
-def shard(value: object) -> "Shard":
-    from torchrig._records.shards import parse_shard  # The idle plugin loads no msgspec.
+def parse_shard(value: object) -> "Shard":
+    from torchrig._records.shards import Shard  # The idle plugin loads no msgspec.
 
-    return parse_shard(value)
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", str(value))
+    if match is None or not 1 <= int(match[1]) <= int(match[2]):
+        raise ValueError(f"{value!r} is not I/N with I from 1 to N, such as 1/4")
+    if int(match[2]) > _MOST_SHARDS:
+        raise ValueError(f"{value!r} asks for more than the limit of {_MOST_SHARDS} shards")
+    return Shard(int(match[1]), int(match[2]))
 
 
 def timings_file(value: object) -> "Timings":
-    from torchrig._records import reading, timings
+    from torchrig._records import timings
 
     if not Path(str(value)).exists():
         raise ValueError(
@@ -64,7 +72,7 @@ def timings_file(value: object) -> "Timings":
         )
     try:
         return timings.read(Path(str(value)))
-    except reading.UnreadableError as error:
+    except UnreadableError as error:
         raise ValueError(error) from None
 
 
@@ -72,100 +80,71 @@ def _jobs(value: object) -> int:
     return 0 if value == "auto" else whole_number(1)(value)
 
 
-@dataclass(frozen=True)
-class Option:
-    """One option, under the name that `torchrig test` gives it."""
+class Option(NamedTuple):
+    """One option, under the name that `torchrig test` gives it. A switch has no `metavar`."""
 
     name: str
+    field: str
+    repeats: bool
     metavar: str
     parse: Callable[[object], Any]
     help: str
-    repeats: bool = False
-
-    @property
-    def is_switch(self) -> bool:
-        return not self.metavar
-
-    @property
-    def field(self) -> str:
-        return self.name.replace("-", "_")
 
 
-OPTIONS = (
-    Option("jobs", "N", _jobs, "Workers at a time (default: by cores, memory and GPUs, up to 8)."),
-    Option(
-        "isolate",
-        "|".join(ISOLATIONS),
-        one_of(*ISOLATIONS),
-        "The most that one process runs (default: worker).",
-    ),
-    Option(
-        "start",
-        "auto|fork|spawn",
-        one_of("auto", "fork", "spawn"),
-        "How workers start (default: auto, the fastest way that is safe).",
-    ),
-    Option(
-        "timeout",
-        "SECONDS",
-        parse_duration,
-        "Limit per test, and per file being collected (default: 300; 0 is none).",
-    ),
-    Option(
-        "max-memory",
-        "SIZE",
-        parse_memory_cap,
-        "Cap on the resident memory of a worker and its descendants, such as 4GB.",
-    ),
-    Option("retries", "N", whole_number(0), "Rerun a failure in a fresh worker, up to N times."),
-    Option("seed", "N", whole_number(0), "Each test's seed derives from it (default: random)."),
-    Option("leaks", "", _switch, "Fail tests that keep more tensor memory each time they run."),
-    Option(
-        "allow-leak",
-        "GLOB",
-        str,
-        "Let a leak pass if its test's id or its holder matches. May be repeated.",
-        repeats=True,
-    ),
-    Option("hungriest", "N", whole_number(0), "List the N tests with the highest peak memory."),
-    Option("blame", "", _switch, "Find the earlier test that makes a test fail."),
-    Option("shard", "I/N", shard, "Run the I-th of N parts of the suite, I from 1."),
-    Option("timings", "FILE", timings_file, "Durations to split and schedule by."),
-    Option("plan", "", _switch, "Print the schedule and its predicted time; run nothing."),
-    Option("watch", "", _switch, "Run again whenever a file is saved, last failures first."),
-    Option("ray", "ADDRESS", str, "Run on a Ray cluster."),
-    Option("traces", "DIR", output_folder, "Write a trace of each test's call."),
-    Option("json", "FILE", output_file, "Write the run's record."),
-    Option("html", "FILE", partial(output_file, suffix=".html"), "Write the run's report page."),
-    Option("debug-log", "FILE", log_file, DEBUG_LOG_HELP),
-)
+def _option(default: object, metavar: str, parse: Callable[[object], Any], text: str) -> Any:
+    return field(default=default, metadata={"option": (default == (), metavar, parse, text)})
+
+
+def _choice(choices: tuple[str, ...], text: str) -> Any:
+    return _option(choices[0], "|".join(choices), one_of(*choices), text)
+
+
+_count = partial(_option, 0, "N", whole_number(0))
+_flag = partial(_option, False, "", _switch)
+_file = partial(_option, None, "FILE")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The value of each option for one run."""
 
-    jobs: int
-    seed: int
+    jobs: int = _option(0, "N", _jobs, "Workers at a time (default: by cores, memory and GPUs).")
+    isolate: str = _choice(ISOLATIONS, "The most that one process runs (default: worker).")
+    start: str = _choice(_STARTS, "How workers start (default: auto, the fastest safe way).")
+    timeout: float = _option(
+        DEFAULT_TIMEOUT,
+        "SECONDS",
+        parse_duration,
+        "Limit per test or file (default: 300; 0 is none).",
+    )
+    max_memory: int = _option(
+        0, "SIZE", parse_memory_cap, "Cap on the memory of a worker and its children, such as 4GB."
+    )
+    retries: int = _count("Rerun a failure in a fresh worker, up to N times.")
+    seed: int = _count("Each test's seed derives from it (default: random).")
+    leaks: bool = _flag("Fail tests that keep more tensor memory each time they run.")
+    allow_leak: tuple[str, ...] = _option(
+        (), "GLOB", str, "Let a leak pass if its test's id or its holder matches. May be repeated."
+    )
+    hungriest: int = _count("List the N tests with the highest peak memory.")
+    blame: bool = _flag("Find the earlier test that makes a test fail.")
+    shard: "Shard | None" = _option(None, "I/N", parse_shard, "Run the I-th of N parts, I from 1.")
+    timings: "Timings | None" = _file(timings_file, "Durations to split and schedule by.")
+    plan: bool = _flag("Print the schedule and its predicted time; run nothing.")
+    watch: bool = _flag("Run again whenever a file is saved, last failures first.")
+    ray: str | None = _option(None, "ADDRESS", str, "Run on a Ray cluster.")
+    traces: Path | None = _option(None, "DIR", output_folder, "Write a trace of each test's call.")
+    json: Path | None = _file(output_file, "Write the run's record.")
+    html: Path | None = _file(partial(output_file, suffix=".html"), "Write the run's report page.")
+    debug_log: Path | None = _file(log_file, DEBUG_LOG_HELP)
     threads: int
     """For each worker; 0 leaves the libraries to choose."""
-    isolate: str = "worker"
-    start: str = "auto"
-    timeout: float = DEFAULT_TIMEOUT
-    timeout_is_ours: bool = False
+    timeout_is_ours: bool
     """It was given to torchrig, and so comes before pytest-timeout's configuration."""
-    max_memory: int = 0
-    retries: int = 0
-    leaks: bool = False
-    allow_leak: tuple[str, ...] = ()
-    hungriest: int = 0
-    blame: bool = False
-    shard: "Shard | None" = None
-    timings: "Timings | None" = None
-    plan: bool = False
-    watch: bool = False
-    ray: str | None = None
-    traces: Path | None = None
-    json: Path | None = None
-    html: Path | None = None
-    debug_log: Path | None = None
+
+
+OPTIONS = [
+    Option(each.name.replace("_", "-"), each.name, *each.metadata["option"])
+    for each in fields(Settings)
+    if each.metadata
+]

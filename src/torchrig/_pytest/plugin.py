@@ -21,7 +21,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--no-rig", action="store_false", dest="rig", help=argparse.SUPPRESS)
     for option in OPTIONS:
         flag, dest = f"--rig-{option.name}", f"rig_{option.field}"
-        if option.is_switch:
+        if not option.metavar:
             negations = (f"--rig-no-{option.name}", f"--no-rig-{option.name}")
             group.addoption(flag, action="store_const", const=True, help=option.help)
             group.addoption(

@@ -9,6 +9,10 @@ from pathlib import Path
 _TELLING_SUFFIXES = (".csv", ".html", ".ini", ".ipynb", ".json", ".md", ".toml", ".xml")
 
 
+class UnreadableError(Exception):
+    """A stored file cannot be read. The message names the file and the cause, in one line."""
+
+
 def output_file(value: object, suffix: str = ".json") -> Path:
     """Check, before any work is done, that a file of this kind could be written here."""
     path = Path(str(value)).expanduser().absolute()

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from torchrig._records.bench import BenchRecord
+from torchrig._records.files import UnreadableError
 from torchrig._records.run import RunRecord
 from torchrig._records.units import counted, format_size
 
@@ -25,10 +26,6 @@ _LONGEST_TOKEN = 64
 _NEXT_KEY = re.compile(r'\s*[{,]\s*"(\w+)"\s*:\s*')
 _NEXT_ENTRY = re.compile(r"\s*[\[,]\s*(?=[^\s\]])")
 _FOREIGN = {"traceEvents": "a trace", "machine_info": "pytest-benchmark's results"}
-
-
-class UnreadableError(Exception):
-    """The message names the file and the cause, in one line."""
 
 
 class NewerFormatError(UnreadableError):

@@ -8,7 +8,7 @@ import msgspec
 
 from torchrig._records import reading, writing
 from torchrig._records.bench import BenchRecord
-from torchrig._records.reading import UnreadableError
+from torchrig._records.files import UnreadableError
 from torchrig._records.run import RunRecord
 
 _FORMAT = "torchrig-timings"

@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 from msgspec import field
 
-from torchrig._records.reading import UnreadableError, is_cut_short
+from torchrig._records.files import UnreadableError
+from torchrig._records.reading import is_cut_short
 from torchrig._records.units import format_size
 
 LARGEST_TRACE = 4 * 10**9

@@ -6,11 +6,13 @@ import xml.etree.ElementTree as ET
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
+
 from torchrig._records.bench import BenchRecord, Result
 from torchrig._report.terminal.bench_table import path, ratio
 from torchrig._report.text import harmless
 
-CSV_COLUMNS = (
+CSV_COLUMNS: tuple[str, ...] = (
     *("id", "variant", "device", "mode", "compiler", "status"),
     *("median_s", "low_s", "high_s", "peak_bytes", "ratio", "ratio_low", "ratio_high", "verdict"),
     *("device_median_s", "compile_s", "flops_per_s", "bytes_per_s", "message", "warnings"),
@@ -32,34 +34,17 @@ def csv_line(cells: Iterable[object]) -> str:
 
 
 def csv_row(result: Result) -> str:
-    cells = (
-        getattr(result.baseline, column.removeprefix("baseline_"), None)
-        if column.startswith("baseline_")
-        else getattr(result, column)
-        for column in CSV_COLUMNS
-    )
+    cells = msgspec.structs.asdict(result)
+    cells |= {"warnings": "; ".join(result.warnings), "path": path(result.path)}
     return csv_line(
-        "; ".join(cell)
-        if isinstance(cell, list)
-        else path(cell)
-        if isinstance(cell, dict)
-        else cell
-        for cell in cells
+        cells.get(each, getattr(result.baseline, each.removeprefix("baseline_"), None))
+        for each in CSV_COLUMNS
     )
 
 
 def junit(record: BenchRecord) -> bytes:
-    results = record.results
-    suite = ET.Element(
-        "testsuite",
-        name="torchrig bench",
-        tests=str(len(results) + len(record.errors)),
-        failures=str(sum(map(record.counts_against, results))),
-        errors=str(len(record.errors)),
-        skipped=str(
-            sum(each.status != "ok" and not record.counts_against(each) for each in results)
-        ),
-    )
+    results, root = record.results, ET.Element("testsuites")
+    suite = ET.SubElement(root, "testsuite", name="torchrig bench")
     for result in results:
         file = harmless(result.location.rpartition(":")[0])
         case = ET.SubElement(suite, "testcase", classname=file, name=harmless(result.label))
@@ -72,10 +57,10 @@ def junit(record: BenchRecord) -> bytes:
     for error in map(harmless, record.errors):
         case = ET.SubElement(suite, "testcase", classname="", name=error.partition(":")[0])
         ET.SubElement(case, "error", message=error)
-    root = ET.Element("testsuites")
-    root.append(suite)
-    text: bytes = ET.tostring(root, "utf-8", xml_declaration=True)
-    return text
+    suite.set("tests", str(len(suite)))
+    for total, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(total, str(len(suite.findall(f"*/{tag}"))))
+    return bytes(ET.tostring(root, "utf-8", xml_declaration=True))
 
 
 def github_action(record: BenchRecord) -> list[dict[str, Any]]:

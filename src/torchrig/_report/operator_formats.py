@@ -103,15 +103,11 @@ def as_json(record: BenchRecord, runs: int) -> list[dict[str, Any]]:
 
 
 def dashboard(record: BenchRecord, name: str) -> list[dict[str, Any]]:
-    entries = []
+    entries, devices = [], record.machine.devices
     for result in record.results:
         if result.median_s is None:
             continue
-        names = [
-            each
-            for place, each in record.machine.devices.items()
-            if place.startswith(result.device)
-        ]
+        names = [each for place, each in devices.items() if place.startswith(result.device)]
         benchmark = {
             "name": name,
             "mode": "training" if _is_backward(result) else "inference",

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from rich.cells import cell_len
-
 _HARMFUL = re.compile(r"[^\t\n -~\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
@@ -17,6 +15,8 @@ def aligned(
     columns: Mapping[str, Sequence[str]], is_figure: Callable[[str], bool]
 ) -> Iterator[str]:
     """Yield a table's rows. They are never wrapped, so that an id can be copied or searched for."""
+    from rich.cells import cell_len  # A test run's controller needs none of rich.
+
     padded = []
     for title, cells in columns.items():
         width = max(map(cell_len, [title, *cells]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import NamedTuple
 
 from torchrig._records.ending import Ending
@@ -38,16 +39,12 @@ class Unsafe(NamedTuple):
     why: str
 
 
-class ForkServerLost(NamedTuple):
-    """It has died."""
+class Health(Enum):
+    """News of the fork server."""
 
-
-class ForkServerReady(NamedTuple):
-    """It lives, and is fit to fork."""
-
-
-class ImportsHarmed(NamedTuple):
-    """It became unfit to fork, or died, as it imported modules ahead of its workers."""
+    READY = auto()
+    LOST = auto()
+    HARMED_BY_IMPORTS = auto()  # It died, or became unfit, importing ahead of its workers.
 
 
 class LoadFailed(NamedTuple):
@@ -65,7 +62,7 @@ class Started(NamedTuple):
     generation: int
 
 
-Event = Unsafe | ForkServerLost | ForkServerReady | ImportsHarmed | LoadFailed | Started
+Event = Unsafe | Health | LoadFailed | Started
 
 
 def decide(choice: Choice, event: Event) -> Choice:
@@ -76,13 +73,13 @@ def decide(choice: Choice, event: Event) -> Choice:
             if left[0] is choice.method:
                 return replace(choice, methods=left)
             return replace(choice, methods=left, reason=why, generation=replaced)
-        case ForkServerLost() if choice.losses + 1 == _MOST_LOSSES_IN_A_ROW:
+        case Health.LOST if choice.losses + 1 == _MOST_LOSSES_IN_A_ROW:
             return decide(choice, Unsafe(forks, "the fork server kept dying"))
-        case ForkServerLost():
+        case Health.LOST:
             return replace(choice, generation=replaced, losses=choice.losses + 1)
-        case ForkServerReady():
+        case Health.READY:
             return replace(choice, losses=0)
-        case ImportsHarmed():
+        case Health.HARMED_BY_IMPORTS:
             return replace(choice, generation=replaced, preloads=False)
         case LoadFailed(method, was_killed=False):
             return decide(choice, Unsafe((method,), "the code would not load after torch"))

@@ -5,6 +5,7 @@ import itertools
 import random
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,31 +13,15 @@ import torch
 
 from torchrig._bench.adapters.operator_cases import REGISTERED, Registration
 
-__all__ = [
-    "TorchBenchmarkBase",
-    "attr_probs",
-    "benchmark_runner",
-    "config_list",
-    "cross_product",
-    "cross_product_configs",
-    "generate_configs",
-    "generate_pt_gradient_test",
-    "generate_pt_gradient_tests_from_op_list",
-    "generate_pt_test",
-    "generate_pt_tests_from_op_list",
-    "get_n_rand_nums",
-    "numpy_random",
-    "op_list",
-    "random_sample_configs",
-    "shape_to_string",
-]
-
 Config = Sequence[Mapping[str, Any]]
+_IMPORTED = set(globals())
 _draws = random.Random(0)  # Our own, so that every process samples the same configs.
 benchmark_runner = SimpleNamespace(main=lambda: None, parser=argparse.ArgumentParser())
 
 
 class TorchBenchmarkBase(torch.nn.Module):  # type: ignore[misc]
+    """What each operator's class derives from."""
+
     def __init__(self) -> None:
         super().__init__()
         self.user_given_name: str | None = None
@@ -127,29 +112,13 @@ def shape_to_string(shape: Iterable[int]) -> str:
     return ", ".join(map(str, shape))
 
 
-def _register(ops: Iterable[Any], configs: Iterable[Config], kind: type, backward: bool) -> None:
-    caller = sys._getframe(2)
-    for op in ops:
-        REGISTERED.append(
-            Registration(configs, kind, backward, op, caller.f_code.co_filename, caller.f_lineno)
-        )
+def _register(backward: bool, ops_list: Any, configs: Iterable[Config], pt_bench_op: type) -> None:
+    where = (caller := sys._getframe(1)).f_code.co_filename, caller.f_lineno
+    REGISTERED.extend(Registration(configs, pt_bench_op, backward, op, *where) for op in ops_list)
 
 
-def generate_pt_test(configs: Iterable[Config], pt_bench_op: type) -> None:
-    _register([None], configs, pt_bench_op, False)
-
-
-def generate_pt_gradient_test(configs: Iterable[Config], pt_bench_op: type) -> None:
-    _register([None], configs, pt_bench_op, True)
-
-
-def generate_pt_tests_from_op_list(
-    ops_list: Any, configs: Iterable[Config], pt_bench_op: type
-) -> None:
-    _register(ops_list, configs, pt_bench_op, False)
-
-
-def generate_pt_gradient_tests_from_op_list(
-    ops_list: Any, configs: Iterable[Config], pt_bench_op: type
-) -> None:
-    _register(ops_list, configs, pt_bench_op, True)
+generate_pt_test = partial(_register, False, [None])
+generate_pt_gradient_test = partial(_register, True, [None])
+generate_pt_tests_from_op_list = partial(_register, False)
+generate_pt_gradient_tests_from_op_list = partial(_register, True)
+__all__ = [name for name in globals() if name not in _IMPORTED and not name.startswith("_")]

@@ -3,22 +3,14 @@
 import sys
 from collections.abc import Callable
 from itertools import accumulate
-from typing import NamedTuple
 
+from torchrig._bench.messages import Sample
 from torchrig._probes import devices
 from torchrig._probes.profiling import reported
 from torchrig._probes.profiling.counting import Counts
 from torchrig._probes.profiling.profiler import Listener
 
 _NOT_A_PATH = ("cuda.", "compile.frames", "compile.graph_breaks", "inductor.cache_hits")
-
-
-class Observed(NamedTuple):
-    peak_bytes: dict[str, int]
-    """By device, above what was allocated when the call began."""
-    path: dict[str, int]
-    missed: str | None = None
-    """Why the CPU's peak and the path are not known."""
 
 
 def _is_path(name: str) -> bool:
@@ -28,7 +20,8 @@ def _is_path(name: str) -> bool:
     return not name.startswith(_NOT_A_PATH) and not name.endswith(".created")
 
 
-def observe(call: Callable[[], object]) -> Observed:
+def observe(call: Callable[[], object], sample: Sample) -> str | None:
+    """Fill in the sample's peaks and path, and say why if those of the CPU were not seen."""
     accelerator = devices.current
     before = {index: accelerator.allocated(index) for index in accelerator.used()}
     for index in before:
@@ -49,4 +42,5 @@ def observe(call: Callable[[], object]) -> Observed:
         path = {} if missed else {name: ran[name] for name in sorted(filter(_is_path, ran))}
     for index, size in before.items():
         peaks[f"{accelerator.kind}:{index}"] = accelerator.peak(index) - size
-    return Observed(peaks, {name: n for name, n in path.items() if n}, missed)
+    sample.peak_bytes, sample.path = peaks, {name: n for name, n in path.items() if n}
+    return missed

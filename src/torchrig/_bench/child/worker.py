@@ -22,7 +22,7 @@ from torchrig._bench.messages import Core, Order, Ready, Sample, Tried, Trying
 from torchrig._bench.plan import BadInputError, Method
 from torchrig._probes import cores, devices
 from torchrig._probes.leaks import census, growth, holders
-from torchrig._probes.profiling import compilers, quiet_trace
+from torchrig._probes.profiling import compilers, tracing
 from torchrig._probes.seeds import Seeds
 from torchrig._process.fork.preload import preloadable
 from torchrig._process.link import Link
@@ -220,19 +220,17 @@ class Worker:
         if (folder := self._method.traces) is not None:
             info, warnings = self._case.info, self.samples[variant].warnings
             label = " ".join([info.id, variant, info.device, self.mode, info.compiler])
-            file = Path(folder, quiet_trace.file_name(label, info.location.rpartition(":")[0]))
-            with quiet_trace.tracing(file, lambda why: warnings.append(f"it has no trace: {why}")):
+            file = Path(folder, tracing.file_name(label, info.location.rpartition(":")[0]))
+            with tracing.quietly(file, lambda why: warnings.append(f"it has no trace: {why}")):
                 prepared.call()
 
     def _observe(self, prepared: Prepared, sample: Sample) -> None:
-        observed = observing.observe(prepared.call)
-        sample.peak_bytes, sample.path = observed.peak_bytes, observed.path
-        if observed.missed is not None:
-            sample.warnings.append(f"its path and its CPU memory were not seen: {observed.missed}")
+        if (missed := observing.observe(prepared.call, sample)) is not None:
+            sample.warnings.append(f"its path and its CPU memory were not seen: {missed}")
             return
         asked = self._case.info.compiler not in ("eager", "jit")
         # A compiled backward runs in no region, so there only its graph can be seen.
-        ran = compilers.graphs() and (prepared.leaves or "compile.executed" in observed.path)
+        ran = compilers.graphs() and (prepared.leaves or "compile.executed" in sample.path)
         if compilers.recompile_limit_hits() and (asked or sample.compiled):
             sample.warnings.append(
                 "it fell back to eager after too many recompiles; TORCH_LOGS=recompiles says why"

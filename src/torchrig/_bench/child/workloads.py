@@ -50,11 +50,8 @@ def prepare(case: Case, made: Any, mode: str) -> Prepared:
     compiler = case.info.compiler
 
     def compiled(function: Any) -> Any:
-        return (
-            function
-            if compiler in ("eager", "jit")
-            else _torch().compile(function, backend=compiler)
-        )
+        is_plain = compiler in ("eager", "jit")
+        return function if is_plain else _torch().compile(function, backend=compiler)
 
     if isinstance(made, Model):
         if mode not in ("eval", "train"):
@@ -79,14 +76,8 @@ def prepare(case: Case, made: Any, mode: str) -> Prepared:
     prepared.leaves = _leaves(outputs)
     # Not backward(), which would also time adding to each leaf's .grad.
     seeds = [_torch().ones_like(each) for each in outputs]
-    prepared.call = partial(
-        _torch().autograd.grad,
-        outputs,
-        prepared.leaves,
-        seeds,
-        retain_graph=True,
-        allow_unused=True,
-    )
+    differentiate = partial(_torch().autograd.grad, retain_graph=True, allow_unused=True)
+    prepared.call = partial(differentiate, outputs, prepared.leaves, seeds)
     return prepared
 
 

@@ -92,23 +92,14 @@ class ClusterRun(Run):
         self, cluster: Cluster, cores: float, record: BenchRecord, refs_files: bytes, shard: Shard
     ) -> _Part | None:
         bare = [replace(version, env={}) for version in self.versions]  # A node has its own.
+        run = Run([], self.selection, self.method, bare, id, [*self.splits, shard], self.timings)
         for _ in range(MOST_LOSSES):
             with contextlib.suppress(NodeLostError):
                 site = await cluster.site_of(node := cluster.reserve(cores))
                 assert site is not None
-                files = [Path(cluster.project.moved(str(each), node.root)) for each in self.files]
-                run = Run(
-                    files,
-                    self.selection,
-                    self.method,
-                    bare,
-                    id,
-                    [*self.splits, shard],
-                    self.timings,
-                )
-                (process := site.spawn("part")).send(
-                    partial(_run_part, run, record, node.root, refs_files)
-                )
+                run.files = [Path(cluster.project.moved(str(f), node.root)) for f in self.files]
+                process = site.spawn("part")
+                process.send(partial(_run_part, run, record, node.root, refs_files))
                 outcome: _Part | RefusedError | Ending = await tasks.receive(process)
                 cluster.release(node)
                 if isinstance(outcome, RefusedError):

@@ -114,10 +114,6 @@ def gradient(tensor: Any) -> Any:
         return sys.modules["torch"]._C.TensorBase.grad.__get__(tensor)
 
 
-def _in(places: Collection[Place], device: str) -> bool:
-    return ("cpu" if device == "cpu" else "devices") in places
-
-
 def scan(objects: Iterable[object], places: Collection[Place]) -> dict[Address, Block]:
     blocks: dict[Address, Block] = {}
     if "torch" not in sys.modules:
@@ -129,7 +125,8 @@ def scan(objects: Iterable[object], places: Collection[Place]) -> dict[Address, 
             for value in found:
                 for address, block in memory_of(value):
                     known = blocks.get(address)
-                    if _in(places, address[0]) and (known is None or known.shape is None):
+                    place = "cpu" if address[0] == "cpu" else "devices"
+                    if place in places and (known is None or known.shape is None):
                         blocks[address] = block
     return blocks
 
@@ -168,8 +165,8 @@ def caveat() -> str | None:
 
 
 def pause() -> None:
-    if "torch" in sys.modules:
-        cpu_counter().pause()
+    if "torch" in sys.modules and isinstance(counter := cpu_counter(), EventCounter):
+        counter.pause()  # The exact count disturbs nothing, and would lose count.
 
 
 class Census:

@@ -6,7 +6,7 @@ import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from time import monotonic
 from types import FrameType
 
@@ -21,15 +21,6 @@ MOST_RUNS = 10
 """A cache that fills within this many runs is not a leak."""
 _SECONDS_FOR_EXTRA_RUNS = 10.0
 _BYTES_FOR_EXTRA_RUNS = 1 << 30
-
-
-@dataclass(frozen=True)
-class Screened:
-    """What one test kept, and what shared fixtures did meanwhile."""
-
-    suspect: bool
-    grown: dict[str, int]
-    by_fixtures: dict[str, int]
 
 
 class Screen:
@@ -88,7 +79,7 @@ class Screen:
             gc.unfreeze()
             self._excused |= census.scan(gc.get_objects(), self._places).keys() - new
 
-    def end(self) -> Screened:
+    def end(self) -> LeakCheck:
         try:
             self._grown.update(self._change())
             seen = census.scan(gc.get_objects(), self._places).keys() - self._excused
@@ -96,7 +87,11 @@ class Screen:
             self.abandon()
         suspect = bool(+self._grown or seen)
         self.sightings += suspect
-        return Screened(suspect, dict(+self._grown), dict(self._by_fixtures))
+        if suspect:
+            return LeakCheck("not-confirmed", dict(+self._grown), runs=1)
+        if sizes := dict(self._by_fixtures):
+            return LeakCheck("retained-once", sizes, runs=1, reason="by a shared fixture")
+        return LeakCheck("clean", runs=1)
 
     def abandon(self) -> None:
         self._places = ()
@@ -112,8 +107,7 @@ def repeat(step: Callable[[], object], take_census: Callable[[], Census]) -> Lea
     started, first = monotonic(), take_census().totals()
     step()
     last, runs = take_census(), 1
-    in_bytes: Counter[str] | None = None
-    in_blocks: Counter[str] | None = None
+    in_bytes = in_blocks = Counter[str]()  # The growth that every run since the first has shown.
     while runs < FEWEST_RUNS or (
         runs < MOST_RUNS
         and monotonic() - started < _SECONDS_FOR_EXTRA_RUNS
@@ -122,18 +116,14 @@ def repeat(step: Callable[[], object], take_census: Callable[[], Census]) -> Lea
         step()
         runs += 1
         before, last = last, take_census()
-        in_bytes = _steady(in_bytes, last.totals() - before.totals())
-        in_blocks = _steady(in_blocks, last.block_counts() - before.block_counts())
+        more = last.totals() - before.totals(), last.block_counts() - before.block_counts()
+        in_bytes, in_blocks = more if runs == 2 else (in_bytes & more[0], in_blocks & more[1])
         if not in_bytes and not in_blocks:
             # The driver's figure also moves with other processes, and with each new kernel.
             grown = last.totals() - first
             retained = {name: size for name, size in grown.items() if name not in last.driver}
             return LeakCheck("retained-once" if retained else "clean", retained, runs)
-    return LeakCheck("leaked", dict(in_bytes or {}), runs)
-
-
-def _steady(so_far: Counter[str] | None, growth: Counter[str]) -> Counter[str]:
-    return growth if so_far is None else so_far & growth
+    return LeakCheck("leaked", dict(in_bytes), runs)
 
 
 def held_by_torch(

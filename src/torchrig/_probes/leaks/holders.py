@@ -14,14 +14,8 @@ from types import FrameType, ModuleType
 from typing import Any, Literal
 
 from torchrig._probes.installed import is_installed, short_path
-from torchrig._probes.leaks import references
-from torchrig._probes.leaks.census import (
-    Address,
-    collect_garbage,
-    memory_of,
-    tensor_types,
-    unobserved,
-)
+from torchrig._probes.leaks import census, references
+from torchrig._probes.leaks.census import Address, memory_of, tensor_types
 
 KeptBy = Literal["code", "torch", "pytest"]
 _Party = Literal["user", "library", "torch", "pytest"]
@@ -190,7 +184,7 @@ def _frozen_objects_refer_to(entries: list[object]) -> bool:
     if len(entries) > _MOST_TO_LOOK_UP:
         return True
     wanted = tuple(entries)
-    collect_garbage()  # Or it would be frozen below.
+    census.collect_garbage()  # Or it would be frozen below.
     before = len(gc.get_referrers(*wanted))
     gc.unfreeze()
     try:
@@ -246,7 +240,7 @@ def find(
             if type(value) not in _ATOMS
         ]
 
-    with unobserved():
+    with census.unobserved():
         search.run([*variables("user"), *named.items(), *_frame_roots(frame)], "user")
         if not search.wanted:
             return search.found

@@ -74,11 +74,8 @@ class Stretch:
         while pending:
             event = pending.pop()
             start, end = event.start_time_ns, event.end_time_ns
-            if (
-                start < self.ended
-                and not start <= end <= self.ended
-                and event.tag.name == "TorchOp"
-            ):
+            was_open = start < self.ended and not start <= end <= self.ended
+            if was_open and event.tag.name == "TorchOp":
                 names.add(event.name)
                 pending += event.children
         return names
@@ -128,15 +125,11 @@ class _Owner:
         self._patched = contextlib.ExitStack()
         self._thread = self._backward_pass = 0
 
-    @property
-    def _autograd(self) -> Any:
-        return sys.modules["torch"].autograd
-
     def _current_backward_pass(self) -> int:
         return int(sys.modules["torch"]._C._current_graph_task_id())
 
     def add(self, listener: Listener) -> None:
-        autograd = self._autograd
+        autograd = sys.modules["torch"].autograd
         is_on = autograd._profiler_enabled() or autograd.profiler._is_profiler_enabled
         if self._profile is None and (is_on or _is_warming_up(autograd.profiler)):
             raise ProfilerError(_USERS.format("is running"))
@@ -170,7 +163,7 @@ class _Owner:
             each.lost = why
 
     def _start(self, listeners: list[Listener]) -> None:
-        module = self._autograd.profiler
+        module = sys.modules["torch"].autograd.profiler
         on_devices = any(each.devices for each in listeners) and watches_cuda()
         profile = module.profile(
             use_kineto=True,
@@ -212,7 +205,8 @@ class _Owner:
     def _end_open_spans(self, stretch: Stretch) -> bool:
         """A span that began under one profiler and ends under the next writes to freed memory."""
         if unfinished := stretch.unfinished():
-            label, end = self._autograd.profiler.record_function, sys.modules["torch"].ops.profiler
+            torch = sys.modules["torch"]
+            label, end = torch.autograd.profiler.record_function, torch.ops.profiler
             for each in gc.get_objects():
                 if type(each) is label and each.name in unfinished and each.record is not None:
                     end._record_function_exit._RecordFunction(each.record)
@@ -264,13 +258,9 @@ def _is_warming_up(module: Any) -> bool:
     )
 
 
-def watches_cuda() -> bool:
-    return devices.current.kind == "cuda" and bool(_visible_devices())
-
-
 @functools.cache
-def _visible_devices() -> list[str]:
-    return devices.current.visible()
+def watches_cuda() -> bool:
+    return devices.current.kind == "cuda" and bool(devices.current.visible())
 
 
 _owner = _Owner()

@@ -69,11 +69,7 @@ def count(stretch: Stretch) -> Counter[str]:
     may_have_backends = False
     for start, end, name, event in stretch.calls:
         if event.device_type() != on_cpu:
-            if (
-                name != "[memory]"
-                and not name.startswith("Memset")
-                and not event.is_user_annotation()
-            ):
+            if not name.startswith(("[memory]", "Memset")) and not event.is_user_annotation():
                 counts["cuda.copies" if name.startswith("Memcpy") else "cuda.kernels"] += 1
             continue
         thread = event.start_thread_id()

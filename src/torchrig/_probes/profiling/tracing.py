@@ -1,15 +1,20 @@
-"""`torchrig.trace()`: the profiler's trace, with modules, backends and memory tracks added."""
+"""`torchrig.trace()` and `--traces`: the profiler's trace, with modules, backends and memory."""
 
 import contextlib
 import gzip
+import hashlib
 import os
-from dataclasses import dataclass
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from torchrig._probes import allocator
+from torchrig._probes.imports import after_import
 from torchrig._probes.profiling import module_spans, reported
 from torchrig._probes.profiling.profiler import Listener, ProfilerError
 from torchrig._records import trace_file, trace_memory
@@ -20,21 +25,18 @@ from torchrig._records.units import some_of
 
 Json = dict[str, Any]
 
+_LONGEST_STEM = 120
+
 
 class _Modules(dict[str, Module]):
+    """The modules that ran, by path."""
+
     root: str | None = None
 
     def __missing__(self, name: str) -> Module:
         if name == "" and self.root is not None:  # As named_modules() calls it.
             return self[self.root]
         raise KeyError(f"no module {name!r} ran; these did: {some_of(list(self), 20)}")
-
-
-@dataclass(frozen=True)
-class _Found:
-    modules: _Modules
-    spans: Spans
-    pools: list[Pool]
 
 
 class Trace:
@@ -44,7 +46,7 @@ class Trace:
         self._path = path
         self._model = model
         self._yields = yields
-        self._outcome: _Found | None = None
+        self._outcome: tuple[Spans, list[Pool]] | None = None
 
     def __enter__(self) -> "Trace":
         import torch  # noqa: F401
@@ -77,9 +79,7 @@ class Trace:
         arrays = [part.pop("traceEvents") for part in parts]
         arrays.append(msgspec.Raw(msgspec.json.encode(self._own_events(base))))
         spans = Spans(event for array in arrays for event in trace_file.decode(array))
-        modules = _Modules(spans.modules)
-        modules.root = spans.root
-        self._outcome = _Found(modules, spans, pools := trace_memory.replay(spans))
+        self._outcome = spans, (pools := trace_memory.replay(spans))
         if self._path is not None:
             arrays.append(msgspec.Raw(msgspec.json.encode(_derived_events(spans, pools))))
             insides = filter(None, (bytes(array).strip()[1:-1].strip() for array in arrays))
@@ -123,7 +123,7 @@ class Trace:
         return events
 
     @property
-    def _found(self) -> _Found:
+    def _found(self) -> tuple[Spans, list[Pool]]:
         if self._outcome is None:
             raise RuntimeError("a trace has results only once its block has ended")
         return self._outcome
@@ -131,24 +131,22 @@ class Trace:
     @property
     def peak_bytes(self) -> dict[str, int]:
         """By device or backend: the most of what the block allocated that was alive at once."""
-        return {"cpu": 0} | {pool.name: pool.peak for pool in self._found.pools}
+        return {"cpu": 0} | {pool.name: pool.peak for pool in self._found[1]}
 
     @property
     def alive_at_peak(self) -> dict[str, list[Allocation]]:
-        return {"cpu": []} | {pool.name: pool.alive_at_peak() for pool in self._found.pools}
+        return {"cpu": []} | {pool.name: pool.alive_at_peak() for pool in self._found[1]}
 
     @property
     def never_freed(self) -> list[Allocation]:
-        pools = self._found.pools
+        pools = self._found[1]
         return trace_memory.largest_first([each for pool in pools for each in pool.live.values()])
 
     @property
     def modules(self) -> dict[str, Module]:
-        return self._found.modules
-
-
-def analysis_of(trace: Trace) -> tuple[Spans, list[Pool]]:
-    return trace._found.spans, trace._found.pools
+        modules = _Modules((spans := self._found[0]).modules)
+        modules.root = spans.root
+        return modules
 
 
 def _derived_events(spans: Spans, pools: list[Pool]) -> list[Json]:
@@ -178,3 +176,42 @@ def trace(path: str | os.PathLike[str] | None = None, *, model: Any = None) -> T
     if model is not None and not hasattr(model, "named_modules"):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     return Trace(None if path is None else output_file(os.fspath(path)), model)
+
+
+def file_name(label: str, distinction: object = "") -> str:
+    """Labels that differ, if only in case or in what is left out here, get different names."""
+    stem = re.sub(r"[^A-Za-z0-9_=,]+", "-", label).strip("-")[-_LONGEST_STEM:].lstrip("-")
+    digest = hashlib.sha256(ascii((label, distinction)).encode()).hexdigest()
+    return f"{stem or 'trace'}-{digest[:10]}.json"
+
+
+@contextlib.contextmanager
+def quietly(
+    path: Path, dropped: Callable[[str], object], *, yields: bool = True
+) -> Iterator[Trace]:
+    """Trace code that did not ask for it, once it has torch. `dropped` hears why it failed."""
+    trace, thread = Trace(path, None, yields=yields), threading.get_ident()
+    trouble: str | None = "torch was not imported on its thread"
+    is_over = False
+
+    def begin() -> None:
+        nonlocal trouble
+        if not is_over and thread == threading.get_ident():
+            try:
+                trace.__enter__()
+                trouble = None
+            except RuntimeError as error:
+                trouble = str(error)
+
+    after_import("torch", begin)
+    try:
+        yield trace
+    finally:
+        is_over = True
+        try:
+            if trouble is None:
+                trace.__exit__(None)
+        except Exception as error:
+            trouble = trace._listener.lost or str(error)
+        if trouble is not None:
+            dropped(trouble if "torch" in sys.modules else "torch was not imported")

@@ -97,9 +97,9 @@ class Starter:
                 if (held := self._fork_server) is None:
                     await self.warm_up()
                 elif held.process.ending is not None:
-                    self.tell(starting.ForkServerLost())
+                    self.tell(starting.Health.LOST)
                 elif await self._preload(held, method) and held is self._fork_server:
-                    self.tell(starting.ForkServerReady())
+                    self.tell(starting.Health.READY)
                     return held
             return None
         finally:
@@ -115,7 +115,7 @@ class Starter:
             return True
         hazard = await held.preload(names, self._seconds)
         if hazard is not None and names:
-            self.tell(starting.ImportsHarmed())
+            self.tell(starting.Health.HARMED_BY_IMPORTS)
         elif isinstance(hazard, str):
             self.tell(starting.Unsafe((method,), f"{hazard} by importing torch"))
         return hazard is None

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 from torchrig._process import tasks
@@ -91,8 +91,9 @@ class Cluster:
             await tasks.until(lambda: node.greeting or node.lost or unless(), latest)
         if node.lost is not None:
             raise NodeLostError(node.lost)
-        hub: Any = node
-        return node.greeting and Site(hub, node.greeting.env, node.greeting.cwd, node.greeting.path)
+        if node.greeting is None or unless():
+            return None
+        return Site(cast(Any, node), node.greeting.env, node.greeting.cwd, node.greeting.path)
 
     def interrupt(self) -> None:
         self._interrupted = True

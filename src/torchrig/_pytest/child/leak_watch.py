@@ -24,39 +24,26 @@ class LeakWatch:
     """A plugin, installed only when some test is to be checked."""
 
     def __init__(self) -> None:
-        self._screen = growth.Screen()
+        self.screen = growth.Screen()
         self._fixtures: dict[str, object] = {}
         self._failure: str | None = None
         start_counting()
 
-    def before_thaw(self) -> None:
-        self._screen.excuse_the_frozen()
-
-    def before_any_test(self) -> None:
-        self._screen.thaw()
-
-    def screen(
+    def check(
         self, item: pytest.Item, places: Collection[Place], run: Callable[[], object]
     ) -> LeakCheck:
         """`run` must leave the shared fixtures up, since freeing those could hide a leak."""
         self._failure = None
         with self._noting_failure():
-            self._screen.begin(places)
+            self.screen.begin(places)
         run()
         private.forget_run(item)
         with self._noting_failure():
-            screened = self._screen.end()
+            screened = self.screen.end()
         if self._failure is not None:
-            self._screen.abandon()
+            self.screen.abandon()
             return LeakCheck("not-checked", reason=self._failure)
-        check = LeakCheck("clean", runs=1, caveat=census.caveat() if "cpu" in places else None)
-        if screened.suspect:
-            return replace(check, verdict="not-confirmed", bytes=screened.grown)
-        if sizes := screened.by_fixtures:
-            return replace(
-                check, verdict="retained-once", bytes=sizes, reason="by a shared fixture"
-            )
-        return check
+        return replace(screened, caveat=census.caveat() if "cpu" in places else None)
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Generator[None, None, None]:
@@ -104,7 +91,7 @@ class LeakWatch:
         __tracebackhide__ = True
         if request.scope == "function":
             return (yield)
-        screen, name = self._screen, f"fixture {fixturedef.argname}"
+        screen, name = self.screen, f"fixture {fixturedef.argname}"
         sightings = screen.sightings
 
         def torn_down() -> None:

@@ -24,16 +24,7 @@ from torchrig._pytest.child.catalogue import Catalogue
 from torchrig._pytest.child.collector import Collector
 from torchrig._pytest.child.worker import Worker
 from torchrig._pytest.compat import covering, peers, private
-from torchrig._pytest.messages import (
-    Configure,
-    Finished,
-    Identity,
-    Launch,
-    Prepare,
-    Role,
-    Serve,
-    Work,
-)
+from torchrig._pytest.messages import Configure, Finished, Identity, Launch, Prepare, Role, Serve
 from torchrig._pytest.options import CHILD, Settings
 
 
@@ -181,26 +172,21 @@ class Child:
         order = self._link.receive()
         if isinstance(order, Serve):
             if serve(self._link):
-                self._live_as_fork()
+                run_job(self._link, self._live_as_fork)
             order = self._link.receive()
-        if isinstance(order, Work):
-            self._work(order.identity)
+        if isinstance(order, Identity):
+            self._work(order)
         self._show_output(False)
         return True
 
-    def _live_as_fork(self) -> None:
+    def _live_as_fork(self, link: Link) -> None:
         """The session is the fork server's to finish, so a fork never returns into pytest."""
-
-        def job(link: Link) -> None:
-            order = link.receive()
-            if not isinstance(order, Work):
-                order(link)
-                return
-            peers.after_fork(self._config)
-            self._work(order.identity)
-            self.finish()
-
-        run_job(self._link, job)
+        if not isinstance(order := link.receive(), Identity):
+            order(link)
+            return
+        peers.after_fork(self._config)
+        self._work(order)
+        self.finish()
 
     def _work(self, identity: Identity) -> None:
         os.environ.update(identity.env)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from torchrig._probes.profiling import quiet_trace
+from torchrig._probes.profiling import tracing
 from torchrig._process.link import Link
 from torchrig._pytest.child.catalogue import Catalogue
 from torchrig._pytest.messages import Shipment, Traced
@@ -39,11 +39,11 @@ class Traces:
         if not self._is_wanted:
             return (yield)
         address = self._catalogue.addresses[item]
-        file = self._folder / quiet_trace.file_name(address.id, address.occurrence)
+        file = self._folder / tracing.file_name(address.id, address.occurrence)
         troubles: list[str] = []
         written = Path(tempfile.mkdtemp(), file.name) if self._ships else file
         try:
-            with quiet_trace.tracing(written, troubles.append):
+            with tracing.quietly(written, troubles.append):
                 return (yield)
         finally:
             if self._ships:

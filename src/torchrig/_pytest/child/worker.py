@@ -159,7 +159,7 @@ class Worker:
         if order.leaks and self._leaks is None:
             self._watch_for_leaks()
         if self._leaks is not None:
-            self._leaks.before_any_test()
+            self._leaks.screen.thaw()
         if isinstance(order, Confirm):
             assert self._leaks is not None
             repeat = partial(self._run_unseen, item, order.test, None)
@@ -176,7 +176,7 @@ class Worker:
             self._seeds.start_test(order.test.id, order.test.file)
             run = partial(self._run_protocol, item, upcoming, order.keeps_fixtures)
             if self._leaks is not None and order.leaks:
-                check = self._leaks.screen(item, order.leaks, run)
+                check = self._leaks.check(item, order.leaks, run)
             else:
                 run()
         stays = order.upcoming is not None and order.upcoming.file == order.test.file
@@ -193,7 +193,7 @@ class Worker:
             package = str(caller.f_globals.get("__name__")).partition(".")[0]
             if "collect" in caller.f_code.co_names and package not in ("torchrig", "_pytest"):
                 if self._leaks is not None:
-                    self._leaks.before_thaw()
+                    self._leaks.screen.excuse_the_frozen()
                 gc.unfreeze()
 
     def _watch_for_leaks(self) -> None:

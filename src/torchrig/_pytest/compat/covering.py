@@ -15,23 +15,20 @@ from torchrig._pytest.messages import Shipment
 SECONDS_BETWEEN_SAVES = 2.0
 
 
-def is_measuring(config: pytest.Config) -> bool:
-    return _engine(config) is not None
-
-
-def _engine(config: pytest.Config) -> Any:
+def engine(config: pytest.Config) -> Any:
+    """Return pytest-cov's, or None if nothing is being measured."""
     return getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None)
 
 
 def before_collection(config: pytest.Config) -> None:
-    if (engine := _engine(config)) is not None:
-        _patches.COVERAGE.put(engine.cov, _warn_no_data=False, _warn_unimported_source=False)
+    if (found := engine(config)) is not None:
+        _patches.COVERAGE.put(found.cov, _warn_no_data=False, _warn_unimported_source=False)
 
 
 def before_session(config: pytest.Config) -> None:
     """In a worker pytest-cov starts a second engine, and would wake the first for `no_cover`."""
-    if (engine := _engine(config)) is not None:
-        engine.pause()
+    if (found := engine(config)) is not None:
+        found.pause()
 
 
 class Saver:
@@ -39,7 +36,7 @@ class Saver:
 
     def __init__(self, config: pytest.Config, link: Link, *, ships: bool) -> None:
         """One that `ships` sends the data to a controller on another machine."""
-        self._engine = _engine(config)
+        self._engine = engine(config)
         self._has_contexts = config.pluginmanager.has_plugin("_cov_contexts")
         self._link = link
         self._ships = ships
@@ -91,4 +88,4 @@ def add_remote(config: pytest.Config, shipment: Shipment, their_root: str, our_r
             theirs.read()
         else:
             theirs.loads(shipment.data)
-        _engine(config).cov._data.update(theirs, map_path=mapped)
+        engine(config).cov._data.update(theirs, map_path=mapped)

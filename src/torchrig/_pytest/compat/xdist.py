@@ -9,12 +9,28 @@ from typing import Any
 
 import pytest
 
-from torchrig._pytest.compat import private, xdist_fixtures
+from torchrig._pytest.compat import private
 from torchrig._pytest.messages import WORKER_VARIABLE
 from torchrig._schedule.bundles import Bond
 
 _DIST = pytest.StashKey[str]()
 _DIST_MODES = ("load", "loadscope", "loadfile", "loadgroup", "worksteal", "no")
+
+
+@pytest.fixture(scope="session")
+def worker_id(request: pytest.FixtureRequest) -> str:
+    """The name of this worker's lane: gw0, gw1 and so on."""
+    return str(getattr(request.config, "workerinput", {}).get("workerid", "master"))
+
+
+@pytest.fixture(scope="session")
+def testrun_uid(request: pytest.FixtureRequest) -> str:
+    """A name for this run, the same in every worker."""
+    return str(getattr(request.config, "workerinput", {}).get("testrunuid", uuid.uuid4().hex))
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "xdist_group(name): run these tests in one worker")
 
 
 def stand_in_for_xdist(config: pytest.Config, parser: pytest.Parser) -> None:
@@ -26,7 +42,7 @@ def stand_in_for_xdist(config: pytest.Config, parser: pytest.Parser) -> None:
     parser.addoption("--maxprocesses", type=int, **hidden)
     parser.addoption("--max-worker-restart", **hidden)
     parser.addoption("--dist", choices=_DIST_MODES, default="no", **hidden)
-    config.pluginmanager.register(xdist_fixtures, "torchrig-xdist-fixtures")
+    config.pluginmanager.register(sys.modules[__name__], "torchrig-xdist")  # For its fixtures.
 
 
 def jobs_asked_of_xdist(options: argparse.Namespace, *, otherwise: int) -> int:

@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Generator, Iterator
 from datetime import datetime, timezone
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -30,12 +29,13 @@ from torchrig._pytest.controller.settings import resolve
 from torchrig._pytest.controller.worker_handle import Shared
 from torchrig._pytest.messages import Collected
 from torchrig._pytest.options import HEAD_START, WATCHER
-from torchrig._records import run, writing
-from torchrig._records.files import printable, replace_file
+from torchrig._records import run
+from torchrig._records.files import printable
 from torchrig._records.shards import Shard
 from torchrig._records.status import StartMethod
 from torchrig._records.timings import Timings
 from torchrig._records.units import counted
+from torchrig._report import outputs
 from torchrig._report.terminal import summary
 from torchrig._schedule.dispatcher import Dispatcher
 from torchrig._schedule.resources import Reservations
@@ -57,12 +57,6 @@ def _machines(config: pytest.Config, given: dict[str, Any]) -> Local | OnCluster
     if "ray" in given:
         return OnCluster(config, given["ray"], args, named, draw_seed(seed))
     return Local(Launcher(args, named, seed))
-
-
-def _write_page(record: run.RunRecord, path: Path) -> None:
-    from torchrig._report.pages import run_page
-
-    replace_file(path, run_page.page(record).encode())
 
 
 class Controller:
@@ -149,7 +143,7 @@ class Controller:
         if self._reporter is not None:
             self._reporter.pytest_collection()
         with self._watching():
-            tasks.run(self._hub, self._machines.collect())
+            tasks.run(self._hub, self._machines.ready(0, bool, to_run=False))
         self._collected = collected = self._machines.of(0).collected
         if (observer := self._config.pluginmanager.get_plugin(WATCHER)) is not None:
             observer.on_collected(self._config, collected)
@@ -199,7 +193,7 @@ class Controller:
         return True
 
     def _run(self, shared: Shared) -> None:
-        tasks.run(self._hub, self._machines.choose_start_method())
+        tasks.run(self._hub, self._machines.ready(0, bool))
         if self._record.start is not StartMethod.AFTER_COLLECTION:
             shared.dispatcher.queue.head_starts = self._collected.import_seconds
         reporter = self._reporter
@@ -241,13 +235,9 @@ class Controller:
         record.exit_status, record.complete = status, True
         record.duration_s = round(time.time() - self._started, 3)
         failures = []
-        for path, write in (
-            (self._settings.json, writing.write),
-            (self._settings.html, _write_page),
-        ):
+        for kind in ("json", "html"):
             try:
-                if path is not None:
-                    write(record, path)
+                outputs.write(record, {kind: (path := getattr(self._settings, kind))})
             except OSError as error:
                 failures.append(f"could not write {path}: {error.strerror}")
         if failures:

@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from torchrig._probes import devices
+from torchrig._process.fork.fork_server import Site
 from torchrig._process.process import CannotStartError, ClusterError, NodeLostError
 from torchrig._pytest.compat import covering, private, xdist
 from torchrig._pytest.controller.launcher import Launcher
@@ -44,13 +45,8 @@ class Local:
             raise pytest.UsageError(f"cannot make pytest's temporary folder: {error}") from None
         self._workers.configure(env, self.nodes, basetemp)
 
-    async def collect(self) -> None:
-        await self._workers.collect()
-
-    async def choose_start_method(self) -> None:
-        await self._workers.choose_start_method()
-
-    async def ready(self, lane: int, unless: Callable[[], bool]) -> bool:
+    async def ready(self, lane: int, unless: Callable[[], bool], *, to_run: bool = True) -> bool:
+        await self._workers.get_ready(to_run=to_run)
         return True
 
     def of(self, lane: int) -> Workers:
@@ -71,13 +67,14 @@ class OnCluster:
         here = config.invocation_params.dir
         root = config.rootpath if here.is_relative_to(config.rootpath) else here
         try:
-            self.hub = cluster = Cluster(address, root)
+            cluster = Cluster(address, root)
         except ClusterError as error:
             raise pytest.UsageError(str(error)) from None
         self._config, self._args, self._plugins, self.seed = config, args, plugins, seed
         self.slots, self.close = max(1, cluster.total("GPU") or cluster.total("CPU")), cluster.close
         self._workers: dict[int, Workers] = {}
         self._losses: Counter[int] = Counter()
+        self.hub: Any = cluster
 
     def prepare(self, settings: Settings, record: RunRecord) -> None:
         self._settings, self._record = settings, record
@@ -95,50 +92,34 @@ class OnCluster:
     def configure(self, config: pytest.Config, env: dict[str, str]) -> None:
         self.nodes, self._added_env = xdist.Nodes(config, self._settings.jobs), env
 
-    async def _collect_on(self, lane: int, unless: Callable[[], bool] = bool) -> bool:
-        site = await self.hub.site_of(node := self._reserved[lane], unless)
-        if site is None or node.greeting is None or unless():
-            return False
+    async def ready(self, lane: int, unless: Callable[[], bool], *, to_run: bool = True) -> bool:
+        """Wait until a lane's node has collected for itself, `unless` there is no more need."""
+        while True:
+            try:
+                if lane not in self._workers:
+                    if (site := await self.hub.site_of(self._reserved[lane], unless)) is None:
+                        return False
+                    self._launch(lane, site)
+                await self._workers[lane].get_ready(to_run=to_run)
+                return True
+            except NodeLostError as error:
+                self.move(lane, str(error))
+
+    def _launch(self, lane: int, site: Site) -> None:
         for other in set(range(self._settings.jobs)) - self._reserved.keys():
             self._reserved[other] = self.hub.reserve(1, self._take_shipment)
-        root, scratch = node.greeting.root, node.greeting.scratch
+        scratch = (node := self._reserved[lane]).greeting.scratch
         site = replace(site, env={**site.env, "COVERAGE_FILE": str(scratch / ".coverage")})
-        args = [self.hub.project.moved(word, root) for word in self._args]
+        args = [self.hub.project.moved(word, node.root) for word in self._args]
         launcher = Launcher(args, self._plugins, self.seed, site=site, lane=lane)
-        workers = self._workers[lane] = Workers(launcher, self._settings, self._record, [])
-        workers.configure(self._added_env, self.nodes, scratch)
-        await workers.collect()
-        return True
-
-    async def collect(self) -> None:
-        """The first lane's collection is the run's. The others collect later, for themselves."""
-        while 0 not in self._workers:
-            try:
-                await self._collect_on(0)
-            except NodeLostError as error:
-                self.move(0, str(error))
-
-    async def choose_start_method(self) -> None:
-        try:
-            await self._workers[0].choose_start_method()
-        except NodeLostError as error:
-            self.move(0, str(error))
-            await self.collect()
-            await self.choose_start_method()
-
-    async def ready(self, lane: int, unless: Callable[[], bool]) -> bool:
-        """Wait until a lane can have workers, `unless` there is no more need."""
-        if lane not in self._workers and await self._collect_on(lane, unless):
-            await self._workers[lane].choose_start_method()
-        return lane in self._workers
+        self._workers[lane] = Workers(launcher, self._settings, self._record, [])
+        self._workers[lane].configure(self._added_env, self.nodes, scratch)
 
     def of(self, lane: int) -> Workers:
         return self._workers[lane]
 
     def move(self, lane: int, why: str) -> None:
-        self._record.notes.append(
-            f"gw{lane} lost its node ({why}); its unfinished tests ran again."
-        )
+        self._record.notes.append(f"gw{lane} lost its node ({why}), so its tests ran elsewhere.")
         self._workers.pop(lane, None)
         self._losses[lane] += 1
         if self._losses[lane] == _MOST_LOSSES_OF_A_LANE:
@@ -149,6 +130,6 @@ class OnCluster:
         for lane, workers in self._workers.items():
             with contextlib.suppress(NodeLostError):
                 self._record.notes += await workers.collector.finish()
-                if covering.is_measuring(self._config) and (node := self._reserved[lane]).greeting:
+                if covering.engine(self._config) and (node := self._reserved[lane]):
                     for name, data in node.files(".coverage.*").items():  # Those of subprocesses.
-                        self._take_shipment(node.greeting.root, Shipment("coverage", name, data))
+                        self._take_shipment(node.root, Shipment("coverage", name, data))

@@ -9,11 +9,15 @@ import pytest
 from torchrig._pytest.messages import Collected
 from torchrig._pytest.options import Settings
 from torchrig._records import timings
-from torchrig._records.files import printable
-from torchrig._records.reading import NewerFormatError, UnreadableError
+from torchrig._records.files import UnreadableError, printable
+from torchrig._records.reading import NewerFormatError
 from torchrig._records.run import RunRecord
 from torchrig._records.timings import Timings, file_of
+from torchrig._records.units import counted, format_duration, some_of
+from torchrig._report.text import harmless
 from torchrig._schedule import bundles, costs, queue
+
+_MOST_NAMED = 4
 
 
 class History:
@@ -76,10 +80,21 @@ class Plan:
         return queue.Queue(self._placements, self._costs, self._bundles, self._jobs)
 
     def lines(self) -> Iterator[str]:
-        from torchrig._report.terminal import plan
-
+        """Yield what `--plan` prints."""
         ids = [printable(test.id) for test in self._tests]
+        for bundle in self._bundles:
+            own = [ids[index] for unit in bundle.units for index in unit]
+            files = some_of([*dict.fromkeys(map(file_of, own))], _MOST_NAMED)
+            contents = own[0] if len(own) == 1 else f"{counted(len(own), 'test')} in {files}"
+            kind = "slow" if bundle.is_slow else "bundle"
+            yield harmless(f"{kind:6} {format_duration(bundle.seconds):>9}  {contents}")
         seconds = queue.predict(self._placements, self._costs, self._bundles, self._jobs)
-        unknown = sum(name not in self._known.tests for name in ids)
         seconds += self._known.session_fixtures_s * bool(ids)
-        return plan.lines(self._bundles, ids, unknown, self._jobs, seconds)
+        slow = sum(bundle.is_slow for bundle in self._bundles)
+        unknown = sum(name not in self._known.tests for name in ids)
+        guessed = f"; {counted(unknown, 'test')} with no timing, estimated" if unknown else ""
+        yield (
+            f"{counted(len(self._bundles), 'bundle')}, {slow} of them slow and started first; "
+            f"predicted {format_duration(seconds)} after collection, "
+            f"with {counted(self._jobs, 'job')}{guessed}"
+        )

@@ -55,7 +55,7 @@ class Replay:
         self._record.leak_caveat = self._record.leak_caveat or caveat
 
     def note_lost_coverage(self, tests: int) -> None:
-        self._record.coverage_lost += tests * covering.is_measuring(self.config)
+        self._record.coverage_lost += tests * bool(covering.engine(self.config))
 
     def note(self, text: str) -> None:
         self._record.notes.append(printable(text))

@@ -13,7 +13,7 @@ from torchrig._process.serving import StopServing
 from torchrig._pytest.compat import xdist
 from torchrig._pytest.controller.collector_handle import CollectorHandle
 from torchrig._pytest.controller.launcher import SESSION, Launcher
-from torchrig._pytest.messages import Collected, Configure, Identity, Prepare, Role, Serve, Work
+from torchrig._pytest.messages import Collected, Configure, Identity, Prepare, Role, Serve
 from torchrig._pytest.options import Settings
 from torchrig._records.run import RunRecord
 from torchrig._records.status import StartMethod
@@ -27,13 +27,13 @@ _FORKS = (StartMethod.AFTER_COLLECTION, StartMethod.AFTER_TORCH)
 class Workers:
     """It serves every lane on one machine. Its launcher's lane may get the collector itself."""
 
-    collected: Collected
-
     def __init__(
         self, launcher: Launcher, settings: Settings, record: RunRecord, visible: list[str]
     ) -> None:
         self._launcher, self._settings, self._record = launcher, settings, record
         self._devices = visible
+        self.collected = Collected()
+        self._has_collected = self._has_chosen = False
         self._serials = itertools.count()
         self._importing: TorchImport | None = None
         self._spare: ForkServer | None = None
@@ -70,7 +70,14 @@ class Workers:
         # Not the devices again: a conftest may have chosen its own since the process began.
         return Configure(identity, {**self._added_env, **needs.env}, self._nodes.varying())
 
-    async def collect(self) -> None:
+    async def get_ready(self, *, to_run: bool) -> None:
+        if not self._has_collected:
+            await self._collect()
+        if to_run and not self._has_chosen:
+            await self._choose_start_method()
+        self._has_collected, self._has_chosen = True, self._has_chosen or to_run
+
+    async def _collect(self) -> None:
         self.collected = await self.collector.collect(Patience(lambda: self.starter.progress))
         self._devices = self.collected.devices
 
@@ -81,7 +88,7 @@ class Workers:
                 self.starter.site, importing, [SESSION]
             )  # Likely needed.
 
-    async def choose_start_method(self) -> None:
+    async def _choose_start_method(self) -> None:
         starter, collected = self.starter, self.collected
         if collected.hazard and collected.needs_spawn and self._settings.start == "auto":
             starter.tell(Unsafe(_FORKS, collected.hazard))
@@ -101,7 +108,7 @@ class Workers:
     async def _after_collection(self) -> ForkServer | str:
         if not self.collector.is_free:
             self.collector.replace()
-            await self.collect()
+            await self._collect()
         if self.collected.hazard is not None:
             return self.collected.hazard
         (process := self.collector.process).send(Serve())
@@ -118,11 +125,11 @@ class Workers:
         return made
 
     def _job(self, configuration: Configure, method: StartMethod) -> Job:
-        work = Work(configuration.identity)
         if method is StartMethod.AFTER_COLLECTION:
-            return Job([work])
+            return Job([configuration.identity])
         job = self._launcher.job(Role.WORKER if method is StartMethod.SPAWN else Role.LAZY_WORKER)
-        return Job([job, Prepare(self._settings, {}), configuration, work], confirms=True)
+        orders = job, Prepare(self._settings, {}), configuration, configuration.identity
+        return Job(orders, confirms=True)
 
     async def start(self, lane: int) -> Worker:
         self._record.workers_started += 1
@@ -130,6 +137,6 @@ class Workers:
         is_free = collector.is_free and not collector.process.ending and not self.starter.is_warming
         if is_free and lane == self._launcher.lane:
             collector.is_free = False
-            collector.process.send(Work(configuration.identity))
+            collector.process.send(configuration.identity)
             return Worker(collector.process, Choice((StartMethod.SPAWN,), generation=-1))
         return await self.starter.start(partial(self._job, configuration), self._needs(lane))

@@ -4,6 +4,7 @@ import statistics
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 
 from torchrig._records.bench import BenchRecord, Change, Result, Torch
 from torchrig._records.units import counted, format_duration, format_size, some_of
@@ -18,9 +19,7 @@ def _maybe(spell: Callable[[float], str], value: float | None) -> str:
 
 
 def _interval(result: Result) -> str:
-    if result.low_s is None or result.high_s is None:
-        return ""
-    return f"{format_duration(result.low_s)} .. {format_duration(result.high_s)}"
+    return " .. ".join(format_duration(end) for end in (result.low_s, result.high_s) if end)
 
 
 def ratio(result: Result) -> str:
@@ -58,13 +57,8 @@ _CHANGES: dict[Change, str] = {
     "newly-runs": "runs on current only",
     "newly-skips": "runs on baseline only",
 }
-_NAMES: dict[str, Callable[[Result], str]] = {
-    "case": lambda each: each.id,
-    "variant": lambda each: each.variant,
-    "device": lambda each: each.device,
-    "mode": lambda each: each.mode,
-    "compiler": lambda each: each.compiler,
-    "status": lambda each: each.status,
+_NAMES: dict[str, Callable[[Result], str]] = {"case": attrgetter("id")} | {
+    name: attrgetter(name) for name in ("variant", "device", "mode", "compiler", "status")
 }
 _FIGURES: dict[str, Callable[[Result], str]] = {
     "baseline": baseline_time,
@@ -123,23 +117,17 @@ def _noise(record: BenchRecord) -> Iterator[str]:
         )
 
 
-def _is_wide(result: Result) -> bool:
-    return (result.ratio_high or 0) > _WIDE_INTERVAL * (result.ratio_low or 0)
-
-
-def _is_saved(record: BenchRecord) -> bool:
-    return record.comparison is not None and record.comparison.kind == "saved"
-
-
 def notes(record: BenchRecord) -> Iterator[str]:
     """Yield skips and warnings, each once, and what a comparison has to add."""
     said: dict[str, list[str]] = defaultdict(list)
+    is_saved = record.comparison is not None and record.comparison.kind == "saved"
     for result in record.results:
         if result.status == "skipped" and result.change != "removed":
             said[f"skipped: {result.message}"].append(result.label)
         for warning in result.warnings:
             said[f"warning: {warning}"].append(result.label)
-        if result.verdict == "inconclusive" and _is_wide(result) and not _is_saved(record):
+        is_wide = (result.ratio_high or 0) > _WIDE_INTERVAL * (result.ratio_low or 0)
+        if result.verdict == "inconclusive" and is_wide and not is_saved:
             said[f"warning: {NOISY}"].append(result.label)
         if (old := result.baseline) is not None:
             if old.status != "ok" and old.message != result.message:

@@ -3,32 +3,21 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from torchrig._records.leaks import Kept, LeakCheck, LeakVerdict, by_device
+from torchrig._records.leaks import LeakCheck, by_device
 from torchrig._records.run import RunRecord, TestRecord
 from torchrig._records.units import counted, format_size
 
 _LARGEST = 5
-_WORDS: dict[LeakVerdict, str] = {
-    "leaked": "leaked",
-    "clean": "clean",
-    "retained-once": "retained once",
-    "kept-by-torch": "kept by torch",
-    "allowed": "allowed",
-    "not-confirmed": "not confirmed",
-    "not-checked": "not checked",
-}
+_ORDER = ("leaked", "clean", "retained-once", "kept-by-torch", "allowed", "not-confirmed")
+_WORDS = {verdict: verdict.replace("-", " ") for verdict in _ORDER}
 
 
 def leak_headline(check: LeakCheck) -> str:
     return f"leaked {by_device(check.bytes)} per run, and grew in each of {check.runs} runs"
 
 
-def _root(kept: Kept) -> str:
-    return kept.holder.partition(" -> ")[0]
-
-
 def leaks(record: RunRecord) -> Iterator[str]:
-    checks: dict[LeakVerdict, list[tuple[str, LeakCheck]]] = defaultdict(list)
+    checks: dict[str, list[tuple[str, LeakCheck]]] = defaultdict(list)
     for test in record.tests:
         if test.leak_check is not None:
             checks[test.leak_check.verdict].append((test.id, test.leak_check))
@@ -46,22 +35,19 @@ def leaks(record: RunRecord) -> Iterator[str]:
     yield f"Leak checks: {', '.join(parts)}"
     if record.leak_caveat is not None:
         yield f"  Less exact than usual: {record.leak_caveat}."
-    roots = Counter(
-        root for _, check in checks["leaked"] for root in dict.fromkeys(map(_root, check.kept))
-    )
+    roots: Counter[str] = Counter()
+    for _, check in checks["leaked"]:
+        roots.update({each.holder.partition(" -> ")[0]: 1 for each in check.kept})
     for root, count in roots.most_common(_LARGEST * 2):
         yield f"  {counted(count, 'test')} leaked into {root}"
     for test_id, check in checks["not-confirmed"]:
         kept = by_device(check.bytes) or "tensors"
         yield f"  not confirmed: {test_id} kept {kept}, but {check.reason}"
     for verdict in ("kept-by-torch", "retained-once"):
-        for test_id, check in sorted(checks[verdict], key=_size, reverse=True)[:_LARGEST]:
+        by_size = sorted(checks[verdict], key=lambda each: -sum(each[1].bytes.values()))
+        for test_id, check in by_size[:_LARGEST]:
             how = f" per run, in {check.kept[0].holder}" if check.kept else f" {check.reason}"
             yield f"  {_WORDS[verdict]}: {test_id}: {by_device(check.bytes)}{how}".rstrip()
-
-
-def _size(entry: tuple[str, LeakCheck]) -> int:
-    return sum(entry[1].bytes.values())
 
 
 def rise(test: TestRecord, place: str) -> int | None:

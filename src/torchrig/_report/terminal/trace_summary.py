@@ -1,7 +1,9 @@
 """A trace in the terminal."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import astuple
+from typing import Any
 
 from torchrig._records.trace_memory import Allocation, Pool
 from torchrig._records.trace_spans import Spans
@@ -12,47 +14,39 @@ _MOST_ROWS = 10
 BLOCK_COLUMNS = ("bytes", "blocks", "module", "operator")
 MODULE_COLUMNS = ("module", "calls", "forward", "backward", "allocated")
 OPERATOR_COLUMNS = ("operator", "calls", "time", "allocated")
-FIGURES = ("bytes", "blocks", "calls", "forward", "backward", "time", "allocated")
+FIGURES: dict[str, Callable[[Any], str]] = {
+    **dict.fromkeys(("bytes", "allocated"), format_size),
+    **dict.fromkeys(("blocks", "calls"), lambda count: str(count or "")),
+    **dict.fromkeys(("forward", "backward", "time"), lambda s: format_duration(s) if s else ""),
+}
 Row = tuple[list[str], dict[str, float | None]]
 """The cells, and what the figures sort by."""
 
 
+def _row(columns: Sequence[str], *values: Any) -> Row:
+    named = dict(zip(columns, values, strict=True))
+    cells = [FIGURES.get(title, str)(value) for title, value in named.items()]
+    return cells, {title: value for title, value in named.items() if title in FIGURES}
+
+
 def block_rows(blocks: Iterable[Allocation]) -> list[Row]:
-    sizes: Counter[tuple[str, str]] = Counter()
-    counts: Counter[tuple[str, str]] = Counter()
+    sizes: dict[tuple[str, str], list[int]] = defaultdict(list)
     for block in blocks:
-        key = block.module or "", block.operator or "(no operator)"
-        sizes[key] += block.bytes
-        counts[key] += 1
-    return [
-        ([format_size(size), str(counts[key]), *key], {"bytes": size, "blocks": counts[key]})
-        for key, size in sizes.most_common()
-    ]
-
-
-def _time(seconds: float) -> str:
-    return format_duration(seconds) if seconds else ""
+        sizes[block.module or "", block.operator or "(no operator)"].append(block.bytes)
+    by_size = sorted(sizes.items(), key=lambda each: -sum(each[1]))
+    return [_row(BLOCK_COLUMNS, sum(each), len(each), *owner) for owner, each in by_size]
 
 
 def module_rows(spans: Spans) -> list[Row]:
-    rows: list[Row] = []
     by_time = sorted(
         spans.modules.items(), key=lambda each: -each[1].forward_s - each[1].backward_s
     )
-    for name, each in by_time:
-        keys = each.calls, each.forward_s, each.backward_s, each.allocated_bytes
-        cells = [name, str(each.calls or ""), *map(_time, keys[1:3]), format_size(keys[3])]
-        rows.append((cells, dict(zip(MODULE_COLUMNS[1:], keys, strict=True))))
-    return rows
+    return [_row(MODULE_COLUMNS, name, *astuple(each)) for name, each in by_time]
 
 
 def operator_rows(spans: Spans) -> list[Row]:
-    rows: list[Row] = []
-    for name, each in sorted(spans.operators.items(), key=lambda each: -each[1].seconds):
-        keys = each.calls, each.seconds, each.allocated_bytes
-        cells = [name, str(each.calls), _time(each.seconds), format_size(each.allocated_bytes)]
-        rows.append((cells, dict(zip(OPERATOR_COLUMNS[1:], keys, strict=True))))
-    return rows
+    by_time = sorted(spans.operators.items(), key=lambda each: -each[1].seconds)
+    return [_row(OPERATOR_COLUMNS, name, *astuple(each)) for name, each in by_time]
 
 
 def extent(spans: Spans) -> str:
