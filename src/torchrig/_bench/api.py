@@ -80,6 +80,8 @@ def grid(**axes: Iterable[Any]) -> Grid:
 
 @dataclass(frozen=True)
 class Benchmark:
+    """One use of `@benchmark`."""
+
     function: Callable[..., Any]
     rows: Iterable[Row]
     tags: tuple[str, ...]

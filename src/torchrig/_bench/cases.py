@@ -21,6 +21,8 @@ Key = tuple[str, str, str, str]
 
 @dataclass(frozen=True)
 class Case:
+    """One thing to measure, with what sets it up."""
+
     info: CaseInfo
     set_up: Callable[[str], object]
     """Takes the mode."""
@@ -59,6 +61,8 @@ def _choose(declared: tuple[str, ...], asked: tuple[str, ...], default: list[str
 
 
 class _Expander:
+    """The cases of one declaration that a selection wants."""
+
     def __init__(self, declared: Benchmark, selection: Selection) -> None:
         self._declared = declared
         self._selection = selection

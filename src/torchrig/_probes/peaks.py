@@ -64,10 +64,8 @@ class Meter:
 
     def read(self) -> tuple[dict[str, int], int]:
         """Return the peaks since the reset, and the bytes gained since the meter was made."""
-        accelerator, sizes = devices.current, _resident()
-        peaks = {
-            f"{accelerator.kind}:{each}": accelerator.peak(each) for each in accelerator.used()
-        }
+        sizes = _resident()
+        peaks = {name: devices.current.peak(index) for name, index in devices.in_use().items()}
         if sizes is None or self._first is None:
             return peaks, 0
         if self.before is not None:

@@ -7,19 +7,14 @@ import math
 import types
 from collections.abc import Callable, Coroutine, Generator
 from time import monotonic
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
+from torchrig._process.hub import Hub
 from torchrig._process.process import Process
 from torchrig._records.ending import Ending
 
 _Result = TypeVar("_Result")
 _Wish = tuple[Callable[[], object], float]
-
-
-class Waiter(Protocol):
-    """A Hub, or a Ray cluster."""
-
-    def wait(self, until: float) -> None: ...
 
 
 @types.coroutine
@@ -52,9 +47,7 @@ async def ended(process: Process) -> Ending:
     return message
 
 
-def as_finished(
-    hub: Waiter, *tasks: Coroutine[Any, Any, _Result]
-) -> Generator[_Result, None, None]:
+def as_finished(hub: Hub, *tasks: Coroutine[Any, Any, _Result]) -> Generator[_Result, None, None]:
     """Run tasks together, and yield each one's result. An exception in one closes the rest."""
     waiting: dict[Any, _Wish] = dict.fromkeys(tasks, (lambda: True, math.inf))
     try:
@@ -75,6 +68,6 @@ def as_finished(
             task.close()
 
 
-def run(hub: Waiter, *tasks: Coroutine[Any, Any, _Result]) -> _Result:
+def run(hub: Hub, *tasks: Coroutine[Any, Any, _Result]) -> _Result:
     """Run tasks together to their ends, and return the result of the last to finish."""
     return list(as_finished(hub, *tasks))[-1]

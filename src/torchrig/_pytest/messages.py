@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from torchrig._process.fork.packages import ImportedPackages
 from torchrig._pytest.options import Settings
 from torchrig._records.ending import Cause
-from torchrig._records.leaks import LeakCheck, Place
+from torchrig._records.leaks import Place
 from torchrig._schedule.events import Address, PhaseName, Test
 
 WORKER_VARIABLE = "PYTEST_XDIST_WORKER"
@@ -135,14 +135,6 @@ class Misused(NamedTuple):
     lines: tuple[str, ...]
 
 
-class Stop(NamedTuple):
-    """The suite asked to end the run."""
-
-    how: Literal["exit", "shouldfail", "shouldstop"]
-    reason: str
-    status: int | None = None
-
-
 class Phase(NamedTuple):
     name: PhaseName
 
@@ -189,24 +181,6 @@ class Fatal(NamedTuple):
 
 class Missing(NamedTuple):
     why: str
-
-
-class Done(NamedTuple):
-    pollution: list[str]
-    is_spoiled: bool
-    """It is unfit for another test, by this one's pollution or otherwise."""
-    imported: list[str]
-    growth: int
-    """Resident bytes that the worker has gained since it began."""
-    peaks: dict[str, int]
-    resident_before: int | None
-    leak: LeakCheck | None
-    fixtures_s: tuple[float, float]
-    """On shared fixtures: the file's, and the session's."""
-    has_saved_coverage: bool
-    takes_early: bool
-    fails_alone: bool
-    """A repeat for a leak did not end as the test had among the others."""
 
 
 class Finished(NamedTuple):

@@ -14,6 +14,8 @@ DEFAULT_MARGIN = 0.02
 
 
 class CaseInfo(msgspec.Struct, kw_only=True):
+    """What tells one case from every other."""
+
     id: str
     name: str
     params: dict[str, str]
@@ -67,6 +69,8 @@ class Baseline(msgspec.Struct, kw_only=True):
 
 
 class Result(CaseInfo, kw_only=True):
+    """How one variant of one case went."""
+
     variant: str
     status: Status
     elapsed_s: float = 0.0
@@ -141,6 +145,8 @@ class Comparison(msgspec.Struct, kw_only=True):
 
 
 class BenchRecord(msgspec.Struct, kw_only=True):
+    """A whole benchmark run."""
+
     format: Literal["torchrig-bench-run"] = "torchrig-bench-run"
     version: int = 1
     torchrig: str

@@ -68,12 +68,10 @@ def parse(text: str, path: Path) -> Any:
         raise UnreadableError(f"{path} {cause}") from None
 
 
-def refuse_newer(fields: dict[str, Any], path: Path) -> None:
-    if isinstance(version := fields.get("version"), int) and version > _NEWEST_VERSION:
-        raise NewerFormatError(
-            f"{path} is in version {version} of {fields['format']}, and this torchrig reads up to "
-            f"{_NEWEST_VERSION}; upgrade it"
-        )
+def refuse_newer(version: object, kind: str, path: Path) -> None:
+    if isinstance(version, int) and version > _NEWEST_VERSION:
+        ours = f"this torchrig reads up to {_NEWEST_VERSION}; upgrade it"
+        raise NewerFormatError(f"{path} is in version {version} of {kind}, and {ours}")
 
 
 def _salvage(text: str) -> dict[str, Any]:
@@ -113,7 +111,7 @@ def read(path: Path, warn: Callable[[str], object], wanted: type[Record] | None 
     if wanted not in (None, kind):
         needed = next(words for each, words, _ in _KINDS.values() if each is wanted)
         raise UnreadableError(f"{path} holds {what} ({name}), not {needed}")
-    refuse_newer(fields, path)
+    refuse_newer(fields.get("version"), name, path)
     if is_cut and not fields.get(entries):
         raise UnreadableError(f"{path} is cut short before its first whole entry")
     try:

@@ -74,6 +74,8 @@ class CollectionError(msgspec.Struct, kw_only=True):
 
 
 class RunRecord(msgspec.Struct, kw_only=True):
+    """A whole test run."""
+
     format: Literal["torchrig-test-run"] = "torchrig-test-run"
     version: int = 1
     torchrig: str

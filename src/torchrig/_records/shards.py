@@ -6,6 +6,8 @@ import msgspec
 
 
 class Shard(msgspec.Struct):
+    """One of the parts that a suite is split into."""
+
     index: int
     """From 1."""
     count: int

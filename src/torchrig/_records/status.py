@@ -12,3 +12,6 @@ class StartMethod(str, Enum):
     AFTER_COLLECTION = "collected-template"
     AFTER_TORCH = "torch-template"
     SPAWN = "spawn"
+
+
+FORKS = (StartMethod.AFTER_COLLECTION, StartMethod.AFTER_TORCH)

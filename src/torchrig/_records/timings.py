@@ -45,7 +45,7 @@ def read(path: Path) -> Timings:
         )
     try:
         if name == _FORMAT:
-            reading.refuse_newer(fields, path)
+            reading.refuse_newer(fields.get("version"), name, path)
             return msgspec.convert(fields, Timings)
         durations = msgspec.convert(fields, dict[str, _Seconds] | list[tuple[str, _Seconds]])
     except msgspec.ValidationError as error:

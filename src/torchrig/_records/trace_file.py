@@ -13,7 +13,7 @@ import msgspec
 from msgspec import field
 
 from torchrig._records.files import UnreadableError
-from torchrig._records.reading import is_cut_short
+from torchrig._records.reading import is_cut_short, refuse_newer
 from torchrig._records.units import format_size
 
 LARGEST_TRACE = 4 * 10**9
@@ -21,6 +21,7 @@ VERSION = 1
 MEMORY = "[memory]"
 MODULE = "module"
 DEVICE_TYPES = {"cpu": 0, "cuda": 1, "hip": 6, "xla": 9, "xpu": 12, "mps": 13, "privateuseone": 20}
+_TOO_LARGE = f"holds more than the limit of {format_size(LARGEST_TRACE)}"
 _GZIP = b"\x1f\x8b"
 _NAME_WITH_QUOTES = re.compile(rb'("name": ")([^"\n]*"(?!,\s*")[^\n]*?)(",\s*"pid")')
 _CHUNK = 1 << 22
@@ -59,16 +60,12 @@ class _Trace(msgspec.Struct):
     version: int = field(default=VERSION, name="torchrigVersion")
 
 
-def _too_large(path: Path) -> UnreadableError:
-    return UnreadableError(f"{path} holds more than the limit of {format_size(LARGEST_TRACE)}")
-
-
 def _drain(stream: BufferedIOBase, path: Path, most_kept: int) -> bytearray | None:
     """Read to the end. Past `most_kept`, only count: what is to be refused need not be held."""
     data, size = bytearray(), 0
     while chunk := stream.read(_CHUNK):
         if (size := size + len(chunk)) > LARGEST_TRACE:
-            raise _too_large(path)
+            raise UnreadableError(f"{path} {_TOO_LARGE}")
         if size <= most_kept:
             data += chunk
     return data if size <= most_kept else None
@@ -77,7 +74,7 @@ def _drain(stream: BufferedIOBase, path: Path, most_kept: int) -> bytearray | No
 def _contents(path: Path) -> bytes | bytearray:
     with path.open("rb") as file:
         if (size := path.stat().st_size) > LARGEST_TRACE:
-            raise _too_large(path)
+            raise UnreadableError(f"{path} {_TOO_LARGE}")
         if not file.peek(2).startswith(_GZIP):
             return file.read() if size else _drain(file, path, LARGEST_TRACE) or b""
         data = _drain(gzip.GzipFile(fileobj=file), path, _LIKELY_RATIO * size or LARGEST_TRACE)
@@ -133,11 +130,8 @@ def read(path: Path, warn: Callable[[str], object]) -> list[Event]:
         if is_cut_short(_mend_names(data)):
             raise UnreadableError(f"{path} is a trace that is cut short") from None
         raise UnreadableError(f"{path} is not valid JSON: {error}") from None
-    if isinstance(trace, _Trace) and trace.version > VERSION:
-        raise UnreadableError(
-            f"{path} is in version {trace.version} of torchrig's traces, and this torchrig reads "
-            f"up to {VERSION}; upgrade it"
-        )
+    if isinstance(trace, _Trace):
+        refuse_newer(trace.version, "torchrig's traces", path)
     events: list[Event] | None = trace.events if isinstance(trace, _Trace) else trace
     if events is None:
         raise NotATraceError(f"{path} is not a trace: it has no traceEvents")

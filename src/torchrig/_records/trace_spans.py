@@ -74,6 +74,8 @@ def _by_thread(events: Iterable[Event]) -> dict[Thread, list[Event]]:
 
 
 class Spans:
+    """A trace's modules and operators, and the owner of each memory event."""
+
     def __init__(self, events: Iterable[Event]) -> None:
         self.modules: dict[str, Module] = defaultdict(Module)
         self.operators: dict[str, Operator] = defaultdict(Operator)

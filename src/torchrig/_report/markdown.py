@@ -33,7 +33,7 @@ def _within_room(lines: Iterable[str]) -> Iterator[str]:
 
 def _table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
     if rows:
-        rule = ["--:" if bench_table.is_figure(title) else "---" for title in titles]
+        rule = ["--:" if title in bench_table.FIGURES else "---" for title in titles]
         escaped = ([cell.replace("|", "\\|") for cell in row] for row in rows)
         yield from _within_room(f"| {' | '.join(row)} |" for row in (titles, rule, *escaped))
         yield ""
@@ -44,7 +44,7 @@ def _benchmarks(record: BenchRecord) -> Iterator[str]:
     titles, notable, rest = list(columns), [], []
     for result, *cells in zip(record.results, *columns.values(), strict=True):
         row = [
-            cell if bench_table.is_figure(title) or title in ("verdict", "status") else _text(cell)
+            cell if title in (*bench_table.FIGURES, "verdict", "status") else _text(cell)
             for title, cell in zip(titles, cells, strict=True)
         ]
         changed = result.verdict in ("slower", "faster") or result.change or result.is_failure

@@ -1,7 +1,7 @@
 """Putting users' text in a terminal."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 _HARMFUL = re.compile(r"[^\t\n -~\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
@@ -11,9 +11,7 @@ def harmless(text: str) -> str:
     return _HARMFUL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def aligned(
-    columns: Mapping[str, Sequence[str]], is_figure: Callable[[str], bool]
-) -> Iterator[str]:
+def aligned(columns: Mapping[str, Sequence[str]], figures: Container[str]) -> Iterator[str]:
     """Yield a table's rows. They are never wrapped, so that an id can be copied or searched for."""
     from rich.cells import cell_len  # A test run's controller needs none of rich.
 
@@ -21,6 +19,6 @@ def aligned(
     for title, cells in columns.items():
         width = max(map(cell_len, [title, *cells]))
         gaps = [(cell, " " * (width - cell_len(cell))) for cell in [title, *cells]]
-        padded.append([gap + cell if is_figure(title) else cell + gap for cell, gap in gaps])
+        padded.append([gap + cell if title in figures else cell + gap for cell, gap in gaps])
     for row in zip(*padded, strict=True):
         yield "  ".join(row).rstrip()

@@ -23,7 +23,7 @@ class Judgement(Enum):
 
 
 def judge(test: Test, attempt: Attempted) -> Judgement:
-    if attempt.finished:
+    if attempt.done is not None:
         return Judgement.SURVIVED if test.crashes and attempt.called else Judgement.AS_REPORTED
     if (ending := attempt.ending) is None:
         return Judgement.NOT_COLLECTED
@@ -43,7 +43,7 @@ def is_excused(test: Test, attempt: Attempted, *, inherited: int, alone: bool) -
     `inherited` is the memory that the worker had gained in earlier tests.
     """
     if (ending := attempt.ending) is None:  # Such a worker imports only the test's own file.
-        return not attempt.finished and attempt.start_method is StartMethod.AFTER_TORCH
+        return attempt.done is None and attempt.start_method is StartMethod.AFTER_TORCH
     if ending.cause == "lost-parent":
         return not alone  # With nothing else running, there is no one else to blame.
     if attempt.phase is None:

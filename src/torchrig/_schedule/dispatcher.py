@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from torchrig._records.leaks import LeakCheck
 from torchrig._schedule import attempts, events
 from torchrig._schedule.attempts import has_failed, may_share_a_worker
-from torchrig._schedule.events import Action, Attempted, Run, Step, Test
+from torchrig._schedule.events import Action, Attempted, Done, Run, Step, Test
 from torchrig._schedule.queue import Queue
 
 MOST_LOSSES = 3
@@ -62,7 +62,7 @@ class _Worker:
     """What is known of a lane's present worker."""
 
     test: Test
-    last: Attempted
+    done: Done | None
     kept_for: Test | None
     """The test whose shared fixtures it has left standing."""
     is_under_way: bool
@@ -144,15 +144,15 @@ class _Lane:
 
     def _unwind(self, upcoming: Test | None) -> _Steps[bool]:
         """Tear down what `upcoming` does not share, and say whether the worker is still fit."""
-        if (worker := self._worker) is None or not worker.last.finished:
+        if (worker := self._worker) is None or worker.done is None:
             return False
         kept_for = worker.kept_for
         if kept_for is None or (upcoming and upcoming.placement.scope == kept_for.placement.scope):
             return True
         worker.kept_for = upcoming
         rest = yield events.TearDown(upcoming.address if upcoming else None, bool(self._history))
-        worker.last = worker.last._replace(finished=rest.finished)
-        return bool(rest.finished and not rest.is_spoiled)
+        worker.done = rest.done and worker.done
+        return rest.done is not None and not rest.done.is_spoiled
 
     def _retire(self) -> _Steps[None]:
         if self._worker is not None:
@@ -162,9 +162,8 @@ class _Lane:
 
     def _complete(self, index: int, test: Test) -> _Steps[None]:
         run, worker = self._run, self._worker
-        if not (
-            worker and may_share_a_worker(worker.test, test) and (yield from self._unwind(test))
-        ):
+        may_stay = worker is not None and may_share_a_worker(worker.test, test)
+        if not (may_stay and (yield from self._unwind(test))):
             yield from self._retire()
         yield from self._close()
         if run.is_stopping and not (self._worker and self._worker.is_under_way):
@@ -175,7 +174,7 @@ class _Lane:
         yield Step.ACCEPT
         earlier = len(self._history)
         self._history.append(index)
-        if not attempt.finished or attempt.is_spoiled:
+        if attempt.done is None or attempt.done.is_spoiled:
             yield from self._retire()
         leak = (yield from self._leak_check(test, attempt)) if test.leaks or run.leaks else None
         if run.blame and has_failed(test, attempt):
@@ -186,10 +185,10 @@ class _Lane:
     def _final_attempt(self, index: int, test: Test) -> _Steps[Attempted | None]:
         run, excuses, retries, alone = self._run, _MOST_EXCUSES, self._run.retries, False
         while True:
-            inherited = self._worker.last.growth if self._worker else 0
+            inherited = self._worker.done.growth if self._worker and self._worker.done else 0
             attempt = yield from self._attempt(index, test, alone)
             run.is_stopping |= attempt.stop is not None
-            if attempt.stop == "exit":
+            if attempt.stop is not None and attempt.stop.how == "exit":
                 return None
             if excuses and attempts.is_excused(test, attempt, inherited=inherited, alone=alone):
                 excuses -= 1
@@ -214,7 +213,8 @@ class _Lane:
             order, self._early_kept_for = self._order_for(run.tests[self._early], None)
             orders.append(order._replace(is_early=True))
         attempt: Attempted = yield events.Attempt(index, orders, alone)
-        self._worker = _Worker(test, attempt, kept_for, sends_early and attempt.takes_early)
+        is_under_way = sends_early and attempt.done is not None and attempt.done.takes_early
+        self._worker = _Worker(test, attempt.done, kept_for, is_under_way)
         is_quick = attempt.seconds < attempts.QUICK_SECONDS
         self._quick_in_a_row = self._quick_in_a_row + 1 if is_quick else 0
         return attempt
@@ -243,12 +243,13 @@ class _Lane:
     def _leak_check(self, test: Test, attempt: Attempted) -> _Steps[LeakCheck]:
         if not test.leaks:
             return LeakCheck("not-checked", reason="opted out")
-        if (failed := has_failed(test, attempt)) or attempt.leak is None:
+        check = attempt.done.leak if attempt.done else None
+        if (failed := has_failed(test, attempt)) or check is None:
             return LeakCheck("not-checked", reason="failed" if failed else "crashed")
-        if attempt.leak.verdict != "not-confirmed":
-            return attempt.leak
+        if check.verdict != "not-confirmed":
+            return check
         if attempts.is_allowed(self._run.allow_leak, test.id, test.id.partition("[")[0]):
-            return replace(attempt.leak, verdict="allowed")
+            return replace(check, verdict="allowed")
         if any(bond.kind == "group" for bond in test.placement.bonds):
             yield from self._retire()  # Only one process at a time may hold a group's fixtures.
         confirmed: events.Confirmed = yield Step.CONFIRM_LEAK

@@ -61,23 +61,46 @@ class Run(NamedTuple):
 # Events.
 
 
+class Done(NamedTuple):
+    """The worker's own word that it has finished, teardown included."""
+
+    pollution: list[str]
+    is_spoiled: bool
+    """It is unfit for another test, by this one's pollution or otherwise."""
+    imported: list[str]
+    growth: int
+    """Resident bytes that the worker has gained since it began."""
+    peaks: dict[str, int]
+    resident_before: int | None
+    leak: LeakCheck | None
+    fixtures_s: tuple[float, float]
+    """On shared fixtures: the file's, and the session's."""
+    has_saved_coverage: bool
+    takes_early: bool
+    fails_alone: bool
+    """A repeat for a leak did not end as the test had among the others."""
+
+
+class Stop(NamedTuple):
+    """The suite asked to end the run."""
+
+    how: Literal["exit", "shouldfail", "shouldstop"]
+    reason: str
+    status: int | None = None
+
+
 class Attempted(NamedTuple):
     """How a worker got on with a test, or with tearing fixtures down."""
 
-    finished: bool = False
-    """The worker itself has said that it is done, teardown included."""
-    ending: Ending | None = None
-    phase: PhaseName | None = None
-    failed: bool = False
-    called: bool = False
+    done: Done | None
+    ending: Ending | None
+    phase: PhaseName | None
+    failed: bool
+    called: bool
     """The call passed, or failed as expected."""
-    stop: Literal["exit", "shouldfail", "shouldstop"] | None = None
-    is_spoiled: bool = False
-    takes_early: bool = False
-    growth: int = 0
-    seconds: float = 0.0
-    leak: LeakCheck | None = None
-    start_method: StartMethod = StartMethod.SPAWN
+    stop: Stop | None
+    seconds: float
+    start_method: StartMethod
 
 
 class Confirmed(NamedTuple):

@@ -110,7 +110,7 @@ def test_only_a_parallel_failure_gets_the_hint(project):
 def test_a_long_test_is_named_while_it_runs(project):
     project.write(
         "conftest.py",
-        "from torchrig._pytest.controller import running\nrunning.SLOW_NOTICE_SECONDS = 0.2",
+        "from torchrig._pytest.controller import lane\nlane.SLOW_NOTICE_SECONDS = 0.2",
     )
     project.tests("def test_long(): meet('named')")
     controller = project.start_rig("-j2")

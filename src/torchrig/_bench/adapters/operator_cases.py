@@ -21,6 +21,8 @@ _ACCELERATORS = ("cuda", "mps", "xpu")
 
 @dataclass(frozen=True)
 class Registration:
+    """One call of `generate_pt_test` or its kin, for one operator."""
+
     configs: Iterable[Iterable[Mapping[str, Any]]]
     kind: type
     backward: bool
@@ -47,6 +49,8 @@ class Registration:
         torch = sys.modules["torch"]
 
         class OnMeta(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined,misc]
+            """Sends tensors to the meta device even where another is named."""
+
             def __torch_function__(
                 self, op: Any, _: Any, args: Any = (), kwargs: Any = None
             ) -> Any:

@@ -23,7 +23,7 @@ class Facts(NamedTuple):
 
 
 class _DependsOnRunning(Exception):
-    pass
+    """The source alone cannot tell."""
 
 
 def _nodes(node: ast.AST, conditional: bool) -> Iterator[tuple[ast.AST, bool]]:

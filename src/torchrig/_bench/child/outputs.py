@@ -25,6 +25,8 @@ def _snapshot(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Answer:
+    """A copy of what a variant returned."""
+
     output: Any
     gradients: dict[int, Any]
     """By the id of their input."""

@@ -73,7 +73,7 @@ class Worker:
                 self.samples[variant] = Sample(status, message, details)
 
     def run(self) -> Tried:
-        known, order, accelerator, build = len(sys.modules), self._order, devices.current, None
+        known, order, build = len(sys.modules), self._order, None
         if (missing := devices.why_unavailable(self._case.info.device)) is not None:
             self.samples[""] = Sample("skipped", missing)
         elif self._method.check:
@@ -86,9 +86,7 @@ class Worker:
             facts = torch.version.git_version, torch.version.cuda, torch.get_num_threads()
             build = Torch(str(torch.__version__), *facts)
         imported = preloadable(list(sys.modules)[known:])
-        names = {
-            f"{accelerator.kind}:{each}": accelerator.name(each) for each in accelerator.used()
-        }
+        names = {name: devices.current.name(index) for name, index in devices.in_use().items()}
         loaded = imports.loaded() if order.first and order.paced else None
         return Tried(self.also_trains, self.samples, imported, build, names, loaded)
 

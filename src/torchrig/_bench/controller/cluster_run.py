@@ -8,6 +8,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 import msgspec
 
@@ -78,7 +79,7 @@ class ClusterRun(Run):
             count = _PARTS_FOR_A_NODE * len(cores)
             start = partial(self._part, cluster, min(cores), blank, packed.getvalue())
             parts = (start(Shard(index + 1, count)) for index in range(count))
-            for part, traces in filter(None, tasks.as_finished(cluster, *parts)):
+            for part, traces in filter(None, tasks.as_finished(cast(Any, cluster), *parts)):
                 self._take(part, record)
                 for name, data in traces.items():
                     replace_file(Path(str(self.method.traces), name), data)

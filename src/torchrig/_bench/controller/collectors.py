@@ -92,9 +92,8 @@ class Collectors:
             proof.refuse_unbuilt(str(error), error.importers, self.versions[CURRENT], baseline)
             raise
         if compares:
-            proof.refuse_extensions(
-                current.perform(imports.loaded, "listing its modules"), baseline
-            )
+            loaded = current.perform(imports.loaded, "listing its modules")
+            proof.refuse_extensions(loaded, baseline)
             with self._doing_without_baseline():
                 self._handles[BASELINE, 0].open()
         return count

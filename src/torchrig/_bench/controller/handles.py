@@ -17,7 +17,7 @@ from torchrig._process.process import Process, time_to_import
 from torchrig._process.serving import Perform
 from torchrig._records.bench import CaseInfo
 from torchrig._records.ending import Ending
-from torchrig._records.status import StartMethod
+from torchrig._records.status import FORKS, StartMethod
 from torchrig._schedule.starting import Unsafe
 
 _TIME_TO_EXIT = 5.0
@@ -40,10 +40,7 @@ class CollectorHandle:
         self, site: Site, process: Process, file: BenchFile, after_torch: WarmUp, *, surveys: bool
     ) -> None:
         self._hub, self._process, self._file = site.hub, process, file
-        warm_ups = {
-            StartMethod.AFTER_COLLECTION: self._itself,
-            StartMethod.AFTER_TORCH: after_torch,
-        }
+        warm_ups = dict(zip(FORKS, (self._itself, after_torch), strict=True))
         self._starter = Starter(site, warm_ups, time_to_import(file.method.timeout))
         self._has_served = False
         self.at: Key | None = None

@@ -99,16 +99,13 @@ class Run:
     def __post_init__(self) -> None:
         self._seen: dict[object, str] = {}
 
-    @property
-    def _files(self) -> list[BenchFile]:
-        return [
-            BenchFile(str(each), self.selection, self.method, CodePaths()) for each in self.files
-        ]
+    def _file(self, path: Path) -> BenchFile:
+        return BenchFile(str(path), self.selection, self.method, CodePaths())
 
     def _listing(self, on_error: Callable[[str], object]) -> Iterator[tuple[str, list[CaseInfo]]]:
         ours = [replace(self.versions[0], code=CodePaths())]
         with contextlib.closing(Hub()) as hub:
-            for file in self._files:
+            for file in map(self._file, self.files):
                 try:
                     for infos in Collectors(WarmStarts(hub), ours, file).listing():
                         yield file.path, [*map(self._unique, infos)] if self.splits else infos
@@ -139,7 +136,7 @@ class Run:
         budget = looks.Budget(self.method.comparing_budget, saves=kind != "noise")
         with contextlib.closing(Hub()) as hub:
             warm = WarmStarts(hub)
-            for file in self._files:
+            for file in map(self._file, self.files):
                 if share is not None and not share.needs(file.path):
                     self._seen |= share.taken_by(file.path)
                     continue

@@ -36,9 +36,7 @@ class Sweep:
             spent = 0.0
             for number in itertools.count():
                 wants_more = self._wants_more(gathered, spent, share / len(modes))
-                debug_log.note(
-                    "controller", "decision", info.label, "again" if wants_more else "done"
-                )
+                debug_log.note("controller", "decision", info.label, f"{wants_more=}")
                 if not wants_more:
                     break
                 spent += self._run_workers(number, mode, gathered)
@@ -55,9 +53,8 @@ class Sweep:
         pairs = min((each.processes for each in gathered.values() if each.running), default=None)
         if pairs is None or pairs not in looks.LOOKS:
             return pairs is not None
-        return self._budget.buys_another_look(
-            [*self._judge(gathered, share).values()], pairs, spent
-        )
+        judgements = list(self._judge(gathered, share).values())
+        return self._budget.buys_another_look(judgements, pairs, spent)
 
     def _run_workers(self, number: int, mode: str, gathered: dict[int, Gathered]) -> float:
         """Run one for each version, and return the seconds that it took, less any imports."""
@@ -91,23 +88,14 @@ class Sweep:
     def _judge(self, gathered: dict[int, Gathered], share: float) -> dict[str, Judgement]:
         if len(gathered) < 2:
             return {}
-        ours, theirs, margin = gathered[CURRENT], gathered[BASELINE], self._method.margin
-        names = [name for name in ours.running if name in theirs.running]
-        ratios = {
-            name: [*map(looks.log_ratio, ours.times(name), theirs.times(name))] for name in names
-        }
-        return {
-            name: looks.judge(figures, share / len(names), margin, self._collectors.families)
-            for name, figures in ratios.items()
-        }
+        ours, theirs = gathered[CURRENT], gathered[BASELINE]
+        pairs = {name: name for name in ours.running if name in theirs.running}
+        return ours.judge(theirs, pairs, share, self._collectors.families)
 
     def _proof(self, gathered: dict[int, Gathered]) -> Proof | None:
         loaded = [each.loaded for each in gathered.values() if each.loaded is not None]
-        if (
-            len(loaded) < 2
-            or not (comparison := self._record.comparison)
-            or comparison.kind == "noise"
-        ):
+        comparison = self._record.comparison
+        if len(loaded) < 2 or comparison is None or comparison.kind == "noise":
             return None
         proof = Proof(loaded[CURRENT], loaded[BASELINE], self._collectors.versions[-1], self._file)
         for name, files in proof.imports().items():
@@ -124,8 +112,7 @@ class Sweep:
                 judgement.enter_in(result)
                 if proof is not None:
                     result.warnings += map(printable, proof.warnings())
-                    if proof.compares_nothing or (
-                        result.verdict == "same" and proof.hides_a_change
-                    ):
+                    is_false_comfort = result.verdict == "same" and proof.hides_a_change
+                    if proof.compares_nothing or is_false_comfort:
                         result.verdict = "inconclusive"
             yield result

@@ -39,10 +39,8 @@ class WarmStarts:
         async def with_torch() -> ForkServer:
             return ForkServer.spawn(site, importing)
 
-        site, how = (
-            version.site(self.hub),
-            importing and (importing.file, *sorted(importing.env.items())),
-        )
+        site = version.site(self.hub)
+        how = importing and (importing.file, *sorted(importing.env.items()))
         if (key := (version.python, how, family)) not in self._starters:
             self._starters[key] = Starter(site, {StartMethod.AFTER_TORCH: with_torch})
         return self._starters[key]

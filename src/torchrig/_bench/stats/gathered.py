@@ -84,22 +84,25 @@ class Gathered:
             elif timings:
                 self._good[name].append(sample)
 
-    def times(self, name: str) -> list[list[float]]:
+    def _times(self, name: str) -> list[list[float]]:
         return [sample.times for sample in self._good[name]]
 
     def _medians(self, name: str) -> list[float]:
-        return list(map(statistics.median, self.times(name)))
+        return list(map(statistics.median, self._times(name)))
+
+    def judge(
+        self, old: "Gathered", pairs: dict[str, str], share: float, families: int | None = None
+    ) -> dict[str, Judgement]:
+        """Set each of our variants in `pairs` against the one of `old` that it names."""
+        judgements, margin = {}, self._method.margin
+        for name, other in pairs.items():
+            figures = list(map(looks.log_ratio, self._times(name), old._times(other)))
+            judgements[name] = looks.judge(figures, share / len(pairs), margin, families)
+        return judgements
 
     def _judge_rivals(self, share: float) -> dict[str, Judgement]:
         """Each process holds every variant, and so is a pair."""
-        return {
-            name: looks.judge(
-                list(map(looks.log_ratio, self.times(name), self.times(self.variants[0]))),
-                share / len(self.rivals),
-                self._method.margin,
-            )
-            for name in self.rivals
-        }
+        return self.judge(self, {name: self.variants[0] for name in self.rivals}, share)
 
     def wants_more(self, spent: float, share: float, budget: Budget) -> bool:
         method, processes = self._method, self.processes

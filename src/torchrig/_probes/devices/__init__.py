@@ -9,11 +9,11 @@ current = Cuda()
 
 def lost_context() -> str | None:
     """Probe each used device, and describe the first whose context is dead."""
-    for index in current.used():
+    for name, index in in_use().items():
         try:
             current.synchronize(index)
         except Exception as error:
-            return f"{current.kind}:{index}: {error}"
+            return f"{name}: {error}"
     return None
 
 
@@ -29,3 +29,8 @@ def why_unavailable(device: str) -> str | None:
     except Exception as error:
         return f"no {device} device ({str(error).strip().splitlines()[0][:120]})"
     return None
+
+
+def in_use() -> dict[str, int]:
+    """Return the index of each device that has a context, under a name such as `cuda:0`."""
+    return {f"{current.kind}:{index}": index for index in current.used()}

@@ -27,6 +27,8 @@ _MOST_COLLECTIONS = 10
 
 @dataclass(frozen=True, slots=True)
 class Block:
+    """One piece of tensor memory."""
+
     size: int
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
@@ -131,12 +133,11 @@ def scan(objects: Iterable[object], places: Collection[Place]) -> dict[Address, 
     return blocks
 
 
-def _settled_devices(places: Collection[Place]) -> dict[int, str]:
-    accelerator = devices.current
-    used = accelerator.used() if "devices" in places else []
-    for index in used:
-        accelerator.settle(index)
-    return {index: f"{accelerator.kind}:{index}" for index in used}
+def _settled_devices(places: Collection[Place]) -> dict[str, int]:
+    used = devices.in_use() if "devices" in places else {}
+    for index in used.values():
+        devices.current.settle(index)
+    return used
 
 
 def _counts_cpu(places: Collection[Place]) -> bool:
@@ -148,7 +149,7 @@ def counts(places: Collection[Place]) -> Counter[str]:
     totals: Counter[str] = Counter()
     if _counts_cpu(places):
         totals["cpu"] = cpu_counter().bytes()
-    for index, name in _settled_devices(places).items():
+    for name, index in _settled_devices(places).items():
         totals[name] = devices.current.allocated(index)
         totals[outside_allocator(name)] = devices.current.outside_allocator(index)
     if "devices" in places:
@@ -179,7 +180,7 @@ class Census:
         self.driver: Counter[str] = Counter()
         if _counts_cpu(places):
             self._add("cpu", cpu_counter().blocks())
-        for index, name in _settled_devices(places).items():
+        for name, index in _settled_devices(places).items():
             self._add(name, devices.current.blocks(index))
             self.driver[outside_allocator(name)] = devices.current.outside_allocator(index)
         if "devices" in places:

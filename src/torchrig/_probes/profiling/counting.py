@@ -28,6 +28,8 @@ latest_read: list["Counts"] = []
 
 
 class UnknownNameError(KeyError):
+    """Nothing is, or can be, counted under this name."""
+
     def __str__(self) -> str:
         return str(self.args[0])
 

@@ -93,6 +93,8 @@ def _opaque(method: _Function) -> _Function:
 
 
 class _Span:
+    """One run of a backend's operator."""
+
     def __init__(self, backend: str, name: str) -> None:
         self._names = backend, name
 

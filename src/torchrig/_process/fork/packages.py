@@ -69,28 +69,19 @@ class ImportLog:
         return found
 
 
-def _import(name: str, variables: dict[str, str]) -> None:
-    """Keep what the import itself sets, since it will not run again."""
-    with environment(variables), contextlib.suppress(Exception, SystemExit):
-        importlib.import_module(name)
-        added = {key: value for key, value in os.environ.items() if variables.get(key) != value}
-        _set_by_imports.update(added)
-
-
-_set_by_imports: dict[str, str] = {}
-
-
 def import_again(found: ImportedPackages) -> str | None:
     """Import as the suite did, and say so if that has made this process unfit to fork."""
+    kept: dict[str, str] = {}  # What the imports themselves set, since they will not run again.
+    steps = [*found.packages.items(), *((name, found.variables) for name in found.modules)]
     with importing_ahead():
-        for name, variables in found.packages.items():
-            _import(name, found.defaults | variables)
-        for name in found.modules:
-            package = name.partition(".")[0]
+        for name, own in steps:
+            package, variables = name.partition(".")[0], found.defaults | own
             is_ready = package in sys.modules or package in sys.stdlib_module_names
-            if name not in sys.modules and is_ready:
-                _import(name, found.defaults | found.variables)
-    os.environ.update(_set_by_imports)
+            if name not in sys.modules and (is_ready or name in found.packages):
+                with environment(variables), contextlib.suppress(Exception, SystemExit):
+                    importlib.import_module(name)
+                    kept.update(os.environ.items() - variables.items())
+    os.environ.update(kept)
     return forking.hazard()
 
 

@@ -21,10 +21,10 @@ from torchrig._pytest import marker, wire
 from torchrig._pytest.child.catalogue import Catalogue
 from torchrig._pytest.child.identity_watch import IdentityWatch
 from torchrig._pytest.compat import peers, private, xdist
-from torchrig._pytest.messages import Collected, Identity, Misused, Stop
+from torchrig._pytest.messages import Collected, Identity, Misused
 from torchrig._pytest.options import Settings
 from torchrig._schedule.bundles import Bond, Placement
-from torchrig._schedule.events import Test
+from torchrig._schedule.events import Stop, Test
 
 
 class Collector:

@@ -107,9 +107,7 @@ class Child:
             from torchrig._pytest.child import leak_watch
 
             leak_watch.start_counting()
-        peers.before_conftests(early_config)
-        if settings.plan:
-            peers.without_coverage(early_config)
+        peers.before_conftests(early_config, plans=settings.plan)
         return (yield)
 
     @pytest.hookimpl(wrapper=True)

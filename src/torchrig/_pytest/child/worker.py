@@ -24,12 +24,12 @@ from torchrig._pytest.child.pollution import Intent, Pollution
 from torchrig._pytest.child.shared_fixtures import SharedFixtures
 from torchrig._pytest.compat import peers, private
 from torchrig._pytest.compat.covering import Saver
-from torchrig._pytest.messages import Confirm, Done, Fatal, Missing, Phase, Reported, Stop, Unwind
+from torchrig._pytest.messages import Confirm, Fatal, Missing, Phase, Reported, Unwind
 from torchrig._pytest.options import Settings
 from torchrig._records.leaks import LeakCheck
 from torchrig._records.units import counted
 from torchrig._schedule.attempts import takes_early
-from torchrig._schedule.events import Address, Run
+from torchrig._schedule.events import Address, Done, Run, Stop
 
 if TYPE_CHECKING:
     from torchrig._pytest.child.leak_watch import LeakWatch

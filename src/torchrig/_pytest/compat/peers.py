@@ -26,13 +26,11 @@ def seeds_each_test(config: pytest.Config) -> bool:
     return bool(getattr(config.option, "randomly_reset_seed", False))
 
 
-def before_conftests(config: pytest.Config) -> None:
-    # Or each process that starts would erase the others' coverage.
-    config.known_args_namespace.cov_append = True
-
-
-def without_coverage(config: pytest.Config) -> None:
-    config.known_args_namespace.cov_source = []
+def before_conftests(config: pytest.Config, *, plans: bool, is_child: bool = True) -> None:
+    if is_child:  # Or each process that starts would erase the others' coverage.
+        config.known_args_namespace.cov_append = True
+    if plans:
+        config.known_args_namespace.cov_source = []
 
 
 def before_configure(config: pytest.Config) -> None:

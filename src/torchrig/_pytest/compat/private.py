@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import pytest
+from _pytest._code.code import ReprFileLocation as ReprFileLocation
 from _pytest.assertion import install_importhook
 from _pytest.capture import FDCapture
 from _pytest.config import create_terminal_writer, get_config

@@ -9,24 +9,20 @@ import pytest
 from torchrig._process import tasks
 from torchrig._process.process import Process
 from torchrig._pytest import messages, wire
+from torchrig._pytest.compat import private
 from torchrig._records.ending import Ending
 from torchrig._records.run import Outcome
 from torchrig._records.status import StartMethod
 from torchrig._schedule import attempts
 from torchrig._schedule.attempts import Judgement
-from torchrig._schedule.events import Attempted, PhaseName, Test
+from torchrig._schedule.events import Attempted, Done, PhaseName, Stop, Test
+
+_NOT_COLLECTED = "a worker did not collect this test: collection differs between processes"
 
 
-@dataclass(frozen=True)
-class _Crash:
-    """The line that pytest's short summary shows."""
-
-    path: str
-    lineno: int
-    message: str
-
-    def __str__(self) -> str:
-        return f"{self.path}:{self.lineno}: {self.message}"
+def _is_unfailed_call(report: pytest.TestReport) -> bool:
+    is_call = report.when == "call" and type(report) is pytest.TestReport
+    return is_call and (report.passed or hasattr(report, "wasxfail"))
 
 
 class Verdict:
@@ -35,20 +31,17 @@ class Verdict:
     def __init__(self, test: Test, outcome: Outcome, headline: str, *details: str) -> None:
         path, line, _ = test.location
         self.outcome = outcome
-        self.reprcrash = _Crash(path, (line or 0) + 1, headline)
-        self._details = [detail for detail in details if detail]
-
-    def add(self, detail: str) -> None:
-        self._details.append(detail)
+        self.reprcrash = private.ReprFileLocation(path, (line or 0) + 1, headline)
+        self.details = [detail for detail in details if detail]
 
     def toterminal(self, writer: Any) -> None:
         writer.line(self.reprcrash.message, red=True, bold=True)
-        for detail in self._details:
+        for detail in self.details:
             writer.line()
             writer.line(detail)
 
     def __str__(self) -> str:
-        return "\n\n".join([self.reprcrash.message, *self._details])
+        return "\n\n".join([self.reprcrash.message, *self.details])
 
 
 @dataclass
@@ -64,13 +57,13 @@ class Attempt:
     reports: list[pytest.TestReport] = field(default_factory=list)
     warnings: list[messages.Warned] = field(default_factory=list)
     for_junit: list[messages.ForJunit] = field(default_factory=list)
-    done: messages.Done | None = None
+    done: Done | None = None
     ending: Ending | None = None
     traced: messages.Traced | None = None
     gave_up: bool = False
     """The worker chose to end, and so saved what it had."""
     missing: str | None = None
-    stop: messages.Stop | None = None
+    stop: Stop | None = None
     started: float = field(default_factory=time.time)
     _phase_started: float = field(default_factory=time.time)
 
@@ -91,7 +84,7 @@ class Attempt:
                     self.phase, self._phase_started = name, time.time()
                     if name == "setup" and timer_is_ours:
                         worker.limit_time(self.test.timeout)
-                case messages.Done():
+                case Done():
                     self.done = message
                     break
                 case messages.Warned():
@@ -106,7 +99,7 @@ class Attempt:
                 case messages.Missing(why):
                     self.missing = why
                     break
-                case messages.Stop():
+                case Stop():
                     self.stop = message
                 case messages.Fatal():
                     fatal, self.gave_up = message, True
@@ -128,33 +121,14 @@ class Attempt:
 
     def judge(self) -> Attempted:
         """Return the facts, and make `reports` a whole account, whatever became of the worker."""
-        test, ending, done, phase = self.test, self.ending, self.done, self.phase or "setup"
-        calls = [
-            each
-            for each in self.reports
-            if each.when == "call" and type(each) is pytest.TestReport
-            if each.passed or hasattr(each, "wasxfail")
-        ]
-        facts = Attempted(
-            finished=done is not None,
-            ending=ending,
-            phase=self.phase,
-            failed=self.failed,
-            called=bool(calls),
-            stop=self.stop.how if self.stop else None,
-            is_spoiled=bool(done and done.is_spoiled),
-            takes_early=bool(done and done.takes_early),
-            growth=done.growth if done else 0,
-            seconds=sum(report.duration for report in self.reports),
-            leak=done.leak if done else None,
-            start_method=self.start_method,
-        )
+        test, ending, phase = self.test, self.ending, self.phase or "setup"
+        calls = [each for each in self.reports if _is_unfailed_call(each)]
+        seconds = sum(report.duration for report in self.reports)
+        heard = self.done, ending, self.phase, self.failed, bool(calls), self.stop
+        facts = Attempted(*heard, seconds, self.start_method)
         match attempts.judge(test, facts):
             case Judgement.NOT_COLLECTED:
-                headline = (
-                    "a worker did not collect this test: collection differs between processes"
-                )
-                self._close("setup", Verdict(test, "error", headline, self.missing or ""))
+                self._close("setup", Verdict(test, "error", _NOT_COLLECTED, self.missing or ""))
             case Judgement.SURVIVED:
                 headline = "expected a crash (rig(crashes=True)), but the process lived"
                 for report in calls:

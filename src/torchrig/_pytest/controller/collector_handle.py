@@ -9,9 +9,10 @@ from torchrig._process.fork.preload import TorchImport
 from torchrig._process.process import CannotStartError, Process, time_to_import
 from torchrig._process.serving import StopServing
 from torchrig._pytest.controller.launcher import Launcher
-from torchrig._pytest.messages import Collected, Collecting, Misused, Retire, Stop
+from torchrig._pytest.messages import Collected, Collecting, Misused, Retire
 from torchrig._pytest.options import Settings
 from torchrig._records.ending import Ending
+from torchrig._schedule.events import Stop
 from torchrig._schedule.starting import Patience
 
 

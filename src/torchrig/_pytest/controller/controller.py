@@ -20,7 +20,7 @@ from torchrig._process import debug_log, tasks
 from torchrig._process.fork.preload import rare_collections
 from torchrig._process.process import CannotStartError, ClusterError, NoResourcesError
 from torchrig._pytest.compat import covering, peers
-from torchrig._pytest.controller import collection, running
+from torchrig._pytest.controller import collection, lane
 from torchrig._pytest.controller.launcher import Launcher, draw_seed
 from torchrig._pytest.controller.machines import Local, OnCluster
 from torchrig._pytest.controller.planning import History, Plan
@@ -33,7 +33,6 @@ from torchrig._records import run
 from torchrig._records.files import printable
 from torchrig._records.shards import Shard
 from torchrig._records.status import StartMethod
-from torchrig._records.timings import Timings
 from torchrig._records.units import counted
 from torchrig._report import outputs
 from torchrig._report.terminal import summary
@@ -71,11 +70,9 @@ class Controller:
         log.enter_context(debug_log.writing(given.get("debug_log"), sys.argv[1:]))
         self._machines = machines = _machines(config, given)
         config.add_cleanup(machines.close)
-        self._settings = settings = resolve(
-            options, given | {"seed": machines.seed}, machines.slots
-        )
-        if settings.plan:
-            peers.without_coverage(config)
+        given |= {"seed": machines.seed}
+        self._settings = settings = resolve(options, given, machines.slots)
+        peers.before_conftests(config, plans=settings.plan, is_child=False)
         self._started = time.time()
         self._record = run.RunRecord(
             torchrig=torchrig.__version__,
@@ -155,14 +152,7 @@ class Controller:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         option, tests = self._config.option, self._collected.tests
-        known = self._settings.timings
-        if known is None:  # One lane runs in collection order, and needs none.
-            known = (
-                History(self._config).read()
-                if self._settings.jobs > 1 or self._settings.plan
-                else Timings()
-            )
-        plan = Plan(self._config, self._settings, self._collected, known)
+        plan = Plan(self._config, self._settings, self._collected)
         settings, gpus = self._settings, 0 if self._settings.ray else len(self._collected.devices)
         # A worker may start a test before its last one has been reported.
         sends_early = getattr(option, "capture", None) == "fd" and not (
@@ -203,7 +193,7 @@ class Controller:
                 reporter.flush()
             if self._settings.jobs > 1:
                 reporter.showfspath = False
-        running.run_lanes(shared, reporter)
+        lane.run_lanes(shared, reporter)
 
     def pytest_report_teststatus(self, report: Any) -> tuple[str, str, Any] | None:
         return ("rerun", "R", ("RERUN", {"yellow": True})) if report.outcome == "rerun" else None

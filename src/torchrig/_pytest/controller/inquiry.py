@@ -56,7 +56,7 @@ async def blame(shared: Shared, lane: int, victim: int, earlier: list[int]) -> B
             tests, [*(each.address for each in tests[1:]), None], strict=True
         ):
             order = Run(test.address, upcoming, test.max_memory, unseen=True)
-            if not (attempt := await worker.attempt(test, [order])).judge().finished:
+            if not (attempt := await worker.attempt(test, [order])).judge().done:
                 break
         await worker.retire()
         return attempt.test is tests[-1] and attempt.failed

@@ -1,6 +1,7 @@
-"""A lane: it carries out the dispatcher's actions, and tells it what came of each."""
+"""The lanes: each carries out the dispatcher's actions, and tells it what came of them."""
 
 from time import monotonic
+from typing import Any
 
 from torchrig._process import debug_log, tasks
 from torchrig._process.process import NodeLostError
@@ -9,10 +10,14 @@ from torchrig._pytest.controller.attempt import Attempt
 from torchrig._pytest.controller.machines import OnCluster
 from torchrig._pytest.controller.replay import Result
 from torchrig._pytest.controller.worker_handle import Shared, WorkerHandle
+from torchrig._pytest.messages import Retire
 from torchrig._records.ending import Ending
 from torchrig._schedule import events
 from torchrig._schedule.dispatcher import MOST_LOSSES
 from torchrig._schedule.events import Step
+
+SLOW_NOTICE_SECONDS = 60.0
+_TIME_TO_TEAR_DOWN = 0.4
 
 
 class Lane:
@@ -37,9 +42,7 @@ class Lane:
             action = self._shared.dispatcher.handle(self._number, event, monotonic())
             debug_log.note(f"gw{self._number}", "decision", event, "->", action)
             try:
-                event = await (
-                    self._step(action) if isinstance(action, Step) else self._act(action)
-                )
+                event = await self._act(action)
             except NodeLostError as error:
                 event = events.NodeLost(str(error))
 
@@ -49,9 +52,9 @@ class Lane:
         if result is not None and result.is_published:
             result.close()
 
-    async def _step(self, step: Step) -> events.Event:
+    async def _act(self, action: events.Action) -> events.Event:
         shared, dispatcher = self._shared, self._shared.dispatcher
-        match step:
+        match action:
             case Step.ACCEPT:
                 self._open = self._result
                 self._open.add_final(self._attempt)
@@ -73,15 +76,11 @@ class Lane:
                 await self._retire()  # As under xdist, where even an idle worker has a session.
             case Step.FINISH:
                 self.finished = True
-        return None
-
-    async def _act(self, action: events.Action) -> events.Event:
-        shared, tests = self._shared, self._shared.dispatcher.tests
-        match action:
             case events.Begin(index):
                 self._result = shared.replay.begin(index)
             case events.Attempt(index, orders, alone):
-                self._attempt = await self._worker.attempt(tests[index], orders, alone=alone)
+                test = dispatcher.tests[index]
+                self._attempt = await self._worker.attempt(test, orders, alone=alone)
                 shared.stops += filter(None, [self._attempt.stop])
                 return self._attempt.judge()
             case events.Publish(leak):
@@ -97,7 +96,7 @@ class Lane:
                 await tasks.until(shared.is_stopping, until)
             case events.Blame(index, earlier):
                 blame = await inquiry.blame(shared, self._number, index, earlier)
-                shared.replay.add_blame(index, blame)
+                shared.replay.record.tests[index].blame = blame
             case events.Move(why, condemned):
                 self._move(why, condemned)
         return None
@@ -113,14 +112,54 @@ class Lane:
         shared.running.pop(self._number, None)
         shared.reservations.release(self._number)
         if condemned is not None:
-            test, detail = (
-                shared.dispatcher.tests[condemned],
-                f"its node was lost {MOST_LOSSES} times",
-            )
+            test = shared.dispatcher.tests[condemned]
             attempt = Attempt(test, shared.session.config, f"gw{self._number}")
-            attempt.ending = Ending("exit", detail=f"{detail} ({why})")
+            attempt.ending = Ending("exit", detail=f"its node was lost {MOST_LOSSES} times ({why})")
             attempt.judge()
             (result := shared.replay.begin(condemned)).add_final(attempt)
             result.close()
         assert isinstance(shared.machines, OnCluster)
         shared.machines.move(self._number, why)
+
+
+def run_lanes(shared: Shared, reporter: Any) -> None:
+    lanes = [Lane(number, shared) for number in range(shared.settings.jobs)]
+    try:
+        slow_notices = _name_slow_tests(lanes, shared, reporter)
+        tasks.run(shared.machines.hub, *(lane.run() for lane in lanes), slow_notices)
+    except KeyboardInterrupt:
+        _interrupt(lanes, shared)
+        raise KeyboardInterrupt from None
+
+
+async def _name_slow_tests(lanes: list[Lane], shared: Shared, reporter: Any) -> None:
+    def finished() -> bool:
+        return all(lane.finished for lane in lanes)
+
+    due: dict[tuple[str, float], float] = {}
+    while not finished():
+        now = monotonic()
+        running = [(test.id, since) for test, since in shared.running.values()]
+        due = {each: due.get(each, each[1] + SLOW_NOTICE_SECONDS) for each in running}
+        for (test_id, since), when in due.items():
+            if now >= when:
+                due[test_id, since] = since + 2 * (when - since)
+                if reporter is not None:
+                    line = f"\ntorchrig: still running after {when - since:g} s: {test_id}"
+                    reporter.write_line(line, yellow=True)
+                    reporter.flush()
+        await tasks.until(finished, min([now + SLOW_NOTICE_SECONDS, *due.values()]))
+
+
+def _interrupt(lanes: list[Lane], shared: Shared) -> None:
+    """Give fixtures a moment to clean up, as Ctrl-C does under plain pytest."""
+    for lane in lanes:
+        lane.abandon()
+    for test, _ in shared.running.values():
+        shared.replay.note(f"Interrupted while running {test.id}")
+    for worker in shared.workers:
+        worker.interrupt()
+        worker.send(Retire())
+    latest = monotonic() + _TIME_TO_TEAR_DOWN
+    while any(each.ending is None for each in shared.workers) and monotonic() < latest:
+        shared.machines.hub.wait(latest)

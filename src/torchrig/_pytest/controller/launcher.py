@@ -32,9 +32,8 @@ def draw_seed(seed: int | None) -> int:
 
 
 def here(hub: Hub) -> Site:
-    return Site(
-        hub, dict(os.environ), Path.cwd(), list(sys.path), None, (*map(_copy_of, range(3)),)
-    )
+    terminal = tuple(map(_copy_of, range(3)))
+    return Site(hub, dict(os.environ), Path.cwd(), list(sys.path), terminal=terminal)
 
 
 def seeded(site: Site, seed: int) -> Site:

@@ -66,9 +66,9 @@ class History:
 class Plan:
     """The run's bundles, with what they are expected to take."""
 
-    def __init__(
-        self, config: pytest.Config, settings: Settings, collected: Collected, known: Timings
-    ) -> None:
+    def __init__(self, config: pytest.Config, settings: Settings, collected: Collected) -> None:
+        needs_timings = settings.jobs > 1 or settings.plan  # One lane runs in collection order.
+        known = settings.timings or (History(config).read() if needs_timings else Timings())
         self._tests, self._known, self._jobs = collected.tests, known, settings.jobs
         self._placements = [test.placement for test in collected.tests]
         self._costs = costs.of_tests(collected.tests, known, imports=collected.hazard is not None)

@@ -6,12 +6,12 @@ from typing import Any
 import pytest
 
 from torchrig._pytest import wire
-from torchrig._pytest.compat import covering, private
+from torchrig._pytest.compat import private
 from torchrig._pytest.controller.attempt import Attempt, Verdict
 from torchrig._pytest.controller.command import Command
 from torchrig._records.files import printable
 from torchrig._records.leaks import LeakCheck, explanation
-from torchrig._records.run import Blame, Failure, Outcome, RunRecord, TestRecord
+from torchrig._records.run import Failure, Outcome, RunRecord, TestRecord
 from torchrig._report.terminal.memory import leak_headline
 from torchrig._schedule.events import Test
 
@@ -39,26 +39,17 @@ class Replay:
         self.started = started
         self.command = Command(config, record.seed)
         self._tests = tests
-        self._record = record
+        self.record = record
         record.tests = [TestRecord(id=printable(test.id), outcome="not-run") for test in tests]
 
     def begin(self, index: int) -> "Result":
-        result = Result(self, index, self._tests[index], self._record.tests[index])
-        if self._record.jobs == 1:  # With nothing to interleave, show the test while it runs.
+        result = Result(self, index, self._tests[index], self.record.tests[index])
+        if self.record.jobs == 1:  # With nothing to interleave, show the test while it runs.
             result.announce()
         return result
 
-    def add_blame(self, index: int, blame: Blame) -> None:
-        self._record.tests[index].blame = blame
-
-    def note_caveat(self, caveat: str | None) -> None:
-        self._record.leak_caveat = self._record.leak_caveat or caveat
-
-    def note_lost_coverage(self, tests: int) -> None:
-        self._record.coverage_lost += tests * bool(covering.engine(self.config))
-
     def note(self, text: str) -> None:
-        self._record.notes.append(printable(text))
+        self.record.notes.append(printable(text))
 
 
 class Result:
@@ -117,7 +108,8 @@ class Result:
             self._record.pollution = list(map(printable, done.pollution))
             self._record.peak_bytes, self._record.resident_before = done.peaks, done.resident_before
             if done.leak is not None:
-                self._replay.note_caveat(done.leak.caveat)
+                run = self._replay.record
+                run.leak_caveat = run.leak_caveat or done.leak.caveat
         self._unpublished = reports = list(attempt.reports)
         self._teardown = reports.pop() if reports and reports[-1].when == "teardown" else None
 
@@ -175,7 +167,7 @@ class Result:
         if report.failed or report.outcome == "rerun":  # type: ignore[comparison-overlap]
             record.reproduce = printable(self._replay.command.for_test(self._test))
             if isinstance(report.longrepr, Verdict):
-                report.longrepr.add(f"reproduce: {record.reproduce}")
+                report.longrepr.details.append(f"reproduce: {record.reproduce}")
             record.failures.append(failure := failure_of(report))
             if report.failed and (self._failure is None or isinstance(report.longrepr, Verdict)):
                 self._failure = failure.outcome

@@ -10,16 +10,17 @@ from torchrig._process import tasks
 from torchrig._process.fork.starter import Worker
 from torchrig._process.process import Process
 from torchrig._pytest import wire
+from torchrig._pytest.compat import covering
 from torchrig._pytest.controller.attempt import Attempt
 from torchrig._pytest.controller.machines import Local, OnCluster
 from torchrig._pytest.controller.replay import Replay
-from torchrig._pytest.messages import Confirm, Fatal, Finished, Retire, Stop, Unwind, Warned
+from torchrig._pytest.messages import Confirm, Fatal, Finished, Retire, Unwind, Warned
 from torchrig._pytest.options import DEFAULT_TIMEOUT, WATCHER, Settings
 from torchrig._records.ending import Ending
 from torchrig._records.status import StartMethod
 from torchrig._schedule import starting
 from torchrig._schedule.dispatcher import Dispatcher
-from torchrig._schedule.events import Address, Run, Test
+from torchrig._schedule.events import Address, Run, Stop, Test
 from torchrig._schedule.resources import Reservations
 
 
@@ -111,7 +112,8 @@ class WorkerHandle:
 
     def forget(self) -> None:
         """It has ended, or its node has gone."""
-        self._shared.replay.note_lost_coverage(self._unsaved)
+        if covering.engine(self._shared.session.config):
+            self._shared.replay.record.coverage_lost += self._unsaved
         self._shared.workers.discard(self._worker.process if self._worker else None)
 
     async def retire(self) -> None:

@@ -16,12 +16,10 @@ from torchrig._pytest.controller.launcher import SESSION, Launcher
 from torchrig._pytest.messages import Collected, Configure, Identity, Prepare, Role, Serve
 from torchrig._pytest.options import Settings
 from torchrig._records.run import RunRecord
-from torchrig._records.status import StartMethod
+from torchrig._records.status import FORKS, StartMethod
 from torchrig._report.terminal.summary import START_METHODS
 from torchrig._schedule.resources import rotated
 from torchrig._schedule.starting import Choice, Patience, Unsafe
-
-_FORKS = (StartMethod.AFTER_COLLECTION, StartMethod.AFTER_TORCH)
 
 
 class Workers:
@@ -37,10 +35,10 @@ class Workers:
         self._serials = itertools.count()
         self._importing: TorchImport | None = None
         self._spare: ForkServer | None = None
-        warm_ups = dict(zip(_FORKS, (self._after_collection, self._after_torch), strict=True))
+        warm_ups = dict(zip(FORKS, (self._after_collection, self._after_torch), strict=True))
         self.starter = Starter(launcher.site, warm_ups, time_to_import(settings.timeout))
         if settings.start == "spawn":
-            self.starter.tell(Unsafe(_FORKS, "--start asks for it"))
+            self.starter.tell(Unsafe(FORKS, "--start asks for it"))
         self.collector = CollectorHandle(launcher, settings, self._respawn, self._on_torch)
         self._prepare(launcher.first_collector)
 
@@ -82,16 +80,15 @@ class Workers:
         self._devices = self.collected.devices
 
     def _on_torch(self, importing: TorchImport) -> None:
+        """With devices, forking after collection is seldom safe, so prepare the next method."""
         self._importing = importing
-        if self._devices and self.starter.choice.method in _FORKS and self._spare is None:
-            self._spare = ForkServer.spawn(
-                self.starter.site, importing, [SESSION]
-            )  # Likely needed.
+        if self._devices and self.starter.choice.method in FORKS and self._spare is None:
+            self._spare = ForkServer.spawn(self.starter.site, importing, [SESSION])
 
     async def _choose_start_method(self) -> None:
         starter, collected = self.starter, self.collected
         if collected.hazard and collected.needs_spawn and self._settings.start == "auto":
-            starter.tell(Unsafe(_FORKS, collected.hazard))
+            starter.tell(Unsafe(FORKS, collected.hazard))
         if starter.choice.method is StartMethod.AFTER_COLLECTION:
             await starter.warm_up()
         if starter.choice.method is not StartMethod.AFTER_TORCH and self._spare is not None:

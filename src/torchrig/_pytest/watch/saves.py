@@ -1,4 +1,4 @@
-"""Noticing saved files in a project and in its editable installs."""
+"""Noticing a person's saves, and telling them from the files that the suite itself writes."""
 
 import contextlib
 import glob
@@ -7,7 +7,9 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Iterator
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from time import monotonic, sleep
 from urllib.parse import urlparse
@@ -24,6 +26,8 @@ _CONFIGURATION = (
 _IGNORED_FOLDERS = ("__pycache__", "node_modules", "site-packages")
 _LEAST_PAUSE, _TIME_TO_SETTLE = 0.02, 0.01
 _REST_FOR_A_LOOK, _REST_FOR_A_WALK = 10, 20  # Times as long as the last one took.
+# A person often saves one source file during run after run, and seldom a data file.
+_RUNS_FOR_CODE, _RUNS_FOR_DATA = 8, 2
 
 
 def configures(path: Path) -> bool:
@@ -122,3 +126,48 @@ class Saves:
             if not path.name.endswith(("~", ".pyc", ".swp", ".tmp", ".log"))
             if not _is_our_output(path)
         }
+
+
+def _digest(path: Path) -> int | None:
+    with contextlib.suppress(OSError):
+        return zlib.crc32(path.read_bytes()) if path.is_file() else None
+    return None
+
+
+class Edits:
+    """Remembers which files change during run after run, and so are outputs."""
+
+    def __init__(self) -> None:
+        self._digests: dict[Path, int | None] = {}
+        self._streaks: Counter[Path] = Counter()
+        self._outputs: set[Path] = set()
+        self._interrupters: set[Path] = set()
+
+    def note(self, saved: set[Path]) -> None:
+        """Take what is saved between runs, which is always a person's doing."""
+        self._digests |= {path: _digest(path) for path in saved if is_code(path)}
+        self._outputs -= {path for path in saved if is_code(path)}
+
+    def _is_new(self, path: Path) -> bool:
+        if path in self._outputs:
+            return False
+        return (
+            not is_code(path) or path not in self._digests or self._digests[path] != _digest(path)
+        )
+
+    def interrupts(self, changed: set[Path]) -> bool:
+        self._interrupters = set(filter(self._is_new, filter(is_code, changed)))
+        return bool(self._interrupters)
+
+    def among(self, heard: set[Path], existed: set[Path], say: Callable[[str], None]) -> set[Path]:
+        """Return which of the files that changed during a run call for another."""
+        lasting = {path for path in heard if path in existed or (is_code(path) and path.exists())}
+        changed = set(filter(self._is_new, lasting)) | self._interrupters
+        self._interrupters = set()
+        self._digests |= {path: _digest(path) for path in changed if is_code(path)}
+        self._streaks = Counter({path: self._streaks[path] + 1 for path in changed})
+        for path, runs in self._streaks.items():
+            if runs >= (_RUNS_FOR_CODE if is_code(path) else _RUNS_FOR_DATA):
+                self._outputs.add(path)
+                say(f"{os.path.relpath(path)} changes during every run, and is taken for an output")
+        return changed - self._outputs

@@ -20,7 +20,7 @@ from torchrig._pytest.controller import launcher
 from torchrig._pytest.messages import WatchedRun
 from torchrig._pytest.options import HEAD_START
 from torchrig._pytest.watch import saves
-from torchrig._pytest.watch.edits import Edits
+from torchrig._pytest.watch.saves import Edits
 from torchrig._records.ending import Ending
 from torchrig._records.status import INTERRUPTED, WRONG_USAGE, StartMethod
 from torchrig._records.units import some_of

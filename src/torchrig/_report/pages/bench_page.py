@@ -19,22 +19,6 @@ def _times(of: Result | Baseline | None) -> dict[str, object] | None:
     return {"time": [of.median_s, of.low_s, of.high_s], "boxes": boxes}
 
 
-def _keys(result: Result) -> dict[str, float | None]:
-    return {
-        "baseline": result.baseline.median_s if result.baseline else None,
-        "median": result.median_s,
-        "95% interval": result.low_s,
-        "device, cold": result.device_median_s,
-        "compile": result.compile_s,
-        "peak": result.peak_bytes,
-        "compute": result.flops_per_s,
-        "traffic": result.bytes_per_s,
-        "time over first variant's": result.ratio,
-        "time over baseline's": result.ratio,
-        "detectable": result.detectable,
-    }
-
-
 def _evidence(result: Result) -> str:
     parts = [result.message, result.details, *result.warnings]
     if (old := result.baseline) is not None and old.status != "ok":
@@ -44,11 +28,11 @@ def _evidence(result: Result) -> str:
 
 def page(record: BenchRecord) -> str:
     columns = bench_table.columns(record)
-    table = Table(list(columns), list(filter(bench_table.is_figure, columns)))
+    table = Table(list(columns), list(bench_table.FIGURES))
     for result, *cells in zip(record.results, *columns.values(), strict=True):
         table.add(
             cells,
-            _keys(result),
+            {title: bench_table.figure(result, title) for title in bench_table.FIGURES},
             bench_table.conclusion(result) or result.status,
             label=harmless(result.label),
             name=harmless(result.name),

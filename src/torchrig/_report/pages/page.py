@@ -13,6 +13,8 @@ from torchrig._report.text import harmless
 
 @dataclass
 class Table:
+    """Rows that a page can sort and filter."""
+
     columns: list[str]
     figures: list[str]
     """The columns that hold numbers."""

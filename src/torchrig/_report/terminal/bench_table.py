@@ -3,8 +3,7 @@
 import statistics
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from operator import attrgetter
+from collections.abc import Iterator
 
 from torchrig._records.bench import BenchRecord, Change, Result, Torch
 from torchrig._records.units import counted, format_duration, format_size, some_of
@@ -12,14 +11,6 @@ from torchrig._report.text import aligned, harmless
 
 NOISY = "noisy; raise --budget, try --threads 1, or stop other work on the machine"
 _WIDE_INTERVAL = 1.2
-
-
-def _maybe(spell: Callable[[float], str], value: float | None) -> str:
-    return "" if value is None else spell(value)
-
-
-def _interval(result: Result) -> str:
-    return " .. ".join(format_duration(end) for end in (result.low_s, result.high_s) if end)
 
 
 def ratio(result: Result) -> str:
@@ -33,21 +24,8 @@ def conclusion(result: Result) -> str:
     return result.verdict or (result.change and _CHANGES[result.change]) or ""
 
 
-def peak(result: Result) -> str:
-    now = _maybe(format_size, result.peak_bytes)
-    if result.baseline is None or result.memory_verdict in (None, "same"):
-        return now
-    return f"{_maybe(format_size, result.baseline.peak_bytes)} -> {now} ({result.memory_verdict})"
-
-
 def path(counts: dict[str, int]) -> str:
     return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in counts.items())
-
-
-def baseline_time(result: Result) -> str:
-    if result.baseline is None:
-        return ""
-    return _maybe(format_duration, result.baseline.median_s) or result.baseline.status
 
 
 _CHANGES: dict[Change, str] = {
@@ -57,27 +35,44 @@ _CHANGES: dict[Change, str] = {
     "newly-runs": "runs on current only",
     "newly-skips": "runs on baseline only",
 }
-_NAMES: dict[str, Callable[[Result], str]] = {"case": attrgetter("id")} | {
-    name: attrgetter(name) for name in ("variant", "device", "mode", "compiler", "status")
+_NAMES = ("variant", "device", "mode", "compiler", "status")
+FIGURES = {
+    "baseline": "baseline.median_s",
+    "median": "median_s",
+    "95% interval": "low_s",
+    "device, cold": "device_median_s",
+    "compile": "compile_s",
+    "peak": "peak_bytes",
+    "compute": "flops_per_s",
+    "traffic": "bytes_per_s",
+    "time over first variant's": "ratio",
+    "time over baseline's": "ratio",
+    "detectable": "detectable",
 }
-_FIGURES: dict[str, Callable[[Result], str]] = {
-    "baseline": baseline_time,
-    "median": lambda each: _maybe(format_duration, each.median_s),
-    "95% interval": _interval,
-    "device, cold": lambda each: _maybe(format_duration, each.device_median_s),
-    "compile": lambda each: _maybe(format_duration, each.compile_s),
-    "peak": peak,
-    "compute": lambda each: _maybe(lambda rate: format_size(rate, "FLOP/s"), each.flops_per_s),
-    "traffic": lambda each: _maybe(lambda rate: format_size(rate, "B/s"), each.bytes_per_s),
-    "time over first variant's": ratio,
-    "time over baseline's": ratio,
-    "detectable": lambda each: _maybe("{:.1%}".format, each.detectable),
-}
-_LAST: dict[str, Callable[[Result], str]] = {
-    "verdict": conclusion,
-    "path": lambda each: path(each.path),
-}
+"""The field of a result that each column of figures shows, and sorts by."""
 _GOES_WITHOUT_SAYING = {"device": "cpu", "mode": "forward", "compiler": "eager", "status": "ok"}
+
+
+def figure(result: Result, title: str) -> float | None:
+    owner, _, name = FIGURES[title].rpartition(".")
+    return getattr(result.baseline if owner else result, name, None)
+
+
+def _spelled(result: Result, title: str) -> str:
+    value, old = figure(result, title), result.baseline
+    if value is None:
+        return old.status if title == "baseline" and old is not None else ""
+    match FIGURES[title]:
+        case "low_s":
+            return f"{format_duration(value)} .. {format_duration(result.high_s or 0)}"
+        case "peak_bytes" if old is not None and result.memory_verdict in ("more", "less"):
+            sizes = f"{format_size(old.peak_bytes or 0)} -> {format_size(value)}"
+            return f"{sizes} ({result.memory_verdict})"
+        case "peak_bytes" | "flops_per_s" | "bytes_per_s":
+            return format_size(value, {"compute": "FLOP/s", "traffic": "B/s"}.get(title, "B"))
+        case "ratio":
+            return ratio(result)
+    return f"{value:.1%}" if title == "detectable" else format_duration(value)
 
 
 def columns(record: BenchRecord) -> dict[str, list[str]]:
@@ -85,21 +80,20 @@ def columns(record: BenchRecord) -> dict[str, list[str]]:
     kind = record.comparison and record.comparison.kind
     unwanted = ["time over first variant's", "95% interval"] if kind else ["time over baseline's"]
     unwanted += ["baseline"] if kind == "noise" else ["detectable"]
-    found = {}
-    for title, cell_of in (_NAMES | _FIGURES | _LAST).items():
-        cells = [harmless(cell_of(result)).replace("\n", " ") for result in record.results]
-        usual = None if record.check and title == "status" else _GOES_WITHOUT_SAYING.get(title)
-        if title not in unwanted and set(cells) - {"", usual}:
-            found[title] = cells
-    return found
-
-
-def is_figure(title: str) -> bool:
-    return title in _FIGURES
+    found = defaultdict(list)
+    for result in record.results:
+        row = {"case": result.id} | {name: getattr(result, name) for name in _NAMES}
+        row |= {title: _spelled(result, title) for title in FIGURES if title not in unwanted}
+        for title, cell in (
+            row | {"verdict": conclusion(result), "path": path(result.path)}
+        ).items():
+            found[title].append(harmless(cell).replace("\n", " "))
+    usual = _GOES_WITHOUT_SAYING | ({"status": ""} if record.check else {})
+    return {title: cells for title, cells in found.items() if set(cells) - {"", usual.get(title)}}
 
 
 def table(record: BenchRecord) -> Iterator[str]:
-    return aligned(columns(record), is_figure)
+    return aligned(columns(record), FIGURES)
 
 
 def heading(record: BenchRecord) -> str:

@@ -85,7 +85,7 @@ def _table(title: str, columns: Sequence[str], rows: list[Row]) -> Iterator[str]
         cells = [[" ".join(harmless(cell).split()) for cell in row] for row, _ in rows[:_MOST_ROWS]]
         by_title = dict(zip(columns, zip(*cells, strict=True), strict=True))
         yield f"\n{harmless(title)}"
-        yield from (f"  {line}" for line in aligned(by_title, FIGURES.__contains__))
+        yield from (f"  {line}" for line in aligned(by_title, FIGURES))
         if len(rows) > _MOST_ROWS:
             yield f"  and {len(rows) - _MOST_ROWS} more"
 
