@@ -10,7 +10,7 @@ from typing import Any
 
 
 class Patch:
-    """Some attributes of one foreign module or class, or of the instances of that class."""
+    """Some attributes of the foreign modules or classes in `owner`, or of their instances."""
 
     def __init__(self, owner: str, *names: str) -> None:
         self.owner, self.names = owner, names
@@ -43,10 +43,8 @@ THREAD = Patch("threading:Thread", "start", "run")
 
 INDUCTOR_GRAPH = Patch("torch._inductor.output_code:CompiledFxGraph", "__init__", "__call__")
 """Inductor has no count of the graphs that it makes and runs."""
-SCRIPT_FUNCTION = Patch("torch._C:ScriptFunction", "__call__")
-"""NNC's kernels show only in a function's execution plan, which is read around each call."""
-SCRIPT_METHOD = Patch("torch._C:ScriptMethod", "__call__")
-"""A scripted module's `forward` has an execution plan too."""
+SCRIPT = Patch("torch._C:ScriptFunction torch._C:ScriptMethod", "__call__")
+"""NNC's kernels show only in a script's execution plan, which is read around each call."""
 MODULE = Patch("torch.nn:Module", "_compiled_call_impl")
 """Forward hooks turn off fast paths and cause recompiles. Dynamo does not guard on this name."""
 OPERATOR = Patch("torch._ops:OpOverload", "__call__")

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 from torchrig._process.interpreter import run_job
 from torchrig._process.serving import serve
@@ -28,3 +29,15 @@ def last_words(link):
         link.send(number)
     os.write(2, b"goodbye")
     os._exit(5)
+
+
+def tell_surroundings(link):
+    link.send((os.getppid(), os.environ.get("RANK"), os.environ.get("CUDA_VISIBLE_DEVICES")))
+    echo(link)
+
+
+def load_unless_forked(rank, link):
+    if rank == 1 and "wave" in sys.modules:
+        os._exit(3)
+    link.send(None)
+    tell_surroundings(link)

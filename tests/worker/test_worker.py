@@ -212,3 +212,44 @@ def test_from_a_parent_that_has_used_cuda(worker):
 
     result = worker.call(torch.neg, torch.ones(2, device="cuda"))
     assert (result.device.type, result.tolist()) == ("cuda", [-1, -1])
+
+
+def test_later_starts_fork_warm_with_their_own_draws_and_surroundings(project):
+    project.write("shy.py", "import sys\nassert 'torch' not in sys.modules\nimport torch")
+    project.write("picky.py", "import os\nos.environ['OMP_NUM_THREADS'] = '1'\nimport torch")
+    run = project.python("""
+        import os, psutil, pytest, torch, torchrig
+
+        def is_fork(): return psutil.Process().parent().ppid() != CALLER
+        CALLER = os.getpid()
+
+        @torchrig.isolated
+        def draw(crash=False):
+            torch.left_behind = not hasattr(torch, "left_behind") or 1 / 0
+            return os.abort() if crash else (is_fork(), torch.rand(1).item(), os.getenv("PYTEST_X"), os.getenv("X"))
+
+        first, second = draw(), draw()
+        with pytest.raises(torchrig.WorkerCrashed): draw(crash=True)
+        os.environ["PYTEST_X"] = "1"
+        third = draw()
+        os.environ["X"] = "2"
+        forks, numbers, *variables = zip(first, second, third, draw())
+        assert (forks, len(set(numbers))) == ((False, True, True, False), 4)
+        assert variables == [(None, None, "1", "1"), (None, None, None, "2")]
+
+        @torchrig.isolated
+        def imports_late():
+            import sys
+            was_there = "torch" in sys.modules
+            import torch
+            return was_there
+        assert [imports_late(), imports_late()] == [False, False]
+
+        for module, expected in (("torch", True), ("picky", False), ("shy", False)):
+            with torchrig.Worker(preload=[module]) as worker:
+                assert not worker.call(is_fork)
+                worker.restart()
+                assert worker.call(is_fork) == expected, module
+        assert len(psutil.Process().children()) <= 1
+    """)
+    assert (run.status, run.output) == (0, "")

@@ -46,18 +46,11 @@ class Version:
         return Site(hub, self.env, None, self.path, self.python)
 
 
-def _git(folder: Path, *words: str, index: Path | None = None) -> str:
-    try:
-        return git(folder, *words, index=index)
-    except GitError as error:
-        raise RefusedError(f"--against: {error}") from None
-
-
 def _export(repository: Path, commit: str, into: Path, index: Path) -> None:
     """Write a commit's files through an index of our own. `git archive` would leave some out."""
-    _git(repository, "read-tree", commit, index=index)
-    _git(repository, "checkout-index", "--all", f"--prefix={into}{os.sep}", index=index)
-    for entry in _git(repository, "ls-files", "--stage", "-z", index=index).split("\0"):
+    git(repository, "read-tree", commit, index=index)
+    git(repository, "checkout-index", "--all", f"--prefix={into}{os.sep}", index=index)
+    for entry in git(repository, "ls-files", "--stage", "-z", index=index).split("\0"):
         facts, _, name = entry.partition("\t")
         if facts.startswith(_SUBMODULE_MODE) and (repository / name / ".git").exists():
             _export(repository / name, facts.split()[1], into / name, index)
@@ -66,17 +59,15 @@ def _export(repository: Path, commit: str, into: Path, index: Path) -> None:
 def against_ref(ref: str, file: Path, ours: Version, scratch: Path) -> list[Version]:
     """Return our version and the ref's, from the file's repository or the working folder's."""
     try:
-        tree = Path(_git(file.parent, "rev-parse", "--show-toplevel")).resolve()
-    except RefusedError:
-        tree = Path(_git(Path.cwd(), "rev-parse", "--show-toplevel")).resolve()
+        tree = Path(git(file.parent, "rev-parse", "--show-toplevel")).resolve()
+    except GitError:
+        tree = Path(git(Path.cwd(), "rev-parse", "--show-toplevel")).resolve()
     try:
-        commit = _git(tree, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
-    except RefusedError:
-        shallow = _git(tree, "rev-parse", "--is-shallow-repository") == "true"
+        commit = git(tree, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
+    except GitError:
+        shallow = git(tree, "rev-parse", "--is-shallow-repository") == "true"
         hint = "; this clone is shallow, so fetch it first" if shallow else ""
-        raise RefusedError(
-            f"--against: {ref!r} is no branch, tag or commit of {tree}{hint}"
-        ) from None
+        raise GitError(f"{ref!r} is no branch, tag or commit of {tree}{hint}") from None
     copy = scratch.resolve() / "code"
     copy.mkdir()
     _export(tree, commit, copy, scratch / "index")

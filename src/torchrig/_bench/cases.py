@@ -79,23 +79,20 @@ class _Expander:
             usual = ["cpu", devices.current.kind] if devices.current.visible() else ["cpu"]
             self._devices = list(selection.devices or usual)
 
-    def _check(self, row: object) -> None:
+    def _fault_in(self, row: object) -> str | None:
         if not isinstance(row, Mapping):
-            raise BadInputError(
-                f"{self._where}: each case of {self._name} must be a dict, not {row!r}"
-            )
+            return f"each case of {self._name} must be a dict, not {row!r}"
         if (names := tuple(row)) not in self._checked:
             parameters = self._signature.parameters
             takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
             if not takes_any and (extra := [name for name in names if name not in parameters]):
-                raise BadInputError(
-                    f"{self._where}: {self._name}() does not take the axis {extra[0]!r}"
-                )
+                return f"{self._name}() does not take the axis {extra[0]!r}"
             try:
                 self._signature.bind(**dict.fromkeys([*names, *self._asks]))
             except TypeError as error:
-                raise BadInputError(f"{self._where}: {self._name}(): {error}") from None
+                return f"{self._name}(): {error}"
             self._checked.add(names)
+        return None
 
     def _set_up(self, row: Row, device: str, mode: str) -> object:
         given = {"device": device, "mode": mode or "forward"}
@@ -104,7 +101,8 @@ class _Expander:
     def __iter__(self) -> Iterator[Case]:
         declared, selection = self._declared, self._selection
         for row in declared.rows:
-            self._check(row)
+            if fault := self._fault_in(row):
+                raise BadInputError(f"{self._where}: {fault}")
             params = {name: spell(value) for name, value in row.items()}
             inside = ",".join(f"{name}={text}" for name, text in params.items())
             case_id = f"{self._name}[{inside}]" if row else self._name

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torchrig._baseline.imports import CodePaths, Loaded
 from torchrig._bench.plan import Method, Selection
-from torchrig._records.bench import Status, Torch
+from torchrig._records.bench import ProcessSamples, Status, Torch
 
 
 class BenchFile(NamedTuple):
@@ -59,10 +59,7 @@ class Sample:
     status: Status = "ok"
     message: str = ""
     details: str = ""
-    times: list[float] = field(default_factory=list)
-    device_times: list[float] = field(default_factory=list)
-    block_length: int = 0
-    yardstick: float = 0.0
+    timings: ProcessSamples = field(default_factory=lambda: ProcessSamples(0, [], []))
     first_call: float = 0.0
     compiled: bool = False
     peak_bytes: dict[str, int] = field(default_factory=dict)

@@ -35,10 +35,8 @@ class Outputs:
         columns, row = bench_formats.CSV_COLUMNS, bench_formats.csv_row(result)
         if as_operators:
             has_header |= path.is_file() and path.stat().st_size > 0
-            columns, row = (
-                operator_formats.CSV_COLUMNS,
-                operator_formats.csv_row(result, self._runs),
-            )
+            columns = operator_formats.CSV_COLUMNS
+            row = operator_formats.csv_row(result, self._runs)
         mode, header = ("a", "") if has_header else ("w", bench_formats.csv_line(columns))
         with writing_to(path), path.open(mode, encoding="utf-8", newline="") as file:
             file.write(header + row)

@@ -19,7 +19,8 @@ from torchrig._bench.controller.run import OnCase, Run, commit_of, describe_mach
 from torchrig._bench.plan import BadInputError, Method, Selection, keyword_matcher
 from torchrig._cli.bench_outputs import Outputs
 from torchrig._process import debug_log
-from torchrig._process.process import ClusterError
+from torchrig._process.git import GitError
+from torchrig._process.process import CannotStartError
 from torchrig._records.bench import BenchRecord, CaseInfo, Comparison
 from torchrig._records.files import printable
 from torchrig._records.shards import Shard
@@ -106,8 +107,9 @@ def run_bench(options: dict[str, Any]) -> int:
     with log, tempfile.TemporaryDirectory(prefix="torchrig-") as scratch:
         try:
             return _run(options, Path(scratch))
-        except (BadInputError, RefusedError, ClusterError) as error:
-            raise click.UsageError(harmless(printable(str(error)))) from None
+        except (BadInputError, RefusedError, CannotStartError, GitError) as error:
+            flag = "--against: " * isinstance(error, GitError)
+            raise click.UsageError(harmless(printable(f"{flag}{error}"))) from None
 
 
 def _run(options: dict[str, Any], scratch: Path) -> int:

@@ -20,7 +20,7 @@ def _openmp_helpers(size: int) -> set[int]:
     """Start OpenMP's team, and have each member give its thread id."""
     members: set[int] = set()
     sign = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: members.add(threading.get_native_id()))
-    for runtime in forking.openmp_runtimes():
+    for runtime in forking.openmp_runtimes(len(sys.modules)):
         with contextlib.suppress(AttributeError):
             runtime.GOMP_parallel(sign, None, size, 0)
     return members - {threading.get_native_id()}

@@ -25,7 +25,7 @@ _suspects: dict[int, tuple[os.stat_result, str]] = {}
 
 
 @functools.lru_cache(maxsize=1)
-def _openmp_runtimes(modules_loaded: int) -> list[ctypes.CDLL]:
+def openmp_runtimes(modules_loaded: int) -> list[ctypes.CDLL]:
     # Wheels bundle their own copies under altered names, so a process may hold several.
     mapped = {line.split(None, 5)[-1] for line in Path("/proc/self/maps").read_bytes().splitlines()}
     runtimes = []
@@ -36,13 +36,9 @@ def _openmp_runtimes(modules_loaded: int) -> list[ctypes.CDLL]:
     return runtimes
 
 
-def openmp_runtimes() -> list[ctypes.CDLL]:
-    return _openmp_runtimes(len(sys.modules))
-
-
 def prepare_to_fork() -> None:
     """Disband OpenMP's threads, which a fork would otherwise wait for at its first parallel op."""
-    for runtime in openmp_runtimes():
+    for runtime in openmp_runtimes(len(sys.modules)):
         with contextlib.suppress(AttributeError):
             runtime.omp_pause_resource_all(_OMP_PAUSE_SOFT)
 

@@ -62,15 +62,15 @@ class Meter:
         for index in devices.current.used():
             devices.current.reset_peak(index)
 
-    def read(self) -> tuple[dict[str, int], int]:
-        """Return the peaks since the reset, and the bytes gained since the meter was made."""
+    def read(self) -> tuple[dict[str, int], int | None, int]:
+        """Return the peaks since the reset, the size at it, and the bytes gained in all."""
         sizes = _resident()
         peaks = {name: devices.current.peak(index) for name, index in devices.in_use().items()}
         if sizes is None or self._first is None:
-            return peaks, 0
+            return peaks, self.before, 0
         if self.before is not None:
             peaks = {"resident": sizes.peak, **peaks}
-        return peaks, sizes.anonymous - self._first.anonymous
+        return peaks, self.before, sizes.anonymous - self._first.anonymous
 
     def unshared_peak_over(self, cap: int) -> int | None:
         sizes = None if self.before is None else _resident()

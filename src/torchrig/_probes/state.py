@@ -25,14 +25,10 @@ def _torch_readers(torch: Any) -> _Readers:
         context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
         return str(core._get_default_device() if context is None else context.device)
 
-    def function_modes() -> list[str]:
-        modes = map(core._get_function_stack_at, range(core._len_torch_function_stack()))
+    def modes(kind: str) -> list[str]:
+        at, count = vars(core)[f"_get_{kind}_stack_at"], vars(core)[f"_len_torch_{kind}_stack"]
         default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-        return [type(mode).__name__ for mode in modes if mode is not default]
-
-    def dispatch_modes() -> list[str]:
-        modes = map(core._get_dispatch_stack_at, range(core._len_torch_dispatch_stack()))
-        return [type(mode).__name__ for mode in modes]
+        return [type(mode).__name__ for mode in map(at, range(count())) if mode is not default]
 
     def current_cuda_device() -> int:
         return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
@@ -47,8 +43,8 @@ def _torch_readers(torch: Any) -> _Readers:
         "deterministic algorithms": torch.are_deterministic_algorithms_enabled,
         "deterministic warn_only": torch.is_deterministic_algorithms_warn_only_enabled,
         "thread count": torch.get_num_threads,
-        "function mode stack": function_modes,
-        "dispatch mode stack": dispatch_modes,
+        "function mode stack": partial(modes, "function"),
+        "dispatch mode stack": partial(modes, "dispatch"),
         "cudnn.enabled": core._get_cudnn_enabled,
         "cudnn.benchmark": core._get_cudnn_benchmark,
         "cudnn.deterministic": core._get_cudnn_deterministic,

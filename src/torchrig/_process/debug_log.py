@@ -1,7 +1,6 @@
 """`--debug-log`: a line for each start, order, reply, exit and decision in this process."""
 
 import contextlib
-import dataclasses
 import os
 import platform
 import sys
@@ -35,14 +34,14 @@ def writing(path: Path | None, arguments: list[str]) -> Iterator[None]:
 
 def _describe(value: Any) -> str:
     """Give only the size of a container, since the environment's variables may hold secrets."""
-    if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
-        names = getattr(value, "_fields", None) or [each.name for each in dataclasses.fields(value)]
+    names = getattr(value, "_fields", getattr(value, "__dataclass_fields__", None))
+    if names is not None:
         parts = (f"{name}={_describe(getattr(value, name))}" for name in names)
         return f"{type(value).__name__}({', '.join(parts)})"
     if isinstance(value, Enum):
         return value.name
     if isinstance(value, str | int | float | Path | None):
-        return ascii(value[:_LONGEST_TEXT] if isinstance(value, str) else value)
+        return ascii(str(value)[:_LONGEST_TEXT] if isinstance(value, str | Path) else value)
     if isinstance(value, dict | list | tuple | frozenset | set | bytes):
         return f"<{len(value)}>"
     return getattr(value, "__name__", type(value).__name__)

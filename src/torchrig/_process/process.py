@@ -32,11 +32,7 @@ serials = itertools.count()
 
 
 class CannotStartError(Exception):
-    """A process of torchrig's own failed, through no test's or file's fault."""
-
-
-class ClusterError(Exception):
-    """A cluster cannot be used, for the one-line reason given."""
+    """A process of torchrig's own, or a cluster, failed through no test's or file's fault."""
 
 
 class NoResourcesError(OSError):

@@ -131,10 +131,6 @@ class Collected:
     packages: ImportedPackages | None = None
 
 
-class Misused(NamedTuple):
-    lines: tuple[str, ...]
-
-
 class Phase(NamedTuple):
     name: PhaseName
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torchrig._records.files import UnreadableError, output_file, output_folder
+from torchrig._records.files import output_file, output_folder
 from torchrig._records.units import parse_duration, parse_memory_cap
 
 if TYPE_CHECKING:
@@ -70,10 +70,7 @@ def timings_file(value: object) -> "Timings":
             f"there is no {value}. Run once with --json in place of --timings, and then "
             "`torchrig show RECORD... --timings FILE`"
         )
-    try:
-        return timings.read(Path(str(value)))
-    except UnreadableError as error:
-        raise ValueError(error) from None
+    return timings.read(Path(str(value)))
 
 
 def _jobs(value: object) -> int:
@@ -112,10 +109,7 @@ class Settings:
     isolate: str = _choice(ISOLATIONS, "The most that one process runs (default: worker).")
     start: str = _choice(_STARTS, "How workers start (default: auto, the fastest safe way).")
     timeout: float = _option(
-        DEFAULT_TIMEOUT,
-        "SECONDS",
-        parse_duration,
-        "Limit per test or file (default: 300; 0 is none).",
+        DEFAULT_TIMEOUT, "SECONDS", parse_duration, "Limit per test (default: 300; 0 is none)."
     )
     max_memory: int = _option(
         0, "SIZE", parse_memory_cap, "Cap on the memory of a worker and its children, such as 4GB."

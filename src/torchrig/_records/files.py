@@ -9,7 +9,7 @@ from pathlib import Path
 _TELLING_SUFFIXES = (".csv", ".html", ".ini", ".ipynb", ".json", ".md", ".toml", ".xml")
 
 
-class UnreadableError(Exception):
+class UnreadableError(ValueError):
     """A stored file cannot be read. The message names the file and the cause, in one line."""
 
 

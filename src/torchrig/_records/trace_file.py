@@ -93,15 +93,11 @@ def _mend_names(data: bytes | bytearray) -> bytes:
     return _NAME_WITH_QUOTES.sub(escaped, data)
 
 
-def decode_as(kind: Any, data: bytes | bytearray) -> Any:
+def decode(data: Any, kind: Any = list[Event]) -> Any:
     try:
         return msgspec.json.decode(data, type=kind, strict=False)
     except msgspec.DecodeError:
         return msgspec.json.decode(_mend_names(data), type=kind, strict=False)
-
-
-def decode(data: bytes | bytearray | msgspec.Raw) -> list[Event]:
-    return msgspec.json.decode(data, type=list[Event], strict=False)
 
 
 def read(path: Path, warn: Callable[[str], object]) -> list[Event]:
@@ -121,7 +117,7 @@ def read(path: Path, warn: Callable[[str], object]) -> list[Event]:
         warn(f"{path} has no closing bracket, and may be cut short")
         data = data[: len(data) - len(open_end[1])] + b"]"
     try:
-        trace = decode_as(_Trace | list[Event], data)
+        trace = decode(data, _Trace | list[Event])
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         if not is_array and b'"traceEvents"' not in data:
             raise NotATraceError(f"{path} is not a trace: {error}") from None

@@ -67,18 +67,17 @@ class Done(NamedTuple):
     pollution: list[str]
     is_spoiled: bool
     """It is unfit for another test, by this one's pollution or otherwise."""
+    takes_early: bool
     imported: list[str]
-    growth: int
-    """Resident bytes that the worker has gained since it began."""
     peaks: dict[str, int]
     resident_before: int | None
-    leak: LeakCheck | None
+    growth: int
+    """Resident bytes that the worker has gained since it began."""
     fixtures_s: tuple[float, float]
     """On shared fixtures: the file's, and the session's."""
     has_saved_coverage: bool
-    takes_early: bool
+    leak: LeakCheck | None
     fails_alone: bool
-    """A repeat for a leak did not end as the test had among the others."""
 
 
 class Stop(NamedTuple):

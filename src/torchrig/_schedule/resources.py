@@ -11,10 +11,6 @@ def default_jobs(*, cores: int, memory: int, cap: int, devices: int) -> int:
     return max(1, min(cores, devices or _MOST_JOBS, fitting))
 
 
-def threads_each(cores: int, jobs: int) -> int:
-    return max(1, cores // jobs)
-
-
 def rotated(devices: list[str], lane: int) -> list[str]:
     """Every lane sees every device, so `device_count()` holds, but each has its own first."""
     start = lane % len(devices) if devices else 0

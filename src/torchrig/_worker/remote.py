@@ -6,6 +6,7 @@ import linecache
 import os
 import sys
 import textwrap
+from io import SEEK_END
 from typing import Any
 
 from torchrig._probes.imports import before_import
@@ -73,9 +74,7 @@ def answer_calls(cap: int, link: Link) -> None:
         if cap and (peak := meter.unshared_peak_over(cap)) is not None:
             link.send((OVERRAN, over_cap(peak, cap), None))
             return
-        silent = not os.lseek(link.stdout, 0, os.SEEK_END) and not os.lseek(
-            link.stderr, 0, os.SEEK_END
-        )
+        silent = not (os.lseek(link.stdout, 0, SEEK_END) or os.lseek(link.stderr, 0, SEEK_END))
         link.send((kind, answer, None if silent else [output.take(log, None) for log in logs]))
         del answer
         link.channel.is_readable_soon()

@@ -1,6 +1,7 @@
 """Which cases there are, and what one going wrong costs."""
 
 import csv
+import importlib.util
 import json
 import signal
 import sys
@@ -190,3 +191,32 @@ def test_an_id_that_the_terminal_cannot_show_is_spelled_out(project):
     project.benchmarks("@benchmark(grid(word=['caf\\xe9\\x1b']))\ndef case(word): return int")
     project.env["PYTHONIOENCODING"] = "ascii"
     assert project.bench(".", "--list").output == "case[word=caf\\xe9\\x1b]\n"
+
+
+@pytest.mark.parametrize(
+    ("before_torch", "is_warm"),
+    [
+        ("", True),
+        ("assert 'torch' not in sys.modules", False),
+        ("sys.path.insert(0, 'own')", False),
+    ],
+)
+def test_a_file_that_cannot_be_forked_starts_after_torch_where_that_is_safe(
+    project, before_torch, is_warm
+):
+    (project.path / "own").mkdir()
+    installed = importlib.util.find_spec("torch").submodule_search_locations[0]
+    (project.path / "own" / "torch").symlink_to(installed)
+    project.benchmarks(f"""
+        import threading
+        os.environ["OMP_NUM_THREADS"] = "1"
+        was_warm = "torch" in sys.modules
+        {before_torch}
+        import torch
+        threading.Thread(target=hang, daemon=True).start()
+        note([was_warm, torch.get_num_threads()])
+        @benchmark
+        def case(): return int
+    """)
+    assert project.bench(".").statuses == {"case": "ok"}
+    assert project.notes() == [[False, 1], *[[is_warm, 1]] * 3]

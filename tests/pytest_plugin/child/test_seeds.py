@@ -3,6 +3,8 @@
 import random
 import shlex
 
+import pytest
+
 DRAW = """
     import random, numpy, torch
     def draw(): return [random.random(), numpy.random.rand(), torch.rand(1).item()]
@@ -85,3 +87,25 @@ def test_a_helpers_seed_rules_every_file_after_it(project):
         )
     project.rig("-j1")
     assert project.notes() == [random.Random(3).random()] * 2
+
+
+@pytest.mark.parametrize("start", ["auto", "spawn"])
+@pytest.mark.parametrize("comment", ["", "# Nothing here sets a seed."])
+def test_who_seeds_decides_and_not_the_words_in_a_file(project, comment, start):
+    project.write("common.py", "import random\nrandom.seed(3)")
+    project.write("tools.py", "import numpy\ndef fix(): numpy.random.seed(5)")
+    draws = "note([random.random(), numpy.random.rand()])"
+    header = (
+        f"{comment}\ntry: import absent\nexcept ImportError: pass\nimport common, numpy, random"
+    )
+    project.tests(
+        f"{header}, tools\ntools.fix()\nrandom.random()\ndef test_a(): {draws}", "test_a.py"
+    )
+    project.tests(f"{header}\ndef test_b(): {draws}", "test_b.py")
+    for seed in (1, 2):
+        project.rig("-j1", "--isolate=file", f"--seed={seed}", f"--start={start}").assert_passed(2)
+    a, b, a_again, b_again = project.notes()
+    helpers = random.Random(3)
+    assert (b[0], a[0], b_again[0]) == (first := helpers.random(), helpers.random(), first)
+    assert a == a_again
+    assert len({a[1], b[1], b_again[1]}) == 3

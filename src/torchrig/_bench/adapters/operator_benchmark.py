@@ -47,11 +47,6 @@ class TorchBenchmarkBase(torch.nn.Module):  # type: ignore[misc]
         return sum(sizes) + max(sizes) if sizes else None
 
 
-def _require(builder: str, given: Mapping[str, Any], *names: str) -> None:
-    if missing := [name for name in names if name not in given]:
-        raise ValueError(f"{builder}() needs {' and '.join(missing)}")
-
-
 def _entries(axes: Mapping[str, Iterable[Any]]) -> list[list[dict[str, Any]]]:
     return [[{name: value} for value in values] for name, values in axes.items()]
 
@@ -68,18 +63,15 @@ def generate_configs(*, sample_func: Callable[..., Any], **axes: Iterable[Any]) 
     return sample_func(*_entries(axes))
 
 
-def op_list(**given: Any) -> list[dict[str, Any]]:
-    _require("op_list", given, "attr_names", "attrs")
-    return [dict(zip(given["attr_names"], row, strict=False)) for row in given["attrs"]]
+def op_list(*, attr_names: Sequence[str], attrs: Any, **_: Any) -> list[dict[str, Any]]:
+    return [dict(zip(attr_names, row, strict=False)) for row in attrs]
 
 
-def config_list(**given: Any) -> list[Config]:
-    _require("config_list", given, "attr_names", "attrs", "tags")
-    tag = {"tags": "_".join(given["tags"])}
-    crossed = cross_product_configs(**given.get("cross_product_configs") or {}) or [()]
+def config_list(*, attr_names: Any, attrs: Any, tags: Iterable[str], **more: Any) -> list[Config]:
+    crossed = cross_product_configs(**more.get("cross_product_configs") or {}) or [()]
     return [
-        [*({name: value} for name, value in row.items()), tag, *extra]
-        for row in op_list(**given)
+        [*({name: value} for name, value in row.items()), {"tags": "_".join(tags)}, *extra]
+        for row in op_list(attr_names=attr_names, attrs=attrs)
         for extra in crossed
     ]
 
@@ -88,16 +80,11 @@ def attr_probs(**weights: Sequence[float]) -> dict[str, Sequence[float]]:
     return weights
 
 
-def random_sample_configs(**axes: Any) -> list[Config]:
-    _require("random_sample_configs", axes, "probs", "total_samples", "tags")
-    weights, count, tags = (axes.pop(name) for name in ("probs", "total_samples", "tags"))
-    return [
-        [
-            *({name: _draws.choices(values, weights[name])[0]} for name, values in axes.items()),
-            {"tags": "_".join(tags)},
-        ]
-        for _ in range(count)
-    ]
+def random_sample_configs(*, probs: Any, total_samples: int, tags: Any, **axes: Any) -> Any:
+    def draw() -> list[dict[str, Any]]:
+        return [{name: _draws.choices(values, probs[name])[0]} for name, values in axes.items()]
+
+    return [[*draw(), {"tags": "_".join(tags)}] for _ in range(total_samples)]
 
 
 def get_n_rand_nums(min_val: int, max_val: int, n: int) -> list[int]:

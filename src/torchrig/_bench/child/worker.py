@@ -26,7 +26,7 @@ from torchrig._probes.profiling import compilers, tracing
 from torchrig._probes.seeds import Seeds
 from torchrig._process.fork.preload import preloadable
 from torchrig._process.link import Link
-from torchrig._records.bench import Status, Torch
+from torchrig._records.bench import ProcessSamples, Status, Torch
 from torchrig._records.leaks import EVERYWHERE, by_device, explanation, total_by_device
 
 _SAMPLING_SECONDS = 0.025
@@ -172,9 +172,9 @@ class Worker:
         for name, watch in watches.items():
             if (sample := self.samples[name]).status == "ok":
                 with self._blaming(name):
-                    per_call = statistics.median(sample.times)
-                    sample.device_times = watch.device_times(_SAMPLING_SECONDS, per_call)
-                    sample.block_length, sample.yardstick = watch.length, yardstick
+                    times = sample.timings.times_s
+                    cold = watch.device_times(_SAMPLING_SECONDS, statistics.median(times))
+                    sample.timings = ProcessSamples(watch.length, times, cold, yardstick)
                     if self._order.first:
                         self._observe(ready[name], sample)
                         self._trace(ready[name], name)
@@ -210,7 +210,7 @@ class Worker:
 
     def _time_block(self, name: str, block: Callable[[], float]) -> None:
         sample, compilations = self.samples[name], compilers.compilations()
-        sample.times.append(block())
+        sample.timings.times_s.append(block())
         if compilers.compilations() > compilations and _RECOMPILED not in sample.warnings:
             sample.warnings.append(_RECOMPILED)
 

@@ -17,7 +17,7 @@ from torchrig._baseline.versions import RefusedError, Version
 from torchrig._bench.controller.run import OnCase, Run, describe_machine
 from torchrig._process import tasks
 from torchrig._process.link import Link
-from torchrig._process.process import ClusterError, NodeLostError
+from torchrig._process.process import CannotStartError, NodeLostError
 from torchrig._process.ray.cluster import Cluster
 from torchrig._records.bench import BenchRecord, Result
 from torchrig._records.ending import Ending
@@ -68,7 +68,7 @@ class ClusterRun(Run):
     def results(self, record: BenchRecord, on_case: OnCase) -> Generator[Result, None, None]:
         root, packed = Path(self.versions[0].code.tree or Path.cwd()), io.BytesIO()
         if outside := [file for file in self.files if not file.is_relative_to(root)]:
-            raise ClusterError(f"--ray ships {root}, and {outside[0]} is not in it")
+            raise CannotStartError(f"--ray ships {root}, and {outside[0]} is not in it")
         if (copy := self.versions[-1].code.copy) is not None:
             with tarfile.open(fileobj=packed, mode="w:gz") as archive:
                 archive.add(copy, ".")
@@ -108,7 +108,7 @@ class ClusterRun(Run):
                 if not isinstance(outcome, Ending):
                     return outcome
                 if not outcome.was_killed:
-                    raise ClusterError(f"--ray: {outcome.in_full(f'part {shard}')}")
+                    raise CannotStartError(f"--ray: {outcome.in_full(f'part {shard}')}")
         self.on_error(f"part {shard} lost its node {MOST_LOSSES} times")
         return None
 

@@ -1,4 +1,8 @@
-"""The collectors of one file, in one version or two, kept standing at the same case."""
+"""The collectors of one file, in one version or two, and the fork servers that they come from.
+
+Where a process's libraries happen to lie changes the speed of small operators by up to 5%, and
+every fork inherits that luck. So both versions fork from one process with torch, where they can.
+"""
 
 import contextlib
 import os
@@ -7,10 +11,10 @@ from dataclasses import replace
 from functools import partial
 
 from torchrig._baseline import imports, proof
+from torchrig._baseline.imports import EXTENSIONS_VARIABLE
 from torchrig._baseline.versions import RefusedError, Version
 from torchrig._bench import cases
-from torchrig._bench.controller.handles import CollectorHandle
-from torchrig._bench.controller.warm_starts import WarmStarts
+from torchrig._bench.controller.handles import CollectorHandle, in_collector, limit_loading
 from torchrig._bench.messages import BenchFile
 from torchrig._bench.plan import BadInputError
 from torchrig._probes import machine
@@ -18,14 +22,46 @@ from torchrig._process import tasks
 from torchrig._process.fork.fork_server import ForkServer
 from torchrig._process.fork.preload import TorchImport
 from torchrig._process.fork.starter import Job, Starter
+from torchrig._process.hub import Hub
 from torchrig._records.bench import BenchRecord, CaseInfo
 from torchrig._records.files import printable
+from torchrig._records.status import StartMethod
 
 _SLOTS_OF_ONE_FAMILY = _FEWEST_FAMILIES = 4
 _MOST_FAMILIES = 8
 _BYTES_FOR_A_FAMILY = 1 << 30
 _LISTED_AT_ONCE = 2_000
 CURRENT, BASELINE = 0, 1
+
+
+class WarmStarts:
+    """A starter for each interpreter, way of importing torch, and family of processes."""
+
+    def __init__(self, hub: Hub) -> None:
+        self.hub = hub
+        self._starters: dict[object, Starter] = {}
+
+    async def torch_import(self, version: Version, file: BenchFile) -> TorchImport | None:
+        """A file may set variables before it imports torch; a fork server must not defeat that."""
+        if not self.hub.can_fork:
+            return None
+        job = Job([in_collector("report_torch_import", file)], role="throwaway")
+        process = (await self.starter(version, None).start(lambda _: job)).process
+        limit_loading(process, file.method)
+        if not isinstance(found := await tasks.receive(process), TorchImport):
+            return None  # If it has a fault, a collector will meet that and tell of it.
+        found.env.pop(EXTENSIONS_VARIABLE, None)
+        return found._replace(path=None)  # Or one version's folders would serve both.
+
+    def starter(self, version: Version, importing: TorchImport | None, family: int = 0) -> Starter:
+        async def with_torch() -> ForkServer:
+            return ForkServer.spawn(site, importing)
+
+        site = version.site(self.hub)
+        how = importing and (importing.file, *sorted(importing.env.items()))
+        if (key := (version.python, how, family)) not in self._starters:
+            self._starters[key] = Starter(site, {StartMethod.AFTER_TORCH: with_torch})
+        return self._starters[key]
 
 
 class Collectors:

@@ -1,6 +1,7 @@
 """A whole `torchrig bench` run, over all its files."""
 
 import contextlib
+import fnmatch
 import os
 import platform
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -15,10 +16,9 @@ import psutil
 from torchrig._baseline.imports import CodePaths
 from torchrig._baseline.versions import Version
 from torchrig._bench import cases
-from torchrig._bench.controller.collectors import Collectors
+from torchrig._bench.controller.collectors import Collectors, WarmStarts
 from torchrig._bench.controller.sharding import Share
 from torchrig._bench.controller.sweep import Sweep
-from torchrig._bench.controller.warm_starts import WarmStarts
 from torchrig._bench.messages import BenchFile
 from torchrig._bench.plan import BadInputError, Method, Selection
 from torchrig._bench.stats import looks
@@ -39,14 +39,9 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
             raise BadInputError(f"no such file or folder: {path}")
         found = [] if path.is_dir() else [path]
         for folder, below, names in os.walk(path):
-            below[:] = sorted(
-                name
-                for name in below
-                if not name.startswith(".") and not Path(folder, name, "pyvenv.cfg").exists()
-            )
-            found += [
-                Path(folder, name) for name in sorted(names) if Path(name).match("bench_*.py")
-            ]
+            visible = (name for name in below if not name.startswith("."))
+            below[:] = sorted(n for n in visible if not Path(folder, n, "pyvenv.cfg").exists())
+            found += (Path(folder, name) for name in sorted(fnmatch.filter(names, "bench_*.py")))
         if not found:
             raise BadInputError(f"{path} holds no bench_*.py; name other files one by one")
         files += found

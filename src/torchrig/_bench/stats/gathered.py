@@ -12,7 +12,7 @@ from torchrig._bench.plan import Method
 from torchrig._bench.stats import looks
 from torchrig._bench.stats.estimates import estimate
 from torchrig._bench.stats.looks import Budget, Judgement
-from torchrig._records.bench import CaseInfo, ProcessSamples, Result
+from torchrig._records.bench import CaseInfo, Result
 from torchrig._records.ending import Ending
 from torchrig._records.files import printable
 from torchrig._report.terminal.bench_table import NOISY
@@ -85,7 +85,7 @@ class Gathered:
                 self._good[name].append(sample)
 
     def _times(self, name: str) -> list[list[float]]:
-        return [sample.times for sample in self._good[name]]
+        return [sample.timings.times_s for sample in self._good[name]]
 
     def _medians(self, name: str) -> list[float]:
         return list(map(statistics.median, self._times(name)))
@@ -102,7 +102,7 @@ class Gathered:
 
     def _judge_rivals(self, share: float) -> dict[str, Judgement]:
         """Each process holds every variant, and so is a pair."""
-        return self.judge(self, {name: self.variants[0] for name in self.rivals}, share)
+        return self.judge(self, dict.fromkeys(self.rivals, *self.variants[:1]), share)
 
     def wants_more(self, spent: float, share: float, budget: Budget) -> bool:
         method, processes = self._method, self.processes
@@ -148,12 +148,9 @@ class Gathered:
         samples = self._good[name]
         first, time = samples[0], estimate(self._medians(name))
         result.median_s, result.low_s, result.high_s = time
-        result.processes = [
-            ProcessSamples(each.block_length, each.times, each.device_times, each.yardstick)
-            for each in samples
-        ]
-        if all(each.device_times for each in samples):
-            cold = estimate([statistics.median(each.device_times) for each in samples])
+        result.processes = processes = [each.timings for each in samples]
+        if all(each.device_times_s for each in processes):
+            cold = estimate([statistics.median(each.device_times_s) for each in processes])
             result.device_median_s, result.device_low_s, result.device_high_s = cold
         if first.compiled:
             result.compile_s = max(0.0, first.first_call - time.middle)

@@ -13,16 +13,18 @@ import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from torchrig._probes import devices
 from torchrig._probes.allocator import ExactCounter, UnprovedError, exact_counter
-from torchrig._probes.leaks.allocator_events import EventCounter
 from torchrig._probes.profiling import reported
+from torchrig._probes.profiling.profiler import Listener, ProfilerError
 from torchrig._records.leaks import Place
 
 Address = tuple[str, int]
 _MOST_COLLECTIONS = 10
+_DISPLACED = "it runs a profiler, and this torch needs one to count memory"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,50 @@ class Block:
     def is_alive(self) -> bool:
         """Say whether its storage is known to exist still."""
         return self.storage is not None and self.storage() is not None
+
+
+class EventCounter:
+    """Counts the blocks allocated on this thread, from each reading until `pause`."""
+
+    def __init__(self, why: str) -> None:
+        self.caveat = (
+            f"{why}, so CPU memory is counted from the profiler's events. They miss what other "
+            "threads allocate in C++, and take what other threads free for kept"
+        )
+        self._listener: Listener | None = None
+        self._blocks: dict[int, int] = {}
+
+    def _catch_up(self, listener: Listener) -> None:
+        for stretch in listener.take():
+            for address, size in stretch.cpu_memory:
+                if size > 0:
+                    self._blocks[address] = size
+                else:
+                    self._blocks.pop(address, None)
+
+    def pause(self) -> None:
+        if (listener := self._listener) is not None:
+            self._listener = None
+            listener.stop()
+            self._catch_up(listener)
+
+    def blocks(self) -> dict[int, int]:
+        try:
+            if self._listener is None:
+                self._listener = Listener(memory=True, yields=True)
+                self._listener.start()
+            else:
+                self._catch_up(self._listener)
+        except ProfilerError as error:
+            self._listener = None
+            raise UnprovedError(_DISPLACED) from error
+        if self._listener.lost is not None:
+            self.pause()
+            raise UnprovedError(_DISPLACED)
+        return dict(self._blocks)
+
+    def bytes(self) -> int:
+        return sum(self.blocks().values())
 
 
 @functools.cache
@@ -79,12 +125,8 @@ def tensor_types() -> set[type]:
 def tensors_in(value: object) -> list[Any]:
     if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
         return [value]
-    inside = value.values() if isinstance(value, Mapping) else ()
-    return [
-        each
-        for item in (value if isinstance(value, list | tuple) else inside)
-        for each in tensors_in(item)
-    ]
+    items = list(value.values()) if isinstance(value, Mapping) else value
+    return [*chain.from_iterable(map(tensors_in, items))] if isinstance(items, list | tuple) else []
 
 
 def memory_of(value: Any) -> Iterator[tuple[Address, Block]]:

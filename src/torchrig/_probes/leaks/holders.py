@@ -143,12 +143,8 @@ class _Search:
             lengths = ((id(each), container_length(each)) for each in path)
             sizes = tuple((identity, size) for identity, size in lengths if size is not None)
             kept_by = _kept_by(party, path)
-            self.found[address] = Holder(
-                COMPILER if kept_by == "torch" else chain,
-                kept_by,
-                sizes,
-                kept_by == "torch" or not self.is_native,
-            )
+            holder = Holder(chain, kept_by, sizes, has_name=not self.is_native)
+            self.found[address] = Holder(COMPILER, kept_by, sizes) if kept_by == "torch" else holder
             self.wanted.remove(address)
 
 

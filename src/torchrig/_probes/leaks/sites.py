@@ -85,16 +85,14 @@ def _dispatching(torch: Any, sites: dict[Address, Site]) -> Iterator[None]:
     start = threading.Thread.start
 
     def start_recorded(thread: threading.Thread) -> None:
-        run = thread.run
+        run, patched = thread.run, contextlib.ExitStack()
 
         def run_recorded() -> None:
             patched.close()
             with Recorder():
                 run()
 
-        (patched := contextlib.ExitStack()).enter_context(
-            _patches.THREAD.during(thread, run=run_recorded)
-        )
+        patched.enter_context(_patches.THREAD.during(thread, run=run_recorded))
         start(thread)
 
     with _patches.THREAD.during(threading.Thread, start=start_recorded), Recorder():

@@ -165,14 +165,10 @@ def watching_nnc() -> Iterator[None]:
         hide_from_dynamo(counted, with_callees=True)
         return counted
 
-    kinds = {
-        _patches.SCRIPT_FUNCTION: core.ScriptFunction,
-        _patches.SCRIPT_METHOD: core.ScriptMethod,
-    }
     with contextlib.ExitStack() as stack:
-        for patch, kind in kinds.items():
+        for kind in (core.ScriptFunction, core.ScriptMethod):
             if not isinstance(call := vars(kind)["__call__"], FunctionType):  # Or it is watched.
-                stack.enter_context(patch.during(kind, __call__=counting(call)))
+                stack.enter_context(_patches.SCRIPT.during(kind, __call__=counting(call)))
         yield
 
 

@@ -86,7 +86,7 @@ class Stretch:
         with tempfile.TemporaryDirectory(prefix="torchrig-") as folder:
             self._result.save(str(path := Path(folder, "trace.json")))
             data = path.read_bytes()
-        return dict(trace_file.decode_as(dict[str, msgspec.Raw], data))
+        return dict(trace_file.decode(data, dict[str, msgspec.Raw]))
 
 
 class Listener:

@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-import importlib
+import importlib.util
 import os
 import sys
 import warnings
@@ -56,13 +56,13 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def importing_ahead() -> Iterator[None]:
-    """Hide the imports' warnings, which belong to no test, but keep the filters that they add."""
+def importing_ahead(*, keeps_filters: bool = True) -> Iterator[None]:
+    """Hide the imports' warnings, which belong to no test, though perhaps not their filters."""
     with rare_collections(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         filters = list(warnings.filters)
         yield
-        added = [entry for entry in warnings.filters if entry not in filters]
+        added = [entry for entry in warnings.filters if keeps_filters and entry not in filters]
     warnings.filters[:0] = added  # type: ignore[index]
 
 
@@ -85,9 +85,10 @@ def be_warm(holding: Iterable[str], importing: TorchImport | None, link: Link) -
         importlib.import_module(name)
     if importing is not None:
         path, sys.path[:] = list(sys.path), importing.path or sys.path
+        if getattr(importlib.util.find_spec("torch"), "origin", None) != importing.file:
+            raise ImportError(f"this would be another copy of torch than {importing.file}")
         with environment(importing.env), rare_collections():
-            if importlib.import_module("torch").__file__ != importing.file:
-                raise ImportError(f"this is another copy of torch than {importing.file}")
+            importlib.import_module("torch")
         sys.path[:] = path
     be_fork_server(link)
 

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from torchrig._process import tasks
 from torchrig._process.fork.fork_server import Site
-from torchrig._process.process import ClusterError, NodeLostError
+from torchrig._process.process import CannotStartError, NodeLostError
 from torchrig._process.ray.node import Node
 from torchrig._process.ray.project import Packing, Project
 
@@ -48,9 +48,9 @@ class Cluster:
         try:
             import ray
         except ImportError:
-            raise ClusterError("--ray needs Ray: pip install 'torchrig[ray]'") from None
+            raise CannotStartError("--ray needs Ray: pip install 'torchrig[ray]'") from None
         if address != "auto" and not _is_answering(address):
-            raise ClusterError(
+            raise CannotStartError(
                 f"--ray: no cluster answers at {address!r}; give its head's ADDRESS:PORT, or auto"
             )
         packing = Packing(root)
@@ -66,7 +66,7 @@ class Cluster:
         try:
             ray.init(address, runtime_env=shipped, logging_level=logging.ERROR, log_to_driver=False)
         except Exception as error:
-            raise ClusterError(f"--ray {address}: {_gist(error)}") from None
+            raise CannotStartError(f"--ray {address}: {_gist(error)}") from None
         self.ray: Any = ray
         self.nodes: list[dict[str, float]] = [n["Resources"] for n in ray.nodes() if n["Alive"]]
         self.project = Project(str(root))
@@ -87,7 +87,9 @@ class Cluster:
         self._had_room = monotonic()
         while not (node.greeting or node.lost or unless()):
             if monotonic() >= (latest := self._had_room + _TIME_TO_PLACE):
-                raise ClusterError(f"--ray: the cluster has had no room for {_TIME_TO_PLACE:g} s")
+                raise CannotStartError(
+                    f"--ray: the cluster has had no room for {_TIME_TO_PLACE:g} s"
+                )
             await tasks.until(lambda: node.greeting or node.lost or unless(), latest)
         if node.lost is not None:
             raise NodeLostError(node.lost)

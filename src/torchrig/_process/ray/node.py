@@ -8,12 +8,14 @@ from typing import Any
 
 import torchrig
 from torchrig._process import debug_log
-from torchrig._process.process import ClusterError, NodeLostError, serials
+from torchrig._process.process import CannotStartError, NodeLostError, serials
 from torchrig._process.ray.actor import Actor, Command, Greeting
 from torchrig._process.ray.project import Project
 from torchrig._records.ending import Ending
 
 _FORWARDED = ("send", "limit_time", "limit_memory", "lift_limits", "end", "interrupt")
+Intercept = Callable[[str, object], bool]
+"""Gets the project's folder on the node and each message, and says if it has dealt with it."""
 
 
 class RemoteProcess:
@@ -44,13 +46,8 @@ class Node:
     """Room on one node, held by an actor. It can be used once that has sent its `greeting`."""
 
     def __init__(
-        self,
-        ray: Any,
-        resources: dict[str, float],
-        project: Project,
-        intercept: Callable[..., bool],
+        self, ray: Any, resources: dict[str, float], project: Project, intercept: Intercept
     ) -> None:
-        """`intercept` gets the project's folder there and each message, and may deal with it."""
         options = {**resources, "max_concurrency": 4, "scheduling_strategy": "SPREAD"}
         self.actor = ray.remote(Actor).options(**options).remote()
         self._ray, self._intercept = ray, intercept
@@ -95,28 +92,30 @@ class Node:
         try:
             answer = self._ray.get(self._awaited)
         except Exception as error:
-            return self._lose(error)
+            self._lose(error)
+            return
         self._awaited = self.actor.news.remote()
         if self.greeting is None:
             self.greeting, self.can_fork, self.root = answer, answer.can_fork, answer.root
-            return None
+            return
         for name, message in answer:
             debug_log.note(name, "exit" if isinstance(message, Ending) else "reply", message)
             if isinstance(message, Ending):
                 self._processes.pop(name).ending = message
             elif not self._intercept(self.root, message):
                 self._processes[name].inbox.append(message)
-        return None
 
     def _lose(self, error: BaseException) -> None:
         """Tell a node or an actor that has died from a fault that would only happen again."""
         errors, said = self._ray.exceptions, str(error).strip().rpartition("\n")[2]
         if isinstance(error, OSError) and not isinstance(error, errors.RayError):
-            raise ClusterError(f"--ray: a connection within the cluster broke: {said}")
+            raise CannotStartError(f"--ray: a connection within the cluster broke: {said}")
         deaths = (errors.RayActorError, errors.WorkerCrashedError, errors.NodeDiedError)
         is_loss = isinstance(error, (*deaths, errors.ObjectLostError, errors.OutOfMemoryError))
         if not is_loss or getattr(error, "actor_init_failed", False):
-            raise ClusterError(f"--ray: a node cannot run torchrig {torchrig.__version__}: {said}")
+            raise CannotStartError(
+                f"--ray: a node cannot run torchrig {torchrig.__version__}: {said}"
+            )
         self.lost = type(error).__name__
         debug_log.note("controller", "exit", f"{self.actor} was lost: {self.lost}")
         self._ray.kill(self.actor)  # In case it is only out of reach.

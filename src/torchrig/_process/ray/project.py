@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torchrig
 from torchrig._process.git import GitError, git
-from torchrig._process.process import ClusterError
+from torchrig._process.process import CannotStartError
 
 _FORWARDED = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
 
@@ -76,7 +76,7 @@ class Project:
     def on_this_node(self) -> tuple[str, Path, list[str], dict[str, str]]:
         """Return the copy's folder, and the working folder, search path and variables to use."""
         if self._version != torchrig.__version__:
-            raise ClusterError(f"it has torchrig {torchrig.__version__}")
+            raise CannotStartError(f"it has torchrig {torchrig.__version__}")
         root = os.getcwd()
         path = [self.moved(each, root) for each in self._path]
         path += [each for each in sys.path if each and each != root]

@@ -73,7 +73,7 @@ class Catalogue:
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         __tracebackhide__ = True
-        self._enter(collector.nodeid)
+        self._announce([*self._open, collector.nodeid])
         try:
             if isinstance(collector, pytest.File):
                 started = perf_counter()
@@ -86,7 +86,7 @@ class Catalogue:
             error = collector.repr_failure(pytest.ExceptionInfo.from_current())
             report = pytest.CollectReport(collector.nodeid, "failed", error, None, rig_fault=True)
         finally:
-            self._leave()
+            self._announce(self._open[:-1])
         excinfo = getattr(getattr(report, "call", None), "excinfo", None)
         if excinfo is not None and excinfo.errisinstance(SystemExit):  # Early pytest 8 catches it.
             vars(report)["rig_fault"] = True
@@ -94,15 +94,10 @@ class Catalogue:
             self._errors[_file_of(collector)] = report.longreprtext
         return report
 
-    def _enter(self, nodeid: str) -> None:
-        self._open.append(nodeid)
+    def _announce(self, nodeids: list[str]) -> None:
+        self._open = nodeids
         if self._launch.role is Role.COLLECTOR:
-            self._link.send(Collecting(nodeid))
-
-    def _leave(self) -> None:
-        self._open.pop()
-        if self._launch.role is Role.COLLECTOR:
-            self._link.send(Collecting(self._open[-1] if self._open else None))
+            self._link.send(Collecting(nodeids[-1] if nodeids else None))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_make_collect_report(

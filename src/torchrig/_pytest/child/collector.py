@@ -21,7 +21,7 @@ from torchrig._pytest import marker, wire
 from torchrig._pytest.child.catalogue import Catalogue
 from torchrig._pytest.child.identity_watch import IdentityWatch
 from torchrig._pytest.compat import peers, private, xdist
-from torchrig._pytest.messages import Collected, Identity, Misused
+from torchrig._pytest.messages import Collected, Identity
 from torchrig._pytest.options import Settings
 from torchrig._schedule.bundles import Bond, Placement
 from torchrig._schedule.events import Stop, Test
@@ -63,7 +63,7 @@ class Collector:
             self._collected.tests = [self._describe(item) for item in session.items]
             self._keep_to_shard(session)
         except pytest.UsageError as error:
-            self._link.send(Misused(tuple(map(str, error.args))))
+            self._link.send(pytest.UsageError(*map(str, error.args)))
             raise
         except pytest.exit.Exception as stop:
             self._link.send(Stop("exit", stop.msg, stop.returncode))

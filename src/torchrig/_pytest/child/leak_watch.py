@@ -12,6 +12,7 @@ from torchrig._probes.allocator import UnprovedError
 from torchrig._probes.imports import after_import
 from torchrig._probes.leaks import census, growth
 from torchrig._pytest.compat import private
+from torchrig._pytest.messages import Confirm
 from torchrig._records.leaks import LeakCheck, Place
 from torchrig._schedule.events import Confirmed
 
@@ -53,15 +54,11 @@ class LeakWatch:
             self._failure = str(error)
 
     def confirm(
-        self,
-        item: pytest.Item,
-        places: Collection[Place],
-        outcomes: tuple[str, ...],
-        run: Callable[[], list[pytest.TestReport]],
+        self, item: pytest.Item, order: Confirm, run: Callable[[], list[pytest.TestReport]]
     ) -> Confirmed:
         endings: list[tuple[str, ...]] = []
-        take_census = partial(census.Census, places)
-        restore = private.doctest_restorer(item)
+        take_census = partial(census.Census, order.leaks)
+        outcomes, restore = order.outcomes, private.doctest_restorer(item)
 
         def step() -> None:
             restore()
@@ -73,9 +70,8 @@ class LeakWatch:
             check = growth.repeat(step, take_census)
             if check.verdict == "leaked":
                 named = self._fixtures.copy
-                return Confirmed(
-                    growth.explain(check, step, take_census, named=named, disposable=True)
-                )
+                check = growth.explain(check, step, take_census, named=named, disposable=True)
+                return Confirmed(check)
         except UnprovedError as error:
             return Confirmed(LeakCheck("not-confirmed", reason=str(error)))
         # A repeat that stops short may not have reached the leak.

@@ -15,13 +15,12 @@ import pytest
 from torchrig._probes import devices
 from torchrig._probes.peaks import Meter
 from torchrig._probes.seeds import Seeds
-from torchrig._process.fork.preload import preloadable, rare_collections
+from torchrig._process.fork.preload import importing_ahead, preloadable
 from torchrig._process.link import Link
 from torchrig._process.process import over_cap
 from torchrig._pytest import marker, wire
 from torchrig._pytest.child.catalogue import Catalogue, NotCollectedError
-from torchrig._pytest.child.pollution import Intent, Pollution
-from torchrig._pytest.child.shared_fixtures import SharedFixtures
+from torchrig._pytest.child.pollution import Intent, Pollution, SharedFixtures
 from torchrig._pytest.compat import peers, private
 from torchrig._pytest.compat.covering import Saver
 from torchrig._pytest.messages import Confirm, Fatal, Missing, Phase, Reported, Unwind
@@ -126,12 +125,7 @@ class Worker:
         if self._catalogue.must_import(address):
             self._working = False  # The collector has reported what this import has to say.
             self._coverage.leave_context()
-            with (
-                self._pollution.on_purpose(Intent()),
-                rare_collections(),
-                warnings.catch_warnings(),
-            ):
-                warnings.simplefilter("ignore")
+            with self._pollution.on_purpose(Intent()), importing_ahead(keeps_filters=False):
                 self._catalogue.import_file(address)
             self._working = True
         return self._catalogue.find(address)
@@ -163,7 +157,7 @@ class Worker:
         if isinstance(order, Confirm):
             assert self._leaks is not None
             repeat = partial(self._run_unseen, item, order.test, None)
-            self._finish(*self._leaks.confirm(item, order.leaks, order.outcomes, repeat))
+            self._finish(*self._leaks.confirm(item, order, repeat))
             return
         upcoming = self._find_upcoming(order.upcoming)
         self._cap, self._is_only = order.max_memory, order.is_only
@@ -229,26 +223,13 @@ class Worker:
         if len(sys.modules) > self._modules:
             imported = preloadable(list(sys.modules)[self._modules :])
         self._modules = len(sys.modules)
-        pollution, meter = self._pollution, self._meter
-        peaks, growth = meter.read()
-        left_behind = [] if self._is_only else pollution.left_behind()
-        is_spoiled = bool(left_behind or pollution.stale)
+        usage = self._meter.read()
+        left_behind = [] if self._is_only else self._pollution.left_behind()
+        is_spoiled = bool(left_behind or self._pollution.stale)
         self._takes_early = takes_early(failed=failed, stops=stops, is_spoiled=is_spoiled)
-        self._link.send(
-            Done(
-                left_behind,
-                is_spoiled,
-                imported,
-                growth,
-                peaks,
-                meter.before,
-                leak,
-                self._fixtures.take_seconds(),
-                self._coverage.save_if_due(is_leaving_file=is_leaving_file),
-                self._takes_early,
-                fails_alone,
-            )
-        )
+        state = left_behind, is_spoiled, self._takes_early, imported
+        seconds, saved = self._fixtures.take_seconds(), self._coverage.save_if_due(is_leaving_file)
+        self._link.send(Done(*state, *usage, seconds, saved, leak, fails_alone))
 
     def _give_up(self, fatal: Fatal) -> NoReturn:
         self._coverage.save()

@@ -52,7 +52,7 @@ class Saver:
         if (coverage._collector.flush_data() or self._has_contexts) and self._ships:
             self._link.post(Shipment("coverage", "", coverage._data.dumps()))
 
-    def save_if_due(self, *, is_leaving_file: bool) -> bool:
+    def save_if_due(self, is_leaving_file: bool) -> bool:
         """Say whether all that has run is now saved."""
         is_due = monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
         if is_due := is_due or is_leaving_file or (self._has_contexts and not self._ships):

@@ -82,19 +82,12 @@ class Nodes:
     def __init__(self, config: pytest.Config, count: int) -> None:
         self._config = config
         uid = getattr(config.option, "testrunuid", None) or uuid.uuid4().hex
-        shared = {
-            "mainargv": sys.argv,
-            "randomly_seed": getattr(config.option, "randomly_seed", None),
-        }
+        shared = {"workercount": count, "testrunuid": uid, "mainargv": sys.argv}
+        shared["randomly_seed"] = getattr(config.option, "randomly_seed", None)
         self._nodes = []
-        for lane in range(count):
-            name = f"gw{lane}"
-            workerinput = {"workerid": name, "workercount": count, "testrunuid": uid}
-            node = SimpleNamespace(
-                config=config,
-                gateway=SimpleNamespace(id=name),
-                workerinput=workerinput | shared,
-            )
+        for name in (f"gw{lane}" for lane in range(count)):
+            node = SimpleNamespace(config=config, gateway=SimpleNamespace(id=name))
+            node.workerinput = {"workerid": name, **shared}
             self._call("pytest_configure_node", node=node)
             self._nodes.append(node)
 

@@ -9,7 +9,7 @@ from torchrig._process.fork.preload import TorchImport
 from torchrig._process.process import CannotStartError, Process, time_to_import
 from torchrig._process.serving import StopServing
 from torchrig._pytest.controller.launcher import Launcher
-from torchrig._pytest.messages import Collected, Collecting, Misused, Retire
+from torchrig._pytest.messages import Collected, Collecting, Retire
 from torchrig._pytest.options import Settings
 from torchrig._records.ending import Ending
 from torchrig._schedule.events import Stop
@@ -41,12 +41,11 @@ class CollectorHandle:
         self.process = self._respawn()
 
     async def collect(self, patience: Patience) -> Collected:
+        """No file is blamed for a kill from outside, or if an earlier collector got through it."""
         while isinstance(outcome := await self._follow(), tuple):
             culprit, ending = outcome
-            is_blameless = ending.cause == "lost-parent" or self._earlier  # It has worked before.
-            if not (
-                (is_blameless or (not culprit and ending.was_killed)) and patience.outlasts(ending)
-            ):
+            was_killed = ending.cause == "lost-parent" or (ending.was_killed and not culprit)
+            if not ((was_killed or self._earlier) and patience.outlasts(ending)):
                 if not culprit or culprit in self.faults:
                     raise CannotStartError(ending.in_full("collection, outside any file"))
                 self.faults[culprit] = ending
@@ -67,12 +66,12 @@ class CollectorHandle:
                     process.limit_memory(settings.max_memory if file else 0)
                 case TorchImport():
                     self._on_torch(message)
-                case Misused() | Stop():
+                case pytest.UsageError() | Stop():
                     process.limit_time(self._startup, resumes=True)
                     await tasks.ended(process)  # Its plugins have cleaning up to do.
                     if isinstance(message, Stop):
                         pytest.exit(message.reason, message.status)
-                    raise pytest.UsageError(*message.lines)
+                    raise message
                 case Collected():
                     process.lift_limits()
                     return message

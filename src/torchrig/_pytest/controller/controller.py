@@ -18,13 +18,13 @@ import pytest
 import torchrig
 from torchrig._process import debug_log, tasks
 from torchrig._process.fork.preload import rare_collections
-from torchrig._process.process import CannotStartError, ClusterError, NoResourcesError
+from torchrig._process.process import CannotStartError, NoResourcesError
 from torchrig._pytest.compat import covering, peers
-from torchrig._pytest.controller import collection, lane
+from torchrig._pytest.controller import lane
 from torchrig._pytest.controller.launcher import Launcher, draw_seed
 from torchrig._pytest.controller.machines import Local, OnCluster
 from torchrig._pytest.controller.planning import History, Plan
-from torchrig._pytest.controller.replay import Replay
+from torchrig._pytest.controller.replay import Replay, replay_collection
 from torchrig._pytest.controller.settings import resolve
 from torchrig._pytest.controller.worker_handle import Shared
 from torchrig._pytest.messages import Collected
@@ -120,7 +120,7 @@ class Controller:
                     previous[number] = signal.signal(number, on_signal)
         try:
             yield
-        except (CannotStartError, ClusterError, NoResourcesError) as error:
+        except (CannotStartError, NoResourcesError) as error:
             if self._reporter is not None:
                 self._reporter.write_line(f"torchrig: {error}", red=True)
             pytest.exit("torchrig could not start a process", pytest.ExitCode.INTERNAL_ERROR)
@@ -144,7 +144,7 @@ class Controller:
         self._collected = collected = self._machines.of(0).collected
         if (observer := self._config.pluginmanager.get_plugin(WATCHER)) is not None:
             observer.on_collected(self._config, collected)
-        self._blocking_errors = collection.replay(
+        self._blocking_errors = replay_collection(
             session, collected, self._record, self._machines.of(0).collector.faults
         )
         return True

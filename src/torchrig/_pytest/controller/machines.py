@@ -11,7 +11,7 @@ import pytest
 
 from torchrig._probes import devices
 from torchrig._process.fork.fork_server import Site
-from torchrig._process.process import CannotStartError, ClusterError, NodeLostError
+from torchrig._process.process import CannotStartError, NodeLostError
 from torchrig._pytest.compat import covering, private, xdist
 from torchrig._pytest.controller.launcher import Launcher
 from torchrig._pytest.controller.workers import Workers
@@ -68,7 +68,7 @@ class OnCluster:
         root = config.rootpath if here.is_relative_to(config.rootpath) else here
         try:
             cluster = Cluster(address, root)
-        except ClusterError as error:
+        except CannotStartError as error:
             raise pytest.UsageError(str(error)) from None
         self._config, self._args, self._plugins, self.seed = config, args, plugins, seed
         self.slots, self.close = max(1, cluster.total("GPU") or cluster.total("CPU")), cluster.close

@@ -12,7 +12,7 @@ from torchrig._pytest.compat import private
 from torchrig._pytest.compat.xdist import jobs_asked_of_xdist
 from torchrig._pytest.options import OPTIONS, Settings
 from torchrig._records.files import output_file
-from torchrig._schedule.resources import default_jobs, threads_each
+from torchrig._schedule.resources import default_jobs
 
 
 def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, Any]:
@@ -71,7 +71,7 @@ def resolve(options: argparse.Namespace, given: dict[str, Any], slots: int | Non
             jobs = min(jobs, options.maxprocesses or jobs)
     if any(getattr(options, f"stepwise{form}", False) for form in ("", "_skip", "_reset")):
         jobs = 1  # It resumes from a position in the order.
-    threads = threads_each(cores, jobs)
+    threads = max(1, cores // jobs)
     return Settings(
         jobs=jobs,
         threads=0 if slots or threads == os.cpu_count() else threads,

@@ -84,9 +84,8 @@ def columns(record: BenchRecord) -> dict[str, list[str]]:
     for result in record.results:
         row = {"case": result.id} | {name: getattr(result, name) for name in _NAMES}
         row |= {title: _spelled(result, title) for title in FIGURES if title not in unwanted}
-        for title, cell in (
-            row | {"verdict": conclusion(result), "path": path(result.path)}
-        ).items():
+        row |= {"verdict": conclusion(result), "path": path(result.path)}
+        for title, cell in row.items():
             found[title].append(harmless(cell).replace("\n", " "))
     usual = _GOES_WITHOUT_SAYING | ({"status": ""} if record.check else {})
     return {title: cells for title, cells in found.items() if set(cells) - {"", usual.get(title)}}
