@@ -1,6 +1,7 @@
 """The dispatcher against model workers, under any order of crashes, losses and stops."""
 
 from collections import Counter, deque
+from random import Random
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -37,7 +38,6 @@ UNUSUAL = [
     {"leaks": ("cpu",), "bonds": (Bond("group", "db"),)},
     {"max_memory": 100},
 ]
-kinds = st.sampled_from([USUAL] * 12 + [USUAL | each for each in UNUSUAL])
 
 
 def make_test(number, file, bonds, **fields):
@@ -84,16 +84,19 @@ class AnyRun(RuleBasedStateMachine):
     lanes = ()
 
     @initialize(
-        files=st.lists(st.lists(kinds, min_size=1, max_size=9), min_size=1, max_size=3),
+        seed=st.integers(),
         lanes=st.integers(1, 3),
         retries=st.sampled_from([0, 0, 2]),
         switches=st.tuples(st.booleans(), st.booleans(), st.booleans()),
     )
-    def plan(self, files, lanes, retries, switches):
+    def plan(self, seed, lanes, retries, switches):
+        # Hypothesis favours small lists, and sending early takes a long run of plain tests.
+        draw = Random(seed)
+        kinds = [USUAL] * draw.choice([3, 60]) + [USUAL | each for each in UNUSUAL]
         self.tests = [
-            make_test(number, f"file{file}", **kind)
-            for file, each in enumerate(files)
-            for number, kind in enumerate(each)
+            make_test(number, f"file{file}", **draw.choice(kinds))
+            for file in range(draw.randint(1, 3))
+            for number in range(draw.randint(1, 12))
         ]
         places = [test.placement for test in self.tests]
         costs = Costs([0.001] * len(places), {})
@@ -105,15 +108,17 @@ class AnyRun(RuleBasedStateMachine):
         for number in range(lanes):
             assert self.dispatcher.handle(number, None, 0) is Step.PLACE
 
-    @rule(moves=st.lists(st.tuples(st.integers(0, 2), st.sampled_from(FATES)), max_size=12))
-    def advance(self, moves):
-        for number, fate in moves:
-            self.step(number % len(self.lanes), fate)
+    @rule(seed=st.integers(), commonest=st.sampled_from(["passes", "loses its node", *COMMON]))
+    def advance(self, seed, commonest):
+        draw = Random(seed)
+        for _ in range(20):
+            fate = draw.choice([commonest, draw.choice(FATES)])
+            self.step(draw.randrange(len(self.lanes)), fate)
 
-    @precondition(lambda self: self.verdicts.total() > 4)
-    @rule(really=st.integers(0, 9))
+    @precondition(lambda self: self.verdicts)
+    @rule(really=st.integers(0, 3))
     def a_reporting_hook_stops_the_run(self, really):
-        self.dispatcher.is_stopping |= really == 9
+        self.dispatcher.is_stopping |= really == 3
 
     def step(self, number, fate):
         lane, dispatcher = self.lanes[number], self.dispatcher
@@ -226,8 +231,8 @@ TestAnyRun.settings = settings(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=250,
-    stateful_step_count=40,
+    max_examples=400,
+    stateful_step_count=15,
     suppress_health_check=list(HealthCheck),
 )
 
