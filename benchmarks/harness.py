@@ -1,4 +1,4 @@
-"""Timing commands side by side, so that only ratios from one run are ever compared."""
+"""Timing commands in turn, so that only ratios from one run are ever compared."""
 
 import argparse
 import os
@@ -17,9 +17,9 @@ from pathlib import Path
 import suites
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "torchrig-benchmarks"
-# As on a developer's machine, every side may cache its bytecode.
+# As on a developer's machine, every tool may cache its bytecode.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-# It would shuffle each side differently.
+# It would shuffle each tool's tests differently.
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:randomly"]
 TORCHRIG = [sys.executable, "-m", "torchrig", "test", "-q", "-p", "no:randomly"]
 
@@ -59,17 +59,21 @@ class Suite:
         )
 
 
-def alternating(rounds: int, *sides: Callable[[], float]) -> list[float]:
-    """Take each measure once a round, in an order that alternates, and return the medians."""
-    times: list[list[float]] = [[] for _ in sides]
+def in_turn(rounds: int, *measures: Callable[[], float]) -> list[list[float]]:
+    """Take each measure once a round, in an order that alternates."""
+    times: list[list[float]] = [[] for _ in measures]
     for number in range(rounds):
-        for position in sorted(range(len(sides)), reverse=number % 2 == 1):
-            times[position].append(sides[position]())
-    return [statistics.median(each) for each in times]
+        for position in sorted(range(len(measures)), reverse=number % 2 == 1):
+            times[position].append(measures[position]())
+    return times
 
 
-def medians(rounds: int, *sides: tuple[Suite, Sequence[str], int]) -> list[float]:
-    return alternating(rounds, *(partial(Suite.seconds, *side) for side in sides))
+def alternating(rounds: int, *measures: Callable[[], float]) -> list[float]:
+    return list(map(statistics.median, in_turn(rounds, *measures)))
+
+
+def medians(rounds: int, *runs: tuple[Suite, Sequence[str], int]) -> list[float]:
+    return alternating(rounds, *(partial(Suite.seconds, *run) for run in runs))
 
 
 def run_parts(description: str, *parts: Callable[[int], None]) -> None:

@@ -1,6 +1,8 @@
 """`torchrig test` beside plain pytest, xdist and pytest-forked.
 
 python benchmarks/runner.py [outcomes] [xdist] [forked] [single] [crash] [--rounds N]
+
+With BESIDE set to another checkout of torchrig, each figure is also taken with that code.
 """
 
 import os
@@ -8,12 +10,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import suites
-from harness import CACHE, PYTEST, TORCHRIG, Suite, alternating, medians, report, run_parts
+from harness import CACHE, PYTEST, TORCHRIG, Suite, in_turn, report, run_parts
 
 TINY = """
 import ctypes, pytest, torch
@@ -24,6 +27,37 @@ def test_it(n):
     if n % 2 == 0 and n < 2 * {crashes}:
         ctypes.string_at(0)
 """
+
+
+def _from(checkout: Path, command: list[str]) -> list[str]:
+    """Both versions start in the same way, in this environment."""
+    start = f"import sys; sys.path.insert(0, {str(checkout / 'src')!r})\n"
+    start += "from torchrig._cli.main import main; main()"
+    return [sys.executable, "-c", start, *command[3:]]
+
+
+def _measure(
+    label: str,
+    rounds: int,
+    seconds: Callable[[list[str]], float],
+    ours: list[str],
+    *others: Callable[[], float],
+) -> list[float]:
+    """Return our median and the others', and print ours over the first of those."""
+    commands = [ours]
+    if beside := os.environ.get("BESIDE"):
+        commands = [
+            _from(Path(each).resolve(), ours) for each in (Path(__file__).parents[1], beside)
+        ]
+    for command in commands:
+        seconds(command)  # This records timings, and caches bytecode.
+    times = in_turn(rounds, *(partial(seconds, command) for command in commands), *others)
+    own, *rest = map(statistics.median, times)
+    report(label, own, rest[-len(others)])
+    if beside:
+        report("  this checkout / the other", own, rest[0])
+        print("  round by round:", *(f"{a / b:.2f}" for a, b in zip(*times[:2], strict=True)))
+    return [own, *rest[-len(others) :]]
 
 
 def outcomes(rounds: int) -> None:
@@ -46,10 +80,10 @@ def _beside_floor(
         return float(file.read_text())
 
     file = CACHE / "floor"
-    suite.seconds([*TORCHRIG, "-j2"])  # This records timings, and caches bytecode for all sides.
-    sides = (partial(suite.seconds, command) for command in (ours, peer))
-    own, theirs, least = alternating(rounds, *sides, floor)
-    return report(label, own, theirs), report("  the floor", least, theirs)
+    own, theirs, least = _measure(
+        label, rounds, suite.seconds, ours, partial(suite.seconds, peer), floor
+    )
+    return own / theirs, report("  the floor", least, theirs)
 
 
 def xdist(rounds: int) -> None:
@@ -63,7 +97,7 @@ def xdist(rounds: int) -> None:
 
 
 def forked(rounds: int) -> None:
-    """pytest-forked fails on pytest 9.2, so both sides run on 9.1."""
+    """pytest-forked fails on pytest 9.2, so both tools run on 9.1."""
     older = CACHE / "pytest-9.1"
     if not older.exists():
         install = ["pip", "install", "--quiet", "--no-deps", "--target", str(older)]
@@ -85,26 +119,25 @@ def single(rounds: int) -> None:
         "one test with no torch": "def test_it(): pass",
     }.items():
         suite = Suite.made(CACHE / "single", source)
-        suite.seconds(TORCHRIG)
-        times = medians(3 * rounds, (suite, TORCHRIG, 0), (suite, PYTEST, 0))
-        report(f"torchrig test / pytest, {name}", *times)
+        label, peer = f"torchrig test / pytest, {name}", partial(suite.seconds, PYTEST)
+        _measure(label, 3 * rounds, suite.seconds, TORCHRIG, peer)
 
 
 def crash(rounds: int) -> None:
     """The time that one more crash adds, with one worker so that none of it is hidden."""
-    costs = []
+
+    def cost(crashes: int, command: list[str]) -> float:
+        faulty, healthy = (
+            Suite.made(Path(folder, f"{n}-of-{crashes}"), TINY.format(tests=2 * crashes, crashes=n))
+            for n in (crashes, 0)
+        )
+        return (faulty.seconds(command, 1) - healthy.seconds(command)) / crashes
+
     with tempfile.TemporaryDirectory() as folder:
-        for command, crashes in (
-            ([*TORCHRIG, "-j1"], 100),
-            ([*PYTEST, "-n1", "--max-worker-restart=99"], 8),
-        ):
-            faulty, healthy = (
-                Suite.made(Path(folder, str(n)), TINY.format(tests=2 * crashes, crashes=n))
-                for n in (crashes, 0)
-            )
-            slow, fast = medians(rounds, (faulty, command, 1), (healthy, command, 0))
-            costs.append((slow - fast) / crashes)
-    print(f"that is 1/{1 / report('a crash / a crash under xdist', *costs):.0f}")
+        peer = partial(cost, 8, [*PYTEST, "-n1", "--max-worker-restart=99"])
+        label = "a crash / a crash under xdist"
+        own, theirs = _measure(label, rounds, partial(cost, 100), [*TORCHRIG, "-j1"], peer)
+    print(f"that is 1/{theirs / own:.0f}")
 
 
 if __name__ == "__main__":

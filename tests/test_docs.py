@@ -80,3 +80,16 @@ def test_links_are_not_broken(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+@pytest.mark.parametrize("page", PAGES[2:], ids=lambda page: page.name)
+def test_each_page_opens_on_a_command_and_its_output(page):
+    opening = page.read_text().partition("```text\n")[0]
+    assert re.search(r"```(sh|python)\n[^`]+```\n\n$", opening)
+    assert len(opening.splitlines()) < 25
+
+
+def test_the_architecture_names_only_files_that_exist():
+    named = re.findall(r"`(_\w+/[\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
+    assert len(named) > 30
+    assert [name for name in named if not (ROOT / "src" / "torchrig" / name).exists()] == []

@@ -150,6 +150,13 @@ def test_isolated_gives_each_call_a_fresh_process():
         pid(crash=True)
 
 
+def test_one_isolated_function_may_call_another():
+    inner = torchrig.isolated(lambda n: (n + 1, os.getpid()))
+    outer = torchrig.isolated(lambda n: (*inner(n), os.getpid()))
+    number, *pids = outer(inner(0)[0])
+    assert (number, len({*pids, os.getpid()})) == (2, 3)
+
+
 def test_bad_settings_are_refused_by_name():
     with pytest.raises(ValueError, match="'lots' is not a size"):
         Worker(max_memory="lots")
@@ -253,3 +260,31 @@ def test_later_starts_fork_warm_with_their_own_draws_and_surroundings(project):
         assert len(psutil.Process().children()) <= 1
     """)
     assert (run.status, run.output) == (0, "")
+
+
+def test_a_warm_start_changes_no_import_order_folder_or_memory_limit(project):
+    project.write(
+        "shy.py", "import sys\nassert 'torch' not in sys.modules\nimport torch\nprint('loaded')"
+    )
+    run = project.python("""
+        import os, shutil, shy, psutil, torchrig
+
+        @torchrig.isolated
+        def needs_order(): return shy.__name__
+        assert [needs_order() for _ in range(3)] == ["shy"] * 3
+
+        @torchrig.isolated(preload="torch")
+        def here(): return os.listdir()
+        for name in "ab":
+            os.mkdir("work"), os.chdir("work"), open(name, "w").close()
+            assert here() == here() == [name]
+            os.chdir(".."), shutil.rmtree("work")
+
+        @torchrig.isolated(preload="torch", max_memory="8GB")
+        def grandparent(): return psutil.Process().parent().ppid()
+        assert {grandparent(), grandparent()} == {os.getpid()}
+
+        os.mkdir("gone"), os.chdir("gone"), os.rmdir("../gone")
+        assert torchrig.isolated(int)() == 0
+    """)
+    assert (run.status, run.output) == (0, "loaded\n" * 4)

@@ -21,6 +21,7 @@ LOADED, RETURNED, RAISED, MISSING_MODULE, OVERRAN = range(5)
 
 _namespace: dict[str, Any] = {"__name__": "__main__"}
 _torch_import: list[TorchImport] = []
+_held: list[Any] = []
 
 
 def store(name: str, value: object) -> None:
@@ -51,9 +52,14 @@ def preload(names: list[str]) -> None:
         importlib.import_module(name)
 
 
-def torch_import(function: object) -> TorchImport | None:
-    """Say how torch came with `preload` or the function, if it did under unchanged variables."""
+def hold(function: Any) -> TorchImport | None:
+    """End the start-up, and say how it imported torch, if it did so under unchanged variables."""
+    _held.append(function)
     return next(iter(_torch_import), None)
+
+
+def call_held(*args: object, **kwargs: object) -> object:
+    return _held[0](*args, **kwargs)
 
 
 def answer_calls(cap: int, link: Link) -> None:

@@ -23,7 +23,8 @@ def surroundings(env: Mapping[str, str]) -> Hashable:
     """Return all that a process inherits, and that a fork would get from its fork server."""
     own = "".join(Path("/proc/self", name).read_text() for name in ("limits", "status") * LINUX)
     inherited = re.findall(r"(?m)^(?:Max|Umask|Uid|Gid|Cpus_allowed).*", own)
-    return frozenset(env.items()), os.getcwd(), os.getpid(), *sys.path, *inherited
+    folder = os.stat(".")  # Not its path, which a new folder may have taken.
+    return frozenset(env.items()), folder.st_dev, folder.st_ino, os.getpid(), *sys.path, *inherited
 
 
 def _close(hub: Hub, owner: int) -> None:

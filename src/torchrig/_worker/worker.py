@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from time import monotonic
-from typing import Any, ClassVar, ParamSpec, TypeVar, overload
+from typing import Any, ClassVar, ParamSpec, TypeVar, cast, overload
 
 import cloudpickle
 
@@ -28,6 +28,7 @@ _Result = TypeVar("_Result")
 _Self = TypeVar("_Self", bound="Worker")
 
 _TIME_TO_EXIT = 2.0
+_MOST_REMEMBERED = 64
 
 
 class Worker:
@@ -65,8 +66,9 @@ class Worker:
         env = {name: value for name, value in given.items() if not name.startswith("PYTEST_")}
         needs = Needs({name: given[name] for name in given.keys() - env.keys()})
         key = surroundings(env), *self._preload
-        known = self._torch_imports
-        importing, job = known.get(key), Job([functools.partial(remote.answer_calls, self._cap)])
+        known, job = self._torch_imports, Job([functools.partial(remote.answer_calls, self._cap)])
+        # A fork is charged for only a share of torch's memory, so a cap would mean something else.
+        importing = None if self._cap else known.get(key)
         self._lease = lease = Lease.take(env, importing)
         self._hub, self._owner, self._is_new = lease.hub, os.getpid(), True
         try:
@@ -74,9 +76,10 @@ class Worker:
             while self._process.pid is None and self._process.ending is None:
                 self._hub.wait()
             self._exchange((remote.preload, (self._preload,), {}), TIME_TO_IMPORT, "start-up")
-            if key not in known:
-                call = remote.torch_import, (self._function,), dict[str, object]()
-                known[key] = self._exchange(call, TIME_TO_IMPORT, "start-up")
+            found = self._exchange((remote.hold, (self._function,), {}), TIME_TO_IMPORT, "start-up")
+            known.setdefault(key, found)
+            if len(known) > _MOST_REMEMBERED:
+                known.pop(next(iter(known)), None)
         except BaseException as error:
             self._let_go(is_sound=False)
             if importing is None or not isinstance(error, Exception):
@@ -248,7 +251,8 @@ def isolated(
         @functools.wraps(plain)
         def in_worker(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
             with ItsWorker(timeout=seconds, max_memory=cap, env=env, preload=modules) as worker:
-                return worker.call(plain, *args, **kwargs)
+                call, during = (remote.call_held, args, kwargs), f"{in_worker.__name__}()"
+                return cast(_Result, worker._exchange(call, seconds, during))
 
         return in_worker
 

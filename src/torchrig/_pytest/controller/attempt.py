@@ -135,6 +135,7 @@ class Attempt:
                     self.overrule(report, Verdict(test, "failed", headline))
             case Judgement.CRASHED_AS_PLANNED:
                 self._close(phase, None)
+                return facts._replace(failed=self.failed)  # That may have dropped a report.
             case Judgement.DIED if ending is not None:
                 details = ending.stacks if ending.cause == "lost-device" else ending.users_stacks()
                 self._close(phase, Verdict(test, ending.outcome, ending.headline(phase), details))

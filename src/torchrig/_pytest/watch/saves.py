@@ -74,7 +74,7 @@ def _stamps_below(folder: str) -> Iterator[tuple[str, Stamp]]:
 def _is_wanted(folder: os.DirEntry[str]) -> bool:
     if folder.name.startswith(".") or folder.name in _IGNORED_FOLDERS:
         return False
-    return not any(Path(folder, sign).exists() for sign in ("pyvenv.cfg", "conda-meta"))
+    return not any(os.path.exists(Path(folder, sign)) for sign in ("pyvenv.cfg", "conda-meta"))
 
 
 class Saves:
