@@ -17,11 +17,13 @@ from pathlib import Path
 import suites
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "torchrig-benchmarks"
+MORE_SUITES = Path(__file__).with_name("more_suites.json")
 # As on a developer's machine, every tool may cache its bytecode.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-# It would shuffle each tool's tests differently.
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:randomly"]
-TORCHRIG = [sys.executable, "-m", "torchrig", "test", "-q", "-p", "no:randomly"]
+# The first would shuffle each tool's tests differently. The others would take part in every test.
+_QUIETLY = ["-q", "-pno:randomly", "-pno:flaky", "-pno:dependency"]
+PYTEST = [sys.executable, "-m", "pytest", *_QUIETLY]
+TORCHRIG = [sys.executable, "-m", "torchrig", "test", *_QUIETLY]
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Suite:
 
     @classmethod
     def real(cls, name: str) -> "Suite":
-        return cls(*suites.prepare(suites.load()[name], sys.executable, CACHE))
+        known = suites.load() | suites.load(MORE_SUITES)
+        return cls(*suites.prepare(known[name], sys.executable, CACHE))
 
     @classmethod
     def made(cls, folder: Path, source: str) -> "Suite":

@@ -16,6 +16,22 @@ import pytest, torch
 def test_it(n):
     assert torch.ones(3).sum() == 3
 """
+CACHED = """
+import functools, pytest, torch
+
+@functools.lru_cache(maxsize=None)
+def basis(n, dtype, device):
+    return torch.linalg.qr(torch.ones(n, n, dtype=dtype, device=device) + torch.eye(n))[0]
+
+def test_longest():
+    x = torch.ones(512, 512)
+    for _ in range(1000):
+        x = basis(512, x.dtype, x.device) @ x
+
+@pytest.mark.parametrize("n", range(2, 202))
+def test_short(n):
+    assert basis(n % 10 + 2, torch.float32, torch.device("cpu")).isfinite().all()
+"""
 
 
 def main(rounds: int) -> None:
@@ -26,6 +42,9 @@ def main(rounds: int) -> None:
         times = medians(rounds, (suite, checked, status), (suite, plain, 0))
         report(f"--leaks / without, {name}", *times)
     with tempfile.TemporaryDirectory() as folder:
+        cached = Suite.made(Path(folder, "cached"), CACHED)
+        times = medians(rounds, (cached, checked, 0), (cached, plain, 0))
+        report("--leaks / without, filling an lru_cache", *times)
         sizes = (1, 1_000, 10_000)
         suites = [Suite.made(Path(folder, str(n)), TINY.format(count=n)) for n in sizes]
         one, few, many = medians(rounds, *((suite, checked, 0) for suite in suites))

@@ -1,6 +1,6 @@
 """`torchrig test` beside plain pytest, xdist and pytest-forked.
 
-python benchmarks/runner.py [outcomes] [xdist] [forked] [single] [crash] [--rounds N]
+python benchmarks/runner.py [outcomes] [more] [xdist] [empty] [forked] [single] [crash] [--rounds N]
 
 With BESIDE set to another checkout of torchrig, each figure is also taken with that code.
 """
@@ -10,13 +10,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import suites
-from harness import CACHE, PYTEST, TORCHRIG, Suite, in_turn, report, run_parts
+from harness import CACHE, MORE_SUITES, PYTEST, TORCHRIG, Suite, in_turn, report, run_parts
 
 TINY = """
 import ctypes, pytest, torch
@@ -61,10 +61,18 @@ def _measure(
 
 
 def outcomes(rounds: int) -> None:
-    for name in suites.load():
+    _compare_outcomes(suites.load(), ["--isolate", "file"])
+
+
+def more(rounds: int) -> None:
+    _compare_outcomes(suites.load(MORE_SUITES), ["--leaks"])
+
+
+def _compare_outcomes(names: Iterable[str], other_flags: list[str]) -> None:
+    for name in names:
         suite = Suite.real(name)
         plain = suite.outcomes(PYTEST)
-        for flags in ([], ["--isolate", "file"]):
+        for flags in ([], other_flags):
             differences = set(plain) ^ set(ours := suite.outcomes([*TORCHRIG, *flags]))
             verdict = "the same" if ours == plain else f"DIFFERENT: {sorted(differences)}"
             print(f"{name} {' '.join(flags)}: {len(plain)} ids and outcomes, {verdict}", flush=True)
@@ -94,6 +102,15 @@ def xdist(rounds: int) -> None:
     ]
     mean, floor = map(statistics.geometric_mean, zip(*ratios, strict=True))
     print(f"geometric mean {mean:.3g}; of the floors, {floor:.3g}")
+
+
+def empty(rounds: int) -> None:
+    source = "import pytest\n@pytest.mark.parametrize('n', range(100))\ndef test_it(n): pass"
+    suite = Suite.made(CACHE / "empty", source)
+    for number in range(199):
+        Path(suite.cwd, f"test_{number}.py").write_text(source)
+    peer = partial(suite.seconds, [*PYTEST, "-n2"])
+    _measure("-j2 / -n2, 20,000 empty tests", rounds, suite.seconds, [*TORCHRIG, "-j2"], peer)
 
 
 def forked(rounds: int) -> None:
@@ -141,4 +158,4 @@ def crash(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, outcomes, xdist, forked, single, crash)
+    run_parts(__doc__, outcomes, more, xdist, empty, forked, single, crash)

@@ -52,6 +52,8 @@ def test_the_commands_run(project, page):
     for name in ("monday.json", "friday.json"):
         shutil.copy(SAMPLES / "bench-run-1.json", project.path / name)
     shutil.copy(SAMPLES / "timings-1.json", project.path / "timings.json")
+    if page.name in ("README.md", "replay.md"):
+        project.run("torchrig", "test", "--json=run.json")
     project.env["GITHUB_STEP_SUMMARY"] = "summary.md"
     for command in commands(page):
         if shard := re.search(r'--shard "?(.+?)/(\d+)', command):

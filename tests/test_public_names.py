@@ -61,6 +61,7 @@ def python_names():
 def flags():
     for option in OPTIONS:
         yield f"test --{option.name}"
+    yield "test --rig-only"
     for name, command in cli.commands.items():
         for each in command.params:
             if isinstance(each, click.Option):
@@ -68,7 +69,14 @@ def flags():
 
 
 def surface():
-    return sorted([*python_names(), *flags(), *(f"marker {name}=" for name in marker._ARGUMENTS)])
+    return sorted(
+        [
+            *python_names(),
+            *flags(),
+            *(f"command {name}" for name in cli.commands),
+            *(f"marker {name}=" for name in marker._ARGUMENTS),
+        ]
+    )
 
 
 def test_exactly_the_listed_names_are_public():

@@ -66,13 +66,21 @@ TEMP_PATHS = Patch("_pytest.tmpdir:TempPathFactory", "_given_basetemp", "_basete
 """Each process empties its base folder on first use, so each fork needs one of its own."""
 SETUP_STATE = Patch("_pytest.runner:SetupState", "teardown_exact")
 """Shared fixtures must outlast a retry or a leak check, while hooks still see the next test."""
-TEST_FUNCTION = Patch("_pytest.python:Function", "_obj")
+TEST_FUNCTION = Patch("_pytest.python:PyobjMixin", "_obj")
 """Before pytest 8.2 this bound method holds the test's instance, which would look like a leak."""
 REPORTER = Patch("_pytest.terminal:TerminalReporter", "_tw", "_numcollected")
 """The collector lists the tests, and the controller announces a count that it did not make."""
+WRITER = Patch("_pytest._io:TerminalWriter", "flush")
+"""A write for each quick test costs much. One before each of the controller's waits is enough."""
+HOOK = Patch("pluggy:HookImpl", "function")
+"""A hook that workers have run on what their tests left must not run again on nothing."""
 RERUNFAILURES = Patch("pytest_rerunfailures", "works_with_current_xdist")
 """In a worker it logs failed attempts only if it finds xdist, whose job torchrig does."""
 RERUN_COUNTS = Patch("pytest_rerunfailures", "failures_db")
 """It keeps a socket on pytest's configuration, and forks must not talk through one socket."""
+HYPOTHESIS = Patch("hypothesis.core", "_hypothesis_internal_use_settings")
+"""A repeat of a test method gets a new instance, which one of its health checks refuses."""
+PARAMETRIZE = Patch("_pytest.python:Metafunc", "parametrize")
+"""A set of dtypes has another order in each process, so its ids would name other values."""
 COVERAGE = Patch("coverage:Coverage", "_warn_no_data", "_warn_unimported_source")
 """The controller runs none of the measured code, and must not warn that it has not."""

@@ -190,3 +190,11 @@ def test_benchmarks_show_their_path_and_leave_traces(project):
         "attention: the path changed: sdpa.flash -> sdpa.math"
         in project.run("torchrig", "compare", "old.json", "new.json").output
     )
+
+
+def test_a_trace_says_when_the_work_was_in_child_processes(project):
+    work = "subprocess.run([sys.executable, '-c', 'sum(range(10**7))'])"
+    project.write("train.py", f"import subprocess, sys, torch\n{work}")
+    for words in (["trace", "train.py"], ["show", "trace.json"]):
+        output = project.run("torchrig", *words).output
+        assert ("Child processes worked for" in output, "profile_memory" in output) == (True, False)

@@ -53,7 +53,7 @@ def attempted(fate, *, method=StartMethod.SPAWN, suspects=False):
     if phase and not ending:
         early = attempts.takes_early(failed=failed, stops=bool(stop), is_spoiled=is_spoiled)
         leak = LeakCheck("not-confirmed" if fate == "keeps memory" else "clean")
-        usage = [], {}, None, 50, (0, 0), False
+        usage = [], {}, None, 50, (0, 0)
         done = events.Done([], is_spoiled, early, *usage, leak if suspects else None, False)
     stop = stop and events.Stop(stop, "")
     return events.Attempted(done, ending, phase, failed, fate in UNFAILED, stop, 0.001, method)

@@ -1,4 +1,4 @@
-"""Where a process takes the project's code from, and what it did take.
+"""Where a process takes the project's code from.
 
 A search path alone cannot give a process the code of a git ref: an editable install has a finder
 of its own, and a benchmark file may add folders. So every import is looked up as usual, and one
@@ -6,9 +6,9 @@ that points into the working tree is sent to the same place in the copy.
 """
 
 import contextlib
-import gc
 import importlib.machinery
 import importlib.util
+import json
 import os
 import re
 import sys
@@ -16,24 +16,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 
-import psutil
-
-from torchrig._probes.installed import file_of, is_installed
+from torchrig._probes.installed import is_installed
 from torchrig._process.git import GitError, git
-from torchrig._process.interpreter import AT_START
 
 EXTENSIONS_VARIABLE = "TORCH_EXTENSIONS_DIR"
-# What every process has, whatever it runs. A fork server may have gone on to import torch.
-_STANDARD = {*sys.stdlib_module_names, *AT_START, "cloudpickle", "msgspec", "operator_benchmark"}
 _BENCHMARKS = re.compile(r"bench(es|marks?|marking)?([_-].*)?", re.IGNORECASE)
-_NATIVE = (".so", ".pyd", ".dylib", ".dll")
-
-
-def is_native(path: str) -> bool:
-    return path.endswith(_NATIVE) or ".so." in os.path.basename(path)
+CHILDRENS_VARIABLE = "TORCHRIG_CODE_PATHS"
+_START_UP = Path(__file__).with_name("start_up")
 
 
 @dataclass(frozen=True)
@@ -86,6 +77,17 @@ class CodePaths:
             os.environ[EXTENSIONS_VARIABLE] = self.extensions
         if self.copy is not None:
             sys.meta_path.insert(0, _Redirect(self, file))
+        if self.tree is not None:  # In both versions, so that both pay for it.
+            os.environ[CHILDRENS_VARIABLE] = json.dumps([str(file), self.tree, self.copy])
+            earlier = filter(None, [os.environ.get("PYTHONPATH")])
+            os.environ["PYTHONPATH"] = os.pathsep.join([str(_START_UP), *earlier])
+
+
+def install_in_child() -> None:
+    """A fresh interpreter that a case starts must run the same version as the case."""
+    file, tree, copy = json.loads(os.environ[CHILDRENS_VARIABLE])
+    if copy is not None:
+        sys.meta_path.insert(0, _Redirect(CodePaths(tree, copy), Path(file)))
 
 
 class _Redirect:
@@ -142,50 +144,3 @@ class _Redirect:
         with contextlib.suppress(GitError):
             return file.suffix == ".py" and bool(git(self._tree, "check-ignore", "--", str(file)))
         return False
-
-
-@dataclass(frozen=True)
-class Loaded:
-    """The code that one process has loaded."""
-
-    modules: dict[str, str]
-    """The real path of each package, and of each module that is not an installed package's."""
-    libraries: list[str]
-    """The compiled code in the process, however it was loaded."""
-    sources: list[str]
-    """The files of all functions and on-the-fly extensions, imported or loaded by their path."""
-    python: str
-
-
-_sources: set[str] = set()
-
-
-def note_sources() -> None:
-    """Call this before objects are frozen, after which they cannot be seen."""
-    _sources.update(
-        each.__code__.co_filename for each in gc.get_objects() if type(each) is FunctionType
-    )
-    for recipe in Path(os.environ.get(EXTENSIONS_VARIABLE, os.devnull)).rglob("build.ninja"):
-        _sources.update(
-            re.findall(r"^build \S+ \w*compile (.+)$", recipe.read_text(), re.MULTILINE)
-        )
-
-
-def loaded() -> Loaded:
-    modules: dict[str, str] = {}
-    for name, module in sorted(sys.modules.items()):
-        package = name.partition(".")[0]
-        if package in _STANDARD:
-            continue
-        if package in modules and is_installed(modules[package]):
-            continue
-        if (file := file_of(module)) is not None and os.path.isfile(file):
-            modules[name] = os.path.realpath(file)
-    note_sources()
-    sources = [os.path.realpath(each) for each in _sources if not is_installed(each)]
-    mapped: list[str] = []
-    with contextlib.suppress(AttributeError):  # macOS cannot list them.
-        mapped = [each.path for each in psutil.Process().memory_maps()]
-    return Loaded(
-        modules, list(filter(is_native, {*mapped, *modules.values()})), sources, sys.version
-    )

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from torchrig._baseline.imports import Loaded
+from torchrig._baseline.loaded import Loaded
 from torchrig._baseline.versions import RefusedError, Version
 from torchrig._probes.installed import is_installed, short_path
 from torchrig._records.units import some_of

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torchrig._baseline.imports import CodePaths, Loaded
+from torchrig._baseline.imports import CodePaths
+from torchrig._baseline.loaded import Loaded
 from torchrig._bench.plan import Method, Selection
 from torchrig._records.bench import ProcessSamples, Status, Torch
 

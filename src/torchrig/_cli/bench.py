@@ -26,6 +26,7 @@ def _letters(ranges: str) -> frozenset[str]:
 
 
 _SECONDS = Parsed("seconds", parse_duration)
+_TIMINGS = Parsed("file", lambda value: (Path(value), timings_file(value)))
 _COUNT = click.IntRange(min=1)
 
 
@@ -84,7 +85,7 @@ def _operator_options(command: Any) -> Any:
 @click.option("--noise/--no-noise", help="Find the smallest change that this machine can detect.")
 @margin_option
 @click.option("--shard", type=Parsed("I/N", parse_shard), help="Run the I-th of N parts.")
-@click.option("--timings", type=Parsed("file", timings_file), help="Durations to split by.")
+@click.option("--timings", type=_TIMINGS, help="Durations to split by.")
 @click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster.")
 @click.option("--list/--no-list", "listing", help="Print the cases; set nothing up.")
 @click.option("--check/--no-check", help="Run each case once, as a test.")

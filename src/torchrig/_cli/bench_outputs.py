@@ -1,21 +1,37 @@
 """Where a benchmark run's results go, as they come and at the end."""
 
-import contextlib
 import json
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 import click
 
+import torchrig
+from torchrig._bench.controller.run import describe_machine
 from torchrig._records.bench import BenchRecord, Result
-from torchrig._records.files import replace_file, writing_to
+from torchrig._records.files import printable, replace_file, writing_to
 from torchrig._records.writing import Journal
 from torchrig._report import bench_formats, operator_formats, outputs
 from torchrig._report.terminal import bench_table
 from torchrig._report.text import harmless
 
 LAST_RUN = Path(".pytest_cache", "torchrig", "last-bench.json")
-_GITIGNORE = LAST_RUN.with_name(".gitignore")
+_GITIGNORE = LAST_RUN.parents[1] / ".gitignore"  # pytest writes it only in a folder that it made.
+
+
+def outdate_reports(options: dict[str, Any]) -> None:
+    """Or a run that cannot start would leave the last one's reports for CI to read."""
+    record = BenchRecord(
+        torchrig=torchrig.__version__,
+        arguments=list(map(printable, options["arguments"])),
+        started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        commit=None,
+        check=options["check"],
+        machine=describe_machine(),
+    )
+    own = options["json_file"] if options["style"] == "table" else None
+    outputs.outdate(record, options | {"json": own})
 
 
 class Outputs:
@@ -61,6 +77,8 @@ class Outputs:
         try:
             if self._journal is not None:
                 self._journal.update()
+                if not self._named_journal and not _GITIGNORE.exists():
+                    _GITIGNORE.write_text("*\n")
         except OSError:
             if self._named_journal:
                 raise
@@ -85,9 +103,6 @@ class Outputs:
         self._save()
         if self._journal is not None:
             self._journal.close()
-            if not self._named_journal:
-                with contextlib.suppress(OSError), open(_GITIGNORE, "x") as file:
-                    file.write("*\n")
         for path, style in (
             (None if self._named_journal else options["json_file"], self._style),
             (options["output_json"], "operator-benchmark"),

@@ -1,7 +1,6 @@
 """Carrying out `torchrig bench`: from its options to a plan, a run and an exit status."""
 
 import contextlib
-import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -17,10 +16,13 @@ from torchrig._baseline.versions import RefusedError, Version
 from torchrig._bench.api import MODES
 from torchrig._bench.controller.run import OnCase, Run, commit_of, describe_machine, find_files
 from torchrig._bench.plan import BadInputError, Method, Selection, keyword_matcher
-from torchrig._cli.bench_outputs import Outputs
+from torchrig._cli.bench_outputs import Outputs, outdate_reports
+from torchrig._cli.options import keep_inputs
 from torchrig._process import debug_log
 from torchrig._process.git import GitError
 from torchrig._process.process import CannotStartError
+from torchrig._process.signals import stop_at_sigterm
+from torchrig._records import account
 from torchrig._records.bench import BenchRecord, CaseInfo, Comparison
 from torchrig._records.files import printable
 from torchrig._records.shards import Shard
@@ -98,11 +100,17 @@ def _versions(
     return [ours], Comparison(kind="noise", baseline="itself") if options["noise"] else None
 
 
+def _files(options: dict[str, Any]) -> dict[str, Path | None]:
+    names = ("json_file", "csv_file", "markdown", "html", "junitxml", "debug_log", "output_csv")
+    return {name: options[name] for name in (*names, "output_json", "output_json_for_dashboard")}
+
+
 def run_bench(options: dict[str, Any]) -> int:
     if not (options["paths"] or options["noise"] or _USUAL_FOLDER.is_dir()):
         raise click.UsageError("name the benchmark files or folders to run")
     options["paths"] = options["paths"] or [NOISE_CASES if options["noise"] else _USUAL_FOLDER]
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stop_at_sigterm()
+    keep_inputs([*options["paths"], options["timings"] and options["timings"][0]], _files(options))
     log = debug_log.writing(options["debug_log"], options["arguments"])
     with log, tempfile.TemporaryDirectory(prefix="torchrig-") as scratch:
         try:
@@ -119,18 +127,23 @@ def _run(options: dict[str, Any], scratch: Path) -> int:
         errors.append(printable(text))
         click.echo(f"ERROR: {harmless(errors[-1])}", err=True)
 
+    only_lists = options["listing"] or options["list_tests"] or options["list_ops"]
+    if not only_lists:
+        outdate_reports(options)
     files, method, selection = find_files(options["paths"]), _method(options), _selection(options)
     both, comparison = _versions(options, files[0], Version(method.environment()), scratch)
-    shard, timings = options["shard"], options["timings"].benchmarks if options["timings"] else {}
+    shard, timings = (
+        options["shard"],
+        options["timings"][1].benchmarks if options["timings"] else {},
+    )
     plan = files, selection, method, both, on_error, [shard] if shard else [], timings
-    only_lists = options["listing"] or options["list_tests"] or options["list_ops"]
     run = Run(*plan)
     if options["ray"] is not None and not only_lists:
         from torchrig._bench.controller.cluster_run import ClusterRun
 
         run = ClusterRun(*plan, options["ray"])
     if only_lists:
-        found, failed = _list(run, options), False
+        found, status = _list(run, options), FAILED if errors else FINE
     else:
         record = BenchRecord(
             torchrig=torchrig.__version__,
@@ -145,13 +158,11 @@ def _run(options: dict[str, Any], scratch: Path) -> int:
         )
         record.errors = errors
         _measure(run, record, Outputs(record, options))
-        if not record.complete:
-            return INTERRUPTED
+        if (status := account.status_of_benchmarks(record)) == INTERRUPTED:
+            return status
         _refuse_a_useless_environment(record)
-        found, failed = bool(record.results), record.has_failed
-        if comparison and found and not (failed or record.has_verdicts or run.elsewhere):
-            click.echo("ERROR: no case ran in both versions, so nothing was compared", err=True)
-            return NOTHING_RAN
+        if (found := bool(record.results)) and (gap := account.gap(record)):
+            click.echo(f"ERROR: {gap}", err=True)
     if not found and not errors and not run.elsewhere:
         where = ", ".join(map(str, options["paths"]))
         typed = (word for word in options["arguments"] if word not in map(str, options["paths"]))
@@ -160,7 +171,7 @@ def _run(options: dict[str, Any], scratch: Path) -> int:
             cause = "is declared with @torchrig.benchmark, or tagged short for operator_benchmark"
         click.echo(f"ERROR: no case in {where} {cause}", err=True)
         return NOTHING_RAN
-    return FAILED if failed or errors else FINE
+    return status
 
 
 def _refuse_a_useless_environment(record: BenchRecord) -> None:

@@ -7,7 +7,7 @@ import click
 
 from torchrig._cli.options import CSV, JSON, keep_inputs, margin_option, report_options, warn
 from torchrig._records.files import printable, replace_file
-from torchrig._records.status import FAILED, FINE, NOTHING_RAN
+from torchrig._records.status import FAILED
 
 
 @click.command()
@@ -28,7 +28,7 @@ def compare(old: Path, new: Path, margin: float, **files: Any) -> int:
       torchrig compare monday.json friday.json --html report.html
     """
     from torchrig._bench.compare import saved
-    from torchrig._records import reading
+    from torchrig._records import account, reading
     from torchrig._records.bench import BenchRecord
     from torchrig._report import bench_formats, outputs
     from torchrig._report.terminal import bench_table
@@ -47,6 +47,6 @@ def compare(old: Path, new: Path, margin: float, **files: Any) -> int:
         replace_file(files["csv"], text.encode())
     outputs.write(record, files)
     print("\n".join([*bench_table.table(record), *bench_table.remarks(record)]))
-    if record.has_failed:
-        return FAILED
-    return FINE if record.has_verdicts else NOTHING_RAN
+    if gap := account.gap(record):
+        click.echo(f"ERROR: {gap}", err=True)
+    return FAILED if record.has_failed else account.status_of_benchmarks(record)

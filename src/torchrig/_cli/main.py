@@ -11,13 +11,14 @@ import click
 import torchrig
 from torchrig._cli.bench import bench
 from torchrig._cli.compare import compare
+from torchrig._cli.replay import replay
 from torchrig._cli.show import show
 from torchrig._cli.test import test
 from torchrig._cli.trace import trace
 from torchrig._records.files import UnreadableError
 from torchrig._records.status import INTERNAL_ERROR, INTERRUPTED, WRONG_USAGE
 
-_COMMANDS = (test, bench, compare, trace, show)
+_COMMANDS = (test, replay, bench, compare, trace, show)
 
 
 @click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,12 +1,13 @@
 """Options that several commands share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
 
-from torchrig._records.files import output_file
+from torchrig._records.files import keep_apart, output_file
 from torchrig._records.units import parse_margin
 
 
@@ -40,11 +41,13 @@ def report_options(command: Any) -> Any:
     return click.option("--markdown", type=MARKDOWN, help="Write a pull request comment.")(command)
 
 
-def keep_inputs(inputs: Any, options: Mapping[str, Any]) -> None:
-    """Refuse to write a report over what it is made from."""
-    for path in filter(None, options.values()):
-        if any(path.exists() and each.exists() and path.samefile(each) for each in inputs):
-            raise click.UsageError(f"{path} is being read, and would be overwritten")
+def keep_inputs(inputs: Iterable[Path | None], options: Mapping[str, Any]) -> None:
+    """Refuse to write a report over what it is made from, or over another report."""
+    flags = {f"--{name.removesuffix('_file').replace('_', '-')}": options[name] for name in options}
+    try:
+        keep_apart(inputs, flags)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
 
 
 def warn(text: str) -> None:

@@ -30,7 +30,7 @@ def _show_trace(file: Path, html: Path | None) -> None:
 
 
 def _show_records(files: tuple[Path, ...], outputs: dict[str, Any]) -> int:
-    from torchrig._records import merging, reading, timings
+    from torchrig._records import account, merging, reading, timings
     from torchrig._records.bench import BenchRecord
     from torchrig._report.outputs import write
     from torchrig._report.terminal import bench_table, summary
@@ -54,8 +54,14 @@ def _show_records(files: tuple[Path, ...], outputs: dict[str, Any]) -> int:
     if is_bench:
         print("\n".join([*bench_table.table(record), *bench_table.remarks(record)]))
     else:
-        print(harmless("\n".join(summary.in_full(record))))
-    return FAILED if problems else FINE
+        saved_as = printable(str(files[0])) if len(files) == 1 else None
+        print(harmless("\n".join(summary.in_full(record, saved_as))))
+    if problems:
+        return FAILED
+    if is_bench and record.comparison is not None and (gap := account.gap(record)):
+        click.echo(f"ERROR: {gap}", err=True)
+        return account.status_of_benchmarks(record)
+    return FINE
 
 
 @click.command()
@@ -66,7 +72,8 @@ def _show_records(files: tuple[Path, ...], outputs: dict[str, Any]) -> int:
 def show(files: tuple[Path, ...], **outputs: Any) -> int:
     """Show a saved run or any PyTorch trace, in the terminal or as a page.
 
-    Several records are merged. The exit status is 1 if a shard or a test is missing or doubled.
+    Several records are merged. The exit status is 1 if a shard or a test is missing or doubled,
+    and is not 0 for a comparison that is cut short or that compared nothing.
 
     \b
     Example:

@@ -7,7 +7,7 @@ from types import ModuleType
 
 import click
 
-from torchrig._cli.options import JSON, keep_inputs
+from torchrig._cli.options import JSON, keep_inputs, warn
 from torchrig._records.status import FAILED, INTERRUPTED
 
 _OUTPUT = ("-o", "--output")
@@ -23,8 +23,21 @@ class _Command(click.Command):
             if word.partition("=")[0] in _OUTPUT:
                 taken = slice(position, position + (1 if "=" in word else 2))
                 ours, words[taken] = words[taken], []
+                if position and not ours[-1].endswith((".json", ".gz")):
+                    raise click.UsageError(
+                        f"{' '.join(ours)} names no .json or .gz file. If it is the script's "
+                        "flag, put -- before it; if it is torchrig's, put it before the script"
+                    )
                 break
         return super().parse_args(ctx, [*ours, *words, *rest])
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    return (
+        (path.stat().st_mtime_ns, size)
+        if path.is_file() and (size := path.stat().st_size)
+        else None
+    )
 
 
 def _run(script: Path) -> int:
@@ -64,14 +77,24 @@ def trace(script: Path, args: tuple[str, ...], output: Path) -> int:
       torchrig trace -o step.json train.py --flag-of-the-script
     """
     from torchrig._probes.profiling import tracing
+    from torchrig._records import trace_file
     from torchrig._report.terminal import trace_summary
 
     keep_inputs([script], {"output": output})
+    if _stamp(output) and not trace_file.looks_like_one(output):
+        raise click.UsageError(
+            f"{output} is not a trace, and would be overwritten. Name another file with -o, and "
+            "put -- before the script's own flags"
+        )
+    before = _stamp(output)
     sys.argv = [str(script), *args]
     sys.path[:1] = [os.path.dirname(os.path.realpath(script))]
     troubles: list[str] = []
     with tracing.quietly(output, troubles.append, yields=False) as recorded:
         status = _run(script.absolute())
+        if _stamp(output) != before:
+            warn(f"the script wrote {output} itself, so the trace goes beside it")
+            output = recorded._write_to(output.with_name(f"torchrig-{output.name}"))
     if troubles:
         click.echo(f"ERROR: no trace was written: {troubles[0]}", err=True)
         return status or FAILED

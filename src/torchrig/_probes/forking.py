@@ -11,7 +11,7 @@ import sys
 import threading
 from pathlib import Path
 
-from torchrig._probes import devices
+from torchrig._probes import devices, native_threads
 
 _OPENMP_RUNTIMES = ("libgomp", "libomp", "libiomp")
 _OMP_PAUSE_SOFT = 1
@@ -72,7 +72,9 @@ def hazard() -> str | None:
         with contextlib.suppress(OSError):
             if name.read_bytes().startswith(b"PTThreadPool"):
                 return "torch's inter-op threads were started"
-    return None
+    if native_threads.others():
+        prepare_to_fork()
+    return native_threads.hazard()
 
 
 def suspect(streams: dict[int, str]) -> None:

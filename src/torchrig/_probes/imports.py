@@ -52,6 +52,26 @@ def around_imports(skipped: str, begin: Callable[[], Callable[[], object]]) -> I
         if name in locks and not is_inside and name.rpartition(".")[2] != skipped:
             under_way[:] = [weakref.finalize(locks[name](), begin())]
 
+    with _hearing(find_spec):
+        yield
+
+
+@contextlib.contextmanager
+def at_each_import(action: Callable[[], object]) -> Iterator[None]:
+    """Call `action` as each module is first looked for."""
+    seen: set[str] = set()
+
+    def find_spec(name: str, *_: object, **__: object) -> None:
+        if name not in seen:
+            seen.add(name)
+            action()
+
+    with _hearing(find_spec):
+        yield
+
+
+@contextlib.contextmanager
+def _hearing(find_spec: Callable[..., None]) -> Iterator[None]:
     sys.meta_path.insert(0, finder := SimpleNamespace(find_spec=find_spec))
     try:
         yield

@@ -47,3 +47,18 @@ def default_threads(count: int, variable: str) -> None:
     """Set a thread count for libraries loaded from now on, unless the user has set one."""
     if not any(os.environ.get(name) for name in (variable, *_THREAD_VARIABLES)):
         os.environ[variable] = defaulted[variable] = str(count)
+
+
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+
+
+def children(pid: int) -> list[int]:
+    found: list[int] = []
+    with contextlib.suppress(OSError, psutil.Error):
+        if not _LISTS_CHILDREN:  # psutil reads every process on the machine.
+            return [child.pid for child in psutil.Process(pid).children()]
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            path = f"/proc/{pid}/task/{thread}/children"
+            with contextlib.suppress(OSError), open(path, "rb") as listing:
+                found += map(int, listing.read().split())
+    return found

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from mmap import PAGESIZE
 from os import O_RDONLY, O_WRONLY, close, read, write  # Bound now, since tests mock modules.
 from os import open as open_descriptor
 from typing import NamedTuple
@@ -41,6 +42,17 @@ def _resident() -> _Resident | None:
     return None
 
 
+def _resident_now() -> int | None:
+    """This file takes a fraction of the other's time to read."""
+    with contextlib.suppress(OSError):
+        descriptor = open_descriptor("/proc/self/statm", O_RDONLY)
+        try:
+            return int(read(descriptor, 256).split()[1]) * PAGESIZE
+        finally:
+            close(descriptor)
+    return None
+
+
 def proportional_size(process: psutil.Process) -> int:
     """Return resident bytes, with each shared page divided among its users."""
     with contextlib.suppress(psutil.AccessDenied):
@@ -57,8 +69,7 @@ class Meter:
         self.before: int | None = None
 
     def reset(self) -> None:
-        sizes = _resident() if _reset_resident_peak() else None
-        self.before = None if sizes is None else sizes.now
+        self.before = _resident_now() if _reset_resident_peak() else None
         for index in devices.current.used():
             devices.current.reset_peak(index)
 

@@ -1,9 +1,10 @@
 """What one test can leave behind for the next: process-wide settings, and threads."""
 
+import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from os import getcwd  # Bound now, since tests mock modules.
 from time import monotonic
@@ -13,6 +14,7 @@ from torchrig._probes.imports import after_import
 
 _Readers = dict[str, Callable[[], object]]
 _TIME_TO_FINISH = 0.1
+_POOL = "concurrent.futures.thread"
 # These libraries keep service threads for the life of a process, by design.
 _SERVICES = ("torch.", "tqdm.", "multiprocessing.queues", "multiprocessing.resource_sharer")
 
@@ -23,7 +25,10 @@ def _torch_readers(torch: Any) -> _Readers:
     def default_device() -> str:
         # torch.get_default_device() makes a tensor there, which would initialise the device.
         context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-        return str(core._get_default_device() if context is None else context.device)
+        usual = str(core._get_default_device())
+        if context is not None and str(context.device) == usual:
+            return f"{usual}, set explicitly (None unsets it)"  # It still moves what it is given.
+        return usual if context is None else str(context.device)
 
     def modes(kind: str) -> list[str]:
         at, count = vars(core)[f"_get_{kind}_stack_at"], vars(core)[f"_len_torch_{kind}_stack"]
@@ -75,6 +80,38 @@ def _torch_readers(torch: Any) -> _Readers:
     return readers
 
 
+def _torch_writers(torch: Any) -> dict[str, Callable[[Any], object]]:
+    """For the settings that a call can put back. A mode or a process group cannot be."""
+    cuda, core = torch.backends.cuda, torch._C
+
+    def default_device(name: str) -> None:
+        is_unset = name == str(core._get_default_device())
+        torch.set_default_device(None if is_unset else name.partition(",")[0])
+
+    def matmul(precision: str) -> None:  # The older setters, which also set the newer values.
+        torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
+
+    return {
+        "default dtype": torch.set_default_dtype,
+        "default device": default_device,
+        "current CUDA device": torch.cuda.set_device,
+        "grad mode": core._set_grad_enabled,
+        "anomaly detection": torch.set_anomaly_enabled,
+        "deterministic algorithms": torch.use_deterministic_algorithms,
+        "thread count": torch.set_num_threads,
+        "cudnn.enabled": core._set_cudnn_enabled,
+        "cudnn.benchmark": core._set_cudnn_benchmark,
+        "cudnn.deterministic": core._set_cudnn_deterministic,
+        "mkldnn.enabled": core._set_mkldnn_enabled,
+        "flash attention": cuda.enable_flash_sdp,
+        "memory-efficient attention": cuda.enable_mem_efficient_sdp,
+        "cuDNN attention": cuda.enable_cudnn_sdp,
+        "math attention": cuda.enable_math_sdp,
+        "cuda.matmul float32 precision (TF32)": matmul,
+        "cudnn.conv float32 precision (TF32)": lambda v: core._set_cudnn_allow_tf32(v == "tf32"),
+    }
+
+
 class TorchState:
     """Reads the settings; torch's join in when it is imported, with `on_torch` told first."""
 
@@ -100,6 +137,16 @@ class TorchState:
 
         self._readers["pytest's file descriptors"] = are_open
 
+    def restore(self, values: Mapping[str, object]) -> None:
+        """Put back what can be. Read again to learn whether that was all."""
+        writers: dict[str, Callable[[Any], object]] = {"working directory": os.chdir}
+        if "default dtype" in self._readers:
+            writers |= _torch_writers(sys.modules["torch"])
+        for name, now in self.read().items():
+            if name in writers and now != values[name]:
+                with contextlib.suppress(Exception):
+                    writers[name](values[name])
+
     def read(self) -> dict[str, object]:
         values = {}
         for name, reader in self._readers.items():
@@ -115,7 +162,7 @@ def _is_service(thread: threading.Thread) -> bool:
         return True
     function = getattr(thread, "_target", None)
     module = getattr(function, "__module__", None) or type(thread).__module__
-    if module == "concurrent.futures.thread":
+    if module == _POOL:
         frame = sys._current_frames().get(thread.ident or 0)
         return frame is None or frame.f_code.co_name == "_worker"  # An idle pool does no harm.
     return module.startswith(_SERVICES)
@@ -124,8 +171,31 @@ def _is_service(thread: threading.Thread) -> bool:
 def stray_threads(known: Collection[threading.Thread]) -> list[threading.Thread]:
     """Return the threads beyond `known`, but for any that were just about to end."""
     new = [each for each in threading.enumerate() if each not in known and not _is_service(each)]
+    if not new:
+        return new
     deadline = monotonic() + _TIME_TO_FINISH
     for thread in new:
         if thread.is_alive():
             thread.join(max(0, deadline - monotonic()))
     return [thread for thread in new if thread.is_alive() and not _is_service(thread)]
+
+
+def _is_a_pools(thread: threading.Thread) -> bool:
+    """These end only when Python's exit tells them to, and their futures keep their exceptions."""
+    function = getattr(thread, "_target", None) or type(thread)
+    module = str(getattr(function, "__module__", ""))
+    return module.startswith("concurrent.futures.") or "loky" in module
+
+
+def await_threads(known: Collection[threading.Thread], seconds: float) -> list[threading.Thread]:
+    """Wait for the new threads that Python would wait for at its exit. Return those that go on."""
+    awaited = [
+        thread
+        for thread in threading.enumerate()
+        if not (thread in known or thread.daemon or _is_service(thread))
+        if not _is_a_pools(thread)
+    ]
+    deadline = monotonic() + seconds
+    for thread in awaited:
+        thread.join(max(0, deadline - monotonic()))
+    return [thread for thread in awaited if thread.is_alive()]

@@ -32,6 +32,7 @@ class Hub:
         self.can_fork = use_supervisors
         self.keep_floods_in: Path | None = None
         self.live: list[Process] = []
+        self.before_waiting: Callable[[], object] = bool
         self._selector = selectors.DefaultSelector()
         self._interest: dict[Process, int] = {}
         self._woken, self._wake = socket.socketpair()
@@ -100,8 +101,12 @@ class Hub:
 
     def wait(self, until: float = math.inf) -> None:
         """Block until something happens to a process, or the monotonic clock reads `until`."""
+        self.before_waiting()
+        now = monotonic()
         for process in self.live:
-            self._watch(process)
+            if is_unheard := now < process.unheard_until and not process.channel.has_unsent:
+                until = min(until, process.unheard_until)
+            self._watch(process, is_unheard=is_unheard)
             until = min(until, process.next_check)
         for key, events in self._selector.select(min(until - monotonic(), _LONGEST_WAIT)):
             if key.data is None:
@@ -148,10 +153,10 @@ class Hub:
             if getattr(process.popen, "returncode", None) is not None:
                 self._finish_root(process)
 
-    def _watch(self, process: Process) -> None:
+    def _watch(self, process: Process, *, is_unheard: bool = False) -> None:
         channel = process.channel
         wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE if channel.has_unsent else 0)
-        if channel.closed:
+        if channel.closed or is_unheard:
             wanted = 0
         current = self._interest.get(process, 0)
         if wanted != current:

@@ -17,6 +17,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import psutil
 
+from torchrig._probes import native_threads
 from torchrig._process.link import Link
 from torchrig._process.serving import fork, serve
 
@@ -83,6 +84,7 @@ def main(descriptors: list[int], controller: int | None) -> None:
 
         descriptors[1:] = [msvcrt.open_osfhandle(handle, 0) for handle in descriptors[1:]]
     link = Link(descriptors)
+    native_threads.excuse_torchs()
     if controller is None or serve(link, controller=controller):
         run_job(link)
     link.leave()

@@ -22,6 +22,7 @@ from torchrig._records.ending import Cause, Ending
 from torchrig._records.units import format_size
 
 TIME_TO_IMPORT = 300.0
+_LEAST_TIME_BETWEEN_IMPORTS = 12.0
 _WEIGHING_INTERVAL = 0.05
 _ROUSING_INTERVAL = 0.5
 _TIME_TO_DUMP = 1.0
@@ -46,6 +47,11 @@ class NodeLostError(Exception):
 def time_to_import(timeout: float) -> float:
     """Start-up and imports get long enough, however short the limit on the work."""
     return timeout and max(timeout, TIME_TO_IMPORT)
+
+
+def time_between_imports(timeout: float) -> float:
+    """An import has hung if it goes this long without starting another."""
+    return timeout and max(timeout, _LEAST_TIME_BETWEEN_IMPORTS)
 
 
 def over_cap(resident: int, cap: int) -> str:
@@ -81,6 +87,7 @@ class Process:
         self._next_rousing = monotonic() + _ROUSING_INTERVAL
         self._resumes = False
         self._follow_at = math.inf
+        self.unheard_until = 0.0
 
     @property
     def descriptors(self) -> list[int]:
@@ -119,6 +126,15 @@ class Process:
         self._theirs.close()
         with contextlib.suppress(psutil.Error):
             self._handle = psutil.Process(pid)  # It refuses to signal a reused pid.
+
+    def post(self, message: object) -> None:
+        """It goes with the next that is sent."""
+        debug_log.note(self.name, "order", message)
+        self.channel.post(message)
+
+    def listen_after(self, seconds: float) -> None:
+        """Let its messages gather meanwhile."""
+        self.unheard_until = monotonic() + seconds
 
     def send(self, message: object, descriptors: list[int] | None = None) -> None:
         debug_log.note(self.name, "order", message)

@@ -9,6 +9,7 @@ from collections.abc import Collection
 
 import psutil
 
+from torchrig._probes.machine import children as children
 from torchrig._probes.peaks import proportional_size
 
 LINUX = sys.platform == "linux"
@@ -16,7 +17,6 @@ LINUX = sys.platform == "linux"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _libc = ctypes.CDLL(None) if LINUX else None
-_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 
 def _prctl(option: int, value: int) -> None:
@@ -33,18 +33,6 @@ def die_with(parent: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # It died before the request took hold.
         os._exit(1)
-
-
-def children(pid: int) -> list[int]:
-    found: list[int] = []
-    with contextlib.suppress(OSError, psutil.Error):
-        if not _LISTS_CHILDREN:  # psutil reads every process on the machine.
-            return [child.pid for child in psutil.Process(pid).children()]
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            path = f"/proc/{pid}/task/{thread}/children"
-            with contextlib.suppress(OSError), open(path, "rb") as listing:
-                found += map(int, listing.read().split())
-    return found
 
 
 def family(pid: int) -> list[psutil.Process]:

@@ -67,3 +67,18 @@ def leak_places(item: pytest.Item, marked: bool | None, by_default: bool) -> tup
     on_devices = next((each for each in said if each is not None), by_default)
     wanted = (by_default, on_devices)
     return tuple(place for place, on in zip(EVERYWHERE, wanted, strict=True) if on)
+
+
+def too_late(
+    item: pytest.Item, collected: int, before: dict[str, Any], checked: object
+) -> str | None:
+    """The controller knows only the `collected` markers. `before` is as the test began."""
+    if len(list(item.iter_markers("rig"))) <= collected:
+        return None
+    now = arguments(item)
+    late = {name for name in now if now[name] != before.get(name) or now == before} - {"slow"}
+    if checked or not now.get("leaks"):
+        late.discard("leaks")
+    names = ", ".join(f"{name}=" for name in sorted(late))
+    remedy = "too late to work. Add it in pytest_collection_modifyitems."
+    return f"{item.nodeid}: rig({names}) was added after collection, {remedy}" if late else None

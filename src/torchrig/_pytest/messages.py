@@ -13,7 +13,7 @@ from torchrig._process.fork.packages import ImportedPackages
 from torchrig._pytest.options import Settings
 from torchrig._records.ending import Cause
 from torchrig._records.leaks import Place
-from torchrig._schedule.events import Address, PhaseName, Test
+from torchrig._schedule.events import Address, Test
 
 WORKER_VARIABLE = "PYTEST_XDIST_WORKER"
 
@@ -82,6 +82,18 @@ class Confirm(NamedTuple):
     """Of its phases, when it came under suspicion."""
 
 
+class Recall(NamedTuple):
+    """How some tests went in other workers, phase by phase, for a plugin that goes by that."""
+
+    outcomes: list[tuple[Address, dict[str, str]]]
+
+
+class Import(NamedTuple):
+    """For a lazy worker: import these test files, in this order."""
+
+    files: list[str]
+
+
 class Unwind(NamedTuple):
     """The guess at the next test was wrong: tear down what this one does not share."""
 
@@ -92,7 +104,7 @@ class Retire(NamedTuple):
     """End the session."""
 
 
-# To the controller.
+# To the controller. A phase's name and a packed report come bare, since that is quickest.
 
 
 class Collecting(NamedTuple):
@@ -129,10 +141,11 @@ class Collected:
     """The tests of other shards."""
     import_seconds: dict[str, float] = field(default_factory=dict)
     packages: ImportedPackages | None = None
-
-
-class Phase(NamedTuple):
-    name: PhaseName
+    needs_whole_sessions: bool = False
+    files: list[str] = field(default_factory=list)
+    """The test files, in the order of their import."""
+    parameters: str = ""
+    """See `Shard.parameters`."""
 
 
 class Deadline(NamedTuple):
@@ -163,16 +176,19 @@ class Shipment(NamedTuple):
     data: bytes
 
 
-class Reported(NamedTuple):
-    data: dict[str, Any]
-
-
 class Fatal(NamedTuple):
     """The worker cannot go on, and is about to exit."""
 
     cause: Cause
     detail: str
     traceback: str = ""
+
+
+class Remark(NamedTuple):
+    """For the summary. A fault also fails the run."""
+
+    text: str
+    is_fault: bool = False
 
 
 class Missing(NamedTuple):
@@ -182,7 +198,9 @@ class Missing(NamedTuple):
 class Finished(NamedTuple):
     workeroutput: dict[str, Any]
     status: int
-    """What a pytest_sessionfinish hook changed the exit status to, or 0."""
+    """What a hook changed the exit status to, or 0."""
+    remembering: list[str]
+    """The project's plugins that follow tests, and whose variables have changed."""
 
 
 class WatchedRun(NamedTuple):

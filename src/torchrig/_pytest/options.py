@@ -20,6 +20,7 @@ ISOLATIONS = ("worker", "file", "test")
 _STARTS = ("auto", "fork", "spawn")
 # The names of plugins that tell a pytest process what it is.
 CHILD, HEAD_START, WATCHER = "torchrig-child", "torchrig-head-start", "torchrig-watcher"
+REPLAY = "torchrig-replay"
 DEBUG_LOG_HELP = "Write a line for each start, order, reply, exit and decision."
 log_file = partial(output_file, suffix=".log")
 

@@ -4,6 +4,7 @@ PYTEST_DONT_REWRITE
 """
 
 import argparse
+import os
 import sys
 from collections.abc import Generator
 from typing import Any
@@ -13,12 +14,19 @@ import pytest
 from torchrig._pytest.options import CHILD, OPTIONS, WATCHER
 
 _CONTROLLER = "torchrig-controller"
+_NEED_WORKERS = (
+    *("leaks", "timeout", "max-memory", "isolate", "blame", "hungriest"),
+    *("shard", "plan", "watch", "ray", "traces", "json", "html"),
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("torchrig", "running tests in disposable workers (torchrig)")
     group.addoption("--rig", action="store_true", help="Run tests in disposable workers.")
     group.addoption("--no-rig", action="store_false", dest="rig", help=argparse.SUPPRESS)
+    group.addoption(
+        "--rig-only", action="append", metavar="ID", help="Select by the whole test id."
+    )
     for option in OPTIONS:
         flag, dest = f"--rig-{option.name}", f"rig_{option.field}"
         if not option.metavar:
@@ -43,6 +51,30 @@ def _should_control(config: pytest.Config, options: argparse.Namespace) -> bool:
 
 def _debugging(options: argparse.Namespace) -> bool:
     return bool(getattr(options, "usepdb", False) or getattr(options, "trace", False))
+
+
+def _runs_in_process(config: pytest.Config) -> bool:
+    return not config.option.rig or _debugging(config.option)
+
+
+def _refuse_idle_flags(config: pytest.Config) -> None:
+    """A typed flag that asks for a check or a report must not pass for having done its work."""
+    if not _runs_in_process(config) or config.option.help or config.option.version:
+        return
+    words = [
+        *map(str, config.invocation_params.args),
+        *os.environ.get("PYTEST_ADDOPTS", "").split(),
+    ]
+    typed = {word.partition("=")[0] for word in words}
+    if config.option.rig:
+        if "--rig-leaks" in typed and config.option.rig_leaks:
+            raise pytest.UsageError(
+                "--leaks needs workers, and --pdb and --trace use none; drop one"
+            )
+        return
+    for name in _NEED_WORKERS:
+        if f"--rig-{name}" in typed and getattr(config.option, f"rig_{name.replace('-', '_')}"):
+            raise pytest.UsageError(f"--rig-{name} does nothing without --rig; add that")
 
 
 def _take_control(config: pytest.Config, options: argparse.Namespace) -> None:
@@ -82,6 +114,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
         from torchrig._pytest.compat.xdist import switch_off_xdist
 
         switch_off_xdist(config)
+    _refuse_idle_flags(config)
     return (yield)
 
 
@@ -105,13 +138,36 @@ def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, An
     return report
 
 
-def pytest_report_collectionfinish(config: pytest.Config) -> str | None:
-    if config.option.rig and _debugging(config.option):
-        return "torchrig: --pdb and --trace run tests in-process, with no isolation or limits"
-    return None
+def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
+    if not _runs_in_process(config):
+        return []
+    lines = []
+    if config.option.rig:
+        lines.append(
+            "torchrig: --pdb and --trace run tests in-process, with no isolation or limits"
+        )
+    if _asks_for_leaks(config) or any(
+        mark.kwargs.get("leaks") for item in items for mark in item.iter_markers("rig")
+    ):
+        lines.append("torchrig: no leaks are checked, since tests run in-process")
+    return lines
+
+
+def _asks_for_leaks(config: pytest.Config) -> bool:
+    if config.option.rig_leaks is not None:
+        return bool(config.option.rig_leaks)
+    try:
+        return str(config.getini("rig_leaks")).lower() in ("true", "yes", "on", "1")
+    except (TypeError, pytest.UsageError):  # TOML's own true or false.
+        from torchrig._pytest.compat.private import configured_value
+
+        return bool(configured_value(config, "rig_leaks"))
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if only := set(config.option.rig_only or ()):
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in only])
+        items[:] = [item for item in items if item.nodeid in only]
     if config.pluginmanager.has_plugin(CHILD):
         return
     for item in items:

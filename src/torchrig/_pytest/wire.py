@@ -15,6 +15,7 @@ from torchrig._pytest.messages import Warned
 
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
 _DEEPEST = 40
+REPEATED = ("keywords", "location")
 
 
 def plain(value: Any, depth: int = 0) -> Any:
@@ -26,7 +27,9 @@ def plain(value: Any, depth: int = 0) -> Any:
     if depth < _DEEPEST:
         if isinstance(value, dict):
             return {
-                key if type(key) is str else plain(key, depth): plain(each, depth)
+                key if type(key) is str else plain(key, depth): each
+                if type(each) in _ATOMS
+                else plain(each, depth)
                 for key, each in value.items()
             }
         if isinstance(value, (list, tuple)):
@@ -40,15 +43,20 @@ def plain(value: Any, depth: int = 0) -> Any:
         return object.__repr__(value)
 
 
-def pack_report(config: pytest.Config, report: Any, keep_in: Path | None) -> dict[str, Any]:
+def pack_report(
+    config: pytest.Config, report: Any, keep_in: Path | None, after: Any = None
+) -> dict[str, Any]:
+    """Leave out what the report shares with the one that it comes `after`."""
     # In place, since a test's later reports repeat these sections.
     for position, (title, text) in enumerate(report.sections):
         if len(text) > 2 * output.LIMIT:
             report.sections[position] = (title, _cut(text, keep_in))
-    data: dict[str, Any] = plain(
-        config.hook.pytest_report_to_serializable(config=config, report=report)
-    )
-    return data
+    data = config.hook.pytest_report_to_serializable(config=config, report=report)
+    for name in REPEATED if after is not None else ():
+        if getattr(report, name) == getattr(after, name):
+            del data[name]
+    copy: dict[str, Any] = plain(data)
+    return copy
 
 
 @functools.lru_cache(maxsize=4)
@@ -75,7 +83,7 @@ def _category(module: str, name: str) -> type[Warning]:
     return type(name, (Warning,), {"__module__": module})
 
 
-def replay_warning(config: pytest.Config, warned: Warned) -> None:
+def report_warning(config: pytest.Config, warned: Warned) -> None:
     category = _category(*warned.category)
     instance = Warning.__new__(category)  # Its own constructor may want other arguments.
     instance.args = (warned.text,)

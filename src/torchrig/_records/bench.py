@@ -167,7 +167,7 @@ class BenchRecord(msgspec.Struct, kw_only=True):
         """In a comparison, only what has got worse fails the run."""
         if self.comparison is None or self.comparison.kind == "noise":
             return result.is_failure
-        return result.verdict == "slower" or result.change == "newly-fails"
+        return result.verdict == "slower" or result.change in ("newly-fails", "newly-skips")
 
     @property
     def has_verdicts(self) -> bool:

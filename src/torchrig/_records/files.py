@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import shutil
+import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 _TELLING_SUFFIXES = (".csv", ".html", ".ini", ".ipynb", ".json", ".md", ".toml", ".xml")
@@ -45,6 +47,22 @@ def output_folder(value: object) -> Path:
     return path
 
 
+def keep_apart(inputs: Iterable[Path | None], outputs: Mapping[str, Path | None]) -> None:
+    """Refuse to write over an input, or twice to one file. `outputs` are by their flags."""
+
+    def identity(path: Path) -> object:
+        return path.stat()[stat.ST_INO : stat.ST_DEV + 1] if path.exists() else path.resolve()
+
+    read, written = set(map(identity, filter(None, inputs))), dict[object, str]()
+    for flag, path in outputs.items():
+        if path is None or (path.exists() and not path.is_file()):  # Such as /dev/null.
+            continue
+        if identity(path) in read:
+            raise ValueError(f"{flag}: {path} is being read, and would be overwritten")
+        if (first := written.setdefault(identity(path), flag)) != flag:
+            raise ValueError(f"{first} and {flag} both name {path}; give each a file of its own")
+
+
 def printable(text: str) -> str:
     """Spell out lone surrogates, which no UTF-8 file or terminal takes."""
     return text.encode(errors="backslashreplace").decode()
@@ -70,7 +88,10 @@ def replace_file(path: Path, data: bytes) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with writing_to(path):
-            partial.write_bytes(data)
+            with partial.open("wb") as file:
+                if path.exists():  # Before the data, which may be private.
+                    shutil.copymode(path, partial)
+                file.write(data)
             partial.replace(path)
     finally:
         with contextlib.suppress(OSError):

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 
 import msgspec
 
 from torchrig._records.bench import BenchRecord
 from torchrig._records.run import RunRecord
 from torchrig._records.shards import Shard, steady
+from torchrig._records.status import FINE, INTERRUPTED
 from torchrig._records.units import counted, some_of
 
 
@@ -28,6 +30,12 @@ def _problems(
         absent = (f"{index}/{count}" for index in range(1, count + 1) if index not in seen)
         yield from _listed(absent, "shard", "missing")
         yield from _listed((f"{i}/{count}" for i, n in seen.items() if n > 1), "shard", "doubled")
+    digests = {str(shard.parameters) for shard in known if shard.parameters}
+    if len(digests) > len({each.partition(":")[0] for each in digests}):
+        yield (
+            "the shards gave one id to different parameters, so some may not have run; "
+            "sort the parameters that come from a set"
+        )
     suite: Counter[str] = Counter()
     for shard, given in zip(shards, own, strict=True):
         suite |= given + Counter(map(steady, shard.elsewhere if shard else ()))
@@ -45,8 +53,16 @@ def merge_tests(records: Sequence[RunRecord]) -> tuple[RunRecord, list[str]]:
     ran = Counter(steady(test.id) for test in tests if test.outcome != "not-run")
     problems = list(_problems([record.shard for record in records], own, ran, "test"))
     errors = {error.id: error for record in records for error in record.collection_errors}
+    firsts = accumulate((len(record.tests) for record in records), initial=0)
+    statuses = {record.exit_status or FINE for record in records}
     merged = msgspec.structs.replace(
         records[0],
+        faults=[fault for record in records for fault in record.faults],
+        sequences=[
+            [first + index for index in sequence if index < len(record.tests)]
+            for record, first in zip(records, firsts, strict=False)
+            for sequence in record.sequences
+        ],
         shard=None,
         tests=tests,
         collection_errors=list(errors.values()),
@@ -54,7 +70,7 @@ def merge_tests(records: Sequence[RunRecord]) -> tuple[RunRecord, list[str]]:
         duration_s=max(record.duration_s for record in records),
         jobs=sum(record.jobs for record in records),
         workers_started=sum(record.workers_started for record in records),
-        exit_status=max(record.exit_status or 0 for record in records),
+        exit_status=max(statuses) or (INTERRUPTED if problems else FINE),
         complete=all(record.complete for record in records) and not problems,
     )
     return merged, problems

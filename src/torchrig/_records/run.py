@@ -26,6 +26,7 @@ Outcome = Literal[
 FAILURES: frozenset[Outcome] = frozenset(
     {"failed", "error", "crashed", "timeout", "out-of-memory", "leaked"}
 )
+LEFT_OUT_WHEN_EMPTY = ("faults", "paths", "sequences")
 BlameVerdict = Literal["order", "fails-alone", "sometimes"]
 
 
@@ -37,10 +38,12 @@ class Failure(msgspec.Struct, kw_only=True):
     output: str = ""
 
 
-class Blame(msgspec.Struct, kw_only=True):
+class Blame(msgspec.Struct, kw_only=True, omit_defaults=True):
     verdict: BlameVerdict
     culprits: list[str]
     command: str
+    by_import: bool = False
+    """The culprits are files, whose import is enough."""
 
 
 class TestRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -96,10 +99,16 @@ class RunRecord(msgspec.Struct, kw_only=True):
     coverage_lost: int = 0
     leak_caveat: str | None = None
     notes: list[str] = []
+    faults: list[str] = []
+    """What went wrong outside any test. Each fails the run."""
+    paths: dict[str, str] = {}
+    """The arguments that name tests, each with its path from the root folder."""
+    sequences: list[list[int]] = []
+    """For each worker, the positions in `tests` of those that it ran, in its order."""
     collection_errors: list[CollectionError] = []
     tests: list[TestRecord] = []
     complete: bool = False
-    """It comes last, and so is false in a file that was cut short."""
+    """Every test has a verdict. It comes last, and so is false in a file that was cut short."""
 
     def latest_failures(self) -> Iterator[tuple[str, Outcome, Failure, TestRecord | None]]:
         """Yield each file that could not be collected, and each test that failed or was flaky."""

@@ -13,6 +13,8 @@ class Shard(msgspec.Struct):
     count: int
     elsewhere: list[str] = []
     """What this run left to the other shards."""
+    parameters: str | msgspec.UnsetType = msgspec.UNSET
+    """Digests of the values that hash by address, and after a colon of which id has which."""
 
     def __str__(self) -> str:
         return f"{self.index}/{self.count}"

@@ -1,5 +1,6 @@
 """Reading a Chrome trace, as PyTorch and torchrig write them and as people keep them."""
 
+import contextlib
 import gzip
 import json
 import re
@@ -19,6 +20,7 @@ from torchrig._records.units import format_size
 LARGEST_TRACE = 4 * 10**9
 VERSION = 1
 MEMORY = "[memory]"
+CHILDREN = "[child processes]"
 MODULE = "module"
 DEVICE_TYPES = {"cpu": 0, "cuda": 1, "hip": 6, "xla": 9, "xpu": 12, "mps": 13, "privateuseone": 20}
 _TOO_LARGE = f"holds more than the limit of {format_size(LARGEST_TRACE)}"
@@ -42,6 +44,7 @@ class Args(msgspec.Struct, gc=False):
     device_type: int = field(default=0, name="Device Type")
     device_id: int = field(default=-1, name="Device Id")
     root: str | None = field(default=None, name="Root module")
+    children_ms: int = field(default=0, name="CPU milliseconds")
 
 
 class Event(msgspec.Struct, gc=False):
@@ -134,3 +137,13 @@ def read(path: Path, warn: Callable[[str], object]) -> list[Event]:
     if not any(event.ph for event in events):
         raise UnreadableError(f"{path} holds no trace events")
     return events
+
+
+def looks_like_one(path: Path) -> bool:
+    """Judge by its first lines, as is enough before replacing it."""
+    with (
+        contextlib.suppress(OSError, EOFError, zlib.error),
+        (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file,
+    ):
+        return re.search(rb'"(traceEvents|torchrigVersion|ph)"\s*:', file.read(1 << 20)) is not None
+    return False

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torchrig._records.trace_file import MEMORY, MODULE, Event
+from torchrig._records.trace_file import CHILDREN, MEMORY, MODULE, Event
 
 _OPERATOR_KINDS = frozenset({"cpu_op", "Operator", "cpu_instant_event", ""})
 _BACKWARD = "autograd::engine::evaluate_function: "
@@ -65,7 +65,7 @@ def _by_thread(events: Iterable[Event]) -> dict[Thread, list[Event]]:
             is_named = event.name.startswith(_NAMED_SPANS) and not kind.startswith("gpu_")
             if kind in _OPERATOR_KINDS or kind == MODULE or is_named:
                 threads[event.pid, event.tid].append(event)
-        elif event.name == MEMORY and event.args is not None:
+        elif event.name in (MEMORY, CHILDREN) and event.args is not None:
             event.dur = -1.0  # So that it sorts after a span that begins with it.
             threads[event.pid, event.tid].append(event)
     for each in threads.values():
@@ -83,8 +83,11 @@ class Spans:
         self.lent: list[tuple[Event, str, bool]] = []
         """Work outside its module's span: the event, the module, and whether it is backward."""
         self.root: str | None = None
+        self.children_s = 0.0
+        """The processor time of child processes, which are not traced."""
         self.start, self.end = math.inf, -math.inf
         self._scopes: dict[tuple[Scope | None, str], Scope] = {}
+        self._in_forward: dict[str, Scope] = {}
         self._forward: dict[tuple[int | str, int], Scope | None] = {}
         self._running: dict[int | str, tuple[list[float], list[Scope | None]]] = {}
         threads = _by_thread(events)
@@ -112,10 +115,20 @@ class Spans:
 
     def _enter_module(self, event: Event, outer: Context) -> Context:
         scope = self._scope(outer.scope, event)
+        if not outer.backward:
+            self._in_forward[scope.name] = scope
+        elif (
+            event.cat == MODULE
+        ):  # A checkpoint's second forward, in whichever step needs it first.
+            scope = self._in_forward.get(scope.name, scope)
+            for name in outer.scope.within - scope.within if outer.scope else ():
+                self.modules[name].backward_s -= event.dur * 1e-6
         new = scope.within - outer.scope.within if outer.scope else scope.within
         self.modules[scope.name].calls += scope.name in new
-        if not outer.backward:  # A checkpoint's second forward is in its backward's time already.
-            for name in new:
+        for name in new:
+            if outer.backward:
+                self.modules[name].backward_s += event.dur * 1e-6
+            else:
                 self.modules[name].forward_s += event.dur * 1e-6
         return Context(scope, None, outer.backward)
 
@@ -146,7 +159,9 @@ class Spans:
                     times.append(ended)
                     scopes.append(context.scope)
             if event.dur < 0:
-                if not is_first and not stack:
+                if event.name == CHILDREN and args is not None:
+                    self.children_s += args.children_ms / 1000
+                elif not is_first and not stack:
                     memory.append((event, Context(self._running_at(process, time))))
                 else:
                     memory.append((event, context))

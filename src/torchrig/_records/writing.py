@@ -7,9 +7,12 @@ import msgspec
 
 from torchrig._records.bench import BenchRecord
 from torchrig._records.files import replace_file, writing_to
+from torchrig._records.run import LEFT_OUT_WHEN_EMPTY
 
 
 def write(record: msgspec.Struct, path: Path, *, sort_keys: bool = False) -> None:
+    empty = [name for name in LEFT_OUT_WHEN_EMPTY if not getattr(record, name, True)]
+    record = msgspec.structs.replace(record, **dict.fromkeys(empty, msgspec.UNSET))
     data = msgspec.json.encode(record, order="deterministic" if sort_keys else None)
     replace_file(path, msgspec.json.format(data, indent=1) + b"\n")
 

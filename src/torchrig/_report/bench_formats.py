@@ -2,12 +2,14 @@
 
 import csv
 import io
+import re
 import xml.etree.ElementTree as ET
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
+from torchrig._records import account
 from torchrig._records.bench import BenchRecord, Result
 from torchrig._report.terminal.bench_table import path, ratio
 from torchrig._report.text import harmless
@@ -21,13 +23,16 @@ CSV_COLUMNS: tuple[str, ...] = (
 )
 
 
+_LIKE_A_FORMULA = re.compile(r"[\s\x01-\x1f]*[-=+@\t\r]")
+
+
 def csv_line(cells: Iterable[object]) -> str:
     """A spreadsheet would run text that starts like a formula; a quote in front keeps it text."""
     line = io.StringIO()
+    # Python 3.10 cannot write a NUL, and spreadsheets drop it.
+    cells = (cell.replace("\0", "") if isinstance(cell, str) else cell for cell in cells)
     csv.writer(line).writerow(
-        f"'{cell}"
-        if isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r"))
-        else cell
+        f"'{cell}" if isinstance(cell, str) and _LIKE_A_FORMULA.match(cell) else cell
         for cell in cells
     )
     return line.getvalue()
@@ -54,7 +59,7 @@ def junit(record: BenchRecord) -> bytes:
             tag = "failure" if record.counts_against(result) else "skipped"
             entry = ET.SubElement(case, tag, type=result.status, message=harmless(result.message))
             entry.text = harmless(result.details)
-    for error in map(harmless, record.errors):
+    for error in map(harmless, [*record.errors, *filter(None, [account.gap(record)])]):
         case = ET.SubElement(suite, "testcase", classname="", name=error.partition(":")[0])
         ET.SubElement(case, "error", message=error)
     suite.set("tests", str(len(suite)))

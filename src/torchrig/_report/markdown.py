@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from torchrig._records import account
 from torchrig._records.bench import BenchRecord
 from torchrig._records.run import RunRecord
 from torchrig._report.terminal import bench_table, summary
@@ -54,11 +55,7 @@ def _benchmarks(record: BenchRecord) -> Iterator[str]:
         else:
             rest.append(row)
     against = "" if record.comparison is None else f" against {_text(record.comparison.baseline)}"
-    verdicts = {each.verdict for each in record.results if each.verdict}
-    unfailed = "passed"
-    if against and verdicts <= {"inconclusive"}:
-        unfailed = "inconclusive" if verdicts else "nothing was compared"
-    yield f"### Benchmarks{against}: {'failed' if record.has_failed else unfailed}\n"
+    yield f"### Benchmarks{against}: {account.verdict(record)}\n"
     yield f"{_text(bench_table.totals(record))}\n"
     yield from _table(titles, [row for _, row in sorted(notable, key=lambda each: each[0])])
     failures = [f"{each.label}: {each.message}" for each in record.results if each.is_failure]
@@ -71,13 +68,13 @@ def _benchmarks(record: BenchRecord) -> Iterator[str]:
 
 
 def _tests(record: RunRecord) -> Iterator[str]:
-    yield f"### Tests: {summary.totals(record)}\n"
+    yield f"### {summary.heading(record)}\n"
     rows = [
         [_text(name), outcome, _text(summary.first_line(failure.message))]
         for name, outcome, failure, _ in record.latest_failures()
     ]
     yield from _table(["test", "outcome", "message"], rows)
-    yield from _within_room(f"- {_text(note)}" for note in record.notes)
+    yield from _within_room(f"- {_text(note)}" for note in [*record.faults, *record.notes])
 
 
 def comment(record: BenchRecord | RunRecord) -> str:

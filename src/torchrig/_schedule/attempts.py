@@ -8,6 +8,7 @@ from torchrig._schedule.events import Attempted, Test
 
 QUICK_SECONDS = 0.003
 _RUN_OF_QUICK_TESTS = 4
+_MOST_AHEAD = 32
 # The most that a test is expected to take if it is sent early. The second admits untimed ones.
 _EARLY_SECONDS, _EARLY_SECONDS_IN_A_QUICK_RUN = 0.03, 0.1
 
@@ -19,12 +20,15 @@ class Judgement(Enum):
     CRASHED_AS_PLANNED = auto()
     SURVIVED = auto()
     NOT_COLLECTED = auto()
+    CUT_SHORT = auto()
     DIED = auto()
 
 
 def judge(test: Test, attempt: Attempted) -> Judgement:
     if attempt.done is not None:
         return Judgement.SURVIVED if test.crashes and attempt.called else Judgement.AS_REPORTED
+    if attempt.stop is not None and attempt.stop.how == "exit":
+        return Judgement.CUT_SHORT
     if (ending := attempt.ending) is None:
         return Judgement.NOT_COLLECTED
     is_own_death = ending.cause == "lost-device" or (ending.cause == "exit" and not ending.detail)
@@ -51,6 +55,12 @@ def is_excused(test: Test, attempt: Attempted, *, inherited: int, alone: bool) -
     return ending.cause == "out-of-memory" and inherited > test.max_memory / 10
 
 
+def died_between_tests(attempt: Attempted) -> bool:
+    """Of a worker that has run a test. Importing a file apart from the others is our own risk."""
+    has_died = attempt.ending is not None and attempt.ending.cause == "exit"
+    return has_died and attempt.phase is None and not attempt.was_importing
+
+
 def may_share_a_worker(first: Test, second: Test) -> bool:
     if first.isolate != second.isolate or first.isolate == "test":
         return False
@@ -63,18 +73,36 @@ def is_allowed(patterns: tuple[str, ...], *texts: str) -> bool:
     return any(fnmatchcase(text, pattern) for pattern in literal for text in texts)
 
 
-def may_send_early(test: Test, upcoming: Test, seconds: float, held: int, quick: int) -> bool:
+def count_quick(so_far: int, seconds: float) -> int:
+    """Count the quick tests in a row. On a busy machine, some are held up for a moment."""
+    if seconds < QUICK_SECONDS:
+        return so_far + 1
+    return so_far // 2 if seconds < _EARLY_SECONDS and so_far > 4 * _RUN_OF_QUICK_TESTS else 0
+
+
+def wants_more_early(ahead: int) -> bool:
+    """Orders go in batches, since each batch wakes the worker or holds up the controller."""
+    return ahead <= _MOST_AHEAD // 2
+
+
+def may_send_early(
+    test: Test, upcoming: Test, seconds: float, held: int, quick: int, ahead: int
+) -> bool:
     """Between quick tests, a worker would spend much of its time waiting for the next.
 
     No other lane can take a test that has been sent, so its expected `seconds` must be few. The
-    lane has `held` tests left in its file, and its last `quick` tests were quick.
+    lane has `held` tests left in its file, and its last `quick` tests were quick. The longer that
+    run, the more its worker may be `ahead`.
     """
     most = _EARLY_SECONDS_IN_A_QUICK_RUN if quick >= _RUN_OF_QUICK_TESTS else _EARLY_SECONDS
     return (
         held >= _RUN_OF_QUICK_TESTS
+        and ahead <= min(_MOST_AHEAD, quick // (2 * _RUN_OF_QUICK_TESTS), 2 * held)
         and seconds < most
         and upcoming.placement.scope == test.placement.scope
-        and not any(each.leaks or each.max_memory for each in (test, upcoming))
+        and not any(
+            each.leaks or each.max_memory or each.is_remembered for each in (test, upcoming)
+        )
     )
 
 

@@ -4,8 +4,8 @@ Each lane's part is a generator, so that it reads from top to bottom. It yields 
 sent the event that came of it.
 """
 
-from collections import Counter
-from collections.abc import Generator, Sequence
+from collections import Counter, deque
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -36,7 +36,15 @@ class Dispatcher:
     allow_leak: tuple[str, ...] = ()
     blame: bool = False
     sends_early: bool = False
+    ends_together: bool = False
+    """A worker's last hooks may clear away what the others still use."""
+    has_spare_ids: bool = True
+    """A worker that repeats a test can have an id that no lane has."""
+    earlier: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    """In a replay, the tests to run before each."""
     is_stopping: bool = False
+    testing: set[int] = field(default_factory=set)
+    """The lanes that have not yet run out of tests."""
     now: float = 0.0
     busy: set[int] = field(default_factory=set)
     """The lanes that hold tests, and would give them back if their node were lost."""
@@ -65,8 +73,8 @@ class _Worker:
     done: Done | None
     kept_for: Test | None
     """The test whose shared fixtures it has left standing."""
-    is_under_way: bool
-    """It has gone on to the test that was sent early."""
+    sent_early: deque[Test | None]
+    """For each test that it has gone on to or will, the `kept_for` after that test."""
 
 
 class _Lane:
@@ -77,10 +85,13 @@ class _Lane:
         self._worker: _Worker | None = None
         self._history: list[int] = []
         """The tests that the present worker has run."""
+        self._furthest: dict[str, int] = {}
+        """The last of them in each file."""
+        self._first_failed_after: tuple[list[int], int] | None = None
         self._to_blame: list[tuple[int, list[int], int]] = []
         self._unfinished: int | None = None
-        self._early: int | None = None
-        self._early_kept_for: Test | None = None
+        self._early: deque[int] = deque()
+        """The tests that were taken to be sent early, whether or not a worker still has them."""
         self._is_open = False
         """A result is published, and awaits the teardown of shared fixtures."""
         self._quick_in_a_row = 0
@@ -102,10 +113,16 @@ class _Lane:
         yield Step.FINISH
 
     def _work(self) -> _Steps[None]:
+        self._run.testing.add(self._number)
         while (index := (yield from self._next())) is not None:
             self._unfinished = index
             yield from self._complete(index, self._run.tests[index])
             self._unfinished = None
+        if self._run.ends_together:
+            yield from self._unwind(None)
+        self._run.testing.discard(self._number)
+        if self._run.ends_together:
+            yield Step.AWAIT_OTHERS
         yield from self._retire()
         yield from self._close()
         yield Step.WIND_UP
@@ -121,21 +138,23 @@ class _Lane:
             run.losses[index] += 1
             if run.losses[index] == MOST_LOSSES:
                 index, condemned = None, index
-        run.queue.give_back(self._number, index, self._early)
+        run.queue.give_back(self._number, index, *self._early)
         run.busy.discard(self._number)
-        self._worker = self._unfinished = self._early = None
+        run.testing.discard(self._number)
+        self._worker = self._unfinished = None
+        self._early.clear()
         yield from self._close()
         yield events.Move(why, condemned)
 
     def _next(self) -> _Steps[int | None]:
-        run, early, self._early = self._run, self._early, None
-        while early is None and not run.is_stopping:
+        run = self._run
+        while not (self._early or run.is_stopping):
             if (index := run.queue.take(self._number, run.now)) is not None:
                 return index
-            if (chance := run.queue.next_chance()) is None:
+            if (chance := run.queue.next_chance(self._number)) is None:
                 break
             yield events.Wait(chance)
-        return early
+        return self._early.popleft() if self._early else None
 
     def _close(self) -> _Steps[None]:
         if self._is_open:
@@ -152,6 +171,7 @@ class _Lane:
         worker.kept_for = upcoming
         rest = yield events.TearDown(upcoming.address if upcoming else None, bool(self._history))
         worker.done = rest.done and worker.done
+        self._run.is_stopping |= rest.stop is not None
         return rest.done is not None and not rest.done.is_spoiled
 
     def _retire(self) -> _Steps[None]:
@@ -160,71 +180,90 @@ class _Lane:
             yield Step.RETIRE
             self._worker = None
 
+    def _may_follow(self, test: Test, index: int) -> bool:
+        """A file's later tests may count on being last, so a worker never goes back in one."""
+        upcoming = self._run.tests[index]
+        goes_back = index < self._furthest.get(upcoming.address.file, index)
+        return may_share_a_worker(test, upcoming) and not (goes_back or index in self._run.earlier)
+
     def _complete(self, index: int, test: Test) -> _Steps[None]:
         run, worker = self._run, self._worker
-        may_stay = worker is not None and may_share_a_worker(worker.test, test)
+        may_stay = worker is not None and self._may_follow(worker.test, index)
         if not (may_stay and (yield from self._unwind(test))):
             yield from self._retire()
         yield from self._close()
-        if run.is_stopping and not (self._worker and self._worker.is_under_way):
+        if run.is_stopping and not (self._worker and self._worker.sent_early):
             return
         yield events.Begin(index)
         if (attempt := (yield from self._final_attempt(index, test))) is None:
             return
         yield Step.ACCEPT
-        earlier = len(self._history)
         self._history.append(index)
         if attempt.done is None or attempt.done.is_spoiled:
             yield from self._retire()
         leak = (yield from self._leak_check(test, attempt)) if test.leaks or run.leaks else None
-        if run.blame and has_failed(test, attempt):
-            self._to_blame.append((index, self._history, earlier))
+        if run.blame and self._first_failed_after is not None:
+            self._to_blame.append((index, *self._first_failed_after))
         self._is_open = True
         yield events.Publish(leak)
 
     def _final_attempt(self, index: int, test: Test) -> _Steps[Attempted | None]:
         run, excuses, retries, alone = self._run, _MOST_EXCUSES, self._run.retries, False
+        self._first_failed_after = None
         while True:
             inherited = self._worker.done.growth if self._worker and self._worker.done else 0
+            has_worked = self._worker is not None
             attempt = yield from self._attempt(index, test, alone)
             run.is_stopping |= attempt.stop is not None
-            if attempt.stop is not None and attempt.stop.how == "exit":
+            if attempts.judge(test, attempt) is attempts.Judgement.CUT_SHORT:
+                yield Step.CUT_SHORT
                 return None
             if excuses and attempts.is_excused(test, attempt, inherited=inherited, alone=alone):
                 excuses -= 1
                 alone |= attempt.ending is not None and attempt.ending.cause == "lost-parent"
-            elif retries and has_failed(test, attempt) and not run.is_stopping:
+                if has_worked and attempts.died_between_tests(attempt):
+                    yield Step.RECORD_FAULT
+            else:
+                if (failed := has_failed(test, attempt)) and self._first_failed_after is None:
+                    self._first_failed_after = self._history, len(self._history)
+                if not (failed and retries) or run.is_stopping:
+                    return attempt
                 retries -= 1
                 yield Step.RETRY
-            else:
-                return attempt
             yield from self._retire()
 
     def _attempt(self, index: int, test: Test, alone: bool) -> _Steps[Attempted]:
-        run, orders, kept_for = self._run, list[Run](), self._early_kept_for
+        run, orders = self._run, list[Run]()
+        sent = self._worker.sent_early if self._worker else deque()
+        after = run.earlier.get(index, ())
         if self._worker is None:
-            self._history = []
-        if not (self._worker and self._worker.is_under_way):
-            order, kept_for = self._order_for(test, self._early)
+            self._history, self._furthest = list(after), {}
+        self._furthest[test.address.file] = index
+        if sent:
+            kept_for = sent.popleft()
+        else:
+            order, kept_for = self._order_for(test, next(iter(self._early), None))
             orders.append(order)
-        if sends_early := self._early is None and self._may_send_early(test, kept_for):
-            self._early = run.queue.take(self._number, run.now)
-            assert self._early is not None
-            order, self._early_kept_for = self._order_for(run.tests[self._early], None)
-            orders.append(order._replace(is_early=True))
-        attempt: Attempted = yield events.Attempt(index, orders, alone)
-        is_under_way = sends_early and attempt.done is not None and attempt.done.takes_early
-        self._worker = _Worker(test, attempt.done, kept_for, is_under_way)
-        is_quick = attempt.seconds < attempts.QUICK_SECONDS
-        self._quick_in_a_row = self._quick_in_a_row + 1 if is_quick else 0
+        if len(sent) == len(self._early) and attempts.wants_more_early(len(sent)):
+            while self._may_send_early(test, sent[-1] if sent else kept_for):
+                early = run.queue.take(self._number, run.now)
+                assert early is not None
+                order, early_kept_for = self._order_for(run.tests[early], None)
+                orders.append(order._replace(is_early=True))
+                self._early.append(early)
+                sent.append(early_kept_for)
+        attempt: Attempted = yield events.Attempt(index, orders, alone, after, len(sent))
+        if attempt.done is None or not attempt.done.takes_early:
+            sent.clear()
+        self._worker = _Worker(test, attempt.done, kept_for, sent)
+        self._quick_in_a_row = attempts.count_quick(self._quick_in_a_row, attempt.seconds)
         return attempt
 
     def _order_for(self, test: Test, taken: int | None) -> tuple[Run, Test | None]:
         """Return it with the test whose shared fixtures the worker will keep."""
         guess = self._run.queue.peek(self._number) if taken is None else taken
-        upcoming = None if guess is None else self._run.tests[guess]
-        if upcoming is not None and not may_share_a_worker(test, upcoming):
-            upcoming = None
+        stays = guess is not None and self._may_follow(test, guess)
+        upcoming = self._run.tests[guess] if guess is not None and stays else None
         # A shared fixture's teardown speaks of earlier tests too, so no retry may excuse it.
         keeps = bool(test.leaks or self._run.retries)
         address, is_only = upcoming.address if upcoming else None, test.isolate == "test"
@@ -236,8 +275,10 @@ class _Lane:
         if not run.sends_early or run.is_stopping or guess is None:
             return False
         seconds, held = run.queue.expected_seconds(guess), run.queue.held_by(self._number)
+        if held and run.queue.has_unclaimed:  # No lane will be idle for want of these.
+            held = len(run.tests)
         return run.tests[guess] is kept_for and attempts.may_send_early(
-            test, run.tests[guess], seconds, held, self._quick_in_a_row
+            test, run.tests[guess], seconds, held, self._quick_in_a_row, len(self._early)
         )
 
     def _leak_check(self, test: Test, attempt: Attempted) -> _Steps[LeakCheck]:
@@ -250,8 +291,8 @@ class _Lane:
             return check
         if attempts.is_allowed(self._run.allow_leak, test.id, test.id.partition("[")[0]):
             return replace(check, verdict="allowed")
-        if any(bond.kind == "group" for bond in test.placement.bonds):
-            yield from self._retire()  # Only one process at a time may hold a group's fixtures.
+        if not self._run.has_spare_ids or any(b.kind == "group" for b in test.placement.bonds):
+            yield from self._retire()  # Only one process may hold an id, or a group's fixtures.
         confirmed: events.Confirmed = yield Step.CONFIRM_LEAK
         if confirmed.fails_alone and self._worker is not None:
             yield from self._retire()  # Its fixtures may hold a port or a lock.

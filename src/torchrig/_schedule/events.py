@@ -1,5 +1,6 @@
 """What the dispatcher knows of tests, what it hears of them, and what it has a lane do."""
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
@@ -19,6 +20,9 @@ class Address(NamedTuple):
     file: str
     verdict_marks: tuple[str, ...]
     """Hooks add these, and may add others when they see fewer tests."""
+    rig_marks: int = 0
+    values: str = ""
+    """A digest of its parameters, if their order may differ between processes."""
 
 
 class Test(NamedTuple):
@@ -35,6 +39,9 @@ class Test(NamedTuple):
     leaks: tuple[Place, ...]
     """Where it is checked for leaks."""
     seeded_by_suite: bool
+    is_found_by_id: bool = True
+    is_remembered: bool = False
+    """A plugin decides by the results of such tests, so a fresh worker must be told them."""
 
     @property
     def id(self) -> str:
@@ -51,7 +58,7 @@ class Run(NamedTuple):
     keeps_fixtures: bool = False
     """Keep all shared fixtures until told to unwind, whatever the upcoming test needs."""
     unseen: bool = False
-    """Keep it from the reporting hooks."""
+    """It is only a repeat, so take no coverage or trace of it."""
     is_only: bool = False
     """The worker runs no other test, so what this one leaves behind does not matter."""
     is_early: bool = False
@@ -75,7 +82,6 @@ class Done(NamedTuple):
     """Resident bytes that the worker has gained since it began."""
     fixtures_s: tuple[float, float]
     """On shared fixtures: the file's, and the session's."""
-    has_saved_coverage: bool
     leak: LeakCheck | None
     fails_alone: bool
 
@@ -100,6 +106,7 @@ class Attempted(NamedTuple):
     stop: Stop | None
     seconds: float
     start_method: StartMethod
+    was_importing: bool = False
 
 
 class Confirmed(NamedTuple):
@@ -122,6 +129,9 @@ class Step(Enum):
     RETIRE = auto()  # End the worker.
     RETRY = auto()  # Report the last attempt as a rerun.
     ACCEPT = auto()  # Take the last attempt for the test's result.
+    CUT_SHORT = auto()  # The suite ended the run in the last attempt. Report what was heard.
+    RECORD_FAULT = auto()  # The worker died between tests, which fails the run and no test.
+    AWAIT_OTHERS = auto()  # Wait until no lane is running tests.
     CONFIRM_LEAK = auto()  # Repeat the test in a fresh worker. Answer Confirmed.
     CLOSE = auto()  # Report the accepted result's teardown, which gives the test its verdict.
     WIND_UP = auto()  # There are no tests left for this lane just now.
@@ -142,6 +152,10 @@ class Attempt(NamedTuple):
     test: int
     orders: list[Run]
     alone: bool
+    after: Sequence[int] = ()
+    """In a replay, the tests that the new worker first runs unseen."""
+    ahead: int = 0
+    """How many tests the worker has been sent beyond this one."""
 
 
 class TearDown(NamedTuple):

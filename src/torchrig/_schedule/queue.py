@@ -39,6 +39,8 @@ class Queue:
         self._lanes = [_Lane() for _ in range(lanes)]
         self.head_starts: Mapping[str, float] = {}
         """For each file, the seconds that a second lane would spend on importing it."""
+        self.goes_back = True
+        """A lane may take earlier tests of its file, though that costs it a fresh worker."""
         self._bundles = deque(bundle.units for bundle in bundles)
 
     @property
@@ -65,7 +67,7 @@ class Queue:
             return lane.waiting[0]
         if units := lane.later or (self._bundles and self._bundles[0]):
             return units[0][0]  # It is not claimed: another lane may be free for it sooner.
-        victims = self._victims()
+        victims = self._victims(lane)
         return victims[0].waiting[-1] if victims else None
 
     def held_by(self, number: int) -> int:
@@ -75,14 +77,15 @@ class Queue:
     def expected_seconds(self, index: int) -> float:
         return self._costs.seconds[index]
 
-    def next_chance(self) -> float | None:
+    def next_chance(self, number: int | None = None) -> float | None:
         """Say when an idle lane should ask again; None if it will never get anything."""
-        return min(map(self._splits_at, self._victims()), default=None)
+        thief = _Lane() if number is None else self._lanes[number]
+        return min(map(self._splits_at, self._victims(thief)), default=None)
 
-    def give_back(self, number: int, unfinished: int | None, early: int | None = None) -> None:
+    def give_back(self, number: int, unfinished: int | None, *early: int) -> None:
         """Take back all that a lost lane held, for whichever asks next."""
         lane, self._lanes[number] = self._lanes[number], _Lane()
-        units = [[*([] if early is None else [early]), *lane.waiting], *lane.later]
+        units = [[*early, *lane.waiting], *lane.later]
         if unfinished is not None:
             name = self._cluster[unfinished]
             if not (name is not None and units[0] and self._cluster[units[0][0]] == name):
@@ -115,8 +118,16 @@ class Queue:
         elif (fullest := max(self._lanes, key=lambda each: len(each.later))).later:
             lane.waiting.extend(fullest.later.pop())
 
-    def _victims(self) -> list[_Lane]:
+    def _victims(self, thief: _Lane) -> list[_Lane]:
         def can_spare(lane: _Lane) -> bool:
+            last, ours = lane.waiting[-1], thief.current
+            if (
+                not self.goes_back
+                and ours is not None
+                and ours > last
+                and self._file(ours) == self._file(last)
+            ):
+                return False
             cluster = self._cluster[lane.waiting[0]]
             return cluster is None or lane.current is None or cluster != self._cluster[lane.current]
 
@@ -124,7 +135,7 @@ class Queue:
         return sorted(lanes, key=lambda lane: -len(lane.waiting))
 
     def _steal(self, thief: _Lane, now: float) -> bool:
-        for victim in self._victims():
+        for victim in self._victims(thief):
             first = victim.waiting[0]
             untouched = victim.current is None or self._file(victim.current) != self._file(first)
             if untouched or self._cluster[first] is not None:
@@ -163,6 +174,6 @@ def predict(
             done = now + costs.seconds[index] + (entered != file) * costs.setups.get(entered, 0.0)
             end = max(end, done)
             heapq.heappush(free, (done, lane, entered))
-        elif (chance := queue.next_chance()) is not None:
+        elif (chance := queue.next_chance(lane)) is not None:
             heapq.heappush(free, (chance, lane, file))
     return end

@@ -382,3 +382,35 @@ def test_saved_runs(project):
         project.run("torchrig", "compare", "old.json", "new.json", "--html=old.json"),
         "looks like an input",
     )
+
+
+def test_a_case_that_newly_skips_fails_the_run(project):
+    library(project, QUICK)
+    project.benchmarks(USES_IT)
+    commit(project)
+    library(project, "def work(): raise NotImplementedError('no CPU kernel')")
+    run = against(project, ".")
+    assert (run.status, run.results["case"]["change"]) == (1, "newly-skips")
+
+
+def test_a_baselines_child_processes_run_the_baseline(project):
+    library(project, "NAME = 'old'\ndef work(): return NAME")
+    project.write(project.scratch / "site" / "sitecustomize.py", "import sys; sys.users = 'own'")
+    project.env["PYTHONPATH"] += f":{project.scratch / 'site'}"
+    project.benchmarks("""
+        import multiprocessing, subprocess
+        from mylib import ops
+        @benchmark()
+        def case():
+            program = "import sys, mylib.ops; print(mylib.ops.NAME, sys.users)"
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                said = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+                note([ops.NAME, pool.apply(ops.work), *said])
+            return ops.work
+    """)
+    commit(project)
+    library(project, "NAME = 'newer'\ndef work(): return NAME")
+    against(project, ".")
+    assert set(map(tuple, project.notes())) == {
+        (name, name, name, "own") for name in ("old", "newer")
+    }

@@ -291,3 +291,17 @@ def test_an_optimizers_state_is_put_down_to_it():
         optimizer.step()
     assert {each.module for each in step.never_freed} == {"AdamW.step"}
     assert step.modules == {}
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoints_modules_add_up(reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.Linear(64, 64))
+    x = torch.ones(512, 64, requires_grad=True)
+    with torchrig.trace(model=model) as step:
+        checkpoint(model, x, use_reentrant=reentrant).sum().backward()
+    for total in ("allocated_bytes", "forward_s", "backward_s"):
+        parts = [getattr(step.modules[name], total) for name in "012"]
+        assert min(parts) > 0
+        assert sum(parts) <= getattr(step.modules[""], total) * (1 + 1e-9)

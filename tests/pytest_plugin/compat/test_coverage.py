@@ -29,12 +29,12 @@ def test_lines_branches_and_contexts_equal_plain_pytest_covs(project, header, st
 
 
 @pytest.mark.parametrize("start", ["auto", "spawn"])
-def test_a_crash_costs_only_what_was_not_saved_and_says_so(project, start):
+def test_a_crash_costs_only_its_own_tests_coverage_and_says_so(project, start):
     covered.write(project)
     project.tests(
         """
         import lib
-        def test_unsaved(): lib.again()
+        def test_finished(): lib.again()
         def test_dies(): segfault()
         @pytest.fixture
         def zero(): lib.sign(0)
@@ -42,15 +42,6 @@ def test_a_crash_costs_only_what_was_not_saved_and_says_so(project, start):
         def test_meant_to_die(zero): segfault()
     """,
         "test_z.py",
-    )
-    project.write(
-        "conftest.py", "import torchrig._pytest.compat.covering as c\nc.SECONDS_BETWEEN_SAVES = 600"
-    )
-    run = project.rig(*NO_CONTEXTS, "-j1", f"--start={start}")
-    assert covered.measured(project)["lib/__init__.py"]["missing_lines"] == [9, 10, 11]
-    assert "The coverage of 2 tests was lost" in run.output
-    project.write(
-        "conftest.py", "import torchrig._pytest.compat.covering as c\nc.SECONDS_BETWEEN_SAVES = 0"
     )
     run = project.rig(*NO_CONTEXTS, "-j1", f"--start={start}")
     assert covered.measured(project)["lib/__init__.py"]["missing_lines"] == [10]
@@ -94,3 +85,15 @@ def test_coverages_default_core(project):
     plain = covered.measured(project)
     project.rig(*flags, "-j2", "--isolate=test").assert_passed(3)
     assert covered.measured(project) == plain
+
+
+def test_coverage_run_follows_workers_or_says_that_it_does_not(project):
+    project.write("lib/__init__.py", "def a():\n    return 1\ndef b():\n    return 2")
+    project.tests("import lib\ndef test_a(): lib.a()\ndef test_b(): lib.b()")
+    command = ["coverage", "run", "-m", "pytest", "-p", "torchrig", "--rig", "-n2"]
+    project.write(".coveragerc", "[run]\nsource = lib\nparallel = true")
+    assert "Set `patch = subprocess`" in project.run(*command).output
+    project.write(".coveragerc", "[run]\nsource = lib\nparallel = true\npatch = subprocess")
+    assert project.run(*command).status == 0
+    project.run("coverage", "combine")
+    assert project.run("coverage", "report", "--fail-under=100").status == 0

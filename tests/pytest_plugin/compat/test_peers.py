@@ -163,3 +163,67 @@ def test_an_idle_node_goes_down_too(project):
     project.tests("def test_it(): pass")
     project.rig("-p", "xdist", "-n2").assert_passed(1)
     assert sorted(project.notes()) == [["gw0", 1], ["gw1", 1]]
+
+
+@pytest.mark.parametrize("plugins", [(), XDIST])
+def test_a_conftest_chooses_what_n_auto_means(project, plugins):
+    hook = (
+        "@pytest.hookimpl(optionalhook=True)\ndef pytest_xdist_auto_num_workers(config): return 3"
+    )
+    project.tests(hook, "conftest.py")
+    project.tests(
+        "COUNT = os.environ['PYTEST_XDIST_WORKER_COUNT']\ndef test_it(): assert COUNT == '3'"
+    )
+    run = project.rig(*plugins, "-n", "auto")
+    assert (run.status, run.record["jobs"]) == (0, 3), run.output
+
+
+def test_xdists_helpers_and_its_other_hooks(project):
+    project.tests(
+        """
+        import xdist
+        def pytest_sessionstart(session):
+            if xdist.is_xdist_controller(session): note(session.config.option.numprocesses)
+        def pytest_xdist_setupnodes(specs): note(len(specs))
+        def pytest_xdist_node_collection_finished(node, ids): note([node.gateway.id, *ids])
+        def pytest_xdist_make_scheduler(): ...
+        """,
+        "conftest.py",
+    )
+    project.tests("def test_it(): pass")
+    run = project.rig(*XDIST, "-n1")
+    assert project.notes() == [1, 1, ["gw0", "test_it.py::test_it"]]
+    assert "pytest_xdist_make_scheduler in conftest.py is not called" in run.output
+
+
+def test_pytest_benchmarks_gate_is_refused_and_its_reports_are_warned_of(project):
+    project.tests("def test_it(benchmark): benchmark(int)")
+    run = project.rig("-p", "benchmark", "--benchmark-compare", "--benchmark-compare-fail=mean:5%")
+    assert (run.status, "pytest --no-rig" in run.output) == (4, True)
+    run = project.rig("-p", "benchmark", "--benchmark-autosave")
+    assert (run.status, "times nothing in a worker" in run.output) == (0, True)
+
+
+def test_func_only_leaves_the_setup_untimed(project):
+    project.tests("""
+        @pytest.fixture
+        def slow(): time.sleep(1)
+        @pytest.mark.timeout(0.3, func_only=True)
+        def test_it(slow): pass
+    """)
+    project.rig("-p", "timeout", "--timeout=0.4").assert_passed(1)
+
+
+def test_a_conftests_summary_shows_what_the_tests_left(project):
+    project.tests(
+        """
+        ERRORS = []
+        @pytest.fixture
+        def errors(): return ERRORS
+        def pytest_terminal_summary(terminalreporter):
+            for each in ERRORS: terminalreporter.write_line(f"largest error: {each}")
+        """,
+        "conftest.py",
+    )
+    project.tests("def test_it(errors): errors.append(6 * 7)")
+    assert project.rig().output.count("largest error: 42") == 1

@@ -316,7 +316,7 @@ def test_an_interrupt_stops_the_run_and_still_reports(project, number):
     run = project.finish(controller)
     assert (run.status, run.last_line) == (2, "1 passed")
     assert list(run.outcomes.values()) == ["passed", "not-run", "not-run"]
-    assert run.verdicts == [("test_it", "test_done", "passed")]
+    assert run.verdicts == [("test_it", "test_done", "passed"), ("torchrig", "run", "failed")]
     assert "Interrupted while running test_it.py::test_running" in run.output
     assert project.notes() == ["cleaned up"]
 

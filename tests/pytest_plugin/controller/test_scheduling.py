@@ -101,10 +101,14 @@ def test_retries_use_a_fresh_worker_and_report_flaky(project):
     assert run.last_line == "1 failed, 2 passed, 4 rerun"
 
 
-def test_only_a_parallel_failure_gets_the_hint(project):
+def test_only_a_failure_that_looks_like_a_collision_gets_the_hint(project):
     project.tests("def test_it(): assert False")
+    assert "group=" not in project.rig("-j2").output
+    project.tests("def test_it(): os.mkdir('.')")
+    assert "group=" not in project.rig("-j2").output
+    project.tests("def test_it(): meet('both'); os.mkdir('.')")
+    project.tests("def test_other(): meet('both', 'other')", "test_other.py")
     assert 'try -j1, or mark them @pytest.mark.rig(group="name")' in project.rig("-j2").output
-    assert "group=" not in project.rig("-j1").output
 
 
 def test_a_long_test_is_named_while_it_runs(project):
@@ -154,3 +158,20 @@ def test_faults_among_very_quick_tests_cost_only_themselves(project):
     assert project.notes() == list(range(101))
     expected = {20: "crashed", 60: "failed"} | dict.fromkeys(range(100, 120), "not-run")
     assert list(run.outcomes.values()) == [expected.get(n, "passed") for n in range(120)]
+
+
+def test_faults_in_a_long_run_of_quick_tests_cost_only_their_own(project):
+    project.tests("""
+        @pytest.mark.parametrize("n", range(900))
+        def test_it(n):
+            note(n)
+            if n == 300: segfault()
+            if n == 500: os.chdir("/")
+            assert n != 700
+    """)
+    run = project.rig("-j1")
+    assert project.notes() == list(range(900))
+    assert {name: outcome for name, outcome in run.outcomes.items() if outcome != "passed"} == {
+        "test_it[300]": "crashed",
+        "test_it[700]": "failed",
+    }

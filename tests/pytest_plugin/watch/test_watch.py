@@ -107,7 +107,7 @@ def test_no_save_is_missed_and_the_suites_own_files_start_no_runs(project, watch
         def test_it(tmp_path):
             value = open("data/value.txt").read().strip()
             open("generated.py", "w").close()
-            open("out.toml", "w").write(str(tmp_path))
+            os.system(f"echo {tmp_path} > out.toml")  # Unseen by Python.
             if value == "2": meet("read")
             if value == "2": meet("saved")
             os.remove("generated.py")
@@ -131,3 +131,26 @@ def test_no_save_is_missed_and_the_suites_own_files_start_no_runs(project, watch
 
 def test_a_wrong_argument_ends_the_watch(project):
     assert project.run("torchrig", "test", "--watch", "--shard=5/4").status == 4
+
+
+def test_it_hears_every_imported_file_and_nothing_that_tests_write(project, watch):
+    hidden = project.write(".hidden/by_path.py", "VALUE = 1")
+    linked = project.write(project.scratch / "elsewhere" / "late.py", "VALUE = 1")
+    (project.path / "link").symlink_to(linked.parent)
+    project.write("generated.py", "")
+    project.tests("""
+        import pathlib, runpy
+        def test_it():
+            from link import late
+            note([runpy.run_path(".hidden/by_path.py")["VALUE"], late.VALUE])
+            pathlib.Path("generated.py").write_text(f"STAMP = {time.time_ns()}")
+            pathlib.Path(f"made_{time.time_ns()}.py").touch()
+            subprocess.run(f"mkdir run{time.time_ns()} && cd $_ && touch config.py", shell=True, executable="bash")
+    """)
+    running = watch()
+    assert running.next_run().count("1 passed") == 1
+    for path, values in ((hidden, [2, 1]), (linked, [2, 2])):
+        project.notes()
+        save_unseen_by_python(path, "VALUE = 2\n")
+        running.next_run()
+        assert project.notes() == [values]

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sized
 from pathlib import Path
 from types import ModuleType
 
-from torchrig._baseline import imports
+from torchrig._baseline import imports, loaded
 from torchrig._bench import api, cases
 from torchrig._bench.adapters import operator_cases
 from torchrig._bench.cases import Case
@@ -147,7 +147,7 @@ def load(file: BenchFile) -> None:
     global _file
     _file = _File(file)
     if file.code.copy is not None:
-        imports.note_sources()
+        loaded.note_sources()
 
 
 def collect(file: BenchFile, survey: bool, link: Link) -> None:

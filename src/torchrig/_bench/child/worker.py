@@ -11,10 +11,11 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from torchrig._baseline import imports
+from torchrig._baseline.loaded import loaded
 from torchrig._bench.api import Model
 from torchrig._bench.cases import Case
 from torchrig._bench.child import observing, outputs, timing, workloads
+from torchrig._bench.child.inputs import Inputs
 from torchrig._bench.child.outputs import Answer, WrongError
 from torchrig._bench.child.timing import Stopwatch, waiter
 from torchrig._bench.child.workloads import Prepared
@@ -31,6 +32,7 @@ from torchrig._records.leaks import EVERYWHERE, by_device, explanation, total_by
 
 _SAMPLING_SECONDS = 0.025
 _FEWEST_BLOCKS = 3
+_NOT_APART = "it was not checked apart from what earlier variants wrote"
 _RECOMPILED = "it recompiled while being timed; TORCH_LOGS=recompiles says why"
 
 
@@ -87,8 +89,8 @@ class Worker:
             build = Torch(str(torch.__version__), *facts)
         imported = preloadable(list(sys.modules)[known:])
         names = {name: devices.current.name(index) for name, index in devices.in_use().items()}
-        loaded = imports.loaded() if order.first and order.paced else None
-        return Tried(self.also_trains, self.samples, imported, build, names, loaded)
+        code = loaded() if order.first and order.paced else None
+        return Tried(self.also_trains, self.samples, imported, build, names, code)
 
     def _set_up(self) -> dict[str, Any]:
         with self._blaming(""):
@@ -104,12 +106,16 @@ class Worker:
         """Run each variant once, and return those that work and agree with the first."""
         ready: dict[str, Prepared] = {}
         expected: Answer | None = None
-        for name, made in self._set_up().items():
+        variants = self._set_up()
+        compares = self._order.first and len(self._variants) > 1
+        inputs = Inputs(variants.values() if compares else ())
+        for name, made in variants.items():
             with self._blaming(name):
+                inputs.restore()
                 self._reseed()
                 compilations, started = compilers.compilations(), perf_counter()
                 prepared = workloads.prepare(self._case, made, self.mode)
-                result = prepared.call()
+                workloads.refuse_unrun(result := prepared.call())
                 waiter(self._case.info.device)()
                 self.samples[name] = Sample(
                     first_call=perf_counter() - started,
@@ -121,11 +127,15 @@ class Worker:
                 if self._method.check and self._case.info.operator_case is None:
                     for output in (result, prepared.output):
                         outputs.inspect(output, self._case.info.device)
-                if self._order.first and len(self._variants) > 1:
+                if compares:
                     if name == self._variants[0]:
                         expected = Answer.of(prepared, result)
                     else:
                         self._compare(name, Answer.of(prepared, result), expected)
+                        if inputs.why_not is not None:
+                            self.samples[name].warnings.append(
+                                f"{_NOT_APART}, since {inputs.why_not}"
+                            )
                 ready[name] = prepared
         return ready
 

@@ -1,6 +1,7 @@
 """From what a set-up returns to the one call that is timed."""
 
 import importlib
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -68,20 +69,46 @@ def prepare(case: Case, made: Any, mode: str) -> Prepared:
             importlib.import_module("torch._functorch.config"), donated_buffer=False
         )
     prepared.output = prepared.call()
+    refuse_unrun(prepared.output)
     outputs = [each for each in tensors_in(prepared.output) if each.grad_fn is not None]
     if not outputs:
         raise ValueError(
             "backward needs an output that requires grad; set requires_grad on an input"
         )
-    prepared.leaves = _leaves(outputs)
+    nodes = _nodes(outputs)
+    prepared.leaves = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
     # Not backward(), which would also time adding to each leaf's .grad.
     seeds = [_torch().ones_like(each) for each in outputs]
     differentiate = partial(_torch().autograd.grad, retain_graph=True, allow_unused=True)
     prepared.call = partial(differentiate, outputs, prepared.leaves, seeds)
+    if any("Checkpoint" in type(node).__name__ for node in nodes):
+        prepared.call = partial(_through_checkpoints, outputs, prepared.leaves, seeds)
     return prepared
 
 
-def _leaves(outputs: list[Any]) -> list[Any]:
+def _through_checkpoints(outputs: list[Any], leaves: list[Any], seeds: list[Any]) -> list[Any]:
+    """A reentrant checkpoint refuses autograd.grad."""
+    for leaf in leaves:
+        leaf.grad = None
+    _torch().autograd.backward(outputs, seeds, retain_graph=True)
+    return [leaf.grad for leaf in leaves]
+
+
+def refuse_unrun(result: object) -> None:
+    """Making a coroutine or a generator takes no time, and runs none of its body."""
+    if inspect.iscoroutine(result):
+        result.close()
+        kind, remedy = "a coroutine", "lambda: loop.run_until_complete(call())"
+    elif inspect.isgenerator(result):
+        kind, remedy = "a generator", "lambda: list(call())"
+    elif inspect.isasyncgen(result):
+        kind, remedy = "an asynchronous generator", "a function that runs it to its end"
+    else:
+        return
+    raise BadInputError(f"the call returned {kind}, whose body never ran; time `{remedy}`")
+
+
+def _nodes(outputs: list[Any]) -> list[Any]:
     nodes = dict.fromkeys(each.grad_fn for each in outputs)
     pending = list(nodes)
     while pending:
@@ -89,7 +116,7 @@ def _leaves(outputs: list[Any]) -> list[Any]:
             if node is not None and node not in nodes:
                 nodes[node] = None
                 pending.append(node)
-    return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+    return list(nodes)
 
 
 def _default_loss(output: Any) -> Any:

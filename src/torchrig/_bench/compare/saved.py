@@ -30,7 +30,9 @@ def _time(result: Result) -> Mean:
 
 
 def _is_timed(result: Result | None) -> bool:
-    return result is not None and len(result.processes) > 1 and result.status == "ok"
+    if result is None or len(result.processes) < 2 or result.status != "ok":
+        return False
+    return all(min(each.times_s, default=0) > 0 for each in result.processes)
 
 
 def _machines_change(new: Result, old: Result) -> float:
@@ -105,4 +107,5 @@ def compare(old: BenchRecord, new: BenchRecord, label: str, margin: float) -> Be
         margin=margin,
         results=list(results.values()),
         notes=notes,
+        complete=old.complete and new.complete,
     )

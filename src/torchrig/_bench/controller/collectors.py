@@ -10,8 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from torchrig._baseline import imports, proof
-from torchrig._baseline.imports import EXTENSIONS_VARIABLE
+from torchrig._baseline import proof
+from torchrig._baseline.imports import CHILDRENS_VARIABLE, EXTENSIONS_VARIABLE
+from torchrig._baseline.loaded import loaded
 from torchrig._baseline.versions import RefusedError, Version
 from torchrig._bench import cases
 from torchrig._bench.controller.handles import CollectorHandle, in_collector, limit_loading
@@ -50,7 +51,8 @@ class WarmStarts:
         limit_loading(process, file.method)
         if not isinstance(found := await tasks.receive(process), TorchImport):
             return None  # If it has a fault, a collector will meet that and tell of it.
-        found.env.pop(EXTENSIONS_VARIABLE, None)
+        for name in (EXTENSIONS_VARIABLE, CHILDRENS_VARIABLE):  # Each version has its own.
+            found.env.pop(name, None)
         return found._replace(path=None)  # Or one version's folders would serve both.
 
     def starter(self, version: Version, importing: TorchImport | None, family: int = 0) -> Starter:
@@ -128,8 +130,8 @@ class Collectors:
             proof.refuse_unbuilt(str(error), error.importers, self.versions[CURRENT], baseline)
             raise
         if compares:
-            loaded = current.perform(imports.loaded, "listing its modules")
-            proof.refuse_extensions(loaded, baseline)
+            ours = current.perform(loaded, "listing its modules")
+            proof.refuse_extensions(ours, baseline)
             with self._doing_without_baseline():
                 self._handles[BASELINE, 0].open()
         return count

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from torchrig._baseline.imports import Loaded
+from torchrig._baseline.loaded import Loaded
 from torchrig._bench.messages import Order, Sample, Tried, Trying
 from torchrig._bench.plan import Method
 from torchrig._bench.stats import looks

@@ -24,6 +24,8 @@ from torchrig._records.leaks import Place
 
 Address = tuple[str, int]
 _MOST_COLLECTIONS = 10
+_slices: "weakref.WeakKeyDictionary[Any, tuple[int, int]]" = weakref.WeakKeyDictionary()
+"""Storages that lie inside another, each with the address and size of that one."""
 _DISPLACED = "it runs a profiler, and this torch needs one to count memory"
 
 
@@ -133,10 +135,15 @@ def memory_of(value: Any) -> Iterator[tuple[Address, Block]]:
     """Yield the blocks under a tensor or storage. Call it `unobserved`."""
     torch = sys.modules["torch"]
     is_tensor = issubclass(type(value), torch.Tensor)
-    # Fake, wrapper, functorch and oneDNN tensors raise: they have no memory to be seen here.
+    # Fake, wrapper and functorch tensors raise: they have no memory to be seen here.
     with contextlib.suppress(Exception):
         parts = [value]
-        if is_tensor and value.layout == torch.sparse_coo:
+        if is_tensor and value.is_mkldnn:  # It has no storage, and detach() shares its memory.
+            size, dtype = torch.ops.mkldnn._nbytes(value), str(value.dtype).removeprefix("torch.")
+            block = Block(size, tuple(value.shape), dtype, weakref.ref(value))
+            parts = []
+            yield ("cpu", torch.ops.mkldnn.data_ptr(value)), block
+        elif is_tensor and value.layout == torch.sparse_coo:
             parts = [value._values(), value._indices()]
         elif is_tensor and value.layout in (torch.sparse_csr, torch.sparse_bsr):
             parts = [value.values(), value.crow_indices(), value.col_indices()]
@@ -150,7 +157,8 @@ def memory_of(value: Any) -> Iterator[tuple[Address, Block]]:
             if is_tensor and not part.is_nested:
                 dtype = str(part.dtype).removeprefix("torch.")
                 block = replace(block, shape=tuple(part.shape), dtype=dtype)
-            yield (str(storage.device), storage.data_ptr()), block
+            start, size = _slices.get(storage, (storage.data_ptr(), block.size))
+            yield (str(storage.device), start), replace(block, size=size)
 
 
 def gradient(tensor: Any) -> Any:
@@ -172,6 +180,24 @@ def scan(objects: Iterable[object], places: Collection[Place]) -> dict[Address, 
                     place = "cpu" if address[0] == "cpu" else "devices"
                     if place in places and (known is None or known.shape is None):
                         blocks[address] = block
+    return _without_slices(blocks)
+
+
+def _without_slices(blocks: dict[Address, Block]) -> dict[Address, Block]:
+    """Count once the storages that lie inside another, as a mapped file's do."""
+    whole = None
+    for address in sorted(blocks):
+        block = blocks[address]
+        if (
+            whole
+            and whole[0] == address[0]
+            and address[1] + block.size <= whole[1] + blocks[whole].size
+        ):
+            if block.storage is not None and (storage := block.storage()) is not None:
+                _slices[storage] = whole[1], blocks[whole].size
+            del blocks[address]
+        else:
+            whole = address
     return blocks
 
 

@@ -11,10 +11,12 @@ from time import monotonic
 from types import FrameType
 
 from torchrig._probes.leaks import census, holders, sites
+from torchrig._probes.leaks.caches import Caches
 from torchrig._probes.leaks.census import Address, Block, Census
 from torchrig._probes.leaks.holders import Holder
 from torchrig._probes.profiling import reported
 from torchrig._records.leaks import Kept, LeakCheck, Place, total_by_device
+from torchrig._records.units import some_of
 
 FEWEST_RUNS = 4
 MOST_RUNS = 10
@@ -31,6 +33,7 @@ class Screen:
         """Goes up whenever tensor memory is seen to stay."""
         self.thaw_wanted = False
         self._places: Collection[Place] = ()
+        self.caches = Caches()
 
     def thaw(self) -> None:
         """Frozen cycles are never collected, so look at everything once a fixture has gone."""
@@ -82,11 +85,15 @@ class Screen:
     def end(self) -> LeakCheck:
         try:
             self._grown.update(self._change())
-            seen = census.scan(gc.get_objects(), self._places).keys() - self._excused
+            new = census.scan(gc.get_objects(), self._places)
         finally:
             self.abandon()
+        seen = {address: block for address, block in new.items() if address not in self._excused}
         suspect = bool(+self._grown or seen)
         self.sightings += suspect
+        if suspect and (names := self.caches.holders_of_all(seen, +self._grown)):
+            sizes = total_by_device(group(seen, {}, {}))
+            return LeakCheck("retained-once", sizes, 1, reason=f"by the cache of {some_of(names)}")
         if suspect:
             return LeakCheck("not-confirmed", dict(+self._grown), runs=1)
         if sizes := dict(self._by_fixtures):

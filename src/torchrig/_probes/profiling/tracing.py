@@ -9,11 +9,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from time import time_ns
 from typing import Any
 
 import msgspec
+import psutil
 
-from torchrig._probes import allocator
+from torchrig._probes import allocator, machine
 from torchrig._probes.imports import after_import
 from torchrig._probes.profiling import module_spans, reported
 from torchrig._probes.profiling.profiler import Listener, ProfilerError
@@ -26,6 +28,19 @@ from torchrig._records.units import some_of
 Json = dict[str, Any]
 
 _LONGEST_STEM = 120
+_LEAST_CHILDRENS_SECONDS = 0.02
+
+
+def _seconds_of_children() -> float:
+    """The processor time of all descendants, ended or not."""
+    times = os.times()
+    seconds = times.children_user + times.children_system
+    pending = machine.children(os.getpid())
+    while pending:
+        with contextlib.suppress(psutil.Error):
+            seconds += sum(psutil.Process(pid := pending.pop()).cpu_times()[:4])
+            pending += machine.children(pid)
+    return seconds
 
 
 class _Modules(dict[str, Module]):
@@ -55,6 +70,7 @@ class Trace:
         with contextlib.suppress(allocator.UnprovedError):
             allocator.exact_counter()
         self._outcome = None
+        self._children_s = _seconds_of_children()
         self._reports: list[reported.Ran | reported.Moved] = []
         self._recorder, self._model = module_spans.Recorder(self._model), None
         self._listener = Listener(memory=True, devices=True, yields=self._yields)
@@ -73,6 +89,10 @@ class Trace:
             self._finish([dict(each.export) for each in stretches])
         elif kind is None:
             raise ProfilerError(f"the trace was lost: {self._listener.lost}")
+
+    def _write_to(self, path: Path) -> Path:
+        self._path = path
+        return path
 
     def _finish(self, parts: list[dict[str, msgspec.Raw]]) -> None:
         base = int(bytes(parts[0]["baseTimeNanoseconds"]))
@@ -103,6 +123,9 @@ class Trace:
             )
             for name, root, thread, start, end in self._recorder.spans
         ]
+        if (seconds := _seconds_of_children() - self._children_s) >= _LEAST_CHILDRENS_SECONDS:
+            used = {"CPU milliseconds": round(seconds * 1000)}
+            events.append(event("torchrig", trace_file.CHILDREN, process, time_ns(), 0, used))
         for report in self._reports:
             if isinstance(report, reported.Ran):
                 backend, operator, thread, start, end = report

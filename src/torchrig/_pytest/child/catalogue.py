@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections import Counter
 from collections.abc import Generator, Iterable
 from pathlib import Path
@@ -9,20 +10,30 @@ from time import perf_counter
 
 import pytest
 
+from torchrig._probes.imports import at_each_import
 from torchrig._probes.seeds import Seeds
 from torchrig._process.link import Link
+from torchrig._pytest.child import parameters
 from torchrig._pytest.messages import Collecting, Launch, Role
 from torchrig._records.shards import steady
 from torchrig._schedule.events import Address
+
+_SECONDS_BETWEEN_NEWS = 0.5
 
 
 class NotCollectedError(Exception):
     """This process has no such test, for the reason given if that is known."""
 
 
-def _verdict_marks(item: pytest.Item) -> tuple[str, ...]:
-    names = (mark.name for mark in item.iter_markers())
-    return tuple(sorted(name for name in names if name in ("skip", "skipif", "xfail")))
+def _marks(item: pytest.Item) -> tuple[tuple[str, ...], int]:
+    names = [mark.name for mark in item.iter_markers()]
+    deciding = sorted(name for name in names if name in ("skip", "skipif", "xfail"))
+    return tuple(deciding), names.count("rig")
+
+
+def _family(address: Address) -> tuple[str, str, str]:
+    """What a test shares with one of the same values, whatever their numbers in its id."""
+    return address.file, re.sub(r"(?<=[^\W\d])\d+(?=[-\]])", "", steady(address.id)), address.values
 
 
 @functools.cache
@@ -48,6 +59,10 @@ class Catalogue:
         self._open: list[str] = []
         self._arrivals: list[pytest.Item] = []
         self._items: dict[tuple[str, str, int], pytest.Item] = {}
+        self._by_values: dict[object, list[pytest.Item]] = {}
+        self._announced_at, self._pid = 0.0, os.getpid()
+        self._announces = launch.role is Role.COLLECTOR
+        self.files: dict[str, None] = {}
         self._errors: dict[str, str] = {}
         self.import_seconds: dict[str, float] = {}
         self.addresses: dict[pytest.Item, Address] = {}
@@ -63,7 +78,8 @@ class Catalogue:
             # pytest takes a test that it cannot find in a file for a wrong argument.
             if self._lazy or (session.startpath / path).resolve() in broken:
                 session.config.args[position] = path
-        result = yield
+        with at_each_import(self._announce_progress):
+            result = yield
         self._seeds.finish_collection()
         self._index(session.items)
         return result
@@ -77,7 +93,8 @@ class Catalogue:
         try:
             if isinstance(collector, pytest.File):
                 started = perf_counter()
-                with self._seeds.importing(_file_of(collector)):
+                self.files[file := _file_of(collector)] = None
+                with self._seeds.importing(file):
                     report = yield
                 self.import_seconds[collector.nodeid] = round(perf_counter() - started, 6)
             else:
@@ -96,8 +113,13 @@ class Catalogue:
 
     def _announce(self, nodeids: list[str]) -> None:
         self._open = nodeids
-        if self._launch.role is Role.COLLECTOR:
+        self._announced_at = perf_counter()
+        if self._announces:
             self._link.send(Collecting(nodeids[-1] if nodeids else None))
+
+    def _announce_progress(self) -> None:
+        if perf_counter() - self._announced_at > _SECONDS_BETWEEN_NEWS and os.getpid() == self._pid:
+            self._announce(self._open)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_make_collect_report(
@@ -118,19 +140,25 @@ class Catalogue:
         seen: Counter[tuple[str, str]] = Counter()
         for item in dict.fromkeys([*self._arrivals, *selected]):
             file, name = key = _file_of(item), steady(item.nodeid)
-            self.addresses[item] = Address(item.nodeid, seen[key], file, _verdict_marks(item))
+            facts = *_marks(item), parameters.digest(item)
+            address = self.addresses[item] = Address(item.nodeid, seen[key], file, *facts)
+            if address.values:
+                self._by_values.setdefault(_family(address), []).append(item)
             self._items[file, name, seen[key]] = item
             seen[key] += 1
         self._arrivals.clear()
 
-    def must_import(self, address: Address) -> bool:
-        return address.file in self._put_off
+    @property
+    def has_errors(self) -> bool:
+        return bool(self._errors)
 
-    def import_file(self, address: Address) -> None:
-        session, self._lazy = self._session, False
-        items = [
-            item for file in self._put_off.pop(address.file) for item in session.genitems(file)
-        ]
+    def must_import(self, file: str) -> bool:
+        return file in self._put_off
+
+    def import_file(self, file: str) -> None:
+        session, self._lazy, self._announces = self._session, False, True
+        with at_each_import(self._announce_progress):
+            items = [item for each in self._put_off.pop(file) for item in session.genitems(each)]
         # For the markers that hooks add. What runs, and in which order, is already decided.
         session.config.hook.pytest_collection_modifyitems(
             session=session, config=session.config, items=items
@@ -142,6 +170,15 @@ class Catalogue:
         item = self._items.get((address.file, steady(address.id), address.occurrence))
         if item is None:
             raise NotCollectedError(self._errors.get(address.file, ""))
+        # With none alike, its values are this process's own, as a temporary path is.
+        if self.addresses[item].values != address.values and (
+            alike := self._by_values.get(_family(address))
+        ):
+            if len(alike) > 1:
+                raise NotCollectedError(
+                    "its id stands for other parameters here; sort those that come from a set"
+                )
+            item = alike[0]
         is_lazy = self._launch.role is Role.LAZY_WORKER
         if is_lazy and self.addresses[item].verdict_marks != address.verdict_marks:
             raise NotCollectedError("its markers depend on the other files")

@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+import zlib
 from collections.abc import Generator, Sequence
 from itertools import compress
 from operator import not_
@@ -20,11 +21,20 @@ from torchrig._process.link import Link
 from torchrig._pytest import marker, wire
 from torchrig._pytest.child.catalogue import Catalogue
 from torchrig._pytest.child.identity_watch import IdentityWatch
-from torchrig._pytest.compat import peers, private, xdist
+from torchrig._pytest.compat import dependency, end_hooks, peers, private, xdist
 from torchrig._pytest.messages import Collected, Identity
-from torchrig._pytest.options import Settings
+from torchrig._pytest.options import DEFAULT_TIMEOUT, Settings
+from torchrig._records.shards import steady
 from torchrig._schedule.bundles import Bond, Placement
 from torchrig._schedule.events import Stop, Test
+
+
+def _is_found_by_id(item: pytest.Item) -> bool:
+    """pytest splits an argument at its first `[`, and what is before that at each `::`."""
+    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+    return "::" not in item.name.partition("[")[0] and not any(
+        "::" in n or "[" in n for n in classes
+    )
 
 
 class Collector:
@@ -58,8 +68,12 @@ class Collector:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        self._in_controller = set(map(id, session.config.pluginmanager.get_plugins()))
         try:
             result = yield
+            remembered = list(filter(dependency.is_remembered, session.items))
+            self._remembered = set(remembered)
+            self._spans_files = bool(remembered) and dependency.spans_files(session.items)
             self._collected.tests = [self._describe(item) for item in session.items]
             self._keep_to_shard(session)
         except pytest.UsageError as error:
@@ -75,6 +89,12 @@ class Collector:
             from torchrig._schedule import costs
 
             tests = self._collected.tests
+            if pairs := sorted((steady(t.id), t.address.values) for t in tests if t.address.values):
+                digests = (
+                    zlib.crc32(ascii(each).encode())
+                    for each in (sorted(v for _, v in pairs), pairs)
+                )
+                self._collected.parameters = ":".join(f"{each:x}" for each in digests)
             ours = costs.in_shard(tests, shard, self._settings.timings)
             self._collected.tests = list(compress(tests, ours))
             self._collected.elsewhere = [test.id for test in compress(tests, map(not_, ours))]
@@ -104,9 +124,14 @@ class Collector:
         seeded = self._seeds.suite_seeds(address.file) and not peers.seeds_each_test(item.config)
         if seeded:  # Its tests draw from one stream, which a split would change.
             bonds.append(Bond("scope", address.file))
+        if is_remembered := item in self._remembered:
+            bonds.append(dependency.bond(address.file, across_files=self._spans_files))
         timeout = marked.get("timeout", peers.marked_timeout(item))
         if "timeout" not in marked and timeout and item.config.pluginmanager.has_plugin("timeout"):
             timeout = settings.timeout and max(timeout, settings.timeout)  # See TimeoutBridge.
+            if peers.times_only_the_call(item):
+                timeout = timeout and max(timeout, DEFAULT_TIMEOUT)
+        isolate = marked.get("isolate", "test" if peers.is_forked(item) else settings.isolate)
         crashes = marked.get("crashes", False)
         return Test(
             address=address,
@@ -115,11 +140,13 @@ class Collector:
             timeout=settings.timeout if timeout is None else timeout,
             max_memory=marked.get("max_memory", settings.max_memory),
             # A planned crash must not take other tests' fixtures down with it.
-            isolate="test" if crashes else marked.get("isolate", settings.isolate),
+            isolate="test" if crashes else isolate,
             crashes=crashes,
             gpus=marked.get("gpus"),
             leaks=marker.leak_places(item, marked.get("leaks"), settings.leaks),
             seeded_by_suite=seeded,
+            is_found_by_id=_is_found_by_id(item),
+            is_remembered=is_remembered,
         )
 
     def report(self, session: pytest.Session, reporter: Any) -> None:
@@ -136,7 +163,10 @@ class Collector:
             collected.lines += [lines] if isinstance(lines, str) else lines
         if config.option.collectonly and reporter is not None:
             collected.listing = private.listing(reporter, session.items)
+        self._why_whole = end_hooks.why_whole_sessions(session, self._in_controller)
         collected.hazard = self._hazard()
+        collected.needs_whole_sessions = self._why_whole is not None
+        collected.files = list(self._catalogue.files)
         collected.torch = wire.plain(getattr(sys.modules.get("torch"), "__version__", None))
         # torch reads its variables once, and these may differ from worker to worker.
         collected.needs_spawn = self._identity_read_before_torch and "torch" in sys.modules
@@ -157,8 +187,8 @@ class Collector:
     def _hazard(self) -> str | None:
         if self._identity_read:
             return "the suite reads its xdist worker id before any test runs"
-        if xdist.conftest_follows_workers(self._config):
-            return "a conftest's pytest_testnodedown needs a whole session in each worker"
+        if self._why_whole is not None:
+            return self._why_whole
         if not tree.LINUX:
             return None
         if reason := forking.hazard():

@@ -11,7 +11,7 @@ import pytest
 from torchrig._probes.allocator import UnprovedError
 from torchrig._probes.imports import after_import
 from torchrig._probes.leaks import census, growth
-from torchrig._pytest.compat import private
+from torchrig._pytest.compat import peers, private
 from torchrig._pytest.messages import Confirm
 from torchrig._records.leaks import LeakCheck, Place
 from torchrig._schedule.events import Confirmed
@@ -58,6 +58,7 @@ class LeakWatch:
     ) -> Confirmed:
         endings: list[tuple[str, ...]] = []
         take_census = partial(census.Census, order.leaks)
+        peers.allow_repeats(item)
         outcomes, restore = order.outcomes, private.doctest_restorer(item)
 
         def step() -> None:

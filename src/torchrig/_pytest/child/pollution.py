@@ -27,6 +27,7 @@ class Pollution:
     def __init__(self) -> None:
         self._expected: dict[str, object] = {}
         self._threads: set[threading.Thread] = set()
+        self._should_end: set[threading.Thread] = set()
         self.state = TorchState(on_torch=self._expected.update)
         self.stale = False
         """Later tests would depend on order, as when a fixture has gone but not its changes."""
@@ -51,13 +52,19 @@ class Pollution:
             self._threads |= started
 
     def check_undone(self, intent: Intent) -> None:
-        changed = any(self._expected[name] != old for name, old in intent.replaced.items())
-        if changed or (
-            intent.started and stray_threads(set(threading.enumerate()) - intent.started)
-        ):
-            self.stale = True
+        self.stale |= any(self._expected[name] != old for name, old in intent.replaced.items())
+        # To wait now would move their exceptions into this teardown, where xfail excuses them.
+        self._should_end |= intent.started
+
+    def undo(self) -> bool:
+        """Put the settings back, and say whether nothing is left behind now."""
+        self.state.restore(self._expected)
+        return not self.left_behind()
 
     def left_behind(self) -> list[str]:
+        if self._should_end:
+            self.stale |= bool(stray_threads(set(threading.enumerate()) - self._should_end))
+            self._should_end.clear()
         changes = [
             f"{name}: {self._expected[name]} -> {value}"
             for name, value in self.state.read().items()

@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import sys
+import threading
 from collections.abc import Callable, Generator
 from functools import cached_property, partial
 from typing import Any
@@ -14,22 +15,27 @@ import pytest
 from torchrig._probes import machine
 from torchrig._probes.imports import after_import, before_import
 from torchrig._probes.seeds import Seeds
+from torchrig._probes.state import await_threads
 from torchrig._process import output
 from torchrig._process.fork.preload import rare_collections
 from torchrig._process.interpreter import run_job
 from torchrig._process.link import Link, flush_streams
 from torchrig._process.serving import serve
 from torchrig._pytest import wire
+from torchrig._pytest.child import last_hooks, parameters
 from torchrig._pytest.child.catalogue import Catalogue
 from torchrig._pytest.child.collector import Collector
-from torchrig._pytest.child.worker import Worker
+from torchrig._pytest.child.worker import SECONDS_FOR_THREADS, Worker
 from torchrig._pytest.compat import covering, peers, private
+from torchrig._pytest.file_log import note_files
 from torchrig._pytest.messages import Configure, Finished, Identity, Launch, Prepare, Role, Serve
 from torchrig._pytest.options import CHILD, Settings
 
 
 def run_pytest(launch: Launch, link: Link) -> None:
     sys.argv = launch.argv
+    if launch.watched:
+        note_files()
     child = Child(link, launch)
     status = pytest.main(launch.args, plugins=[*launch.plugins, child, *child.early_plugins])
     if not child.collected:
@@ -77,9 +83,11 @@ class Child:
         self._is_watched = launch.watched
         self.early_plugins: list[object] = [
             catalogue,
+            parameters,
             *([self._collector] if self._collector else []),
         ]
         self._changed_status = 0
+        self._threads: set[threading.Thread] | None = None
 
     def _unless_collected(self, action: Callable[[], None]) -> None:
         if not self.collected:
@@ -158,6 +166,7 @@ class Child:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        self._session = session
         self._importing.close()
         self.collected = True
         self._worker.save_imported_lines(session.config)
@@ -184,6 +193,7 @@ class Child:
             return
         peers.after_fork(self._config)
         self._work(order)
+        self._changed_status = last_hooks.finish_in_fork(self._session, self._worker.memory)
         self.finish()
 
     def _work(self, identity: Identity) -> None:
@@ -201,10 +211,27 @@ class Child:
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         if not self.collected:  # The controller will say why.
             self._show_output(False)
-        before = session.exitstatus
-        yield
+        before, self._threads = session.exitstatus, set(threading.enumerate())
+        try:
+            yield
+        except pytest.exit.Exception as stop:
+            self._changed_status = stop.returncode or 0
+            raise
         if session.exitstatus != before:
             self._changed_status = int(session.exitstatus)
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_unconfigure(self) -> Generator[None, None, None]:
+        """pytest is about to take its last look for the exceptions of threads."""
+        yield
+        if self._threads is not None:
+            await_threads(self._threads, SECONDS_FOR_THREADS)
+
     def finish(self) -> None:
-        self._link.send(Finished(wire.plain(self._config.workeroutput), self._changed_status))
+        peers.before_finish(self._config)
+        memory = self._worker.memory
+        followers = [each for each in memory.followers() if each.is_projects]
+        labels = [each.label for each in memory.changed() if each in followers] if followers else []
+        output = wire.plain(self._config.workeroutput)
+        status = self._changed_status or int(self._worker.has_unexplained_failures)
+        self._link.send(Finished(output, status, labels))

@@ -16,28 +16,17 @@ from torchrig._records.files import printable
 
 
 class Traces:
-    """A plugin. Repeats, for a leak or for blame, skip pytest's protocol and so are not traced."""
+    """A plugin. A worker that only repeats tests takes it out."""
 
     def __init__(self, link: Link, settings: Settings, catalogue: Catalogue) -> None:
         self._link = link
         self._folder = Path(str(settings.traces))
         self._ships = settings.ray is not None
         self._catalogue = catalogue
-        self._is_wanted = False
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
-        self._is_wanted = True
-        try:
-            return (yield)
-        finally:
-            self._is_wanted = False
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        if not self._is_wanted:
-            return (yield)
         address = self._catalogue.addresses[item]
         file = self._folder / tracing.file_name(address.id, address.occurrence)
         troubles: list[str] = []

@@ -4,10 +4,12 @@ import contextlib
 import errno
 import gc
 import sys
+import threading
 import traceback
 import warnings
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, NoReturn
 
 import pytest
@@ -15,15 +17,26 @@ import pytest
 from torchrig._probes import devices
 from torchrig._probes.peaks import Meter
 from torchrig._probes.seeds import Seeds
+from torchrig._probes.state import await_threads
 from torchrig._process.fork.preload import importing_ahead, preloadable
 from torchrig._process.link import Link
 from torchrig._process.process import over_cap
 from torchrig._pytest import marker, wire
+from torchrig._pytest.child import last_hooks
 from torchrig._pytest.child.catalogue import Catalogue, NotCollectedError
 from torchrig._pytest.child.pollution import Intent, Pollution, SharedFixtures
-from torchrig._pytest.compat import peers, private
+from torchrig._pytest.compat import dependency, peers, plugins, private
 from torchrig._pytest.compat.covering import Saver
-from torchrig._pytest.messages import Confirm, Fatal, Missing, Phase, Reported, Unwind
+from torchrig._pytest.messages import (
+    Confirm,
+    Fatal,
+    Import,
+    Missing,
+    Recall,
+    Remark,
+    Retire,
+    Unwind,
+)
 from torchrig._pytest.options import Settings
 from torchrig._records.leaks import LeakCheck
 from torchrig._records.units import counted
@@ -32,6 +45,10 @@ from torchrig._schedule.events import Address, Done, Run, Stop
 
 if TYPE_CHECKING:
     from torchrig._pytest.child.leak_watch import LeakWatch
+
+
+SECONDS_FOR_THREADS = 5.0
+_TRACES = "torchrig-traces"
 
 
 def _is_exhaustion(error: BaseException) -> bool:
@@ -52,7 +69,10 @@ class Worker:
         self._working = False
         self._raised = False
         self._cap = 0
-        self._expects_crash = self._takes_early = self._is_only = False
+        self._posted: SimpleNamespace | None = None
+        self._expects_crash = self._takes_early = self._is_only = self._has_refused = (
+            self._has_failed
+        ) = False
         self._leaks: LeakWatch | None = None
         self._is_collecting = True
         gc.callbacks.append(self._thaw_for_explicit_collection)
@@ -72,13 +92,18 @@ class Worker:
         self._fixtures = SharedFixtures(self._pollution, self._seeds)
         self._config.pluginmanager.register(self._fixtures)
         self._is_collecting = False
+        self.memory = plugins.Memory(self._config)
+        self._stats = last_hooks.stats_to_keep(self._config)
+        peers.before_tests(self._config)
         self._config.pluginmanager.register(peers.TimeoutBridge(self._link, self._settings))
         if self._settings.leaks:
             self._watch_for_leaks()
         if self._settings.traces is not None:
             from torchrig._pytest.child.traces import Traces
 
-            self._config.pluginmanager.register(Traces(self._link, self._settings, self._catalogue))
+            self._config.pluginmanager.register(
+                Traces(self._link, self._settings, self._catalogue), _TRACES
+            )
 
     def work(self, keep_floods_in: Path | None) -> None:
         self._keep_floods_in = keep_floods_in
@@ -86,12 +111,20 @@ class Worker:
         self._meter = Meter()
         self._coverage.save()
         private.relay_junit(self._config, self._link.post)
-        self._working = True
+        self._working, self._first_threads = True, set(threading.enumerate())
+        self._session.testscollected = self._session.testscollected or 1  # A lazy one has none yet.
         try:
-            while isinstance(order := self._link.receive(), (Run, Confirm, Unwind)):
+            while not isinstance(order := self._link.receive(), Retire):
                 is_welcome, self._takes_early = self._takes_early, False
                 if isinstance(order, Unwind):
                     self._unwind(order.upcoming)
+                elif isinstance(order, Import):
+                    for file in order.files:
+                        self._import(file)
+                elif isinstance(order, Recall):
+                    for address, outcomes in order.outcomes:
+                        if (item := self._find_upcoming(address)) is not None:
+                            dependency.recall(item, outcomes)
                 elif is_welcome or not (isinstance(order, Run) and order.is_early):
                     self._run(order)
             self._sweep()
@@ -108,26 +141,46 @@ class Worker:
         self._coverage.save()
         private.remove_junit_relay(self._config)
 
+    @property
+    def has_unexplained_failures(self) -> bool:
+        """A hook has added to the session's count, though no report has failed."""
+        is_explained = self._has_failed or self._catalogue.has_errors
+        return bool(self._session.testsfailed) and not is_explained
+
     def _sweep(self) -> None:
-        """As pytest does last of all, let the finalizers of cycles run, and hear them raise."""
-        if self._item is not None:
-            gc.collect(2 if gc.get_objects(2) else 1)  # A full one costs a fork many page faults.
-            with private.recording_warnings(self._item):
-                private.report_unraisable(self._config)
+        """Let threads finish and the finalizers of cycles run, and hear them raise."""
+        if self._item is None:
+            return
+        for thread in await_threads(self._first_threads, SECONDS_FOR_THREADS):
+            still = f"was still running {SECONDS_FOR_THREADS:g} s after {self._item.nodeid}"
+            self._link.post(Remark(f"warning: thread {thread.name!r} {still}, and was ended."))
+        gc.collect(2 if gc.get_objects(2) else 1)  # A full one costs a fork many page faults.
+        with private.recording_warnings(self._item):
+            private.report_stray_exceptions(self._config)
+        for remark in last_hooks.summarise(self._session, self.memory):
+            self._link.post(remark)
+        self._post_stops()
 
     def _tear_down_all(self) -> str | None:
-        with contextlib.suppress(BaseException):
+        try:
             if self._item is not None and (report := private.tear_down(self._item, None)).failed:
                 return report.longreprtext
+        except BaseException as error:
+            return None if getattr(error, "returncode", None) == 0 else repr(error)
         return None
 
-    def _find(self, address: Address) -> pytest.Item:
-        if self._catalogue.must_import(address):
+    def _import(self, file: str) -> None:
+        if self._catalogue.must_import(file):
             self._working = False  # The collector has reported what this import has to say.
             self._coverage.leave_context()
             with self._pollution.on_purpose(Intent()), importing_ahead(keeps_filters=False):
-                self._catalogue.import_file(address)
+                self._catalogue.import_file(file)
+            if self._leaks is not None:
+                self._leaks.screen.caches.look_again()
             self._working = True
+
+    def _find(self, address: Address) -> pytest.Item:
+        self._import(address.file)
         return self._catalogue.find(address)
 
     def _find_upcoming(self, address: Address | None) -> pytest.Item | None:
@@ -136,7 +189,8 @@ class Worker:
         return None
 
     def _run(self, order: Run | Confirm) -> None:
-        if self._item is None and not (isinstance(order, Run) and order.is_only):
+        is_first = self._item is None
+        if is_first and not (isinstance(order, Run) and order.is_only):
             self._pollution.begin()  # Again: handlers may have changed something at the fork.
         try:
             item = self._item = self._find(order.test)
@@ -147,6 +201,7 @@ class Worker:
         self._expects_crash = marked.get("crashes", False)
         if isinstance(order, Confirm) or order.unseen:
             self._coverage.switch_off()
+            self._config.pluginmanager.set_blocked(_TRACES)
         if (wanted := marked.get("gpus", 0)) > self._visible:
             reason = f"needs {counted(wanted, 'GPU')}; {self._visible} visible"
             item.add_marker(pytest.mark.skip(reason=reason))
@@ -156,25 +211,27 @@ class Worker:
             self._leaks.screen.thaw()
         if isinstance(order, Confirm):
             assert self._leaks is not None
-            repeat = partial(self._run_unseen, item, order.test, None)
+            repeat = partial(self._repeat, item, order.test)
             self._finish(*self._leaks.confirm(item, order, repeat))
             return
         upcoming = self._find_upcoming(order.upcoming)
         self._cap, self._is_only = order.max_memory, order.is_only
         self._meter.reset()
         check = None
-        if order.unseen:
-            for report in self._run_unseen(item, order.test, upcoming):
-                self._post(report)
+        if is_first:  # From here on, its death is no fault of the way that it was started.
+            self._link.send("setup")
+        self._seeds.start_test(order.test.id, order.test.file)
+        run = partial(self._run_protocol, item, upcoming, order.keeps_fixtures)
+        if self._leaks is not None and order.leaks:
+            check = self._leaks.check(item, order.leaks, run)
         else:
-            self._seeds.start_test(order.test.id, order.test.file)
-            run = partial(self._run_protocol, item, upcoming, order.keeps_fixtures)
-            if self._leaks is not None and order.leaks:
-                check = self._leaks.check(item, order.leaks, run)
-            else:
-                run()
-        stays = order.upcoming is not None and order.upcoming.file == order.test.file
-        self._finish(check, is_leaving_file=not stays)
+            run()
+        if not self._has_refused and (
+            text := marker.too_late(item, order.test.rig_marks, marked, order.leaks)
+        ):
+            self._has_refused = True
+            self._link.post(Remark(text, is_fault=True))
+        self._finish(check)
 
     def _run_protocol(self, item: pytest.Item, upcoming: pytest.Item | None, keep: bool) -> None:
         with private.keeping_shared_fixtures(item) if keep else contextlib.nullcontext():
@@ -196,40 +253,53 @@ class Worker:
         self._leaks = LeakWatch()
         self._config.pluginmanager.register(self._leaks)
 
-    def _run_unseen(
-        self, item: pytest.Item, address: Address, upcoming: pytest.Item | None
-    ) -> list[pytest.TestReport]:
+    def _repeat(self, item: pytest.Item, address: Address) -> list[pytest.TestReport]:
         self.pytest_runtest_logstart()
         self._seeds.start_test(address.id, address.file)
-        return private.run_unseen(item, upcoming)
+        return private.run_unseen(item)
 
     def _unwind(self, address: Address | None) -> None:
         assert self._item is not None
         self._post(private.tear_down(self._item, self._find_upcoming(address)))
-        self._finish(None, is_leaving_file=True)
+        self._finish(None)
 
-    def _finish(
-        self, leak: LeakCheck | None, fails_alone: bool = False, *, is_leaving_file: bool = False
-    ) -> None:
-        failed, stops, self._raised = self._raised, False, False
+    def _post_stops(self) -> bool:
+        session = self._session
+        if session.shouldfail:
+            self._link.post(Stop("shouldfail", str(session.shouldfail)))
+        if session.shouldstop:
+            self._link.post(Stop("shouldstop", str(session.shouldstop)))
+        return bool(session.shouldfail or session.shouldstop)
+
+    def _finish(self, leak: LeakCheck | None, fails_alone: bool = False) -> None:
+        failed, self._raised, self._posted = self._raised, False, None
         if failed:  # A failure's frames hold its tensors, in cycles.
             private.forget_failure()
             gc.collect()
-        for how in ("shouldfail", "shouldstop"):
-            if reason := getattr(self._session, how):
-                self._link.post(Stop(how, str(reason)))
-                stops = True
-        imported = []
+        stops, imported = self._post_stops(), []
         if len(sys.modules) > self._modules:
             imported = preloadable(list(sys.modules)[self._modules :])
         self._modules = len(sys.modules)
         usage = self._meter.read()
         left_behind = [] if self._is_only else self._pollution.left_behind()
+        if self._item is not None and private.has_thread_exceptions(self._config):
+            self._report_late_thread(self._item)
         is_spoiled = bool(left_behind or self._pollution.stale)
+        if is_spoiled and (self.memory.followers() or self.memory.changed()):
+            is_spoiled = self._pollution.stale or not self._pollution.undo()  # They would forget.
         self._takes_early = takes_early(failed=failed, stops=stops, is_spoiled=is_spoiled)
         state = left_behind, is_spoiled, self._takes_early, imported
-        seconds, saved = self._fixtures.take_seconds(), self._coverage.save_if_due(is_leaving_file)
-        self._link.send(Done(*state, *usage, seconds, saved, leak, fails_alone))
+        self._coverage.save()
+        self._link.send(Done(*state, *usage, self._fixtures.take_seconds(), leak, fails_alone))
+
+    def _report_late_thread(self, item: pytest.Item) -> None:
+        """pytest would leave it to the next test, which differs by schedule and may excuse it."""
+        try:
+            with private.recording_warnings(item):
+                private.report_stray_exceptions(self._config)
+        except Exception:
+            text = f"A thread failed just after {item.nodeid}: {traceback.format_exc()}"
+            self._link.post(Remark(text, is_fault=True))
 
     def _give_up(self, fatal: Fatal) -> NoReturn:
         self._coverage.save()
@@ -238,17 +308,17 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logstart(self) -> None:
-        self._link.send(Phase("setup"))
+        self._link.send("setup")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self) -> None:
         if self._expects_crash:
             self._coverage.save()
-        self._link.send(Phase("call"))
+        self._link.send("call")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self) -> None:
-        self._link.send(Phase("teardown"))
+        self._link.send("teardown")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
@@ -266,15 +336,21 @@ class Worker:
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        # Only in this hook does a test with failed subtests turn to failed.
-        self._config.hook.pytest_report_teststatus(report=report, config=self._config)
         self._raised |= report.failed
+        self._has_failed |= report.failed
+        if self._raised or self._stats is not None:
+            # Only in this hook does a test with failed subtests turn to failed.
+            status = self._config.hook.pytest_report_teststatus(report=report, config=self._config)
+            if self._stats is not None:
+                self._stats.setdefault(status[0], []).append(report)
         self._post(report)
         if type(report) is not pytest.TestReport:  # A subtest, which must outlive a crash.
             self._link.send(None)
 
     def _post(self, report: pytest.TestReport) -> None:
-        self._link.post(Reported(wire.pack_report(self._config, report, self._keep_floods_in)))
+        data = wire.pack_report(self._config, report, self._keep_floods_in, self._posted)
+        self._link.post(data)
+        self._posted = SimpleNamespace(keywords=dict(report.keywords), location=report.location)
 
     def pytest_warning_recorded(
         self, warning_message: warnings.WarningMessage, when: str, nodeid: str

@@ -1,9 +1,10 @@
-"""Saving pytest-cov's data as a worker goes, so that a crash costs little of it."""
+"""Saving coverage as a worker goes, so that a crash costs no finished test's."""
 
 import contextlib
+import os
+import sys
 import tempfile
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
 import pytest
@@ -12,12 +13,31 @@ from torchrig import _patches
 from torchrig._process.link import Link
 from torchrig._pytest.messages import Shipment
 
-SECONDS_BETWEEN_SAVES = 2.0
-
 
 def engine(config: pytest.Config) -> Any:
     """Return pytest-cov's, or None if nothing is being measured."""
     return getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None)
+
+
+def _started_by_itself(config: pytest.Config) -> Any:
+    """Return the Coverage that `coverage run` has started in this process, if it has."""
+    module = sys.modules.get("coverage")
+    return None if module is None or engine(config) else module.Coverage.current()
+
+
+def is_measured(config: pytest.Config) -> bool:
+    return bool(engine(config) or _started_by_itself(config))
+
+
+def warning(config: pytest.Config) -> str | None:
+    if _started_by_itself(config) and not any(
+        name.startswith("COVERAGE_PROCESS_") for name in os.environ
+    ):
+        return (
+            "warning: coverage.py does not follow subprocesses, so it measured no test. Set "
+            "`patch = subprocess` under [run] and then run `coverage combine`, or use --cov."
+        )
+    return None
 
 
 def before_collection(config: pytest.Config) -> None:
@@ -37,27 +57,28 @@ class Saver:
     def __init__(self, config: pytest.Config, link: Link, *, ships: bool) -> None:
         """One that `ships` sends the data to a controller on another machine."""
         self._engine = engine(config)
+        self._coverage = self._engine.cov if self._engine else _started_by_itself(config)
         self._has_contexts = config.pluginmanager.has_plugin("_cov_contexts")
         self._link = link
-        self._ships = ships
-        self._saved_at = monotonic()
+        self._ships = ships and self._engine is not None
+        self._saved: dict[str, set[object]] = {}
+        self._files = 0
 
     def save(self) -> None:
-        self._saved_at = monotonic()
-        if self._engine is None:
+        if self._coverage is None:
             return
         # Not Coverage.save(): that also searches the source tree, and renames the file by a
         # hash that some versions do not update, so that combining takes it for a duplicate.
-        coverage = self._engine.cov
-        if (coverage._collector.flush_data() or self._has_contexts) and self._ships:
-            self._link.post(Shipment("coverage", "", coverage._data.dumps()))
-
-    def save_if_due(self, is_leaving_file: bool) -> bool:
-        """Say whether all that has run is now saved."""
-        is_due = monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
-        if is_due := is_due or is_leaving_file or (self._has_contexts and not self._ships):
-            self.save()
-        return is_due
+        collector = self._coverage._collector
+        if not (self._has_contexts or self._coverage.config.dynamic_context):
+            for file, lines in collector.data.copy().items():  # A write is slow, and few are new.
+                lines -= (saved := self._saved.setdefault(file, set())) & lines
+                saved |= lines
+            if not any(collector.data.copy().values()) and len(self._saved) == self._files:
+                return
+            self._files = len(self._saved)
+        if (collector.flush_data() or self._has_contexts) and self._ships:
+            self._link.post(Shipment("coverage", "", self._coverage._data.dumps()))
 
     def leave_context(self) -> None:
         """What an import runs belongs to no test."""
@@ -68,7 +89,7 @@ class Saver:
         """A repeat can take lines that plain pytest never would."""
         if self._engine is not None:
             self._engine.pause()
-            self._engine = None
+        self._engine = self._coverage = None
 
 
 def add_remote(config: pytest.Config, shipment: Shipment, their_root: str, our_root: str) -> None:

@@ -1,4 +1,4 @@
-"""What pytest-cov, pytest-randomly, pytest-rerunfailures and pytest-timeout need in workers."""
+"""What each well-known plugin needs, to work as it does without torchrig."""
 
 import os
 import socket
@@ -14,6 +14,7 @@ from torchrig._pytest.options import Settings
 from torchrig._records.units import parse_duration
 
 _TIME_TO_FAIL = 2.0
+_FLAKY = "flaky.flaky_pytest_plugin"
 
 
 def share_seed(config: pytest.Config, seed: int) -> None:
@@ -57,6 +58,60 @@ def own_descriptors(config: pytest.Config) -> list[int]:
     """List the sockets that `after_fork` replaces."""
     sock = getattr(getattr(config, "failures_db", None), "sock", None)
     return [] if sock is None else [sock.fileno()]
+
+
+def check_benchmark_options(config: pytest.Config) -> str | None:
+    """pytest-benchmark times nothing in a worker. Refuse its gate, and say so of its reports."""
+    given = vars(config.option)
+    if given.get("benchmark_skip") or given.get("benchmark_disable"):
+        return None
+    remedy = "pytest-benchmark times nothing in a worker; run benchmarks with pytest --no-rig"
+    if given.get("benchmark_compare_fail"):
+        raise pytest.UsageError(f"--benchmark-compare-fail could never fail: {remedy}")
+    if given.get("benchmark_only"):
+        raise pytest.UsageError(f"--benchmark-only: {remedy}")
+    asks = ("save", "autosave", "json", "compare", "histogram")
+    return f"warning: {remedy}." if any(given.get(f"benchmark_{each}") for each in asks) else None
+
+
+def is_forked(item: pytest.Item) -> bool:
+    if not item.config.pluginmanager.has_plugin("pytest_forked"):
+        return False
+    return bool(item.config.getoption("forked") or item.get_closest_marker("forked"))
+
+
+def before_tests(config: pytest.Config) -> None:
+    """pytest-forked's forks could not report. Its tests get a worker each instead."""
+    if config.pluginmanager.has_plugin("pytest_forked"):
+        config.pluginmanager.unregister(name="pytest_forked")
+
+
+def before_finish(config: pytest.Config) -> None:
+    """flaky hands its report over, and listens for it, only where xdist is loaded."""
+    output = config.workeroutput  # type: ignore[attr-defined]
+    if "flaky_report" in output and not config.pluginmanager.has_plugin("flaky.xdist"):
+        output["flaky_report"] = sys.modules[_FLAKY].PLUGIN.stream.getvalue()
+
+
+def take_flakys_report(config: pytest.Config, workeroutput: dict[str, Any]) -> None:
+    manager = config.pluginmanager
+    if "flaky_report" in workeroutput and not manager.has_plugin("flaky.xdist"):
+        sys.modules[_FLAKY].PLUGIN.stream.write(workeroutput["flaky_report"])
+
+
+def allow_repeats(item: pytest.Item) -> None:
+    """Hypothesis refuses to run a method on a second instance, as a repeat needs."""
+    function = getattr(item, "function", None)
+    if function and (own := getattr(function, "_hypothesis_internal_use_settings", None)):
+        excused = {sys.modules["hypothesis"].HealthCheck.differing_executors}
+        lenient = type(own)(own, suppress_health_check=excused | set(own.suppress_health_check))
+        _patches.HYPOTHESIS.put(function, _hypothesis_internal_use_settings=lenient)
+
+
+def times_only_the_call(item: pytest.Item) -> bool:
+    mark = item.get_closest_marker("timeout")
+    said = mark.kwargs.get("func_only") if mark else None
+    return bool(item.config.getini("timeout_func_only") if said is None else said)
 
 
 def marked_timeout(item: pytest.Item) -> float | None:

@@ -12,12 +12,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import pytest
+from _pytest import threadexception
 from _pytest._code.code import ReprFileLocation as ReprFileLocation
 from _pytest.assertion import install_importhook
 from _pytest.capture import FDCapture
 from _pytest.config import create_terminal_writer, get_config
 from _pytest.faulthandler import fault_handler_stderr_fd_key
-from _pytest.junitxml import xml_key
+from _pytest.junitxml import bin_xml_escape, xml_key
 from _pytest.runner import runtestprotocol
 from _pytest.warnings import catch_warnings_for_item
 
@@ -95,6 +96,12 @@ def own_descriptors(config: pytest.Config) -> list[int]:
     return numbers if dumps is None else [*numbers, dumps]
 
 
+def cleanups(config: Any) -> list[object]:
+    if hasattr(config, "_cleanup"):  # Before pytest 8.4.
+        return list(config._cleanup)
+    return [each for _, each in config._cleanup_stack._exit_callbacks]
+
+
 def basetemp(config: pytest.Config) -> Path | None:
     factory: pytest.TempPathFactory | None = getattr(config, "_tmp_path_factory", None)
     return None if factory is None else factory.getbasetemp()
@@ -120,7 +127,8 @@ def tear_down(item: pytest.Item, upcoming: pytest.Item | None) -> pytest.TestRep
             item.session._setupstate.teardown_exact(upcoming)
 
     with recording_warnings(item):
-        call = pytest.CallInfo.from_call(finish, "teardown", reraise=KeyboardInterrupt)
+        stops = (KeyboardInterrupt, pytest.exit.Exception)
+        call = pytest.CallInfo.from_call(finish, "teardown", reraise=stops)
     return pytest.TestReport.from_item_and_call(item, call)
 
 
@@ -131,16 +139,24 @@ def keeping_shared_fixtures(item: pytest.Item) -> contextlib.AbstractContextMana
     return _patches.SETUP_STATE.during(state, teardown_exact=lambda nextitem: own_only())
 
 
-def run_unseen(item: pytest.Item, upcoming: pytest.Item | None) -> list[pytest.TestReport]:
+def run_unseen(item: pytest.Item) -> list[pytest.TestReport]:
     """Run a test under its warning filters, but tell no reporter."""
     with recording_warnings(item, record=False):
-        return runtestprotocol(item, log=False, nextitem=upcoming)
+        return runtestprotocol(item, log=False, nextitem=None)
 
 
-def report_unraisable(config: pytest.Config) -> None:
-    plugin = config.pluginmanager.get_plugin("unraisableexception")
-    if hasattr(plugin, "collect_unraisable"):  # Before 8.4, pytest does not look at the end.
-        plugin.collect_unraisable(config)  # type: ignore[union-attr]
+def has_thread_exceptions(config: pytest.Config) -> bool:
+    key = getattr(threadexception, "thread_exceptions", None)
+    return key is not None and bool(config.stash.get(key, None))
+
+
+def report_stray_exceptions(config: pytest.Config) -> None:
+    """Those of threads and finalizers. Before 8.4, pytest does not look at the end."""
+    for plugin, name in (
+        ("threadexception", "collect_thread_exception"),
+        ("unraisableexception", "collect_unraisable"),
+    ):
+        getattr(config.pluginmanager.get_plugin(plugin), name, id)(config)
 
 
 def forget_failure() -> None:
@@ -205,6 +221,13 @@ def add_to_junit(config: pytest.Config, entry: ForJunit) -> None:
         xml.add_global_property(entry.name, entry.value)
 
 
+def add_error_to_junit(config: pytest.Config, name: str, text: str) -> None:
+    if (xml := config.stash.get(xml_key, None)) is not None:
+        case = xml.node_reporter(name)
+        case.attrs.update(classname="torchrig", name=name)
+        case._add_simple("error", bin_xml_escape(text.partition("\n")[0]), text)
+
+
 def remove_junit_relay(config: pytest.Config) -> None:
     if xml_key in config.stash:
         del config.stash[xml_key]
@@ -216,12 +239,30 @@ def mend_subtest(report: Any, data: dict[str, Any]) -> None:
         report.context.kwargs.update(data["_subtest.context"]["kwargs"])
 
 
-def listing(reporter: Any, items: Sequence[pytest.Item]) -> str:
-    """Return what `--collect-only` prints."""
+@contextlib.contextmanager
+def writing_aside(reporter: Any) -> Iterator[io.StringIO]:
     text = io.StringIO()
     with _patches.REPORTER.during(reporter, _tw=create_terminal_writer(reporter.config, text)):
+        yield text
+
+
+@contextlib.contextmanager
+def flushing_on_request(reporter: Any) -> Iterator[Callable[[], object]]:
+    flush = reporter._tw.flush
+    with _patches.WRITER.during(reporter._tw, flush=bool):
+        yield flush
+
+
+def listing(reporter: Any, items: Sequence[pytest.Item]) -> str:
+    """Return what `--collect-only` prints."""
+    with writing_aside(reporter) as text:
         reporter._printcollecteditems(items)
     return text.getvalue()
+
+
+def count_in_last_line(reporter: Any, words: str) -> None:
+    if reporter is not None:
+        reporter._add_stats(words, [SimpleNamespace(nodeid="", when=None)])
 
 
 def announce_collection(reporter: Any, selected: int, deselected: Sequence[object]) -> None:

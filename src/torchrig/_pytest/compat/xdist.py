@@ -4,16 +4,19 @@ import argparse
 import os
 import sys
 import uuid
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import pytest
 
-from torchrig._pytest.compat import private
+from torchrig._pytest.compat import peers, plugins, private
 from torchrig._pytest.messages import WORKER_VARIABLE
 from torchrig._schedule.bundles import Bond
 
 _DIST = pytest.StashKey[str]()
+_ASKED = pytest.StashKey[object]()
+_IGNORED_HOOKS = ("pytest_xdist_make_scheduler", "pytest_handlecrashitem")
 _DIST_MODES = ("load", "loadscope", "loadfile", "loadgroup", "worksteal", "no")
 
 
@@ -63,7 +66,45 @@ def switch_off_xdist(config: pytest.Config) -> None:
         raise pytest.UsageError(f"--dist {mode}: torchrig runs each test once; drop it or --rig")
     if getattr(config.option, "looponfail", False):
         raise pytest.UsageError("--looponfail: use torchrig's --watch instead")
+    config.stash[_ASKED] = getattr(config.option, "numprocesses", None)
     vars(config.option).update(numprocesses=None, dist="no", distload=False, tx=[])
+
+
+def jobs_asked_of_hooks(config: pytest.Config) -> int | None:
+    """Return what the project makes of `-n auto`, which is known once its conftests have loaded."""
+    hook, asked = "pytest_xdist_auto_num_workers", config.stash.get(_ASKED, None)
+    if not isinstance(asked, str) or config.option.rig_jobs is not None:
+        return None
+    config.option.numprocesses = asked
+    only = [plugin.value for plugin, _ in plugins.implementations(config, hook)]
+    answer = plugins.call(config, hook, only, config=config)
+    config.option.numprocesses = None
+    jobs = next(iter(answer), None) if isinstance(answer, list) else answer  # A list without xdist.
+    return None if jobs is None else max(1, min(jobs, config.option.maxprocesses or jobs))
+
+
+def show_jobs(config: pytest.Config, jobs: int) -> None:
+    """Once xdist has decided to stay out, let conftests read `-n` again."""
+    if config.stash.get(_ASKED, None):
+        config.option.numprocesses = jobs
+
+
+def show_distribution(config: pytest.Config) -> None:
+    """`xdist.is_xdist_controller` goes by this. Any sooner, pytest-benchmark would warn."""
+    mode = config.stash.get(_DIST, "no")
+    config.option.dist = "load" if mode == "no" else mode
+
+
+def ignored_hooks(config: pytest.Config) -> Iterator[str]:
+    for hook in _IGNORED_HOOKS:
+        for plugin, _ in plugins.implementations(config, hook):
+            if plugin.is_projects:
+                remedy = (
+                    "keep tests together with xdist_group"
+                    if hook == _IGNORED_HOOKS[0]
+                    else "use --retries"
+                )
+                yield f"warning: {hook} in {plugin.label} is not called; {remedy}."
 
 
 def bonds(item: pytest.Item, file: str, scope: str) -> list[Bond]:
@@ -82,20 +123,44 @@ class Nodes:
     def __init__(self, config: pytest.Config, count: int) -> None:
         self._config = config
         uid = getattr(config.option, "testrunuid", None) or uuid.uuid4().hex
-        shared = {"workercount": count, "testrunuid": uid, "mainargv": sys.argv}
-        shared["randomly_seed"] = getattr(config.option, "randomly_seed", None)
-        self._nodes = []
-        for name in (f"gw{lane}" for lane in range(count)):
-            node = SimpleNamespace(config=config, gateway=SimpleNamespace(id=name))
-            node.workerinput = {"workerid": name, **shared}
+        self._shared = {"workercount": count, "testrunuid": uid, "mainargv": sys.argv}
+        self._shared["randomly_seed"] = getattr(config.option, "randomly_seed", None)
+        self._nodes: list[SimpleNamespace] = []
+        specs = [SimpleNamespace(id=f"gw{lane}", popen=True, env={}) for lane in range(count)]
+        self._call_projects("pytest_xdist_setupnodes", config=config, specs=specs)
+        for node in map(self._node, range(count)):
+            self._call_projects("pytest_testnodeready", node=node)
+        self._count = count
+
+    def _node(self, number: int) -> SimpleNamespace:
+        """Those beyond the lanes are for workers that repeat a test beside a live one."""
+        while number >= len(self._nodes):
+            name = f"gw{len(self._nodes)}"
+            node = SimpleNamespace(config=self._config, gateway=SimpleNamespace(id=name))
+            node.workerinput = {"workerid": name, **self._shared}
             self._call("pytest_configure_node", node=node)
             self._nodes.append(node)
+        return self._nodes[number]
+
+    @property
+    def has_spare_ids(self) -> bool:
+        """A project that prepares each node may have nothing for one more."""
+        hooked = plugins.implementations(self._config, "pytest_configure_node")
+        return not any(plugin.is_projects for plugin, _ in hooked)
+
+    def collected(self, ids: list[str]) -> None:
+        for node in self._nodes:
+            self._call_projects("pytest_xdist_node_collection_finished", node=node, ids=ids)
+
+    def _call_projects(self, hook: str, **arguments: object) -> None:
+        only = [p.value for p, _ in plugins.implementations(self._config, hook) if p.is_projects]
+        plugins.call(self._config, hook, only, **arguments)
 
     def workerinput(self, lane: int) -> dict[str, Any]:
-        return dict(self._nodes[lane].workerinput)
+        return dict(self._node(lane).workerinput)
 
     def environment(self, lane: int) -> dict[str, str]:
-        given = self._nodes[lane].workerinput
+        given = self._node(lane).workerinput
         return {
             WORKER_VARIABLE: given["workerid"],
             "PYTEST_XDIST_WORKER_COUNT": str(given["workercount"]),
@@ -103,16 +168,18 @@ class Nodes:
         }
 
     def varying(self) -> frozenset[str]:
-        first, *others = (node.workerinput for node in self._nodes)
+        first, *others = (node.workerinput for node in map(self._node, range(self._count)))
         return frozenset(key for key in first for other in others if other.get(key) != first[key])
 
     def is_awaited(self, lane: int) -> bool:
         """Say whether a conftest has yet to hear of any worker's end in this lane."""
         is_down = hasattr(self._nodes[lane], "workeroutput")
-        return not is_down and conftest_follows_workers(self._config)
+        hooked = plugins.implementations(self._config, "pytest_testnodedown")
+        return not is_down and any(plugin.is_projects for plugin, _ in hooked)
 
     def down(self, lane: int, workeroutput: dict[str, Any]) -> None:
         self._nodes[lane].workeroutput = workeroutput
+        peers.take_flakys_report(self._config, workeroutput)
         self._call("pytest_testnodedown", node=self._nodes[lane], error=None)
 
     def _call(self, hook: str, **arguments: object) -> None:
@@ -121,9 +188,3 @@ class Nodes:
             # pytest-cov has these hooks, but they work only in the engine that it uses for -n.
             left_out = [plugin] if (plugin := manager.get_plugin("_cov")) else []
             manager.subset_hook_caller(hook, left_out)(**arguments)
-
-
-def conftest_follows_workers(config: pytest.Config) -> bool:
-    hook = getattr(config.hook, "pytest_testnodedown", None)
-    implementations = hook.get_hookimpls() if hook else ()
-    return any(each.plugin_name.endswith("conftest.py") for each in implementations)

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from torchrig._process import tasks
-from torchrig._process.process import Process
+from torchrig._process.process import Process, time_between_imports, time_to_import
 from torchrig._pytest import messages, wire
 from torchrig._pytest.compat import private
 from torchrig._records.ending import Ending
@@ -64,6 +64,9 @@ class Attempt:
     """The worker chose to end, and so saved what it had."""
     missing: str | None = None
     stop: Stop | None = None
+    is_importing: bool = False
+    remarks: list[messages.Remark] = field(default_factory=list)
+    finished: messages.Finished | None = None
     started: float = field(default_factory=time.time)
     _phase_started: float = field(default_factory=time.time)
 
@@ -76,19 +79,26 @@ class Attempt:
         fatal, timer_is_ours = None, True
         while True:
             match message := await tasks.receive(worker):
-                case messages.Reported(data):
+                case dict(data):
                     data |= {"nodeid": self.test.id, "worker_id": self.worker_name}
                     self._share_repeats(data)
                     self.reports.append(wire.unpack_report(self.config, data))
-                case messages.Phase(name):
-                    self.phase, self._phase_started = name, time.time()
-                    if name == "setup" and timer_is_ours:
+                case "setup" | "call" | "teardown":
+                    self.phase, self._phase_started = message, time.time()
+                    if message == "setup" and timer_is_ours:
                         worker.limit_time(self.test.timeout)
                 case Done():
                     self.done = message
                     break
                 case messages.Warned():
                     self.warnings.append(message)
+                case messages.Collecting(file):
+                    self.is_importing, timeout = file is not None, self.test.timeout
+                    worker.limit_time(time_between_imports(timeout) if file else timeout)
+                case messages.Remark():
+                    self.remarks.append(message)
+                case messages.Finished():
+                    self.finished = message
                 case messages.Traced():
                     self.traced = message
                 case messages.ForJunit():
@@ -101,6 +111,8 @@ class Attempt:
                     break
                 case Stop():
                     self.stop = message
+                    if message.how == "exit":  # It now tears down and ends its session.
+                        worker.limit_time(time_to_import(self.test.timeout))
                 case messages.Fatal():
                     fatal, self.gave_up = message, True
                 case Ending():
@@ -114,8 +126,9 @@ class Attempt:
 
     def _share_repeats(self, data: dict[str, Any]) -> None:
         """pytest keeps every report to the end, and a test's three say much the same."""
-        if self.reports and data["keywords"] == self.reports[-1].keywords:
-            data["keywords"] = self.reports[-1].keywords
+        for name in wire.REPEATED:
+            if name not in data:
+                data[name] = getattr(self.reports[-1], name)
         if data["location"] == self.test.location:
             data["location"] = self.test.location
 
@@ -125,7 +138,7 @@ class Attempt:
         calls = [each for each in self.reports if _is_unfailed_call(each)]
         seconds = sum(report.duration for report in self.reports)
         heard = self.done, ending, self.phase, self.failed, bool(calls), self.stop
-        facts = Attempted(*heard, seconds, self.start_method)
+        facts = Attempted(*heard, seconds, self.start_method, self.is_importing)
         match attempts.judge(test, facts):
             case Judgement.NOT_COLLECTED:
                 self._close("setup", Verdict(test, "error", _NOT_COLLECTED, self.missing or ""))
@@ -140,6 +153,11 @@ class Attempt:
                 details = ending.stacks if ending.cause == "lost-device" else ending.users_stacks()
                 self._close(phase, Verdict(test, ending.outcome, ending.headline(phase), details))
         return facts
+
+    @property
+    def has_passed(self) -> bool:
+        """Its call ran and passed, where a skip or an expected failure would prove nothing."""
+        return any(each.passed for each in self.reports if _is_unfailed_call(each))
 
     def overrule(self, report: pytest.TestReport, verdict: Verdict) -> None:
         report.outcome, report.longrepr = "failed", verdict  # type: ignore[assignment]

@@ -6,7 +6,12 @@ import pytest
 
 from torchrig._process import tasks
 from torchrig._process.fork.preload import TorchImport
-from torchrig._process.process import CannotStartError, Process, time_to_import
+from torchrig._process.process import (
+    CannotStartError,
+    Process,
+    time_between_imports,
+    time_to_import,
+)
 from torchrig._process.serving import StopServing
 from torchrig._pytest.controller.launcher import Launcher
 from torchrig._pytest.messages import Collected, Collecting, Retire
@@ -61,7 +66,7 @@ class CollectorHandle:
         while True:
             match message := await tasks.receive(process):
                 case Collecting(file):
-                    seconds = settings.timeout if file else self._startup
+                    seconds = time_between_imports(settings.timeout) if file else self._startup
                     process.limit_time(seconds, resumes=bool(self._earlier or not file))
                     process.limit_memory(settings.max_memory if file else 0)
                 case TorchImport():

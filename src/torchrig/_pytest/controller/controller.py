@@ -4,35 +4,31 @@ import argparse
 import contextlib
 import gc
 import os
-import platform
-import signal
 import sys
-import threading
 import time
 from collections.abc import Generator, Iterator
-from datetime import datetime, timezone
+from dataclasses import replace
 from typing import Any
 
 import pytest
 
-import torchrig
 from torchrig._process import debug_log, tasks
 from torchrig._process.fork.preload import rare_collections
 from torchrig._process.process import CannotStartError, NoResourcesError
-from torchrig._pytest.compat import covering, peers
+from torchrig._pytest.compat import covering, end_hooks, peers, private, xdist
 from torchrig._pytest.controller import lane
+from torchrig._pytest.controller.interrupts import Interrupts
 from torchrig._pytest.controller.launcher import Launcher, draw_seed
 from torchrig._pytest.controller.machines import Local, OnCluster
 from torchrig._pytest.controller.planning import History, Plan
-from torchrig._pytest.controller.replay import Replay, replay_collection
-from torchrig._pytest.controller.settings import resolve
+from torchrig._pytest.controller.results import Results, report_collection
+from torchrig._pytest.controller.settings import new_record, resolve
 from torchrig._pytest.controller.worker_handle import Shared
 from torchrig._pytest.messages import Collected
-from torchrig._pytest.options import HEAD_START, WATCHER
-from torchrig._records import run
+from torchrig._pytest.options import HEAD_START, REPLAY, WATCHER
+from torchrig._records import account
 from torchrig._records.files import printable
-from torchrig._records.shards import Shard
-from torchrig._records.status import StartMethod
+from torchrig._records.status import FAILED, FINE, INTERRUPTED, NOTHING_RAN, StartMethod
 from torchrig._records.units import counted
 from torchrig._report import outputs
 from torchrig._report.terminal import summary
@@ -72,25 +68,22 @@ class Controller:
         config.add_cleanup(machines.close)
         given |= {"seed": machines.seed}
         self._settings = settings = resolve(options, given, machines.slots)
-        peers.before_conftests(config, plans=settings.plan, is_child=False)
-        self._started = time.time()
-        self._record = run.RunRecord(
-            torchrig=torchrig.__version__,
-            python=platform.python_version(),
-            arguments=[printable(str(word)) for word in config.invocation_params.args],
-            started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            seed=settings.seed,
-            jobs=settings.jobs,
-            isolate=settings.isolate,
-            shard=settings.shard and Shard(settings.shard.index, settings.shard.count),
+        peers.before_conftests(
+            config, plans=settings.plan or config.pluginmanager.has_plugin(REPLAY), is_child=False
         )
+        self._started = time.time()
+        self._given, self._options = given, options
+        self._record = new_record(config, vars(settings))
+        self._replay: Any = config.pluginmanager.get_plugin(REPLAY)
         self._hub = machines.hub
+        self._interrupts = Interrupts(self._hub.interrupt)
+        config.add_cleanup(self._interrupts.close)
         machines.prepare(settings, self._record)
         self._importing = contextlib.ExitStack()
         self._importing.enter_context(rare_collections())
         config.add_cleanup(self._importing.close)
         self._collected = Collected()
-        self._blocking_errors = 0
+        self._blocking_errors = self._owed = self._wanted_status = 0
         self._env_before_hooks = dict(os.environ)
 
     @property
@@ -103,34 +96,41 @@ class Controller:
         if self._config.pluginmanager.has_plugin(WATCHER):
             config.option.failedfirst = True
         peers.share_seed(config, self._settings.seed)
+        if (jobs := xdist.jobs_asked_of_hooks(config)) not in (None, self._settings.jobs):
+            self._settings = resolve(self._options, self._given, self._machines.slots, jobs)
+            self._record.jobs = self._settings.jobs
+            self._machines.prepare_again(self._settings)
+        self._record.notes += filter(
+            None, [peers.check_benchmark_options(config), covering.warning(config)]
+        )
+        self._record.notes += xdist.ignored_hooks(config)
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        xdist.show_jobs(config, self._settings.jobs)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> Generator[None, None, None]:
+        xdist.show_distribution(session.config)
+        self._record.exit_status = INTERRUPTED  # Should this process be killed.
+        outputs.outdate(self._record, {"json": self._settings.json})
         return (yield)
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
-        """Take Ctrl-C only between reports, so that every reporter is left whole."""
-        previous: dict[int, Any] = {}
-
-        def on_signal(number: int, frame: object) -> None:
-            signal.signal(number, previous[number])  # A second one does not wait.
-            self._hub.interrupt()
-
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) is not None:
-                    previous[number] = signal.signal(number, on_signal)
         try:
-            yield
+            with self._interrupts.watching():
+                yield
         except (CannotStartError, NoResourcesError) as error:
             if self._reporter is not None:
                 self._reporter.write_line(f"torchrig: {error}", red=True)
             pytest.exit("torchrig could not start a process", pytest.ExitCode.INTERNAL_ERROR)
-        finally:
-            for each, handler in previous.items():
-                signal.signal(each, handler)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> bool:
-        if not gc.get_freeze_count():  # pytest ends with collections, slow once torch is loaded.
+        self._has_frozen = not gc.get_freeze_count()
+        if self._has_frozen:  # pytest ends with collections, slow once torch is loaded.
             gc.freeze()
             self._importing.callback(gc.unfreeze)
         covering.before_collection(self._config)
@@ -141,10 +141,16 @@ class Controller:
             self._reporter.pytest_collection()
         with self._watching():
             tasks.run(self._hub, self._machines.ready(0, bool, to_run=False))
-        self._collected = collected = self._machines.of(0).collected
+        collected = self._machines.of(0).collected
+        self._tests = collected.tests
+        if self._replay is not None:
+            failures, self._tests = self._replay.choose(collected.tests, self._settings.jobs)
+            collected = replace(collected, tests=failures)
+        self._collected = collected
+        self._machines.nodes.collected([test.id for test in collected.tests])
         if (observer := self._config.pluginmanager.get_plugin(WATCHER)) is not None:
             observer.on_collected(self._config, collected)
-        self._blocking_errors = replay_collection(
+        self._blocking_errors = report_collection(
             session, collected, self._record, self._machines.of(0).collector.faults
         )
         return True
@@ -159,9 +165,15 @@ class Controller:
             settings.ray or self._collected.devices or getattr(option, "maxfail", None)
         )
         rules = settings.retries, settings.leaks, settings.allow_leak, settings.blame, sends_early
-        replay = Replay(self._config, tests, self._record, self._started)
-        dispatcher = Dispatcher(tests, plan.queue(), *rules)
-        shared = Shared(session, settings, self._machines, replay, dispatcher, Reservations(gpus))
+        results = Results(self._config, tests, self._record, self._started)
+        dispatcher = Dispatcher(self._tests, plan.queue(), *rules)
+        dispatcher.ends_together = self._collected.needs_whole_sessions
+        dispatcher.has_spare_ids = self._machines.nodes.has_spare_ids
+        shared = Shared(session, settings, self._machines, results, dispatcher, Reservations(gpus))
+        if self._replay is not None:
+            dispatcher.earlier, shared.names = self._replay.earlier, self._replay.names
+        only_looks = settings.plan or option.collectonly or getattr(option, "setuponly", False)
+        self._owed = 0 if only_looks else len(tests)
         blocked = self._blocking_errors and not option.continue_on_collection_errors
         with self._watching():
             if self._settings.plan:
@@ -170,10 +182,23 @@ class Controller:
             elif tests and not (blocked or option.collectonly or shared.is_stopping()):
                 self._run(shared)
             tasks.run(self._hub, self._machines.finish())
+        session.testsfailed += len(self._record.faults)
+        self._wanted_status = results.wanted_status
+        if self._collected.needs_whole_sessions and results.sessions:
+            workers = counted(results.sessions, "worker")
+            for label in end_hooks.leave_to_workers(session):
+                results.note(
+                    f"pytest_sessionfinish in {label} ran in {workers}. "
+                    "It sees the whole run at once only under pytest --no-rig."
+                )
+        if exits := [stop for stop in shared.stops if stop.how == "exit"]:
+            worst = max(exits, key=lambda stop: INTERRUPTED if stop.status is None else stop.status)
+            if len(exits) == len(shared.stops) or worst.status != FINE:
+                self._owed = self._owed if shared.owed is None else shared.owed
+                pytest.exit(worst.reason, worst.status)
         for stop in shared.stops:
-            if stop.how == "exit":
-                pytest.exit(stop.reason, stop.status)
-            setattr(session, stop.how, stop.reason)
+            if stop.how != "exit":
+                setattr(session, stop.how, stop.reason)
         if session.shouldfail:
             raise session.Failed(session.shouldfail)
         if session.shouldstop:
@@ -186,6 +211,7 @@ class Controller:
         tasks.run(self._hub, self._machines.ready(0, bool))
         if self._record.start is not StartMethod.AFTER_COLLECTION:
             shared.dispatcher.queue.head_starts = self._collected.import_seconds
+            shared.dispatcher.queue.goes_back = False
         reporter = self._reporter
         if reporter is not None:
             if reporter.verbosity >= -1 and not reporter.no_header:
@@ -193,24 +219,32 @@ class Controller:
                 reporter.flush()
             if self._settings.jobs > 1:
                 reporter.showfspath = False
-        lane.run_lanes(shared, reporter)
+        with contextlib.ExitStack() as stack:
+            if reporter is not None and shared.dispatcher.sends_early:
+                self._hub.before_waiting = stack.enter_context(
+                    private.flushing_on_request(reporter)
+                )
+            lane.run_lanes(shared, reporter)
+        if self._has_frozen:  # The reports too.
+            gc.freeze()
 
     def pytest_report_teststatus(self, report: Any) -> tuple[str, str, Any] | None:
         return ("rerun", "R", ("RERUN", {"yellow": True})) if report.outcome == "rerun" else None
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if lines := list(summary.summary(self._record, self._settings.hungriest)):
+        if lines := list(
+            summary.summary(self._record, self._settings.hungriest, self._save_for_replay())
+        ):
             terminalreporter.write_sep("=", "torchrig")
             for line in lines:
                 terminalreporter.write_line(line)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
-        self._machines.close()
-        if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and self._collected.elsewhere:
-            session.exitstatus = pytest.ExitCode.OK  # An empty shard.
         status: int = pytest.ExitCode.INTERNAL_ERROR
         try:
+            self._settle(session)
+            self._machines.close()
             yield
             status = session.exitstatus
         except pytest.exit.Exception as stop:
@@ -219,10 +253,39 @@ class Controller:
         finally:  # A closed pipe or another reporter's failure must not cost the record.
             self._save(int(status))
 
+    def _settle(self, session: pytest.Session) -> None:
+        """Decide the exit status, and show it to every reporter. A hook may yet overrule it."""
+        record, status = self._record, int(session.exitstatus)
+        if status == NOTHING_RAN and self._collected.elsewhere:
+            status = FINE  # An empty shard.
+        if self._replay is not None:
+            record.notes += self._replay.remarks(record)
+            status = NOTHING_RAN if status == FINE and self._replay.gone else status
+        if status in (FINE, FAILED):
+            status = INTERRUPTED if self._interrupts.came else self._wanted_status or status
+        session.exitstatus = status = account.status_of_tests(record, status, owed=self._owed)
+        record.exit_status, record.complete = status, account.has_every_verdict(record)
+        for number, fault in enumerate(record.faults, start=1):
+            private.add_error_to_junit(self._config, f"fault {number}", fault)
+            private.count_in_last_line(self._reporter, "failed outside a test")
+        if status not in (FINE, NOTHING_RAN) and not account.has_failures(record):
+            private.add_error_to_junit(self._config, "run", summary.heading(record))
+
+    def _save_for_replay(self) -> str | None:
+        """Name the record of a run with failures. With no --json, keep one in pytest's cache."""
+        if self._replay is not None or not account.has_failures(self._record):
+            return None
+        if (path := self._settings.json) is None or (path.exists() and not path.is_file()):
+            path = History(self._config).keep_failed_run(self._record)
+        here = self._config.invocation_params.dir
+        if path is None:
+            return None
+        return printable(str(path.relative_to(here) if path.is_relative_to(here) else path))
+
     def _save(self, status: int) -> None:
         record = self._record
         History(self._config).add(record, self._collected)
-        record.exit_status, record.complete = status, True
+        record.exit_status = status
         record.duration_s = round(time.time() - self._started, 3)
         failures = []
         for kind in ("json", "html"):

@@ -12,7 +12,7 @@ from torchrig._records.leaks import LeakCheck, total_by_device
 from torchrig._records.run import Blame
 from torchrig._schedule.attempts import is_allowed
 from torchrig._schedule.blame import find_culprits
-from torchrig._schedule.events import Confirmed, Run
+from torchrig._schedule.events import Confirmed
 
 
 def _allow_holders(patterns: tuple[str, ...], check: LeakCheck) -> LeakCheck:
@@ -28,12 +28,14 @@ def _allow_holders(patterns: tuple[str, ...], check: LeakCheck) -> LeakCheck:
     return replace(check, bytes=total_by_device(left), kept=left)
 
 
-async def confirm_leak(shared: Shared, lane: int, first: Attempt) -> Confirmed:
+async def confirm_leak(shared: Shared, lane: int, first: Attempt, *, is_beside: bool) -> Confirmed:
+    """One that `is_beside` the lane's own worker needs an id of its own."""
     assert first.done is not None
     assert first.done.leak is not None
     test, suspicion = first.test, first.done.leak
     phases = {report.when: report.outcome for report in first.reports}
-    worker = WorkerHandle(shared, lane, repeats=True)
+    name = lane + shared.settings.jobs * is_beside
+    worker = WorkerHandle(shared, lane, repeats=True, name=name)
     # Repeats multiply a leak on purpose, so the test's own cap does not apply.
     roomy = test._replace(max_memory=max(test.max_memory, machine.usable_memory() // 2))
     attempt = await worker.attempt(roomy, [Confirm(test.address, test.leaks, (*phases.values(),))])
@@ -49,22 +51,35 @@ async def confirm_leak(shared: Shared, lane: int, first: Attempt) -> Confirmed:
 
 
 async def blame(shared: Shared, lane: int, victim: int, earlier: list[int]) -> Blame:
-    async def fails_after(indices: list[int]) -> bool:
-        worker = WorkerHandle(shared, lane, repeats=True)
-        tests = [shared.dispatcher.tests[index] for index in (*indices, victim)]
-        for test, upcoming in zip(
-            tests, [*(each.address for each in tests[1:]), None], strict=True
-        ):
-            order = Run(test.address, upcoming, test.max_memory, unseen=True)
-            if not (attempt := await worker.attempt(test, [order])).judge().done:
-                break
-        await worker.retire()
-        return attempt.test is tests[-1] and attempt.failed
+    tests, command = shared.dispatcher.tests, shared.results.command
+    files, own = shared.machines.of(lane).collected.files, tests[victim].address.file
 
-    verdict, culprits = await find_culprits(earlier, fails_after)
-    chain = [shared.dispatcher.tests[index] for index in (*culprits, victim)]
+    async def fails(indices: list[int], imports: list[str] | None = None) -> bool:
+        name = shared.names.get(victim)
+        worker = WorkerHandle(shared, lane, repeats=True, name=name, imports=imports)
+        attempt = await worker.run_unseen([tests[index] for index in (*indices, victim)], None)
+        await worker.retire()
+        return attempt.test is tests[victim] and attempt.failed
+
+    async def fails_after_importing(positions: list[int]) -> bool:
+        wanted = {own, *(files[position] for position in positions)}
+        return await fails([], [file for file in files if file in wanted])
+
+    verdict, culprits = await find_culprits(earlier, fails)
+    others = [position for position, file in enumerate(files) if file != own]
+    if verdict == "fails-alone" and others and not await fails_after_importing([]):
+        verdict, culprits = await find_culprits(others, fails_after_importing)
+        names = [files[position] for position in culprits]
+        words = command.for_imports(names, tests[victim]) if names else ""
+        return Blame(
+            verdict=verdict,
+            culprits=list(map(printable, names)),
+            command=printable(words),
+            by_import=bool(names),
+        )
+    chain = [tests[index] for index in (*culprits, victim)]
     return Blame(
         verdict=verdict,
         culprits=[printable(test.id) for test in chain[:-1]],
-        command=printable(shared.replay.command.for_sequence(chain)) if culprits else "",
+        command=printable(command.for_sequence(chain)) if culprits else "",
     )

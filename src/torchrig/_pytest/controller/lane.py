@@ -1,5 +1,6 @@
 """The lanes: each carries out the dispatcher's actions, and tells it what came of them."""
 
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
@@ -8,7 +9,7 @@ from torchrig._process.process import NodeLostError
 from torchrig._pytest.controller import inquiry
 from torchrig._pytest.controller.attempt import Attempt
 from torchrig._pytest.controller.machines import OnCluster
-from torchrig._pytest.controller.replay import Result
+from torchrig._pytest.controller.results import Result
 from torchrig._pytest.controller.worker_handle import Shared, WorkerHandle
 from torchrig._pytest.messages import Retire
 from torchrig._records.ending import Ending
@@ -25,6 +26,7 @@ class Lane:
 
     _attempt: Attempt
     _result: Result
+    _index: int
 
     def __init__(self, number: int, shared: Shared) -> None:
         self._number, self._shared = number, shared
@@ -33,6 +35,7 @@ class Lane:
         """The accepted result, which stays open while shared fixtures may yet fail its teardown."""
         self._unclaimed: list[Attempt] = []
         """Shared fixtures that failed as a worker made way for a retry."""
+        self._forgotten: list[str] = []
         self.finished = False
 
     async def run(self) -> None:
@@ -58,16 +61,37 @@ class Lane:
             case Step.ACCEPT:
                 self._open = self._result
                 self._open.add_final(self._attempt)
+                self._worker.has_run(self._index)
+                if (test := self._attempt.test).is_remembered:
+                    phases = {str(each.when): str(each.outcome) for each in self._attempt.reports}
+                    shared.remembered.append((test.address, phases))
                 while self._unclaimed:
                     self._open.add_late_teardown(self._unclaimed.pop(0))
             case Step.CLOSE:
                 self.abandon()
             case Step.RETRY:
                 self._result.add_retried(self._attempt)
+                self._worker.has_run(self._index)
+            case Step.CUT_SHORT:
+                self._worker.has_run(self._index)
+                self._result.add_final(self._attempt)
+                self._result.close()
+                if self._attempt.phase != "teardown":  # A shared fixture may have gone early.
+                    shared.owed = max(shared.owed or 0, self._index)
+            case Step.RECORD_FAULT if (ending := self._attempt.ending) is not None:
+                where = f"{self._worker.after} and before {self._attempt.test.id}"
+                shared.results.note(
+                    f"A worker failed{where}: {ending.in_full('the gap between them')}", True
+                )
+            case Step.AWAIT_OTHERS:
+                await tasks.until(lambda: not dispatcher.testing)
             case Step.RETIRE:
                 await self._retire()
             case Step.CONFIRM_LEAK:
-                return await inquiry.confirm_leak(shared, self._number, self._attempt)
+                is_beside = self._worker.is_alive
+                return await inquiry.confirm_leak(
+                    shared, self._number, self._attempt, is_beside=is_beside
+                )
             case Step.PLACE:
                 return await shared.machines.ready(self._number, lambda: dispatcher.is_over)
             case Step.IDLE:
@@ -77,11 +101,13 @@ class Lane:
             case Step.FINISH:
                 self.finished = True
             case events.Begin(index):
-                self._result = shared.replay.begin(index)
-            case events.Attempt(index, orders, alone):
+                self._index, self._result = index, shared.results.begin(index)
+            case events.Attempt(index, orders, alone, after, ahead):
                 test = dispatcher.tests[index]
-                self._attempt = await self._worker.attempt(test, orders, alone=alone)
-                shared.stops += filter(None, [self._attempt.stop])
+                self._note_forgetting()
+                if index in dispatcher.earlier:
+                    await self._run_earlier(index, after)
+                self._attempt = await self._worker.attempt(test, orders, alone=alone, ahead=ahead)
                 return self._attempt.judge()
             case events.Publish(leak):
                 self._result.publish(leak)
@@ -96,13 +122,33 @@ class Lane:
                 await tasks.until(shared.is_stopping, until)
             case events.Blame(index, earlier):
                 blame = await inquiry.blame(shared, self._number, index, earlier)
-                shared.replay.record.tests[index].blame = blame
+                shared.results.record.tests[index].blame = blame
             case events.Move(why, condemned):
                 self._move(why, condemned)
         return None
 
+    async def _run_earlier(self, index: int, after: Sequence[int]) -> None:
+        shared, tests = self._shared, self._shared.dispatcher.tests
+        self._worker = WorkerHandle(shared, self._number, name=shared.names.get(index))
+        if (
+            after
+            and (
+                last := await self._worker.run_unseen([tests[each] for each in after], tests[index])
+            ).ending
+        ):
+            shared.results.note(f"{last.test.id} ended its worker, before {tests[index].id}.", True)
+            await self._retire()
+
+    def _note_forgetting(self) -> None:
+        while self._forgotten:
+            self._shared.results.note(
+                f"warning: a worker had to be replaced, and what {self._forgotten.pop()} had kept "
+                "from its tests was lost to the later ones."
+            )
+
     async def _retire(self) -> None:
         await self._worker.retire()
+        self._forgotten = self._worker.remembering
         self._worker = WorkerHandle(self._shared, self._number)
 
     def _move(self, why: str, condemned: int | None) -> None:
@@ -116,14 +162,15 @@ class Lane:
             attempt = Attempt(test, shared.session.config, f"gw{self._number}")
             attempt.ending = Ending("exit", detail=f"its node was lost {MOST_LOSSES} times ({why})")
             attempt.judge()
-            (result := shared.replay.begin(condemned)).add_final(attempt)
+            (result := shared.results.begin(condemned)).add_final(attempt)
             result.close()
         assert isinstance(shared.machines, OnCluster)
         shared.machines.move(self._number, why)
 
 
 def run_lanes(shared: Shared, reporter: Any) -> None:
-    lanes = [Lane(number, shared) for number in range(shared.settings.jobs)]
+    count = 1 if shared.dispatcher.earlier else shared.settings.jobs
+    lanes = [Lane(number, shared) for number in range(count)]
     try:
         slow_notices = _name_slow_tests(lanes, shared, reporter)
         tasks.run(shared.machines.hub, *(lane.run() for lane in lanes), slow_notices)
@@ -156,7 +203,7 @@ def _interrupt(lanes: list[Lane], shared: Shared) -> None:
     for lane in lanes:
         lane.abandon()
     for test, _ in shared.running.values():
-        shared.replay.note(f"Interrupted while running {test.id}")
+        shared.results.note(f"Interrupted while running {test.id}")
     for worker in shared.workers:
         worker.interrupt()
         worker.send(Retire())

@@ -37,6 +37,12 @@ class Local:
         self._settings, self._record = settings, record
         self._workers = Workers(self._launcher, settings, record, devices.current.visible())
 
+    def prepare_again(self, settings: Settings) -> None:
+        """The collector has sized its threads by the number of jobs, so another must collect."""
+        self._launcher.first_collector.end()
+        self._launcher.first_collector = self._launcher.spawn_collector()
+        self.prepare(settings, self._record)
+
     def configure(self, config: pytest.Config, env: dict[str, str]) -> None:
         self.nodes = xdist.Nodes(config, self._settings.jobs)
         try:
@@ -53,7 +59,7 @@ class Local:
         return self._workers
 
     async def finish(self) -> None:
-        self._record.notes += await self._workers.collector.finish()
+        self._record.faults += await self._workers.collector.finish()
 
 
 class OnCluster:
@@ -81,6 +87,9 @@ class OnCluster:
         if left := self.hub.tests_left_behind:
             record.notes.append(f"Not shipped, since git ignores the folder: {some_of(left, 1)}")
         self._reserved = {0: self.hub.reserve(1, self._take_shipment)}
+
+    def prepare_again(self, settings: Settings) -> None:
+        self._settings = settings
 
     def _take_shipment(self, their_root: str, message: object) -> bool:
         if isinstance(message, Shipment) and message.kind == "coverage":
@@ -129,7 +138,7 @@ class OnCluster:
     async def finish(self) -> None:
         for lane, workers in self._workers.items():
             with contextlib.suppress(NodeLostError):
-                self._record.notes += await workers.collector.finish()
+                self._record.faults += await workers.collector.finish()
                 if covering.engine(self._config) and (node := self._reserved[lane]):
                     for name, data in node.files(".coverage.*").items():  # Those of subprocesses.
                         self._take_shipment(node.root, Shipment("coverage", name, data))

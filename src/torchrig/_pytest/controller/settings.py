@@ -3,20 +3,50 @@
 import argparse
 import contextlib
 import os
+import platform
+import re
+from collections.abc import Iterator, Mapping
+from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any
 
 import pytest
 
+import torchrig
 from torchrig._probes import devices, machine
 from torchrig._pytest.compat import private
 from torchrig._pytest.compat.xdist import jobs_asked_of_xdist
-from torchrig._pytest.options import OPTIONS, Settings
-from torchrig._records.files import output_file
+from torchrig._pytest.options import ISOLATIONS, OPTIONS, REPLAY, Option, Settings
+from torchrig._records.files import keep_apart, output_file, printable
+from torchrig._records.run import RunRecord
+from torchrig._records.shards import Shard
+from torchrig._records.status import WRONG_USAGE
+from torchrig._report import outputs
 from torchrig._schedule.resources import default_jobs
 
+_NOT_IN_A_REPLAY = ("json", "html", "traces", "shard", "timings", "ray", "watch", "plan", "retries")
+_OWN_SECTION = re.compile(rb"^[ \t]*\[(tool[.:])?torchrig[].]", re.MULTILINE)
 
-def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, Any]:
-    given: dict[str, Any] = {}
+
+def new_record(config: pytest.Config, given: Mapping[str, Any]) -> RunRecord:
+    shard = given.get("shard")
+    return RunRecord(
+        torchrig=torchrig.__version__,
+        python=platform.python_version(),
+        arguments=[printable(str(word)) for word in config.invocation_params.args],
+        started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        exit_status=WRONG_USAGE,  # Until the session begins.
+        seed=given.get("seed", 0),
+        jobs=given.get("jobs", 0),
+        isolate=given.get("isolate", ISOLATIONS[0]),
+        shard=shard and Shard(shard.index, shard.count),
+    )
+
+
+def _values(
+    config: pytest.Config, options: argparse.Namespace
+) -> Iterator[tuple[Option, str, Any]]:
+    """Yield each option that is set, with the name that it was set under and its value."""
     for option in OPTIONS:
         key = f"rig_{option.field}"
         source, value = f"--{option.name}", getattr(options, key, None)
@@ -26,8 +56,34 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
             folder = config.inipath.parent if config.inipath else folder
             if value in (None, ""):
                 continue
+            if option.metavar in ("FILE", "DIR", "ADDRESS") and str(value).lower() in (
+                "false",
+                "true",
+            ):
+                if str(value).lower() == "false":
+                    continue
+                raise pytest.UsageError(
+                    f"{key}: give the {option.metavar.lower()}, and not {value}"
+                )
         if option.metavar in ("FILE", "DIR"):
             value = os.path.join(folder, os.path.expanduser(str(value)))
+        if not (option.name in _NOT_IN_A_REPLAY and config.pluginmanager.has_plugin(REPLAY)):
+            yield option, source, value
+
+
+def _refuse_own_section(config: pytest.Config) -> None:
+    for path in filter(None, {config.inipath, config.rootpath / "pyproject.toml"}):
+        if path.is_file() and (found := _OWN_SECTION.search(path.read_bytes())):
+            raise pytest.UsageError(
+                f"{path}: {found[0].decode().strip()[:-1]}] is not read. Put its settings in "
+                "pytest's section, each as rig_NAME, such as rig_timeout = 60"
+            )
+
+
+def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    errors, inputs, files = [], [config.inipath], dict[str, Path | None]()
+    for option, source, value in _values(config, options):
         try:
             if option.repeats:
                 values = value if isinstance(value, list) else [value]
@@ -35,7 +91,24 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
             else:
                 given[option.field] = option.parse(value)
         except (ValueError, OSError) as error:
-            raise pytest.UsageError(f"{source}: {error}") from None
+            errors.append(f"{source}: {error}")
+        if option.name == "timings":
+            inputs.append(Path(value))
+    if junit := getattr(options, "xmlpath", None):
+        try:
+            files["junitxml"] = output_file(os.path.expandvars(junit), ".xml")
+        except (ValueError, OSError) as error:
+            errors.append(f"--junitxml: {error}")
+    files |= {name: given.get(name) for name in ("json", "html", "debug_log", "traces")}
+    files["log_file"] = Path(log) if (log := getattr(options, "log_file", None)) else None
+    try:
+        keep_apart(inputs, {f"--{k.replace('_', '-')}": v for k, v in files.items()})
+    except ValueError as error:
+        raise pytest.UsageError(str(error)) from None
+    outputs.outdate(new_record(config, given), files)
+    if errors:
+        raise pytest.UsageError(errors[0])
+    _refuse_own_section(config)
     if "shard" in given:
         # Or each machine would draw its own parameters, and order its sets in its own way.
         given.setdefault("seed", 0)
@@ -44,22 +117,22 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
                 raise pytest.UsageError(
                     f"--shard: it cannot go with {flag}, which picks other tests on each machine"
                 )
-    if junit := getattr(options, "xmlpath", None):
-        try:
-            output_file(os.path.expandvars(junit), ".xml")
-        except (ValueError, OSError) as error:
-            raise pytest.UsageError(f"--junitxml: {error}") from None
     return given
 
 
-def resolve(options: argparse.Namespace, given: dict[str, Any], slots: int | None) -> Settings:
-    """`slots` is the room on a cluster, which also decides each worker's threads."""
+def resolve(
+    options: argparse.Namespace, given: dict[str, Any], slots: int | None, hooked: int | None = None
+) -> Settings:
+    """`slots` is the room on a cluster, which also decides each worker's threads.
+
+    `hooked` is the number of jobs that a conftest has chosen.
+    """
     given = dict(given)
     cores = machine.usable_cores()
     jobs = given.pop("jobs", 0)
     if getattr(options, "rig_jobs", None) is None:
         jobs = jobs_asked_of_xdist(options, otherwise=jobs)
-    jobs = jobs or slots
+    jobs = hooked or jobs or slots
     if not jobs:
         jobs = default_jobs(
             cores=cores,

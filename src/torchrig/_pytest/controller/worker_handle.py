@@ -13,8 +13,18 @@ from torchrig._pytest import wire
 from torchrig._pytest.compat import covering
 from torchrig._pytest.controller.attempt import Attempt
 from torchrig._pytest.controller.machines import Local, OnCluster
-from torchrig._pytest.controller.replay import Replay
-from torchrig._pytest.messages import Confirm, Fatal, Finished, Retire, Unwind, Warned
+from torchrig._pytest.controller.results import Results
+from torchrig._pytest.messages import (
+    Confirm,
+    Fatal,
+    Finished,
+    Import,
+    Recall,
+    Remark,
+    Retire,
+    Unwind,
+    Warned,
+)
 from torchrig._pytest.options import DEFAULT_TIMEOUT, WATCHER, Settings
 from torchrig._records.ending import Ending
 from torchrig._records.status import StartMethod
@@ -22,6 +32,9 @@ from torchrig._schedule import starting
 from torchrig._schedule.dispatcher import Dispatcher
 from torchrig._schedule.events import Address, Run, Stop, Test
 from torchrig._schedule.resources import Reservations
+
+_FAR_AHEAD = 4
+_LEAST_SECONDS_OF_A_TEST = 0.0003
 
 
 @dataclass
@@ -31,13 +44,18 @@ class Shared:
     session: pytest.Session
     settings: Settings
     machines: Local | OnCluster
-    replay: Replay
+    results: Results
     dispatcher: Dispatcher
     reservations: Reservations
     stops: list[Stop] = field(default_factory=list)
     workers: set[Process] = field(default_factory=set)
     running: dict[int, tuple[Test, float]] = field(default_factory=dict)
     """By lane: the test that is under way, and since when."""
+    remembered: list[tuple[Address, dict[str, str]]] = field(default_factory=list)
+    owed: int | None = None
+    """After a test has ended the run, how many come before it."""
+    names: dict[int, int] = field(default_factory=dict)
+    """In a replay, the number in the id of the worker that each test failed in."""
 
     def is_stopping(self) -> bool:
         """Also tell the dispatcher, since a reporting hook may stop the run."""
@@ -50,25 +68,53 @@ class WorkerHandle:
 
     last: Attempt
 
-    def __init__(self, shared: Shared, lane: int, *, repeats: bool = False) -> None:
-        """One that `repeats` other workers' tests reports nothing, and needs their imports."""
+    def __init__(
+        self,
+        shared: Shared,
+        lane: int,
+        *,
+        repeats: bool = False,
+        name: int | None = None,
+        imports: list[str] | None = None,
+    ) -> None:
+        """One that `repeats` other workers' tests reports nothing, and needs their imports.
+
+        `name` is the number in its id, if not its lane's. Given `imports`, it loads no other file.
+        """
         self._shared, self._lane, self._repeats = shared, lane, repeats
+        self._name, self._imports = lane if name is None else name, imports
+        self._sequence: list[int] = []
+        self._recalled = 0
+        self._is_accounted_for = False
+        """Its end has been heard, in the middle of an attempt."""
+        self.remembering: list[str] = []
         self._worker: Worker | None = None
-        self._after = ""
+        self.after = ""
         self._unsaved = 0
         """The tests whose coverage only this worker's memory holds."""
+
+    @property
+    def is_alive(self) -> bool:
+        return self._worker is not None and self._worker.process.ending is None
+
+    def has_run(self, index: int) -> None:
+        if not self._sequence:
+            self._shared.results.record.sequences.append(self._sequence)
+        self._sequence.append(index)
 
     async def start(self) -> Worker:
         if self._worker is None:
             workers = self._shared.machines.of(self._lane)
             if self._repeats:
                 workers.starter.hurry_imports()
-            self._worker = await workers.start(self._lane)
+            self._worker = await workers.start(self._lane, self._name, lazily=bool(self._imports))
+            if self._imports:
+                self._worker.process.send(Import(self._imports))
             self._shared.workers.add(self._worker.process)
         return self._worker
 
     async def attempt(
-        self, test: Test, orders: Sequence[Run | Confirm], *, alone: bool = False
+        self, test: Test, orders: Sequence[Run | Confirm], *, alone: bool = False, ahead: int = 0
     ) -> Attempt:
         """Send `orders`, and follow `test`, whose own order may have gone early."""
         shared, is_new = self._shared, self._worker is None
@@ -76,16 +122,31 @@ class WorkerHandle:
         await tasks.until(lambda: shared.reservations.granted(self._lane))
         choice, starter = (await self.start()).choice, shared.machines.of(self._lane).starter
         self.last = attempt = Attempt(test, shared.session.config, f"gw{self._lane}", choice.method)
-        self._after = f", after {test.id}"
         self._unsaved += not (self._repeats or test.crashes)
+        if test.is_remembered and self._recalled < len(shared.remembered):
+            (await self.start()).process.send(Recall(shared.remembered[self._recalled :]))
+            self._recalled = len(shared.remembered)
+        if ahead >= _FAR_AHEAD:  # Waking for each of its messages would cost more than its tests.
+            (await self.start()).process.listen_after(ahead * _LEAST_SECONDS_OF_A_TEST)
         await self._follow(attempt, orders)
+        shared.reservations.release(self._lane)
+        if self._imports:
+            return attempt
         if is_new and (attempt.ending is None or attempt.ending.cause != "lost-parent"):
             worked = attempt.phase is not None or attempt.ending is None
             starter.tell(starting.Started(worked, choice.generation))
         if attempt.missing is not None and choice.method is StartMethod.AFTER_TORCH:
             why = f"{test.placement.file} could not be collected without the other files"
             starter.tell(starting.Unsafe((choice.method,), why))
-        shared.reservations.release(self._lane)
+        return attempt
+
+    async def run_unseen(self, tests: list[Test], upcoming: Test | None) -> Attempt:
+        """Run tests in order until one kills the worker, and return the last attempt."""
+        following = [each and each.address for each in (*tests[1:], upcoming)]
+        for test, address in zip(tests, following, strict=True):
+            order = Run(test.address, address, test.max_memory, unseen=True)
+            if not (attempt := await self.attempt(test, [order])).judge().done:
+                break
         return attempt
 
     async def tear_down(self, upcoming: Address | None) -> Attempt:
@@ -95,50 +156,75 @@ class WorkerHandle:
 
     async def _follow(self, attempt: Attempt, orders: Sequence[object]) -> None:
         shared, process = self._shared, (await self.start()).process
-        for order in orders:
+        for order in orders[:-1]:
+            process.post(order)
+        for order in orders[-1:]:
             process.send(order)
         process.limit_time(attempt.test.timeout)
         process.limit_memory(attempt.test.max_memory)
         shared.running[self._lane] = (attempt.test, monotonic())
         await attempt.follow(process)
         del shared.running[self._lane]
+        if attempt.phase is not None:
+            self.after = f", after {attempt.test.id}"
+        self._is_accounted_for = attempt.ending is not None
+        if not self._repeats:
+            shared.stops += filter(None, [attempt.stop])
+            for remark in attempt.remarks:
+                shared.results.note(*remark)
+            if attempt.finished is not None:
+                self._take_finished(attempt.finished)
         imported = attempt.done.imported if attempt.done else []
         if attempt.phase is not None:
             shared.machines.of(self._lane).starter.note_imports(imported)
         if imported and (watcher := attempt.config.pluginmanager.get_plugin(WATCHER)):
             watcher.on_imported(imported)
-        if attempt.done.has_saved_coverage if attempt.done else attempt.gave_up:
+        if attempt.done is not None or attempt.gave_up:
             self._unsaved = 0
 
     def forget(self) -> None:
         """It has ended, or its node has gone."""
-        if covering.engine(self._shared.session.config):
-            self._shared.replay.record.coverage_lost += self._unsaved
+        if covering.is_measured(self._shared.session.config):
+            self._shared.results.record.coverage_lost += self._unsaved
         self._shared.workers.discard(self._worker.process if self._worker else None)
 
     async def retire(self) -> None:
-        if (process := (await self.start()).process).ending is None:
+        process = (await self.start()).process
+        if not self._is_accounted_for:
             process.send(Retire())
             seconds = max(self._shared.settings.timeout, DEFAULT_TIMEOUT / 10)
             process.limit_time(seconds, resumes=True)
             await (tasks.ended(process) if self._repeats else self._hear_last_words(process))
         self.forget()
 
+    def _take_finished(self, finished: Finished) -> None:
+        results = self._shared.results
+        results.sessions += 1
+        self._unsaved, self.remembering = 0, finished.remembering
+        self._shared.machines.nodes.down(self._name, finished.workeroutput)
+        if finished.status:
+            results.wanted_status = max(results.wanted_status, finished.status)
+            said = f"A hook set the exit status to {finished.status}"
+            results.note(f"{said} in a worker, where it sees only that worker's tests", True)
+
     async def _hear_last_words(self, process: Process) -> None:
         """What goes wrong after the last test belongs to no test, but still fails the run."""
-        shared, trouble = self._shared, None
+        shared, trouble, has_finished = self._shared, None, False
         while not isinstance(message := await tasks.receive(process), Ending):
-            if isinstance(message, Warned):
-                wire.replay_warning(shared.session.config, message)
-            elif isinstance(message, Fatal):
-                trouble = message.traceback
-            elif isinstance(message, Finished):
-                self._unsaved = 0
-                shared.machines.nodes.down(self._lane, message.workeroutput)
-                if message.status:
-                    trouble = f"pytest_sessionfinish set the exit status to {message.status}"
-        if message.status != 0:
+            match message:
+                case Warned():
+                    wire.report_warning(shared.session.config, message)
+                case Fatal():
+                    trouble = message.traceback
+                case Remark():
+                    shared.results.note(*message)
+                case Stop():
+                    shared.stops.append(message)
+                    shared.dispatcher.is_stopping = True
+                case Finished():
+                    self._take_finished(message)
+                    has_finished = True
+        if message.status != 0 or not has_finished:
             trouble = message.in_full("its exit")
         if trouble is not None:
-            shared.replay.note(f"A worker failed as it ended{self._after}: {trouble}")
-            shared.session.testsfailed += 1
+            shared.results.note(f"A worker failed as it ended{self.after}: {trouble}", True)

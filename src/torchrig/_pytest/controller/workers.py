@@ -1,7 +1,7 @@
 """One machine's test workers: what each start method takes, and who each worker is."""
 
 import itertools
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from torchrig._probes import devices
@@ -58,13 +58,14 @@ class Workers:
         collector.send(self._configuration(self._launcher.lane))
         return collector
 
-    def _needs(self, lane: int) -> Needs:
-        return Needs(self._nodes.environment(lane), rotated(self._devices, lane))
+    def _needs(self, lane: int, name: int) -> Needs:
+        return Needs(self._nodes.environment(name), rotated(self._devices, lane))
 
-    def _configuration(self, lane: int) -> Configure:
-        folder: Path | None = self._basetemp and self._basetemp / f"gw{lane}-{next(self._serials)}"
-        floods, needs = self.starter.site.hub.keep_floods_in, self._needs(lane)
-        identity = Identity(self._nodes.workerinput(lane), needs.variables(), folder, floods)
+    def _configuration(self, lane: int, name: int | None = None) -> Configure:
+        name = lane if name is None else name
+        folder: Path | None = self._basetemp and self._basetemp / f"gw{name}-{next(self._serials)}"
+        floods, needs = self.starter.site.hub.keep_floods_in, self._needs(lane, name)
+        identity = Identity(self._nodes.workerinput(name), needs.variables(), folder, floods)
         # Not the devices again: a conftest may have chosen its own since the process began.
         return Configure(identity, {**self._added_env, **needs.env}, self._nodes.varying())
 
@@ -121,19 +122,34 @@ class Workers:
         self._spare = None
         return made
 
-    def _job(self, configuration: Configure, method: StartMethod) -> Job:
+    def _job(self, configuration: Configure, method: StartMethod, *, lazily: bool = False) -> Job:
         if method is StartMethod.AFTER_COLLECTION:
             return Job([configuration.identity])
-        job = self._launcher.job(Role.WORKER if method is StartMethod.SPAWN else Role.LAZY_WORKER)
+        # A hook at the end should see all the items, unless each test would pay for that.
+        is_whole = self.collected.needs_whole_sessions and self._settings.isolate == "worker"
+        lazily |= method is StartMethod.AFTER_TORCH and not is_whole
+        job = self._launcher.job(Role.LAZY_WORKER if lazily else Role.WORKER)
         orders = job, Prepare(self._settings, {}), configuration, configuration.identity
         return Job(orders, confirms=True)
 
-    async def start(self, lane: int) -> Worker:
+    @cached_property
+    def _lazy_starter(self) -> Starter:
+        """For workers that must not find the suite imported, whatever the run's start method."""
+        starter = Starter(self.starter.site, {StartMethod.AFTER_TORCH: self._after_torch})
+        if self.starter.choice.method is StartMethod.SPAWN:
+            starter.tell(Unsafe(FORKS, self.starter.choice.reason))
+        return starter
+
+    async def start(self, lane: int, name: int, *, lazily: bool = False) -> Worker:
         self._record.workers_started += 1
-        configuration, collector = self._configuration(lane), self.collector
+        configuration, collector = self._configuration(lane, name), self.collector
+        needs = self._needs(lane, name)
+        if lazily:
+            job = self._job(configuration, StartMethod.AFTER_TORCH, lazily=True)
+            return await self._lazy_starter.start(lambda _: job, needs)
         is_free = collector.is_free and not collector.process.ending and not self.starter.is_warming
-        if is_free and lane == self._launcher.lane:
+        if is_free and lane == name == self._launcher.lane:
             collector.is_free = False
             collector.process.send(configuration.identity)
             return Worker(collector.process, Choice((StartMethod.SPAWN,), generation=-1))
-        return await self.starter.start(partial(self._job, configuration), self._needs(lane))
+        return await self.starter.start(partial(self._job, configuration), needs)

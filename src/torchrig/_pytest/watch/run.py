@@ -16,6 +16,7 @@ from torchrig._process.link import Link
 from torchrig._pytest.compat import private
 from torchrig._pytest.controller.launcher import Launcher
 from torchrig._pytest.controller.main import run_controller
+from torchrig._pytest.file_log import note_files
 from torchrig._pytest.messages import Collected, WatchedRun
 from torchrig._pytest.options import WATCHER
 
@@ -77,6 +78,7 @@ def run(args: list[str], seed: int, expected: dict[str, str] | None, link: Link)
     for descriptor, shared in enumerate(link.terminal):
         os.dup2(shared, descriptor)
     sys.argv[1:] = args
+    note_files()
     observer = _Observer(link, expected, packages.loaded_files())
     with contextlib.closing(Launcher(args, [], seed, watched=True)) as launcher:
         status = run_controller(args, launcher, observer)

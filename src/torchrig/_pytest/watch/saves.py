@@ -84,6 +84,7 @@ class Saves:
         self._roots: set[Path] = set()
         self._stamps: dict[str, Stamp] = {}
         self._code: list[str] = []
+        self._imported: set[str] = set()
         self._pause = self._next_walk = 0.0
         self.files: set[Path] = set()
         """Those that exist, as far as has been seen."""
@@ -95,6 +96,11 @@ class Saves:
                 self._roots.add(root)
                 self._know(dict(_stamps_below(str(root))) | self._stamps)
 
+    def add_files(self, imported: set[Path]) -> None:
+        """These may lie behind a link, in a hidden folder or outside every root."""
+        self._imported |= set(map(str, imported))
+        self._know(stamps(self._imported - self._stamps.keys()) | self._stamps)
+
     def _know(self, found: dict[str, Stamp]) -> None:
         if found.keys() != self._stamps.keys():
             self.files = set(map(Path, found))
@@ -105,7 +111,8 @@ class Saves:
         """In a large tree, look at the code each time, and at all the rest less often."""
         started, known = monotonic(), self._stamps
         if thoroughly or started >= self._next_walk:
-            self._know(dict(pair for root in self._roots for pair in _stamps_below(str(root))))
+            found = dict(pair for root in self._roots for pair in _stamps_below(str(root)))
+            self._know(stamps(self._imported - found.keys()) | found)
             self._next_walk = started + _REST_FOR_A_WALK * (monotonic() - started)
             return {file for file, _ in known.items() ^ self._stamps.items()}
         saved = {file: stamp for file, stamp in stamps(self._code).items() if stamp != known[file]}
@@ -122,7 +129,9 @@ class Saves:
         return {
             path
             for path in map(Path, changed)
-            if configures(path) or not path.name.startswith((".", "#"))
+            if configures(path)
+            or str(path) in self._imported
+            or not path.name.startswith((".", "#"))
             if not path.name.endswith(("~", ".pyc", ".swp", ".tmp", ".log"))
             if not _is_our_output(path)
         }
@@ -161,7 +170,12 @@ class Edits:
 
     def among(self, heard: set[Path], existed: set[Path], say: Callable[[str], None]) -> set[Path]:
         """Return which of the files that changed during a run call for another."""
-        lasting = {path for path in heard if path in existed or (is_code(path) and path.exists())}
+        # New code in a new folder is taken for the work of some program that a test ran.
+        folders = {path.parent for path in existed if is_code(path)} if heard - existed else set()
+        made = {
+            path for path in heard if is_code(path) and path.parent in folders and path.exists()
+        }
+        lasting = made | (heard & existed)
         changed = set(filter(self._is_new, lasting)) | self._interrupters
         self._interrupters = set()
         self._digests |= {path: _digest(path) for path in changed if is_code(path)}

@@ -3,8 +3,9 @@
 import contextlib
 import itertools
 import os
-import signal
 import sys
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from torchrig._process.fork.starter import Job, Starter
 from torchrig._process.hub import Hub
 from torchrig._process.interpreter import ByName
 from torchrig._process.process import Process
+from torchrig._process.signals import stop_at_sigterm
+from torchrig._pytest import file_log
 from torchrig._pytest.controller import launcher
 from torchrig._pytest.messages import WatchedRun
 from torchrig._pytest.options import HEAD_START
@@ -44,11 +47,13 @@ def _has_changed(stamps: dict[str, tuple[int, int]], saved: set[Path]) -> bool:
 class _Watch:
     """Runs the suite after each save, in a fork of a process that holds its installed packages."""
 
-    def __init__(self, args: list[str], seed: int, hub: Hub) -> None:
+    def __init__(self, args: list[str], seed: int, hub: Hub, log: Path) -> None:
         cut = args.index("--") if "--" in args else len(args)
         self._args = [*args[:cut], "--rig-no-watch", *args[cut:]]
         self._seed, self._hub = seed, hub
         site = launcher.seeded(launcher.here(hub), seed)
+        site = replace(site, env={**site.env, file_log.VARIABLE: str(log)})
+        self._log = file_log.FileLog(log)
         self._starter = Starter(site, {StartMethod.AFTER_TORCH: self._bare})
         self._saves, self._edits = saves.Saves(saves.project_roots()), Edits()
         self._fork_server: ForkServer | None = None
@@ -81,6 +86,7 @@ class _Watch:
 
     def _start_run(self, standby: Process | None, saved: set[Path]) -> Process:
         """Use the run that is standing by, unless anything that it has read has changed."""
+        self._log.begin_run()
         if any(map(saves.configures, saved)) or _has_changed(self._held, saved):
             self._may_warm = True
             self._cool()
@@ -119,10 +125,13 @@ class _Watch:
             while run.has_news and outcome is None:
                 outcome = None if isinstance(news := run.next_news(), dict) else news
             latest = self._saves.poll(thoroughly=outcome is not None)
+            self._log.catch_up()
+            latest -= self._log.written
             heard |= latest
             if outcome is None and self._edits.interrupts(latest & existed):
                 self._end(run)
                 break
+        self._saves.add_files(self._log.imported - self._log.written)
         return outcome, self._edits.among(heard, existed, _say)
 
     def _await_save(self) -> set[Path]:
@@ -170,9 +179,13 @@ class _Watch:
 
 
 def watch(args: list[str], seed: int | None) -> int:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.closing(Hub()) as hub, contextlib.suppress(KeyboardInterrupt):
-        return _Watch(args, launcher.draw_seed(seed), hub).go()
+    stop_at_sigterm()
+    with (
+        tempfile.TemporaryDirectory(prefix="torchrig-") as folder,
+        contextlib.closing(Hub()) as hub,
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        return _Watch(args, launcher.draw_seed(seed), hub, Path(folder, "files.log")).go()
     return INTERRUPTED
 
 

@@ -2,6 +2,7 @@
 
 import statistics
 
+from torchrig._records import account
 from torchrig._records.bench import Baseline, BenchRecord, Result
 from torchrig._report.pages.page import Table, render
 from torchrig._report.terminal import bench_table
@@ -55,6 +56,6 @@ def page(record: BenchRecord) -> str:
         "bench",
         bench_table.heading(record),
         facts,
-        [*record.errors, *bench_table.notes(record)],
+        [*record.errors, *filter(None, [account.gap(record)]), *bench_table.notes(record)],
         {"table": table, "margin": record.margin, "compared": record.comparison is not None},
     )

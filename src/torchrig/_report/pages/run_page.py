@@ -71,6 +71,6 @@ def page(record: RunRecord) -> str:
         f"Python {record.python}" + (f", torch {record.torch}" if record.torch else ""),
         record.started,
     ]
-    notes = [*record.notes, *list(memory.leaks(record))[:1]]
+    notes = [*record.faults, *record.notes, *list(memory.leaks(record))[:1]]
     data = {"failures": _failures(record), "leaks": _leaks(record), "tests": _tests(record)}
-    return render("run", f"Tests: {summary.totals(record)}", facts, notes, data)
+    return render("run", summary.heading(record), facts, notes, data)

@@ -42,7 +42,7 @@ def leaks(record: RunRecord) -> Iterator[str]:
         yield f"  {counted(count, 'test')} leaked into {root}"
     for test_id, check in checks["not-confirmed"]:
         kept = by_device(check.bytes) or "tensors"
-        yield f"  not confirmed: {test_id} kept {kept}, but {check.reason}"
+        yield f"  warning: not confirmed: {test_id} kept {kept}, but {check.reason}"
     for verdict in ("kept-by-torch", "retained-once"):
         by_size = sorted(checks[verdict], key=lambda each: -sum(each[1].bytes.values()))
         for test_id, check in by_size[:_LARGEST]:

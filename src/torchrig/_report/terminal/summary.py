@@ -2,17 +2,26 @@
 
 import heapq
 import os
+import re
+import shlex
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from typing import get_args
 
-from torchrig._records.run import FAILURES, Outcome, RunRecord
+from torchrig._records import account
+from torchrig._records.run import FAILURES, Outcome, RunRecord, TestRecord
 from torchrig._records.status import StartMethod
 from torchrig._records.units import counted, format_duration, some_of
 from torchrig._report.terminal import memory
 
 _LISTED = 5
+_MOST_WEIGHED = 20
+_SLACK_SECONDS = 0.05
+_COLLISION = re.compile(
+    r"FileExistsError|FileNotFoundError|BlockingIOError|Connection\w+Error|DistNetworkError"
+    r"|already in use|EADDRINUSE|is locked|resource busy|Directory not empty"
+)
 START_METHODS = {
     StartMethod.AFTER_COLLECTION: "fork after collection",
     StartMethod.AFTER_TORCH: "fork after importing torch",
@@ -41,7 +50,8 @@ def _blame(record: RunRecord) -> Iterator[str]:
         if (blame := test.blame) is None:
             continue
         if blame.verdict == "order":
-            yield f"BLAME {test.id} passes alone, but fails after {' and '.join(blame.culprits)}"
+            after = "the import of " * blame.by_import + " and ".join(blame.culprits)
+            yield f"BLAME {test.id} passes alone, but fails after {after}"
             yield f"  see it: {blame.command}"
         elif blame.verdict == "fails-alone":
             yield f"BLAME {test.id} fails alone too; no earlier test is to blame"
@@ -60,7 +70,38 @@ def _traces(record: RunRecord) -> Iterator[str]:
         yield f"No trace of {some_of(ids)}: {why}"
 
 
-def summary(record: RunRecord, hungriest: int) -> Iterator[str]:
+def _may_have_collided(test: TestRecord, record: RunRecord) -> bool:
+    """It failed as tests do over a file or a port, while another lane was running a test."""
+    by_chance = test.blame is not None and test.blame.verdict == "sometimes"
+    if test.started_s is None or not (by_chance or _COLLISION.search(test.failures[-1].message)):
+        return False
+    start, end = test.started_s, test.started_s + test.duration_s + _SLACK_SECONDS
+    return any(
+        other.worker != test.worker
+        and other.started_s is not None
+        and other.started_s <= end
+        and start <= other.started_s + other.duration_s + _SLACK_SECONDS
+        for other in record.tests
+    )
+
+
+def _ways_to_repeat(record: RunRecord, saved_as: str | None) -> Iterator[str]:
+    failed = [test for test in record.tests if test.outcome in FAILURES and test.failures]
+    if not failed:
+        return
+    command = (failed[0].blame and failed[0].blame.command) or failed[0].reproduce
+    yield f"Repeat {'the' if len(failed) == 1 else 'a'} failure: {command}"
+    if saved_as is not None and any(len(each) > 1 for each in record.sequences):
+        command = shlex.join(["torchrig", "replay", saved_as, failed[0].id])
+        yield f"Repeat it after the tests that its worker had run: {command}"
+    if record.jobs > 1 and any(_may_have_collided(each, record) for each in failed[:_MOST_WEIGHED]):
+        yield (
+            "Tests ran in parallel. If some share a file or a port, try -j1, "
+            'or mark them @pytest.mark.rig(group="name").'
+        )
+
+
+def summary(record: RunRecord, hungriest: int, saved_as: str | None = None) -> Iterator[str]:
     outcomes = Counter(test.outcome for test in record.tests)
     if faults := [f"{outcomes[name]} {verb}" for name, verb in _FAULTS.items() if name in outcomes]:
         yield f"{', '.join(faults)}; {counted(record.workers_started, 'worker')} started"
@@ -70,7 +111,7 @@ def summary(record: RunRecord, hungriest: int) -> Iterator[str]:
             first = first_line(test.failures[0].message)
             yield f"  FLAKY {test.id} (attempt {test.attempts}; at first: {first})"
     if polluters := [test for test in record.tests if test.pollution]:
-        yield f"{counted(len(polluters), 'test')} left state behind, so a fresh worker took over:"
+        yield f"{counted(len(polluters), 'test')} left state behind, which no later test saw:"
         for test in polluters:
             yield f"  {test.id}: {'; '.join(test.pollution)}"
     if record.coverage_lost:
@@ -80,14 +121,8 @@ def summary(record: RunRecord, hungriest: int) -> Iterator[str]:
     yield from _blame(record)
     yield from _traces(record)
     yield from record.notes
-    if failed := [test for test in record.tests if test.outcome in FAILURES]:
-        command = (failed[0].blame and failed[0].blame.command) or failed[0].reproduce
-        yield f"Repeat {'the' if len(failed) == 1 else 'a'} failure: {command}"
-        if record.jobs > 1 and any(test.outcome in ("failed", "error") for test in failed):
-            yield (
-                "Tests ran in parallel. If some share a file or a port, try -j1, "
-                'or mark them @pytest.mark.rig(group="name").'
-            )
+    yield from (f"ERROR: {fault}" for fault in record.faults)
+    yield from _ways_to_repeat(record, saved_as)
 
 
 def first_line(text: str) -> str:
@@ -102,7 +137,14 @@ def totals(record: RunRecord) -> str:
     return (", ".join(parts) or "none") + ("" if record.complete else " (not the whole run)")
 
 
-def in_full(record: RunRecord) -> Iterator[str]:
+def heading(record: RunRecord) -> str:
+    """The totals, after the verdict wherever they alone would not show it."""
+    verdict = account.verdict(record)
+    is_shown = verdict == "failed" and any(test.outcome in FAILURES for test in record.tests)
+    return f"Tests{'' if is_shown or verdict == 'passed' else f' ({verdict})'}: {totals(record)}"
+
+
+def in_full(record: RunRecord, saved_as: str | None = None) -> Iterator[str]:
     """Tell a saved run from its failures to its totals."""
     failures = [(each.id, each.failure) for each in record.collection_errors]
     failures += [
@@ -118,5 +160,7 @@ def in_full(record: RunRecord) -> Iterator[str]:
     if slowest := heapq.nlargest(_LISTED, ran, key=lambda test: test.duration_s):
         yield f"Slowest {counted(len(slowest), 'test')}:"
         yield from (f"  {format_duration(test.duration_s):>8}  {test.id}" for test in slowest)
-    yield from summary(record, _LISTED if ran else 0)
+    yield from summary(record, _LISTED if ran else 0, saved_as)
+    if (verdict := account.verdict(record)) != "passed":
+        yield f"The run: {verdict}"
     yield f"{totals(record)} in {format_duration(record.duration_s)}"

@@ -67,6 +67,13 @@ def peak(pool: Pool, spans: Spans) -> str:
 
 
 def notes(spans: Spans, pools: list[Pool]) -> Iterator[str]:
+    if spans.children_s:
+        yield (
+            f"Child processes worked for {format_duration(spans.children_s)}, and are not traced. "
+            "To see their work, use torchrig.trace() inside them."
+        )
+        if not spans.operators:
+            return
     if not pools:
         yield (
             "It has no memory events. Record them with torchrig.trace(), or with "

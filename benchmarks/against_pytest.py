@@ -1,0 +1,38 @@
+"""Many generated suites under plain pytest and under torchrig. The test suite runs a few dozen.
+
+python benchmarks/against_pytest.py [--suites N] [--seed N] [--jobs N]
+"""
+
+import argparse
+import sys
+import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
+
+import differential
+from projects import Project
+
+
+def one(seed):
+    with tempfile.TemporaryDirectory() as base, tempfile.TemporaryDirectory() as temporary:
+        suite, status, wrong = differential.compare(Project(Path(base), temporary), seed)
+    if wrong:
+        print(f"seed {seed}: {wrong}", flush=True)
+    kind = "red under pytest" if status else "green despite a fault" if suite.faults else "healthy"
+    return kind, bool(wrong)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suites", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=2)
+    options = parser.parse_args()
+    with ProcessPoolExecutor(options.jobs) as pool:
+        found = list(pool.map(one, range(options.seed, options.seed + options.suites)))
+    wrong = sum(is_wrong for _, is_wrong in found)
+    print(f"{dict(Counter(kind for kind, _ in found))}; torchrig was wrong in {wrong}")
+    sys.exit(bool(wrong))

@@ -1,0 +1,3 @@
+"""Global state, as many libraries have."""
+
+EVENTS = []

@@ -1,0 +1,1 @@
+"""On the path of the interpreters that a compared case starts."""

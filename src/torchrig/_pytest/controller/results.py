@@ -1,0 +1,272 @@
+"""Passing what children report through the controller's own hooks, and into the run's record."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import msgspec
+import pytest
+
+from torchrig._pytest import wire
+from torchrig._pytest.compat import private
+from torchrig._pytest.controller.attempt import Attempt, Verdict
+from torchrig._pytest.controller.command import Command
+from torchrig._pytest.messages import Collected, Remark
+from torchrig._records.ending import Ending
+from torchrig._records.files import printable
+from torchrig._records.leaks import LeakCheck, explanation
+from torchrig._records.run import CollectionError, Failure, Outcome, RunRecord, TestRecord
+from torchrig._report.terminal.memory import leak_headline
+from torchrig._schedule.events import Test
+
+
+def failure_of(report: Any) -> Failure:
+    longrepr, details = report.longrepr, report.longreprtext
+    ordinary: Outcome = "failed" if report.when == "call" else "error"
+    message = getattr(getattr(longrepr, "reprcrash", None), "message", None)
+    return Failure(
+        outcome=longrepr.outcome if isinstance(longrepr, Verdict) else ordinary,
+        phase=report.when,
+        message=printable(message or details.rpartition("\n")[2]),
+        details=printable(details),
+        output=printable("".join(f"--- {title}\n{text}\n" for title, text in report.sections)),
+    )
+
+
+class Results:
+    """The run's record, as the results of its tests come in."""
+
+    def __init__(
+        self, config: pytest.Config, tests: list[Test], record: RunRecord, started: float
+    ) -> None:
+        self.config = config
+        self.started = started
+        self.command = Command(config, record.seed)
+        self._tests = tests
+        self.record = record
+        self.wanted_status = 0
+        """What a hook at the end of a worker's session has asked for."""
+        self.sessions = 0
+        """How many workers have ended in good order."""
+        self._said: set[Remark] = set()
+        record.paths = self.command.paths
+        record.tests = [TestRecord(id=printable(test.id), outcome="not-run") for test in tests]
+
+    def begin(self, index: int) -> "Result":
+        result = Result(self, index, self._tests[index], self.record.tests[index])
+        if self.record.jobs == 1:  # With nothing to interleave, show the test while it runs.
+            result.announce()
+        return result
+
+    def note(self, text: str, is_fault: bool = False) -> None:
+        """Each worker may say the same."""
+        if (remark := Remark(text, is_fault)) not in self._said:
+            self._said.add(remark)
+            (self.record.faults if is_fault else self.record.notes).append(printable(text))
+
+
+class Result:
+    """One test's reports. Its last teardown is held back until `close`."""
+
+    def __init__(self, results: Results, index: int, test: Test, record: TestRecord) -> None:
+        self._results = results
+        self._hook = results.config.hook
+        self._index = index
+        self._test = test
+        self._record = record
+        self._announced = self.is_published = False
+        self._outcome: Outcome = "not-run"
+        self._failure: Outcome | None = None
+        self._retried: Attempt | None = None
+
+    def announce(self) -> None:
+        if not self._announced:
+            self._announced = True
+            self._hook.pytest_runtest_logstart(nodeid=self._test.id, location=self._test.location)
+
+    def _log(self, report: pytest.TestReport, *, ends_attempt: bool = False) -> None:
+        self.announce()
+        report.item_index = self._index  # type: ignore[attr-defined]
+        self._hook.pytest_runtest_logreport(report=report)
+        if ends_attempt or report.when == "teardown":
+            self._announced = False
+            self._hook.pytest_runtest_logfinish(nodeid=self._test.id, location=self._test.location)
+
+    def _count(self, attempt: Attempt) -> None:
+        record = self._record
+        record.attempts += max(1, sum(report.when == "setup" for report in attempt.reports))
+        record.worker = attempt.worker_name
+        if record.started_s is None:
+            record.started_s = round(attempt.started - self._results.started, 6)
+
+    def add_retried(self, attempt: Attempt) -> None:
+        self._count(attempt)
+        self._retried = attempt
+        report = next(report for report in attempt.reports if report.failed)
+        self._record.failures.append(failure_of(report))
+        self._record.duration_s += sum(each.duration for each in attempt.reports)
+        # The outcome that pytest-rerunfailures uses, and reporting plugins know.
+        outcome: Any = "rerun"
+        where = (report.nodeid, report.location, report.keywords)
+        number = self._record.attempts - 1
+        rerun = pytest.TestReport(*where, outcome, report.longrepr, "call", rerun=number)
+        self._log(rerun, ends_attempt=True)
+
+    def add_final(self, attempt: Attempt) -> None:
+        self._count(attempt)
+        if self._retried is not None and not (attempt.failed or attempt.has_passed):
+            attempt = self._retried  # Only a pass excuses a failure.
+            self._record.failures.pop()
+            for report in filter(lambda each: each.failed, attempt.reports):
+                report.sections.append(("its retry", "did not run to a pass, so this stands"))
+        self._final = attempt
+        self._warnings = attempt.warnings
+        if attempt.traced is not None:
+            self._record.trace, self._record.why_no_trace = attempt.traced
+        if (done := attempt.done) is not None:
+            self._record.fixtures_s, self._record.session_fixtures_s = done.fixtures_s
+            self._record.pollution = list(map(printable, done.pollution))
+            self._record.peak_bytes, self._record.resident_before = done.peaks, done.resident_before
+            if done.leak is not None:
+                run = self._results.record
+                run.leak_caveat = run.leak_caveat or done.leak.caveat
+        self._unpublished = reports = list(attempt.reports)
+        self._teardown = reports.pop() if reports and reports[-1].when == "teardown" else None
+
+    def _add_leak_check(self, check: LeakCheck) -> None:
+        self._record.leak_check = check = replace(check, caveat=None)
+        if check.verdict == "leaked":
+            # The call's own report comes after its subtests'; a skipped set-up has none.
+            verdict = Verdict(self._test, "leaked", leak_headline(check), explanation(check.kept))
+            self._final.overrule(self._unpublished[-1], verdict)
+
+    def publish(self, leak: LeakCheck | None = None) -> None:
+        if leak is not None:
+            self._add_leak_check(leak)
+        for entry in self._final.for_junit:
+            private.add_to_junit(self._results.config, entry)
+        self._final.for_junit.clear()
+        self.is_published = True
+        while self._unpublished:
+            self._take(self._unpublished.pop(0))
+
+    def add_late_teardown(self, rest: Attempt) -> None:
+        self._warnings += rest.warnings
+        if not rest.reports:  # It ended the run.
+            return
+        late, held = rest.reports[-1], self._teardown
+        if rest.done is not None:
+            self._record.fixtures_s += rest.done.fixtures_s[0]
+            self._record.session_fixtures_s += rest.done.fixtures_s[1]
+        if held is None or (late.failed and not held.failed):
+            if held is not None and rest.ending is not None:
+                late.sections[:0] = held.sections
+                late.user_properties = held.user_properties
+            self._teardown = late
+        elif late.failed:
+            held.sections.append(("error in a shared fixture's teardown", late.longreprtext))
+        else:
+            held.duration += late.duration
+            held.sections += [each for each in late.sections if each not in held.sections]
+
+    def close(self) -> None:
+        self.publish()
+        if self._teardown is not None:
+            self._take(self._teardown)
+        for warned in self._warnings:
+            wire.report_warning(self._results.config, warned)
+        record = self._record
+        record.duration_s = round(record.duration_s, 6)
+        recovered = record.failures and self._outcome == "passed"
+        record.outcome = self._failure or ("flaky" if recovered else self._outcome)
+
+    def _take(self, report: pytest.TestReport) -> None:
+        record, is_subtest = self._record, type(report) is not pytest.TestReport
+        if not is_subtest:
+            record.duration_s += report.duration
+        if report.when == "setup":  # pytest-rerunfailures may be starting afresh.
+            self._failure = None
+        if report.failed or report.outcome == "rerun":  # type: ignore[comparison-overlap]
+            record.reproduce = printable(self._results.command.for_test(self._test))
+            if isinstance(report.longrepr, Verdict):
+                report.longrepr.details.append(f"reproduce: {record.reproduce}")
+            record.failures.append(failure := failure_of(report))
+            if report.failed and (self._failure is None or isinstance(report.longrepr, Verdict)):
+                self._failure = failure.outcome
+        elif not is_subtest and (report.when == "call" or report.skipped):
+            self._outcome, record.reason = _unfailed(report)
+        self._log(report)
+
+
+def _unfailed(report: pytest.TestReport) -> tuple[Outcome, str]:
+    if hasattr(report, "wasxfail"):
+        return "xfailed" if report.skipped else "xpassed", printable(report.wasxfail)
+    if report.skipped:
+        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
+        return "skipped", printable(reason.removeprefix("Skipped: "))
+    return "passed", ""
+
+
+def report_collection(
+    session: pytest.Session, collected: Collected, record: RunRecord, faults: Mapping[str, Ending]
+) -> int:
+    """Return the number of errors that stop the run, as a crash in one file does not."""
+    config, blocking = session.config, 0
+    record.torch, record.leak_caveat = collected.torch, collected.leak_caveat
+    record.imports_s = {printable(k): v for k, v in collected.import_seconds.items()}
+    if record.shard is not None:
+        record.shard.elsewhere = list(map(printable, collected.elsewhere))
+        record.shard.parameters = collected.parameters or msgspec.UNSET
+    session.testscollected = len(collected.tests)
+    for data in collected.reports:
+        report = wire.unpack_report(config, data)
+        if report.failed:
+            _record_error(config, report, record, faults.get(report.nodeid))
+            blocking += not hasattr(report, "rig_fault")
+        config.hook.pytest_collectreport(report=report)
+    for warned in collected.warnings:
+        wire.report_warning(config, warned)
+    _remember_ids(config, collected)
+    if (reporter := config.pluginmanager.get_plugin("terminalreporter")) is not None:
+        _show_collection(session, collected, reporter)
+    return blocking
+
+
+def _record_error(
+    config: pytest.Config, report: pytest.CollectReport, record: RunRecord, ending: Ending | None
+) -> None:
+    if ending is not None:
+        command = Command(config, record.seed).for_file(str(config.rootpath / report.fspath))
+        report.longrepr = f"{report.longrepr}\n\nreproduce: {command}"
+    failure = failure_of(report)
+    if ending is not None:
+        failure.outcome = ending.outcome
+        failure.message = ending.headline("collection")
+    record.collection_errors.append(CollectionError(id=printable(report.nodeid), failure=failure))
+
+
+def _remember_ids(config: pytest.Config, collected: Collected) -> None:
+    """Do what `--nf` does in a hook that only the collector runs."""
+    if config.pluginmanager.has_plugin("nfplugin") and not config.option.collectonly:
+        config.pluginmanager.unregister(name="nfplugin")
+        known = set(config.cache.get("cache/nodeids", []))
+        seen = {*(test.id for test in collected.tests), *collected.deselected}
+        if not seen <= known:
+            with contextlib.suppress(OSError):
+                config.cache.set("cache/nodeids", sorted(known | seen))
+
+
+def _show_collection(session: pytest.Session, collected: Collected, reporter: Any) -> None:
+    deselected = [SimpleNamespace(nodeid=nodeid) for nodeid in collected.deselected]
+    private.announce_collection(reporter, len(collected.tests), deselected)
+    for line in collected.lines:
+        reporter.write_line(line)
+    if collected.listing:
+        reporter.write(("\n" if reporter.verbosity >= 0 else "") + collected.listing)
+    if session.config.getini("console_output_style") == "times":
+        stand_ins: list[Any] = [
+            SimpleNamespace(nodeid=each.id, location=each.location) for each in collected.tests
+        ]
+        session.items = stand_ins

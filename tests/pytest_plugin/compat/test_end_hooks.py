@@ -1,0 +1,105 @@
+"""Hooks at the end of a session see what the tests left, and those that need not are left alone."""
+
+import pytest
+
+STATE = """
+import state
+class Checker:
+    def verify(self): assert not state.BAD
+checker = Checker()
+"""
+GATES = {
+    "sessionfinish": "def pytest_sessionfinish(session):\n    if state.BAD: session.exitstatus = 7",
+    "unconfigure": "def pytest_unconfigure(): checker.verify()",
+    "cleanup": "def pytest_configure(config): config.add_cleanup(checker.verify)",
+    "loop": "@pytest.hookimpl(wrapper=True)\ndef pytest_runtestloop(session):\n"
+    "    yield\n    session.testsfailed += len(state.BAD)\n    return True",
+    "teardown": "def pytest_runtest_teardown(item): item.session.testsfailed += len(state.BAD)",
+    "summary's status": "def pytest_terminal_summary(terminalreporter):\n"
+    "    if state.BAD: terminalreporter._session.exitstatus = 1",
+    "summary's exit": "def pytest_terminal_summary():\n    if state.BAD: pytest.exit('bad', 1)",
+}
+
+
+@pytest.mark.parametrize("gate", GATES)
+def test_a_gate_fails_the_run_only_if_a_test_left_it_cause(project, gate):
+    project.write("state.py", "BAD = []")
+    project.tests(STATE + GATES[gate], "conftest.py")
+    project.tests("import state\ndef test_a(): state.BAD.append(1)\ndef test_b(): pass")
+    run = project.rig("-j2")
+    assert run.status == run.record["exit_status"] == project.pytest().status != 0, run.output
+    project.rig("-j2", "-k", "test_b").assert_passed(1)
+
+
+def test_a_gate_in_a_conftest_that_the_controller_never_loads(project):
+    project.tests(
+        """
+        def pytest_sessionfinish(session):
+            if session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped"):
+                session.exitstatus = 1
+        """,
+        "deep/er/conftest.py",
+    )
+    project.tests("def test_it(): pytest.skip()", "deep/er/test_it.py")
+    assert project.rig().status == project.pytest().status == 1
+
+
+def test_an_installed_plugins_gate(project):
+    folder = project.scratch / "site-packages"
+    project.env["PYTHONPATH"] += f":{folder}"
+    project.write(folder / "gate/state.py", "BAD = []")
+    hook = "from . import state\ndef pytest_sessionfinish(session):\n    if state.BAD: session.exitstatus = 1"
+    project.write(folder / "gate/__init__.py", hook)
+    project.tests("from gate import state\ndef test_it(): state.BAD.append(1)")
+    run = project.rig("-p", "gate")
+    assert (run.status, run.record["start"]) == (1, "collected-template")
+
+
+def test_the_controller_does_not_overwrite_what_a_worker_found(project):
+    project.tests(
+        """
+        SEEN = []
+        @pytest.fixture
+        def seen(): SEEN.append(1)
+        def pytest_sessionfinish(session): note([len(session.items), session.testsfailed, SEEN])
+        """,
+        "conftest.py",
+    )
+    project.tests("def test_a(seen): pass\ndef test_b(): 1 / 0")
+    assert "ran in 1 worker" in project.rig("-j1").output
+    assert project.notes() == [[2, 1, [1]]]
+
+
+def test_a_hook_that_clears_up_or_judges_the_results_changes_nothing(project):
+    project.tests(
+        """
+        import pathlib, shutil
+        SCRATCH = pathlib.Path("scratch")
+        def pytest_sessionstart(): SCRATCH.mkdir(exist_ok=True)
+        def pytest_sessionfinish(session):
+            shutil.rmtree(SCRATCH, ignore_errors=True)
+            if not session.config.pluginmanager.get_plugin("terminalreporter").stats.get("passed"):
+                session.exitstatus = 1
+        """,
+        "conftest.py",
+    )
+    project.tests("@pytest.mark.parametrize('n', range(4))\ndef test_it(n): os.listdir('scratch')")
+    run = project.rig("-j2", "--isolate=test")
+    run.assert_passed(4)
+    assert run.record["start"] == "collected-template"
+
+
+def test_no_session_ends_while_another_lane_is_testing(project):
+    project.tests(
+        """
+        def pytest_sessionfinish(session):
+            note(["end", hasattr(session.config, "workerinput")])
+        """,
+        "conftest.py",
+    )
+    project.tests("def test_a(): meet('both')", "test_a.py")
+    project.tests(
+        "def test_b(): meet('both', 'b')\ndef test_c(): time.sleep(0.3); note('c')", "test_b.py"
+    )
+    project.rig("-j2", "--dist=loadfile").assert_passed(3)
+    assert project.notes()[0] == "c"

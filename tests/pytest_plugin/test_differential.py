@@ -1,0 +1,18 @@
+"""`benchmarks/against_pytest.py` runs many more of these."""
+
+import differential
+import pytest
+
+
+# The last ones each found a false pass in a longer run.
+@pytest.mark.parametrize("seed", [*range(36), 223, 1158, 1175, 1278, 1344, 1420])
+def test_no_false_pass_and_a_healthy_suite_has_pytests_outcomes(project, seed):
+    *_, wrong = differential.compare(project, seed)
+    assert wrong is None, wrong
+
+
+def test_those_seeds_make_healthy_suites_and_each_kind_of_fault():
+    faults = [differential.generate(seed).faults for seed in range(36)]
+    assert faults.count([]) >= 5
+    for kind in ("fixture's setup", "fixture's teardown", "the hook", "a test does"):
+        assert kind in str(faults)
