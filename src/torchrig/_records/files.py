@@ -63,6 +63,13 @@ def keep_apart(inputs: Iterable[Path | None], outputs: Mapping[str, Path | None]
             raise ValueError(f"{first} and {flag} both name {path}; give each a file of its own")
 
 
+def is_our_output(path: Path) -> bool:
+    """Say whether standard output or error goes to this file."""
+    with contextlib.suppress(OSError):
+        return any(os.path.samestat(path.stat(), os.fstat(stream)) for stream in (1, 2))
+    return False
+
+
 def printable(text: str) -> str:
     """Spell out lone surrogates, which no UTF-8 file or terminal takes."""
     return text.encode(errors="backslashreplace").decode()

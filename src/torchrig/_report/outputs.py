@@ -1,13 +1,12 @@
 """Writing a record in each format that was asked for. Only those formats' code is loaded."""
 
 import contextlib
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from torchrig._records import writing
 from torchrig._records.bench import BenchRecord
-from torchrig._records.files import replace_file
+from torchrig._records.files import is_our_output, replace_file
 from torchrig._records.run import RunRecord
 
 _WORDS = "The run did not finish."
@@ -38,14 +37,10 @@ def outdate(record: BenchRecord | RunRecord, files: Mapping[str, Path | None]) -
     """Replace an earlier run's reports by ones that say that this run has not finished."""
     earlier = {kind: files.get(kind) for kind in ("json", *_UNFINISHED)}
     for kind, path in earlier.items():
-        if path is None or not path.is_file() or _is_a_stream(path):
+        if path is None or not path.is_file() or is_our_output(path):
             continue
         with contextlib.suppress(OSError):  # The end of the run will say what cannot be written.
             if kind == "json":
                 writing.write(record, path)
             else:
                 replace_file(path, _UNFINISHED[kind].encode())
-
-
-def _is_a_stream(path: Path) -> bool:
-    return any(os.path.samestat(path.stat(), os.fstat(stream)) for stream in (1, 2))

@@ -17,6 +17,7 @@ from urllib.request import url2pathname
 
 from torchrig._probes.installed import is_installed
 from torchrig._process.fork.packages import Stamp, stamps
+from torchrig._records.files import is_our_output
 
 _CODE = (".py", ".so", ".pyd", ".dylib")
 _CONFIGURATION = (
@@ -36,12 +37,6 @@ def configures(path: Path) -> bool:
 
 def is_code(path: Path) -> bool:
     return path.suffix in _CODE or configures(path)
-
-
-def _is_our_output(path: Path) -> bool:
-    with contextlib.suppress(OSError):
-        return any(os.path.samestat(path.stat(), os.fstat(stream)) for stream in (1, 2))
-    return False
 
 
 def project_roots() -> set[Path]:
@@ -133,7 +128,7 @@ class Saves:
             or str(path) in self._imported
             or not path.name.startswith((".", "#"))
             if not path.name.endswith(("~", ".pyc", ".swp", ".tmp", ".log"))
-            if not _is_our_output(path)
+            if not is_our_output(path)
         }
 
 
