@@ -152,13 +152,14 @@ def test_stepwise(project):
 
 def test_uncaptured_output_and_live_logs_reach_the_terminal_once(project):
     project.write("conftest.py", "def pytest_configure(): print('configured')")
+    # One argument each: unbuffered, print() writes them apart, and other processes write between.
     project.tests("""
         import logging
         print("imported")
         def test_it(capsys):
-            with capsys.disabled(): print("always", 6 * 7)
+            with capsys.disabled(): print(f"always {6 * 7}")
         def test_prints():
-            print("printed", 6 * 8)
+            print(f"printed {6 * 8}")
             logging.warning("logged %d", 6 * 9)
     """)
     words = ("configured", "imported", "always 42", "printed 48", "logged 54")
