@@ -29,3 +29,13 @@ jobs:
             pyproject.toml
             requirements-dev.txt
       - run: scripts/check
+
+  cuda:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: scripts/check-cuda

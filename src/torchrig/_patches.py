@@ -57,6 +57,8 @@ LABEL = Patch("torch.autograd.profiler:record_function", "run_callbacks_on_exit"
 """A label that torchrig has ended, to stop the profiler safely, must not end again."""
 AOT_CONFIG = Patch("torch._functorch.config", "donated_buffer")
 """A compiled backward would reuse its inputs' memory, and so could be timed only once."""
+CUDA_GRAPH = Patch("torch.cuda:CUDAGraph", "__new__")
+"""A leak check frees cuBLAS's workspaces, but must not while a graph may still write to them."""
 C10_FLAG = Patch("ctypes:c_int", "value")
 """Two flags inside c10 make it count CPU bytes, quietly. `allocator.py` proves them before use."""
 

@@ -94,6 +94,4 @@ class Method:
             env["OMP_NUM_THREADS"] = str(self.threads)
         if self.mkl_threads:
             env["MKL_NUM_THREADS"] = str(self.mkl_threads)
-        if devices.current.visible():
-            env |= devices.current.environment([])
-        return env
+        return env | devices.current.environment([])

@@ -61,8 +61,8 @@ def open_streams() -> dict[int, str]:
 
 def hazard() -> str | None:
     """Stop what can start again by itself, and say what else a fork would visibly lose."""
-    if reason := devices.current.fork_hazard():
-        return reason
+    if devices.current.has_started():
+        return "CUDA was initialised"
     for thread in threading.enumerate():
         if type(thread).__module__ == "tqdm._monitor":
             thread.exit()  # type: ignore[attr-defined]  # The next progress bar starts another.
@@ -96,8 +96,8 @@ def try_as_fork() -> str | None:
             if os.path.samestat(status, os.fstat(descriptor)):
                 name += _peer_of(descriptor)
                 return f"{name} was opened during collection, and forks would share it"
-    if devices.current.spoiled_by_fork():
-        return f"{devices.current.kind.upper()} was initialised"
+    if kind := devices.spoiled_by_fork():
+        return f"{kind} was initialised"
     if torch := sys.modules.get("torch"):
         try:
             torch.set_num_threads(max(2, torch.get_num_threads()))

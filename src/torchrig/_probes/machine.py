@@ -43,10 +43,13 @@ def usable_memory() -> int:
     return min([psutil.virtual_memory().available, *(limit for (limit,) in limits)])
 
 
-def default_threads(count: int, variable: str) -> None:
+def default_threads(count: int, variable: str) -> bool:
     """Set a thread count for libraries loaded from now on, unless the user has set one."""
-    if not any(os.environ.get(name) for name in (variable, *_THREAD_VARIABLES)):
-        os.environ[variable] = defaulted[variable] = str(count)
+    values = {name: os.environ.get(name) for name in (variable, *_THREAD_VARIABLES)}
+    if any(value and value != defaulted.get(name) for name, value in values.items()):
+        return False
+    os.environ[variable] = defaulted[variable] = str(count)
+    return True
 
 
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")

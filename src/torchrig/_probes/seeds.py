@@ -69,7 +69,7 @@ class _Torch:
 
     def seed(self, seed: int) -> None:
         self._generator.manual_seed(seed)
-        devices.current.seed(seed)
+        devices.seed(seed)
 
     def seed_and_mark(self, seed: int) -> None:
         self.seed(seed)
@@ -83,7 +83,7 @@ class _Torch:
 
     def restore(self, state: Any) -> None:
         self._generator.set_state(state)
-        devices.current.seed(self._generator.initial_seed())
+        devices.seed(self._generator.initial_seed())
 
 
 _Generator = _Python | _NumPy | _Torch

@@ -32,6 +32,7 @@ _ARGUMENTS: dict[str, Callable[[object], Any]] = {
     "leaks": _switch,
     "crashes": _switch,
     "gpus": whole_number(0),
+    "gpu_memory": parse_memory_cap,
     "group": _name,
     "slow": _switch,
 }

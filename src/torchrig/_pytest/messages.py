@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from torchrig._process.fork.packages import ImportedPackages
 from torchrig._pytest.options import Settings
+from torchrig._records.devices import Room
 from torchrig._records.ending import Cause
 from torchrig._records.leaks import Place
 from torchrig._schedule.events import Address, Test
@@ -57,6 +58,11 @@ class Identity(NamedTuple):
     env: dict[str, str]
     basetemp: Path | None
     keep_floods_in: Path | None
+    settings: Settings
+    """The number of jobs may have been raised since collection."""
+    rooms: dict[str, Room]
+    unspread: list[str]
+    """The order of devices to go back to, should the suite turn out to pick its own."""
 
 
 class Configure(NamedTuple):
@@ -133,6 +139,12 @@ class Collected:
     hazard: str | None = None
     needs_spawn: bool = False
     devices: list[str] = field(default_factory=list)
+    rooms: dict[str, Room] = field(default_factory=dict)
+    """Measured only if workers need them."""
+    reads_worker_id: bool = False
+    reads_devices: bool = False
+    sets_devices: bool = False
+    """These two speak of the variable that lists them."""
     env: dict[str, str] = field(default_factory=dict)
     modules: list[str] = field(default_factory=list)
     torch: str | None = None

@@ -109,6 +109,12 @@ class Settings:
     jobs: int = _option(0, "N", _jobs, "Workers at a time (default: by cores, memory and GPUs).")
     isolate: str = _choice(ISOLATIONS, "The most that one process runs (default: worker).")
     start: str = _choice(_STARTS, "How workers start (default: auto, the fastest safe way).")
+    devices: str | None = _option(
+        None,
+        "spread|all",
+        one_of("spread", "all"),
+        "Give lanes different first GPUs (default), or not.",
+    )
     timeout: float = _option(
         DEFAULT_TIMEOUT, "SECONDS", parse_duration, "Limit per test (default: 300; 0 is none)."
     )
@@ -134,6 +140,8 @@ class Settings:
     debug_log: Path | None = _file(log_file, DEBUG_LOG_HELP)
     threads: int
     """For each worker; 0 leaves the libraries to choose."""
+    most_jobs: int
+    """Where no number of jobs was asked for, the most that GPUs with room may raise it to."""
     timeout_is_ours: bool
     """It was given to torchrig, and so comes before pytest-timeout's configuration."""
 

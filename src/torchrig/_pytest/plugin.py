@@ -121,8 +121,8 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "rig(timeout=, max_memory=, isolate=, leaks=, crashes=, gpus=, group=, slow=): "
-        "how torchrig runs this test",
+        "rig(timeout=, max_memory=, isolate=, leaks=, crashes=, gpus=, gpu_memory=, group=, "
+        "slow=): how torchrig runs this test",
     )
 
 

@@ -26,7 +26,7 @@ Outcome = Literal[
 FAILURES: frozenset[Outcome] = frozenset(
     {"failed", "error", "crashed", "timeout", "out-of-memory", "leaked"}
 )
-LEFT_OUT_WHEN_EMPTY = ("faults", "paths", "sequences")
+LEFT_OUT_WHEN_EMPTY = ("faults", "paths", "sequences", "gpus", "device_bytes", "picking_devices")
 BlameVerdict = Literal["order", "fails-alone", "sometimes"]
 
 
@@ -65,6 +65,10 @@ class TestRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     peak_bytes: dict[str, int] = {}
     """Under "resident" the worker's own, and under each device's name its allocator's."""
     resident_before: int | None = None
+    device_bytes: int | None = None
+    """The room to find for it on a device in later runs."""
+    ran_again_alone: bool = False
+    picks_devices: bool = False
     leak_check: LeakCheck | None = None
     blame: Blame | None = None
     trace: str | None = None
@@ -93,6 +97,8 @@ class RunRecord(msgspec.Struct, kw_only=True):
     isolate: str
     start: StartMethod | None = None
     start_reason: str = ""
+    gpus: str = ""
+    """The header's line on them."""
     workers_started: int = 0
     shard: Shard | None = None
     imports_s: dict[str, float] = {}

@@ -1,4 +1,4 @@
-"""How long tests and benchmarks take: the file behind `--timings`, and a checkout's history."""
+"""What tests and benchmarks take: the file behind `--timings`, and a checkout's history."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -29,6 +29,9 @@ class Timings(msgspec.Struct, kw_only=True):
     files: dict[str, FileCost] = {}
     tests: dict[str, _Seconds] = {}
     benchmarks: dict[str, _Seconds] = {}
+    device_bytes: dict[str, Annotated[int, msgspec.Meta(ge=0, le=2**60)]] = {}
+    picking_devices: list[str] = []
+    """The tests that read their worker's id or the list of devices as they ran."""
 
 
 def file_of(test_id: str) -> str:
@@ -65,6 +68,9 @@ def of_tests(record: RunRecord) -> Timings:
         if test.started_s is not None:
             own = test.duration_s - test.fixtures_s - test.session_fixtures_s
             timings.tests[test.id] = round(max(0.0, own) / max(1, test.attempts), 6)
+            if test.device_bytes is not None:
+                timings.device_bytes[test.id] = test.device_bytes
+            timings.picking_devices += [test.id] * test.picks_devices
             visit = number if record.isolate == "test" else test.worker
             paid[file_of(test.id), visit] += test.fixtures_s
             timings.session_fixtures_s = max(timings.session_fixtures_s, test.session_fixtures_s)
@@ -89,6 +95,9 @@ def _smoothed(old: float | None, new: float) -> float:
 def add_run(history: Timings, latest: Timings) -> None:
     for test_id, seconds in latest.tests.items():
         history.tests[test_id] = _smoothed(history.tests.get(test_id), seconds)
+    history.device_bytes |= latest.device_bytes
+    still = (name for name in history.picking_devices if name not in latest.tests)
+    history.picking_devices = sorted({*still, *latest.picking_devices})
     ran = set(map(file_of, latest.tests))
     for file, cost in latest.files.items():
         old = history.files.setdefault(file, cost)

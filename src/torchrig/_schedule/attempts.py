@@ -55,6 +55,16 @@ def is_excused(test: Test, attempt: Attempted, *, inherited: int, alone: bool) -
     return ending.cause == "out-of-memory" and inherited > test.max_memory / 10
 
 
+def was_crowded_out(attempt: Attempted) -> bool:
+    """It ran out of device memory that other workers may have held."""
+    usage = attempt.done and attempt.done.usage
+    return bool(usage and usage.ran_out and attempt.had_company)
+
+
+def was_misplaced(attempt: Attempted) -> bool:
+    return bool(attempt.done and attempt.done.usage and attempt.done.usage.is_misplaced)
+
+
 def died_between_tests(attempt: Attempted) -> bool:
     """Of a worker that has run a test. Importing a file apart from the others is our own risk."""
     has_died = attempt.ending is not None and attempt.ending.cause == "exit"

@@ -1,4 +1,4 @@
-"""What each test is expected to take, whether or not it has ever run, and so its shard."""
+"""What each test is expected to take, in time and on a device, and so its shard."""
 
 import statistics
 from collections import defaultdict
@@ -61,3 +61,23 @@ def in_shard(tests: Sequence[Test], shard: Shard, given: Timings | None) -> list
     costs = of_tests(tests, given or Timings(), imports=False)
     chosen = shards.split(names, [test.placement for test in tests], costs, shard.count)
     return [each == shard.index - 1 for each in chosen]
+
+
+class Sizes:
+    """The device memory that tests need: as marked, as learnt, or as their other parameters do."""
+
+    def __init__(self, tests: Sequence[Test], known: Mapping[str, int]) -> None:
+        self._known: dict[str, int] = {}
+        self._by_function: dict[str, int] = {}
+        for test in tests if known else ():
+            self.learn(test, known.get(printable(test.id)))
+
+    def learn(self, test: Test, size: int | None) -> None:
+        if size is not None:
+            self._known[test.id], function = size, _kin(test.id)[0]
+            self._by_function[function] = max(size, self._by_function.get(function, 0))
+
+    def of(self, test: Test) -> int | None:
+        if test.gpu_memory is not None:
+            return test.gpu_memory
+        return self._known.get(test.id, self._by_function.get(_kin(test.id)[0]))

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from torchrig._records.leaks import LeakCheck
 from torchrig._schedule import attempts, events
 from torchrig._schedule.attempts import has_failed, may_share_a_worker
-from torchrig._schedule.events import Action, Attempted, Done, Run, Step, Test
+from torchrig._schedule.events import Action, Attempted, Done, Run, Sharing, Step, Test
 from torchrig._schedule.queue import Queue
 
 MOST_LOSSES = 3
@@ -40,6 +40,7 @@ class Dispatcher:
     """A worker's last hooks may clear away what the others still use."""
     has_spare_ids: bool = True
     """A worker that repeats a test can have an id that no lane has."""
+    has_devices: bool = False
     earlier: Mapping[int, Sequence[int]] = field(default_factory=dict)
     """In a replay, the tests to run before each."""
     is_stopping: bool = False
@@ -186,9 +187,17 @@ class _Lane:
         goes_back = index < self._furthest.get(upcoming.address.file, index)
         return may_share_a_worker(test, upcoming) and not (goes_back or index in self._run.earlier)
 
+    def _admit(
+        self, index: int, sharing: Sharing = Sharing.SHARES, *, repeats: bool = False
+    ) -> _Steps[None]:
+        if self._run.has_devices and not (yield events.Admit(index, sharing, repeats)):
+            yield from self._retire()
+
     def _complete(self, index: int, test: Test) -> _Steps[None]:
         run, worker = self._run, self._worker
         may_stay = worker is not None and self._may_follow(worker.test, index)
+        if may_stay:
+            yield from self._admit(index)
         if not (may_stay and (yield from self._unwind(test))):
             yield from self._retire()
         yield from self._close()
@@ -201,7 +210,7 @@ class _Lane:
         self._history.append(index)
         if attempt.done is None or attempt.done.is_spoiled:
             yield from self._retire()
-        leak = (yield from self._leak_check(test, attempt)) if test.leaks or run.leaks else None
+        leak = (yield from self._leak_check(index, attempt)) if test.leaks or run.leaks else None
         if run.blame and self._first_failed_after is not None:
             self._to_blame.append((index, *self._first_failed_after))
         self._is_open = True
@@ -209,8 +218,10 @@ class _Lane:
 
     def _final_attempt(self, index: int, test: Test) -> _Steps[Attempted | None]:
         run, excuses, retries, alone = self._run, _MOST_EXCUSES, self._run.retries, False
-        self._first_failed_after = None
+        self._first_failed_after, needs_all = None, False
         while True:
+            if needs_all:
+                yield from self._admit(index, Sharing.EMPTIES)
             inherited = self._worker.done.growth if self._worker and self._worker.done else 0
             has_worked = self._worker is not None
             attempt = yield from self._attempt(index, test, alone)
@@ -218,7 +229,12 @@ class _Lane:
             if attempts.judge(test, attempt) is attempts.Judgement.CUT_SHORT:
                 yield Step.CUT_SHORT
                 return None
-            if excuses and attempts.is_excused(test, attempt, inherited=inherited, alone=alone):
+            if excuses and attempts.was_misplaced(attempt):
+                excuses -= 1
+            elif not needs_all and attempts.was_crowded_out(attempt):
+                needs_all = True
+                yield Step.RUN_AGAIN_ALONE
+            elif excuses and attempts.is_excused(test, attempt, inherited=inherited, alone=alone):
                 excuses -= 1
                 alone |= attempt.ending is not None and attempt.ending.cause == "lost-parent"
                 if has_worked and attempts.died_between_tests(attempt):
@@ -281,8 +297,8 @@ class _Lane:
             test, run.tests[guess], seconds, held, self._quick_in_a_row, len(self._early)
         )
 
-    def _leak_check(self, test: Test, attempt: Attempted) -> _Steps[LeakCheck]:
-        if not test.leaks:
+    def _leak_check(self, index: int, attempt: Attempted) -> _Steps[LeakCheck]:
+        if not (test := self._run.tests[index]).leaks:
             return LeakCheck("not-checked", reason="opted out")
         check = attempt.done.leak if attempt.done else None
         if (failed := has_failed(test, attempt)) or check is None:
@@ -293,8 +309,14 @@ class _Lane:
             return replace(check, verdict="allowed")
         if not self._run.has_spare_ids or any(b.kind == "group" for b in test.placement.bonds):
             yield from self._retire()  # Only one process may hold an id, or a group's fixtures.
+        usage = attempt.done and attempt.done.usage
+        needs_quiet = usage is not None and usage.counts_others
+        yield from self._admit(
+            index, Sharing.EXCLUDES if needs_quiet else Sharing.SHARES, repeats=True
+        )
         confirmed: events.Confirmed = yield Step.CONFIRM_LEAK
-        if confirmed.fails_alone and self._worker is not None:
-            yield from self._retire()  # Its fixtures may hold a port or a lock.
+        if confirmed.fails_alone and (self._worker is not None or (usage and usage.uses)):
+            yield from self._retire()  # Its fixtures may hold a port, a lock or a device's memory.
+            yield from self._admit(index, Sharing.EMPTIES, repeats=True)
             confirmed = yield Step.CONFIRM_LEAK
         return confirmed.check

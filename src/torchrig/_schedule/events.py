@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+from torchrig._records.devices import Usage
 from torchrig._records.ending import Ending
 from torchrig._records.leaks import LeakCheck, Place
 from torchrig._records.status import StartMethod
@@ -42,6 +43,7 @@ class Test(NamedTuple):
     is_found_by_id: bool = True
     is_remembered: bool = False
     """A plugin decides by the results of such tests, so a fresh worker must be told them."""
+    gpu_memory: int | None = None
 
     @property
     def id(self) -> str:
@@ -84,6 +86,8 @@ class Done(NamedTuple):
     """On shared fixtures: the file's, and the session's."""
     leak: LeakCheck | None
     fails_alone: bool
+    usage: Usage | None = None
+    """Of the devices, where there are any."""
 
 
 class Stop(NamedTuple):
@@ -107,6 +111,8 @@ class Attempted(NamedTuple):
     seconds: float
     start_method: StartMethod
     was_importing: bool = False
+    had_company: bool = False
+    """Another worker was on its devices."""
 
 
 class Confirmed(NamedTuple):
@@ -128,6 +134,7 @@ class Step(Enum):
     IDLE = auto()  # Wait until tests are given back, or the run is over.
     RETIRE = auto()  # End the worker.
     RETRY = auto()  # Report the last attempt as a rerun.
+    RUN_AGAIN_ALONE = auto()  # Note that the last attempt ran out of device memory beside others.
     ACCEPT = auto()  # Take the last attempt for the test's result.
     CUT_SHORT = auto()  # The suite ended the run in the last attempt. Report what was heard.
     RECORD_FAULT = auto()  # The worker died between tests, which fails the run and no test.
@@ -136,6 +143,23 @@ class Step(Enum):
     CLOSE = auto()  # Report the accepted result's teardown, which gives the test its verdict.
     WIND_UP = auto()  # There are no tests left for this lane just now.
     FINISH = auto()
+
+
+class Sharing(Enum):
+    """What an attempt lets go on beside it."""
+
+    SHARES = auto()
+    EXCLUDES = auto()  # No other test runs on its devices.
+    EMPTIES = auto()  # No other worker is on them at all.
+    ALONE = auto()  # No other test runs anywhere.
+
+
+class Admit(NamedTuple):
+    """Wait for room on the devices. Answer False if the lane's worker must first end."""
+
+    test: int
+    sharing: Sharing = Sharing.SHARES
+    repeats: bool = False
 
 
 class Wait(NamedTuple):
@@ -184,4 +208,4 @@ class Move(NamedTuple):
 
 
 Event = Attempted | Confirmed | NodeLost | bool | None
-Action = Step | Wait | Begin | Attempt | TearDown | Publish | Blame | Move
+Action = Step | Admit | Wait | Begin | Attempt | TearDown | Publish | Blame | Move

@@ -1,10 +1,12 @@
 """The accelerators. All that the rest may ask of them is in the public methods of `current`."""
 
 import importlib
+import sys
 
 from torchrig._probes.devices.cuda import Cuda
 
 current = Cuda()
+_NO_MEMORY = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED", "_OUT_OF_MEMORY")
 
 
 def lost_context() -> str | None:
@@ -34,3 +36,42 @@ def why_unavailable(device: str) -> str | None:
 def in_use() -> dict[str, int]:
     """Return the index of each device that has a context, under a name such as `cuda:0`."""
     return {f"{current.kind}:{index}": index for index in current.used()}
+
+
+def seed(number: int) -> None:
+    """Seed each kind of accelerator that torch is built for. None starts for it but MPS."""
+    torch = sys.modules["torch"]
+    if torch._C._has_cuda:
+        torch.cuda.manual_seed_all(number)
+    if torch._C._has_xpu:
+        torch.xpu.manual_seed_all(number)
+    if torch._C._has_mps and not torch.mps._is_in_bad_fork():
+        torch.mps.manual_seed(number)
+
+
+def spoiled_by_fork() -> str | None:
+    """In a fork, name the kind of accelerator that its parent has taken from it."""
+    if (torch := sys.modules.get("torch")) is None:
+        return None
+    # A torch that has looked for GPUs and found none calls its forks bad too.
+    if torch.cuda._is_in_bad_fork() and torch.version.hip and torch.cuda.device_count():
+        return "ROCm"
+    if torch.cuda._is_in_bad_fork() and current.visible():
+        return "CUDA"
+    return "XPU" if torch.xpu._is_in_bad_fork() else None
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Only torch's allocator has a type for it. The runtime, cuBLAS and cuDNN have their words."""
+    torchs = getattr(sys.modules.get("torch"), "OutOfMemoryError", ())
+    seen, pending = set(), [error]
+    while pending:
+        if (each := pending.pop()) is None or id(each) in seen:
+            continue
+        seen.add(id(each))
+        texts = [text for text in each.args if isinstance(text, str)]
+        if isinstance(each, torchs) or any(word in text for text in texts for word in _NO_MEMORY):
+            return True
+        members = each.exceptions if type(each).__name__.endswith("ExceptionGroup") else ()  # type: ignore[attr-defined]
+        pending += [each.__cause__, each.__context__, *members]
+    return False

@@ -3,11 +3,21 @@
 import contextlib
 import ctypes
 import importlib.util
+import json
 import os
+import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+from torchrig._probes.devices import cuda_graphs, nvml
+from torchrig._probes.installed import file_of
+from torchrig._records.devices import Room
+
+_TROUBLE = "TORCHRIG_CUDA_TROUBLE"
+_SURVEY = str(Path(__file__).with_name("survey.py"))
+_TIME_TO_SURVEY = 120
 
 
 def _torch_with_cuda() -> Any:
@@ -16,65 +26,85 @@ def _torch_with_cuda() -> Any:
     return torch if hasattr(getattr(torch, "_C", None), "_cuda_getDeviceCount") else None
 
 
+def _library() -> str | None:
+    """Find the part of torch that links to CUDA, without importing torch."""
+    if "torch" in sys.modules:
+        file = file_of(sys.modules["torch"])
+    else:
+        file = getattr(importlib.util.find_spec("torch"), "origin", None)
+    found = Path(file).with_name("lib").glob("*c10_cuda.*") if file else ()
+    return next(map(str, found), None)
+
+
 class Cuda:
     """NVIDIA GPUs. No method may initialise a device that the process has not used."""
 
     kind = "cuda"
+    variable = "CUDA_VISIBLE_DEVICES"
+
+    def __init__(self) -> None:
+        # By torch's library, since a benchmark's baseline may have another. Children are told.
+        self._troubles: dict[str, str] = {}
 
     def visible(self) -> list[str]:
-        """Name the devices that torch would see, in its order, without importing it."""
-        if not self._torch_is_built_for_cuda():
-            return []
-        count = self._count_with_nvml()
-        chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-        if chosen is None:
-            return [str(index) for index in range(count)]
-        return visible_among(chosen, count)
+        """Name the devices that torch could use, in its order, without importing it."""
+        return [] if self.trouble() else self._counted()
 
-    def _torch_is_built_for_cuda(self) -> bool:
-        if "torch" in sys.modules:
-            return _torch_with_cuda() is not None
-        spec = importlib.util.find_spec("torch")
-        folders = (spec and spec.submodule_search_locations) or ()
-        return any(any(Path(folder, "lib").glob("*c10_cuda.*")) for folder in folders)
+    def _counted(self) -> list[str]:
+        return [] if _library() is None else self.among(self.chosen())
 
-    def _count_with_nvml(self) -> int:
-        """NVML, unlike the CUDA driver, leaves a process free to fork."""
-        count = ctypes.c_uint(0)
-        with contextlib.suppress(OSError):
-            nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
-            if nvml.nvmlInit_v2() == 0:
-                nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
-                nvml.nvmlShutdown()
-        return count.value
+    def chosen(self) -> str | None:
+        return os.environ.get(self.variable)
 
-    def environment(self, order: list[str]) -> dict[str, str]:
+    def among(self, chosen: str | None) -> list[str]:
+        count = nvml.count()
+        return [*map(str, range(count))] if chosen is None else visible_among(chosen, count)
+
+    def trouble(self) -> str:
+        """Say why CUDA cannot use the devices that NVML counts, if it cannot."""
+        self._troubles |= json.loads(os.environ.get(_TROUBLE, "{}"))
+        if (library := _library()) and library not in self._troubles and (names := self._counted()):
+            self._troubles[library] = self._survey("trouble", names) or ""
+        return self._troubles.get(library or "", "")
+
+    def rooms(self, names: Sequence[str]) -> dict[str, Room]:
+        """Measure devices from another process, which takes about as long as two contexts."""
+        found = (names and self._survey("rooms", names)) or ()
+        return {name: Room(*each) for name, each in zip(names, found, strict=False) if each}
+
+    def _survey(self, question: str, names: Sequence[str]) -> Any:
+        """There is no answer from a torch that has the runtime linked into it."""
+        with contextlib.suppress(subprocess.SubprocessError):
+            answer = subprocess.check_output(
+                [sys.executable, "-I", "-S", _SURVEY, str(_library()), question],
+                env={**os.environ, self.variable: ",".join(names)},
+                stderr=subprocess.DEVNULL,
+                timeout=_TIME_TO_SURVEY,
+            )
+            return json.loads(answer)
+        return None
+
+    def environment(self, order: Sequence[str]) -> dict[str, str]:
         """Return the variables under which a process sees the devices in this order.
 
         With no order, leave the choice of devices to the process itself.
         """
-        # By default torch.cuda.is_available() starts the driver, which no fork can then use.
-        nvml = os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-        chosen = {"CUDA_VISIBLE_DEVICES": ",".join(order)} if order else {}
-        return {"PYTORCH_NVML_BASED_CUDA_CHECK": nvml, **chosen}
+        trouble, env = self.trouble(), {self.variable: ",".join(order)} if order else {}
+        if self._troubles:
+            env[_TROUBLE] = json.dumps(self._troubles)
+        if self._troubles and not trouble:
+            # By default torch.cuda.is_available() starts the driver, which no fork can then use.
+            name = "PYTORCH_NVML_BASED_CUDA_CHECK"
+            env[name] = os.environ.get(name, "1")
+        return env
 
-    def fork_hazard(self) -> str | None:
-        """Say why a fork of this process could not use the devices, if that is known here."""
-        with contextlib.suppress(OSError):
+    def has_started(self) -> bool:
+        """Say whether the driver has read its variable, so that it is too late to choose."""
+        with contextlib.suppress(OSError, AttributeError):
             driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
             # This succeeds only after cuInit, whichever library called it.
-            if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0:
-                return "CUDA was initialised"
-        return None
-
-    def spoiled_by_fork(self) -> bool:
-        """In a fork, say whether its parent had taken the devices from it."""
-        torch = _torch_with_cuda()
-        return torch is not None and bool(torch.cuda._is_in_bad_fork()) and bool(self.visible())
-
-    def seed(self, seed: int) -> None:
-        if torch := _torch_with_cuda():
-            torch.cuda.manual_seed_all(seed)  # Deferred until CUDA starts, if it ever does.
+            return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
+        return False
 
     def used(self) -> list[int]:
         """List the devices on which this process has a context."""
@@ -97,35 +127,78 @@ class Cuda:
     def settle(self, index: int) -> None:
         """Finish a used device's work and drop its scratch space, so that counts are exact."""
         self.synchronize(index)
-        _torch_with_cuda()._C._cuda_clearCublasWorkspaces()
+        torch = _torch_with_cuda()
+        if not cuda_graphs.any_is_alive(torch):  # A graph's replay writes to those workspaces.
+            torch._C._cuda_clearCublasWorkspaces()
 
-    def _statistic(self, index: int, name: str, which: str) -> int:
+    def watch_graphs(self) -> None:
+        """Call this before any object is frozen, after which a search would miss some."""
+        if torch := _torch_with_cuda():
+            cuda_graphs.any_is_alive(torch)
+
+    def _allocator(self) -> str:
+        return str(_torch_with_cuda()._C._cuda_getAllocatorBackend())
+
+    def has_statistics(self) -> bool:
+        """An allocator that is plugged in, such as RMM's, has none. Its figures here are all 0."""
+        return self._allocator() in ("native", "cudaMallocAsync")
+
+    def _statistics(self, index: int) -> Any:
         # torch.cuda.memory_allocated() flattens and sorts all of these at each call.
-        return int(_torch_with_cuda()._C._cuda_memoryStats(index)[name]["all"][which])
+        return _torch_with_cuda()._C._cuda_memoryStats(index) if self.has_statistics() else {}
+
+    def _bytes(self, index: int, name: str, which: str) -> int:
+        found = self._statistics(index).get(f"{name}_bytes")
+        return int(found["all"][which]) if found else 0
 
     def allocated(self, index: int) -> int:
-        return self._statistic(index, "allocated_bytes", "current")
+        return self._bytes(index, "allocated", "current")
 
-    def blocks(self, index: int) -> dict[int, int]:
-        """Return the size of each live block, by address."""
+    def requested(self, index: int) -> int:
+        """The live bytes as they were asked for. Only the native allocator rounds them up."""
+        name = "requested" if self._allocator() == "native" else "allocated"
+        return self._bytes(index, name, "current")
+
+    def reserved(self, index: int, which: str = "current") -> int:
+        return self._bytes(index, "reserved", which)
+
+    def failed_allocations(self, index: int) -> int:
+        return int(self._statistics(index).get("num_ooms", 0))
+
+    def blocks(self, index: int) -> dict[int, int] | None:
+        """Return each live block's requested size by address, if the allocator lists them."""
+        if self._allocator() != "native":
+            return None
+        torch = _torch_with_cuda()
+        workspaces = cuda_graphs.sizes_of_kept_workspaces(torch)
         return {
-            block["address"]: block["size"]
-            for segment in _torch_with_cuda().cuda.memory_snapshot()
+            block["address"]: block["requested_size"]
+            for segment in torch.cuda.memory_snapshot()
             if segment["device"] == index
             for block in segment["blocks"]
-            if block["state"] == "active_allocated"
+            if block["state"] == "active_allocated" and block["requested_size"] not in workspaces
         }
 
-    def outside_allocator(self, index: int) -> int:
-        """Return the bytes that the driver has given to anyone but this allocator."""
-        free, total = _torch_with_cuda().cuda.mem_get_info(index)
-        return int(total - free) - self._statistic(index, "reserved_bytes", "current")
+    def taken_and_total(self, index: int) -> tuple[int, int]:
+        free, total = _torch_with_cuda()._C._cudart.cudaMemGetInfo(index)
+        return total - free, total
+
+    def own_bytes(self, index: int) -> int | None:
+        """Return all that this process has of a device, if the driver tells it from the rest."""
+        it = _torch_with_cuda().cuda._get_device_properties(index)
+        return nvml.own_bytes(
+            f"{it.pci_domain_id:08x}:{it.pci_bus_id:02x}:{it.pci_device_id:02x}.0"
+        )
+
+    def empty_cache(self) -> None:
+        _torch_with_cuda()._C._cuda_emptyCache()
 
     def reset_peak(self, index: int) -> None:
-        _torch_with_cuda()._C._cuda_resetPeakMemoryStats(index)
+        if self.has_statistics():
+            _torch_with_cuda()._C._cuda_resetPeakMemoryStats(index)
 
     def peak(self, index: int) -> int:
-        return self._statistic(index, "allocated_bytes", "peak")
+        return self._bytes(index, "allocated", "peak")
 
     def name(self, index: int) -> str:
         return str(_torch_with_cuda().cuda.get_device_name(index))

@@ -71,7 +71,8 @@ def no_leaks() -> Iterator[None]:
         elif freed[address[0], block.size] and not appended:
             freed[address[0], block.size] -= 1
             del blocks[address]
-    if kept := growth.group(blocks, found, {}):
+    kept = growth.group(blocks, found, {}) + growth.unlisted(before, after)
+    if kept:
         raise LeakError(f"the block kept {by_device(total_by_device(kept))}\n{explanation(kept)}")
 
 

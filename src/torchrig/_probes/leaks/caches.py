@@ -25,7 +25,6 @@ _CACHE = type(functools.lru_cache(int))
 _METHODS = (staticmethod, classmethod)
 _SKIPPED = frozenset({"torch", "torchrig", "numpy", "sympy", "_pytest"})
 _LARGEST_SIZE = 2**31  # Beyond it lie clocks and addresses.
-_DEVICES_ROUND_TO = 512
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -160,6 +159,5 @@ class Caches:
                         names.append(name)
         unexplained = grown.copy()
         for (device, _), block in blocks.items():
-            unit = 1 if device == "cpu" else _DEVICES_ROUND_TO
-            unexplained[device] -= -(-block.size // unit) * unit
+            unexplained[device] -= block.size
         return [] if left or +unexplained else list(dict.fromkeys(names))

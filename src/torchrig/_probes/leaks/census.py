@@ -20,13 +20,17 @@ from torchrig._probes import devices
 from torchrig._probes.allocator import ExactCounter, UnprovedError, exact_counter
 from torchrig._probes.profiling import reported
 from torchrig._probes.profiling.profiler import Listener, ProfilerError
-from torchrig._records.leaks import Place
+from torchrig._records.leaks import EVERYWHERE, Place
 
 Address = tuple[str, int]
 _MOST_COLLECTIONS = 10
 _slices: "weakref.WeakKeyDictionary[Any, tuple[int, int]]" = weakref.WeakKeyDictionary()
 """Storages that lie inside another, each with the address and size of that one."""
 _DISPLACED = "it runs a profiler, and this torch needs one to count memory"
+_NO_STATISTICS = (
+    "the CUDA allocator keeps no statistics, so a GPU tensor that only C++ holds is not seen "
+    "until the allocator asks the driver for more"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -218,8 +222,8 @@ def counts(places: Collection[Place]) -> Counter[str]:
     if _counts_cpu(places):
         totals["cpu"] = cpu_counter().bytes()
     for name, index in _settled_devices(places).items():
-        totals[name] = devices.current.allocated(index)
-        totals[outside_allocator(name)] = devices.current.outside_allocator(index)
+        totals[name] = devices.current.requested(index)
+        totals[outside_allocator(name)] = _outside_allocator(index)
     if "devices" in places:
         totals.update(reported.bytes_by_backend())
     return totals
@@ -229,8 +233,17 @@ def outside_allocator(device: str) -> str:
     return f"{device} (driver only)"
 
 
-def caveat() -> str | None:
-    return cpu_counter().caveat if "torch" in sys.modules else None
+def _outside_allocator(index: int) -> int:
+    """This counts other processes too, where the driver does not tell them apart."""
+    device = devices.current
+    own = device.own_bytes(index)
+    return (device.taken_and_total(index)[0] if own is None else own) - device.reserved(index)
+
+
+def caveat(places: Collection[Place] = EVERYWHERE) -> str | None:
+    is_blind = "devices" in places and devices.in_use() and not devices.current.has_statistics()
+    caveats = [_counts_cpu(places) and cpu_counter().caveat, is_blind and _NO_STATISTICS]
+    return "; ".join(each for each in caveats if isinstance(each, str)) or None
 
 
 def pause() -> None:
@@ -248,14 +261,22 @@ class Census:
         self.driver: Counter[str] = Counter()
         if _counts_cpu(places):
             self._add("cpu", cpu_counter().blocks())
+        unlisted: Counter[str] = Counter()
         for name, index in _settled_devices(places).items():
-            self._add(name, devices.current.blocks(index))
-            self.driver[outside_allocator(name)] = devices.current.outside_allocator(index)
+            self.driver[outside_allocator(name)] = _outside_allocator(index)
+            if (blocks := devices.current.blocks(index)) is None:
+                unlisted[name] = devices.current.requested(index)
+            else:
+                self._add(name, blocks)
         if "devices" in places:
             self.blocks |= {address: Block(size) for address, size in reported.blocks().items()}
         for address, block in scan(gc.get_objects(), places).items():
-            # A device's allocator rounds sizes up, and its figure is the one to compare.
+            # A storage may be part of a block, and the allocator's figure is the one to compare.
             self.blocks[address] = replace(block, size=self.blocks.get(address, block).size)
+        for (device, _), block in self.blocks.items() if unlisted else ():
+            unlisted[device] -= block.size
+        self.unlisted = +unlisted
+        """The bytes of an allocator that lists no blocks, beyond those that the scan found."""
 
     def _add(self, device: str, sizes: dict[int, int]) -> None:
         for address, size in sizes.items():
@@ -265,6 +286,7 @@ class Census:
 
     def totals(self) -> Counter[str]:
         totals = self.driver.copy()
+        totals.update(self.unlisted)
         for (device, _), block in self.blocks.items():
             totals[device] += block.size
         return totals

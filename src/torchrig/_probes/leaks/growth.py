@@ -7,9 +7,10 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
-from time import monotonic
+from time import monotonic, sleep
 from types import FrameType
 
+from torchrig._probes import devices
 from torchrig._probes.leaks import census, holders, sites
 from torchrig._probes.leaks.caches import Caches
 from torchrig._probes.leaks.census import Address, Block, Census
@@ -23,6 +24,9 @@ MOST_RUNS = 10
 """A cache that fills within this many runs is not a leak."""
 _SECONDS_FOR_EXTRA_RUNS = 10.0
 _BYTES_FOR_EXTRA_RUNS = 1 << 30
+_MOST_DISTURBED_RUNS = 4
+_PAUSES, _SHORTEST_PAUSE, _LONGEST_PAUSE = 3, 0.1, 5.0
+_BY_OTHERS = "another process's memory on that device was changing too"
 
 
 class Screen:
@@ -43,8 +47,9 @@ class Screen:
             census.collect_garbage()
             gc.freeze()
 
-    def begin(self, places: Collection[Place]) -> None:
-        self._places = places
+    def begin(self, places: Collection[Place], bare: Callable[[int], int] | None = None) -> None:
+        """`bare` gives a device's count outside the allocator, were its context new."""
+        self._places, self._bare = places, bare
         self._grown: Counter[str] = Counter()
         self._by_fixtures: Counter[str] = Counter()
         self._excused: set[Address] = set()
@@ -57,6 +62,10 @@ class Screen:
         before, self._counts = self._counts, census.counts(self._places)
         change = self._counts.copy()
         change.subtract(before)
+        for device, index in devices.in_use().items() if "devices" in self._places else ():
+            if (name := census.outside_allocator(device)) not in before and self._bare:
+                change[name] -= self._bare(index)
+            change[name] = abs(change[name])  # What another process frees could hide a leak.
         return change
 
     @contextlib.contextmanager
@@ -70,7 +79,10 @@ class Screen:
         try:
             yield
         finally:
-            self._by_fixtures += (grown := +self._change())
+            grown = +self._change()
+            for device in devices.in_use():
+                del grown[census.outside_allocator(device)]
+            self._by_fixtures += grown
             new = census.scan(gc.get_objects(), self._places).keys() - earlier.keys()
             self._excused |= new
             self.sightings += bool(grown or new)
@@ -113,9 +125,9 @@ def repeat(step: Callable[[], object], take_census: Callable[[], Census]) -> Lea
     """
     started, first = monotonic(), take_census().totals()
     step()
-    last, runs = take_census(), 1
+    last, runs, disturbed = take_census(), 1, 0
     in_bytes = in_blocks = Counter[str]()  # The growth that every run since the first has shown.
-    while runs < FEWEST_RUNS or (
+    while runs - disturbed < FEWEST_RUNS or (
         runs < MOST_RUNS
         and monotonic() - started < _SECONDS_FOR_EXTRA_RUNS
         and (last.totals() - first).total() < _BYTES_FOR_EXTRA_RUNS
@@ -123,14 +135,51 @@ def repeat(step: Callable[[], object], take_census: Callable[[], Census]) -> Lea
         step()
         runs += 1
         before, last = last, take_census()
+        if before.driver - last.driver and disturbed < _MOST_DISTURBED_RUNS:
+            disturbed += 1  # Another process may have freed more than this one kept.
+            continue
         more = last.totals() - before.totals(), last.block_counts() - before.block_counts()
-        in_bytes, in_blocks = more if runs == 2 else (in_bytes & more[0], in_blocks & more[1])
+        is_first = runs - disturbed == 2
+        in_bytes, in_blocks = more if is_first else (in_bytes & more[0], in_blocks & more[1])
         if not in_bytes and not in_blocks:
             # The driver's figure also moves with other processes, and with each new kernel.
             grown = last.totals() - first
             retained = {name: size for name, size in grown.items() if name not in last.driver}
             return LeakCheck("retained-once" if retained else "clean", retained, runs)
+    if last.driver and not devices.current.has_statistics():
+        for device in list(in_bytes):  # The same tensors again.
+            del in_bytes[census.outside_allocator(device)]
+    by_driver = Counter({name: in_bytes[name] for name in last.driver})
+    if +by_driver and any(devices.current.own_bytes(i) is None for i in devices.current.used()):
+        seconds = min(max((monotonic() - started) / runs, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        for name in by_driver - _own_growth(by_driver, step, take_census, seconds):
+            del in_bytes[name]
+        if not in_bytes and not in_blocks:
+            return LeakCheck("not-confirmed", runs=runs, reason=_BY_OTHERS)
     return LeakCheck("leaked", dict(in_bytes), runs)
+
+
+def _own_growth(
+    grown: Counter[str], step: Callable[[], object], take_census: Callable[[], Census], pause: float
+) -> Counter[str]:
+    """Keep the growth that comes with each run, and not with a pause that is as long."""
+    own, last = grown.copy(), take_census().driver
+    for _ in range(_PAUSES):
+        sleep(pause)
+        paused = take_census().driver
+        step()
+        before, last = last, take_census().driver
+        for name in list(own):
+            if last[name] - paused[name] <= 2 * abs(paused[name] - before[name]):
+                del own[name]
+        if not own:
+            break
+    return own
+
+
+def unlisted(before: Census, after: Census) -> list[Kept]:
+    grown = after.unlisted - before.unlisted
+    return [Kept(device, size, 1, holders.UNSEEN) for device, size in grown.items()]
 
 
 def held_by_torch(
@@ -184,6 +233,7 @@ def explain(
     if disposable:
         found |= held_by_torch(blocks, found, take_census)
     kept = group(blocks, found, made_at)
+    kept += [each for each in unlisted(start, plain) if each.device in check.bytes]
     kept += [
         Kept(name, size, 1, "the driver: something allocates without torch, as cudaMalloc does")
         for name, size in check.bytes.items()

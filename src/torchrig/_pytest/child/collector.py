@@ -50,7 +50,8 @@ class Collector:
         self._scopes: dict[object, str] = {}
         self._identity_read = self._identity_read_before_torch = False
         self._streams = forking.open_streams() if tree.LINUX else {}
-        self.watch = IdentityWatch(self._on_identity_read)
+        self.watch = IdentityWatch(self._on_identity_read, self._on_devices_read)
+        self._inherited = devices.current.chosen()
         before_import("torch", self._on_torch)
 
     def _on_torch(self) -> None:
@@ -60,6 +61,9 @@ class Collector:
     def _on_identity_read(self) -> None:
         self._identity_read = True
         self._identity_read_before_torch |= "torch" not in sys.modules
+
+    def _on_devices_read(self) -> None:
+        self._collected.reads_devices = True
 
     def begin(self, config: pytest.Config, settings: Settings, identity: Identity) -> None:
         self._settings = settings
@@ -147,11 +151,13 @@ class Collector:
             seeded_by_suite=seeded,
             is_found_by_id=_is_found_by_id(item),
             is_remembered=is_remembered,
+            gpu_memory=marked.get("gpu_memory"),
         )
 
     def report(self, session: pytest.Session, reporter: Any) -> None:
         config, collected = session.config, self._collected
         self.watch.stop()
+        self._describe_devices(session)
         if self._settings.jobs == 1:
             self._identity_read = self._identity_read_before_torch = False
         config.pluginmanager.unregister(self)
@@ -175,7 +181,6 @@ class Collector:
             from torchrig._pytest.child import leak_watch  # noqa: F401 (for forks to inherit)
 
             collected.leak_caveat = census.caveat()
-        collected.devices = devices.current.visible()
         collected.env = dict(os.environ)
         collected.modules = preloadable(list(sys.modules))
         collected.import_seconds = self._catalogue.import_seconds
@@ -183,6 +188,20 @@ class Collector:
         self._link.send(collected)
         self._collected = Collected()  # Every fork would inherit it.
         self._reported = True
+
+    def _describe_devices(self, session: pytest.Session) -> None:
+        collected = self._collected
+        collected.devices = devices.current.visible()
+        if not collected.devices or session.config.option.collectonly:
+            return
+        collected.sets_devices = devices.current.chosen() != self._inherited
+        collected.reads_worker_id = self._identity_read or any(
+            "worker_id" in getattr(item, "fixturenames", ()) for item in session.items
+        )
+        if any(test.gpu_memory or "devices" in test.leaks for test in collected.tests):
+            # Other workers may pick others of those that this process inherited.
+            others = devices.current.among(self._inherited) if collected.reads_worker_id else []
+            collected.rooms = devices.current.rooms([*dict.fromkeys(collected.devices + others)])
 
     def _hazard(self) -> str | None:
         if self._identity_read:

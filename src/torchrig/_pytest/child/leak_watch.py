@@ -11,6 +11,7 @@ import pytest
 from torchrig._probes.allocator import UnprovedError
 from torchrig._probes.imports import after_import
 from torchrig._probes.leaks import census, growth
+from torchrig._pytest.child.device_watch import DeviceWatch
 from torchrig._pytest.compat import peers, private
 from torchrig._pytest.messages import Confirm
 from torchrig._records.leaks import LeakCheck, Place
@@ -31,12 +32,16 @@ class LeakWatch:
         start_counting()
 
     def check(
-        self, item: pytest.Item, places: Collection[Place], run: Callable[[], object]
+        self,
+        item: pytest.Item,
+        places: Collection[Place],
+        run: Callable[[], object],
+        devices: DeviceWatch | None,
     ) -> LeakCheck:
         """`run` must leave the shared fixtures up, since freeing those could hide a leak."""
         self._failure = None
         with self._noting_failure():
-            self.screen.begin(places)
+            self.screen.begin(places, devices.bare if devices else None)
         run()
         private.forget_run(item)
         with self._noting_failure():
@@ -44,7 +49,7 @@ class LeakWatch:
         if self._failure is not None:
             self.screen.abandon()
             return LeakCheck("not-checked", reason=self._failure)
-        return replace(screened, caveat=census.caveat() if "cpu" in places else None)
+        return replace(screened, caveat=census.caveat(places))
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Generator[None, None, None]:

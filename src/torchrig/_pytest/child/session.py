@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from torchrig._probes import machine
+from torchrig._probes import devices, machine
 from torchrig._probes.imports import after_import, before_import
 from torchrig._probes.seeds import Seeds
 from torchrig._probes.state import await_threads
@@ -75,6 +75,8 @@ class Child:
             if name not in sys.modules:
                 before_import(name, partial(self._unless_collected, link.freeze))
                 after_import(name, partial(self._unless_collected, gc.freeze))
+        self._threads_at_import = 0
+        after_import("torch", self._on_torch)
         self._seeds = seeds = Seeds(launch.seed)
         self._catalogue = catalogue = Catalogue(link, launch, seeds)
         self._collector = None
@@ -88,6 +90,17 @@ class Child:
         ]
         self._changed_status = 0
         self._threads: set[threading.Thread] | None = None
+
+    def _on_torch(self) -> None:
+        self._threads_at_import = sys.modules["torch"].get_num_threads()
+        devices.current.watch_graphs()
+
+    def _lower_threads(self, count: int) -> None:
+        """Jobs were added after torch had sized its threads. The suite's own number stays."""
+        torch = sys.modules.get("torch")
+        is_ours = machine.default_threads(count, "OMP_NUM_THREADS")
+        if torch and is_ours and count < torch.get_num_threads() == self._threads_at_import:
+            torch.set_num_threads(count)
 
     def _unless_collected(self, action: Callable[[], None]) -> None:
         if not self.collected:
@@ -198,6 +211,9 @@ class Child:
 
     def _work(self, identity: Identity) -> None:
         os.environ.update(identity.env)
+        self._settings = identity.settings
+        if self._settings.most_jobs and self._settings.threads:
+            self._lower_threads(self._settings.threads)
         self._default_threads("OMP_NUM_THREADS")
         self._config.workerinput.update(identity.workerinput)
         private.set_basetemp(self._config, identity.basetemp)
@@ -205,7 +221,7 @@ class Child:
         self._show_output(True)
         if self._settings.jobs == 1 and self._config.getoption("capture", None) == "no":
             os.dup2(self._link.terminal[0], 0)
-        self._worker.work(identity.keep_floods_in)
+        self._worker.work(identity)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:

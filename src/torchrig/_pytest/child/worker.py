@@ -8,7 +8,6 @@ import threading
 import traceback
 import warnings
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NoReturn
 
@@ -22,7 +21,7 @@ from torchrig._process.fork.preload import importing_ahead, preloadable
 from torchrig._process.link import Link
 from torchrig._process.process import over_cap
 from torchrig._pytest import marker, wire
-from torchrig._pytest.child import last_hooks
+from torchrig._pytest.child import device_watch, last_hooks
 from torchrig._pytest.child.catalogue import Catalogue, NotCollectedError
 from torchrig._pytest.child.pollution import Intent, Pollution, SharedFixtures
 from torchrig._pytest.compat import dependency, peers, plugins, private
@@ -30,6 +29,7 @@ from torchrig._pytest.compat.covering import Saver
 from torchrig._pytest.messages import (
     Confirm,
     Fatal,
+    Identity,
     Import,
     Missing,
     Recall,
@@ -39,7 +39,6 @@ from torchrig._pytest.messages import (
 )
 from torchrig._pytest.options import Settings
 from torchrig._records.leaks import LeakCheck
-from torchrig._records.units import counted
 from torchrig._schedule.attempts import takes_early
 from torchrig._schedule.events import Address, Done, Run, Stop
 
@@ -74,6 +73,7 @@ class Worker:
             self._has_failed
         ) = False
         self._leaks: LeakWatch | None = None
+        self._devices: device_watch.DeviceWatch | None = None
         self._is_collecting = True
         gc.callbacks.append(self._thaw_for_explicit_collection)
 
@@ -105,8 +105,11 @@ class Worker:
                 Traces(self._link, self._settings, self._catalogue), _TRACES
             )
 
-    def work(self, keep_floods_in: Path | None) -> None:
-        self._keep_floods_in = keep_floods_in
+    def work(self, identity: Identity) -> None:
+        self._keep_floods_in, self._rooms = identity.keep_floods_in, identity.rooms
+        if self._visible:
+            self._devices = device_watch.DeviceWatch(self._config, identity)
+            self._config.pluginmanager.register(self._devices)
         self._modules = len(sys.modules)
         self._meter = Meter()
         self._coverage.save()
@@ -202,8 +205,7 @@ class Worker:
         if isinstance(order, Confirm) or order.unseen:
             self._coverage.switch_off()
             self._config.pluginmanager.set_blocked(_TRACES)
-        if (wanted := marked.get("gpus", 0)) > self._visible:
-            reason = f"needs {counted(wanted, 'GPU')}; {self._visible} visible"
+        if reason := device_watch.why_skipped(marked, self._visible, self._rooms):
             item.add_marker(pytest.mark.skip(reason=reason))
         if order.leaks and self._leaks is None:
             self._watch_for_leaks()
@@ -223,7 +225,7 @@ class Worker:
         self._seeds.start_test(order.test.id, order.test.file)
         run = partial(self._run_protocol, item, upcoming, order.keeps_fixtures)
         if self._leaks is not None and order.leaks:
-            check = self._leaks.check(item, order.leaks, run)
+            check = self._leaks.check(item, order.leaks, run, self._devices)
         else:
             run()
         if not self._has_refused and (
@@ -290,7 +292,9 @@ class Worker:
         self._takes_early = takes_early(failed=failed, stops=stops, is_spoiled=is_spoiled)
         state = left_behind, is_spoiled, self._takes_early, imported
         self._coverage.save()
-        self._link.send(Done(*state, *usage, self._fixtures.take_seconds(), leak, fails_alone))
+        on_devices = self._devices.finish(checks_leaks=leak is not None) if self._devices else None
+        seconds = self._fixtures.take_seconds()
+        self._link.send(Done(*state, *usage, seconds, leak, fails_alone, on_devices))
 
     def _report_late_thread(self, item: pytest.Item) -> None:
         """pytest would leave it to the next test, which differs by schedule and may excuse it."""

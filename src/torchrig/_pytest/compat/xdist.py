@@ -148,6 +148,17 @@ class Nodes:
         hooked = plugins.implementations(self._config, "pytest_configure_node")
         return not any(plugin.is_projects for plugin, _ in hooked)
 
+    @property
+    def are_prepared(self) -> bool:
+        hooks = ("pytest_xdist_setupnodes", "pytest_configure_node", "pytest_testnodeready")
+        hooked = (each for hook in hooks for each, _ in plugins.implementations(self._config, hook))
+        return any(plugin.is_projects for plugin in hooked)
+
+    def grow(self, count: int) -> None:
+        self._count = self._shared["workercount"] = count
+        for node in map(self._node, range(count)):
+            node.workerinput["workercount"] = count
+
     def collected(self, ids: list[str]) -> None:
         for node in self._nodes:
             self._call_projects("pytest_xdist_node_collection_finished", node=node, ids=ids)

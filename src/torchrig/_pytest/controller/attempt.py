@@ -65,6 +65,7 @@ class Attempt:
     missing: str | None = None
     stop: Stop | None = None
     is_importing: bool = False
+    had_company: bool = False
     remarks: list[messages.Remark] = field(default_factory=list)
     finished: messages.Finished | None = None
     started: float = field(default_factory=time.time)
@@ -138,7 +139,7 @@ class Attempt:
         calls = [each for each in self.reports if _is_unfailed_call(each)]
         seconds = sum(report.duration for report in self.reports)
         heard = self.done, ending, self.phase, self.failed, bool(calls), self.stop
-        facts = Attempted(*heard, seconds, self.start_method, self.is_importing)
+        facts = Attempted(*heard, seconds, self.start_method, self.is_importing, self.had_company)
         match attempts.judge(test, facts):
             case Judgement.NOT_COLLECTED:
                 self._close("setup", Verdict(test, "error", _NOT_COLLECTED, self.missing or ""))

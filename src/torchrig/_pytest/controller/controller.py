@@ -17,12 +17,13 @@ from torchrig._process.fork.preload import rare_collections
 from torchrig._process.process import CannotStartError, NoResourcesError
 from torchrig._pytest.compat import covering, end_hooks, peers, private, xdist
 from torchrig._pytest.controller import lane
+from torchrig._pytest.controller.gpus import Gpus
 from torchrig._pytest.controller.interrupts import Interrupts
 from torchrig._pytest.controller.launcher import Launcher, draw_seed
 from torchrig._pytest.controller.machines import Local, OnCluster
-from torchrig._pytest.controller.planning import History, Plan
+from torchrig._pytest.controller.planning import History, Plan, known_timings
 from torchrig._pytest.controller.results import Results, report_collection
-from torchrig._pytest.controller.settings import new_record, resolve
+from torchrig._pytest.controller.settings import new_record, resolve, threads_for
 from torchrig._pytest.controller.worker_handle import Shared
 from torchrig._pytest.messages import Collected
 from torchrig._pytest.options import HEAD_START, REPLAY, WATCHER
@@ -33,7 +34,6 @@ from torchrig._records.units import counted
 from torchrig._report import outputs
 from torchrig._report.terminal import summary
 from torchrig._schedule.dispatcher import Dispatcher
-from torchrig._schedule.resources import Reservations
 
 
 def _machines(config: pytest.Config, given: dict[str, Any]) -> Local | OnCluster:
@@ -158,8 +158,11 @@ class Controller:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         option, tests = self._config.option, self._collected.tests
-        plan = Plan(self._config, self._settings, self._collected)
-        settings, gpus = self._settings, 0 if self._settings.ray else len(self._collected.devices)
+        known = known_timings(self._config, self._settings, self._collected)
+        gpus = Gpus(self._settings, self._collected, known)
+        self._add_jobs(gpus)
+        self._record.gpus, settings = gpus.remark, self._settings
+        plan = Plan(self._config, settings, self._collected, known)
         # A worker may start a test before its last one has been reported.
         sends_early = getattr(option, "capture", None) == "fd" and not (
             settings.ray or self._collected.devices or getattr(option, "maxfail", None)
@@ -168,8 +171,9 @@ class Controller:
         results = Results(self._config, tests, self._record, self._started)
         dispatcher = Dispatcher(self._tests, plan.queue(), *rules)
         dispatcher.ends_together = self._collected.needs_whole_sessions
-        dispatcher.has_spare_ids = self._machines.nodes.has_spare_ids
-        shared = Shared(session, settings, self._machines, results, dispatcher, Reservations(gpus))
+        dispatcher.has_spare_ids = self._machines.nodes.has_spare_ids and not gpus.picks
+        dispatcher.has_devices = bool(self._collected.devices and not settings.ray)
+        shared = Shared(session, settings, self._machines, results, dispatcher, gpus)
         if self._replay is not None:
             dispatcher.earlier, shared.names = self._replay.earlier, self._replay.names
         only_looks = settings.plan or option.collectonly or getattr(option, "setuponly", False)
@@ -206,6 +210,16 @@ class Controller:
         if blocked:
             raise session.Interrupted(f"{counted(session.testsfailed, 'error')} during collection")
         return True
+
+    def _add_jobs(self, gpus: Gpus) -> None:
+        """A project that has prepared each of xdist's nodes has settled their number."""
+        if self._replay is not None or self._machines.nodes.are_prepared:
+            return
+        if (jobs := gpus.choose_jobs()) != self._settings.jobs:
+            self._settings = replace(self._settings, jobs=jobs, threads=threads_for(jobs))
+            self._record.jobs = jobs
+            self._machines.nodes.grow(jobs)
+            self._machines.of(0).settings = self._settings
 
     def _run(self, shared: Shared) -> None:
         tasks.run(self._hub, self._machines.ready(0, bool))

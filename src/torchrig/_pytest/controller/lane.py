@@ -62,6 +62,7 @@ class Lane:
                 self._open = self._result
                 self._open.add_final(self._attempt)
                 self._worker.has_run(self._index)
+                shared.gpus.sizes.learn(self._attempt.test, self._result.device_bytes)
                 if (test := self._attempt.test).is_remembered:
                     phases = {str(each.when): str(each.outcome) for each in self._attempt.reports}
                     shared.remembered.append((test.address, phases))
@@ -72,6 +73,10 @@ class Lane:
             case Step.RETRY:
                 self._result.add_retried(self._attempt)
                 self._worker.has_run(self._index)
+            case Step.RUN_AGAIN_ALONE:
+                self._result.add_crowded_out(self._attempt)
+            case events.Admit(index, sharing, repeats):
+                return await self._worker.admit(dispatcher.tests[index], sharing, repeats=repeats)
             case Step.CUT_SHORT:
                 self._worker.has_run(self._index)
                 self._result.add_final(self._attempt)
@@ -84,6 +89,7 @@ class Lane:
                     f"A worker failed{where}: {ending.in_full('the gap between them')}", True
                 )
             case Step.AWAIT_OTHERS:
+                shared.gpus.reservations.park(self._number)
                 await tasks.until(lambda: not dispatcher.testing)
             case Step.RETIRE:
                 await self._retire()
@@ -96,8 +102,10 @@ class Lane:
                 return await shared.machines.ready(self._number, lambda: dispatcher.is_over)
             case Step.IDLE:
                 await tasks.until(lambda: dispatcher.queue.has_unclaimed or dispatcher.is_over)
-            case Step.WIND_UP if shared.machines.nodes.is_awaited(self._number):
-                await self._retire()  # As under xdist, where even an idle worker has a session.
+            case Step.WIND_UP:
+                shared.gpus.reservations.release(self._number)  # The run may have been stopped.
+                if shared.machines.nodes.is_awaited(self._number):
+                    await self._retire()  # As under xdist, where even an idle worker has a session.
             case Step.FINISH:
                 self.finished = True
             case events.Begin(index):
@@ -156,7 +164,7 @@ class Lane:
         self._worker.forget()
         self._worker, self._open = WorkerHandle(shared, self._number), None
         shared.running.pop(self._number, None)
-        shared.reservations.release(self._number)
+        shared.gpus.reservations.release(self._number)
         if condemned is not None:
             test = shared.dispatcher.tests[condemned]
             attempt = Attempt(test, shared.session.config, f"gw{self._number}")

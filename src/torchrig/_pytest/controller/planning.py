@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from torchrig._pytest.messages import Collected
@@ -68,14 +69,33 @@ class History:
             for name, seconds in history.tests.items()
             if name in seen or file_of(name) not in gone
         }
+        history.device_bytes = {k: v for k, v in history.device_bytes.items() if k in history.tests}
+        history.picking_devices = [
+            each for each in history.picking_devices if each in history.tests
+        ]
+
+
+def known_timings(config: pytest.Config, settings: Settings, collected: Collected) -> Timings:
+    """A given file comes first, though it may be from a machine with no GPU."""
+    if (given := settings.timings) is not None and not collected.devices:
+        return given
+    is_needed = settings.jobs > 1 or settings.plan or collected.devices  # One lane keeps its order.
+    history = History(config).read() if is_needed else Timings()
+    if given is None:
+        return history
+    return msgspec.structs.replace(
+        given,
+        device_bytes=history.device_bytes | given.device_bytes,
+        picking_devices=history.picking_devices + given.picking_devices,
+    )
 
 
 class Plan:
     """The run's bundles, with what they are expected to take."""
 
-    def __init__(self, config: pytest.Config, settings: Settings, collected: Collected) -> None:
-        needs_timings = settings.jobs > 1 or settings.plan  # One lane runs in collection order.
-        known = settings.timings or (History(config).read() if needs_timings else Timings())
+    def __init__(
+        self, config: pytest.Config, settings: Settings, collected: Collected, known: Timings
+    ) -> None:
         self._tests, self._known, self._jobs = collected.tests, known, settings.jobs
         self._placements = [test.placement for test in collected.tests]
         self._costs = costs.of_tests(collected.tests, known, imports=collected.hazard is not None)

@@ -80,6 +80,7 @@ class Result:
         self._outcome: Outcome = "not-run"
         self._failure: Outcome | None = None
         self._retried: Attempt | None = None
+        self._whole_device: int | None = None
 
     def announce(self) -> None:
         if not self._announced:
@@ -114,6 +115,15 @@ class Result:
         rerun = pytest.TestReport(*where, outcome, report.longrepr, "call", rerun=number)
         self._log(rerun, ends_attempt=True)
 
+    def add_crowded_out(self, attempt: Attempt) -> None:
+        assert attempt.done is not None
+        assert attempt.done.usage is not None
+        self._record.ran_again_alone, self._whole_device = True, attempt.done.usage.size
+
+    @property
+    def device_bytes(self) -> int | None:
+        return self._record.device_bytes
+
     def add_final(self, attempt: Attempt) -> None:
         self._count(attempt)
         if self._retried is not None and not (attempt.failed or attempt.has_passed):
@@ -129,6 +139,10 @@ class Result:
             self._record.fixtures_s, self._record.session_fixtures_s = done.fixtures_s
             self._record.pollution = list(map(printable, done.pollution))
             self._record.peak_bytes, self._record.resident_before = done.peaks, done.resident_before
+            if (usage := done.usage) is not None:
+                # If it ran out and then seems to take nothing, it takes what torch does not see.
+                self._record.device_bytes = usage.size or self._whole_device or usage.size
+                self._record.picks_devices = usage.picks_devices
             if done.leak is not None:
                 run = self._results.record
                 run.leak_caveat = run.leak_caveat or done.leak.caveat

@@ -1,7 +1,6 @@
 """Working out a run's settings from flags, configuration and the machine."""
 
 import argparse
-import contextlib
 import os
 import platform
 import re
@@ -22,7 +21,7 @@ from torchrig._records.run import RunRecord
 from torchrig._records.shards import Shard
 from torchrig._records.status import WRONG_USAGE
 from torchrig._report import outputs
-from torchrig._schedule.resources import default_jobs
+from torchrig._schedule.resources import default_jobs, most_jobs_on_devices
 
 _NOT_IN_A_REPLAY = ("json", "html", "traces", "shard", "timings", "ray", "watch", "plan", "retries")
 _OWN_SECTION = re.compile(rb"^[ \t]*\[(tool[.:])?torchrig[].]", re.MULTILINE)
@@ -120,6 +119,11 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
     return given
 
 
+def threads_for(jobs: int) -> int:
+    threads = max(1, machine.usable_cores() // jobs)
+    return 0 if threads == os.cpu_count() else threads
+
+
 def resolve(
     options: argparse.Namespace, given: dict[str, Any], slots: int | None, hooked: int | None = None
 ) -> Settings:
@@ -132,22 +136,23 @@ def resolve(
     jobs = given.pop("jobs", 0)
     if getattr(options, "rig_jobs", None) is None:
         jobs = jobs_asked_of_xdist(options, otherwise=jobs)
-    jobs = hooked or jobs or slots
+    jobs, most = hooked or jobs or slots, 0
     if not jobs:
-        jobs = default_jobs(
-            cores=cores,
-            memory=machine.usable_memory(),
-            cap=given.get("max_memory", 0),
-            devices=len(devices.current.visible()),
-        )
-        with contextlib.suppress(AttributeError):
-            jobs = min(jobs, options.maxprocesses or jobs)
+        limits = {
+            "cores": cores,
+            "memory": machine.usable_memory(),
+            "cap": given.get("max_memory", 0),
+        }
+        jobs = default_jobs(**limits, devices=len(devices.current.visible()))
+        most = most_jobs_on_devices(**limits)
+        if asked := getattr(options, "maxprocesses", None):
+            jobs, most = min(jobs, asked), min(most, asked)
     if any(getattr(options, f"stepwise{form}", False) for form in ("", "_skip", "_reset")):
-        jobs = 1  # It resumes from a position in the order.
-    threads = max(1, cores // jobs)
+        jobs, most = 1, 0  # It resumes from a position in the order.
     return Settings(
         jobs=jobs,
-        threads=0 if slots or threads == os.cpu_count() else threads,
+        threads=0 if slots else threads_for(jobs),
+        most_jobs=most,
         timeout_is_ours="timeout" in given,
         **given,
     )

@@ -12,6 +12,7 @@ from torchrig._process.process import Process
 from torchrig._pytest import wire
 from torchrig._pytest.compat import covering
 from torchrig._pytest.controller.attempt import Attempt
+from torchrig._pytest.controller.gpus import Gpus
 from torchrig._pytest.controller.machines import Local, OnCluster
 from torchrig._pytest.controller.results import Results
 from torchrig._pytest.messages import (
@@ -26,12 +27,13 @@ from torchrig._pytest.messages import (
     Warned,
 )
 from torchrig._pytest.options import DEFAULT_TIMEOUT, WATCHER, Settings
+from torchrig._records.devices import Usage
 from torchrig._records.ending import Ending
 from torchrig._records.status import StartMethod
 from torchrig._schedule import starting
 from torchrig._schedule.dispatcher import Dispatcher
-from torchrig._schedule.events import Address, Run, Stop, Test
-from torchrig._schedule.resources import Reservations
+from torchrig._schedule.events import Address, Run, Sharing, Stop, Test
+from torchrig._schedule.reservations import Holder
 
 _FAR_AHEAD = 4
 _LEAST_SECONDS_OF_A_TEST = 0.0003
@@ -46,7 +48,7 @@ class Shared:
     machines: Local | OnCluster
     results: Results
     dispatcher: Dispatcher
-    reservations: Reservations
+    gpus: Gpus
     stops: list[Stop] = field(default_factory=list)
     workers: set[Process] = field(default_factory=set)
     running: dict[int, tuple[Test, float]] = field(default_factory=dict)
@@ -83,6 +85,8 @@ class WorkerHandle:
         """
         self._shared, self._lane, self._repeats = shared, lane, repeats
         self._name, self._imports = lane if name is None else name, imports
+        self._holder, self._reservations = Holder(lane, repeats), shared.gpus.reservations
+        self._order: list[str] = []
         self._sequence: list[int] = []
         self._recalled = 0
         self._is_accounted_for = False
@@ -107,19 +111,29 @@ class WorkerHandle:
             workers = self._shared.machines.of(self._lane)
             if self._repeats:
                 workers.starter.hurry_imports()
-            self._worker = await workers.start(self._lane, self._name, lazily=bool(self._imports))
+            self._order, lazily = self._reservations.order(self._lane), bool(self._imports)
+            self._worker = await workers.start(self._lane, self._name, self._order, lazily=lazily)
             if self._imports:
                 self._worker.process.send(Import(self._imports))
             self._shared.workers.add(self._worker.process)
         return self._worker
+
+    async def admit(self, test: Test, sharing: Sharing, *, repeats: bool) -> bool:
+        """Wait for room for a test, and return False as soon as this worker must end for it."""
+        reservations, lane = self._reservations, self._lane
+        need = self._shared.gpus.need(test, sharing)
+        reservations.ask(Holder(lane, repeats), need, can_make_way=True)
+        await tasks.until(lambda: reservations.granted(lane) or reservations.must_make_way(lane))
+        return reservations.granted(lane) and self._order == reservations.order(lane)
 
     async def attempt(
         self, test: Test, orders: Sequence[Run | Confirm], *, alone: bool = False, ahead: int = 0
     ) -> Attempt:
         """Send `orders`, and follow `test`, whose own order may have gone early."""
         shared, is_new = self._shared, self._worker is None
-        shared.reservations.ask(self._lane, test.gpus, alone=alone)
-        await tasks.until(lambda: shared.reservations.granted(self._lane))
+        need = shared.gpus.need(test, Sharing.ALONE if alone else Sharing.SHARES)
+        self._reservations.ask(self._holder, need)
+        await tasks.until(lambda: self._reservations.granted(self._lane))
         choice, starter = (await self.start()).choice, shared.machines.of(self._lane).starter
         self.last = attempt = Attempt(test, shared.session.config, f"gw{self._lane}", choice.method)
         self._unsaved += not (self._repeats or test.crashes)
@@ -129,7 +143,8 @@ class WorkerHandle:
         if ahead >= _FAR_AHEAD:  # Waking for each of its messages would cost more than its tests.
             (await self.start()).process.listen_after(ahead * _LEAST_SECONDS_OF_A_TEST)
         await self._follow(attempt, orders)
-        shared.reservations.release(self._lane)
+        attempt.had_company = self._reservations.had_company(self._lane)
+        self._reservations.release(self._lane)
         if self._imports:
             return attempt
         if is_new and (attempt.ending is None or attempt.ending.cause != "lost-parent"):
@@ -174,6 +189,8 @@ class WorkerHandle:
                 shared.results.note(*remark)
             if attempt.finished is not None:
                 self._take_finished(attempt.finished)
+        if attempt.done is not None and attempt.done.usage is not None:
+            self._take_usage(attempt.test, attempt.done.usage)
         imported = attempt.done.imported if attempt.done else []
         if attempt.phase is not None:
             shared.machines.of(self._lane).starter.note_imports(imported)
@@ -182,8 +199,14 @@ class WorkerHandle:
         if attempt.done is not None or attempt.gave_up:
             self._unsaved = 0
 
+    def _take_usage(self, test: Test, usage: Usage) -> None:
+        self._reservations.hear(self._holder, usage.uses)
+        if usage.picks_devices and (note := self._shared.gpus.stop_spreading(test)):
+            self._shared.results.note(note)
+
     def forget(self) -> None:
         """It has ended, or its node has gone."""
+        self._reservations.forget(self._holder)
         if covering.is_measured(self._shared.session.config):
             self._shared.results.record.coverage_lost += self._unsaved
         self._shared.workers.discard(self._worker.process if self._worker else None)

@@ -1,6 +1,7 @@
 """One machine's test workers: what each start method takes, and who each worker is."""
 
 import itertools
+from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -18,7 +19,6 @@ from torchrig._pytest.options import Settings
 from torchrig._records.run import RunRecord
 from torchrig._records.status import FORKS, StartMethod
 from torchrig._report.terminal.summary import START_METHODS
-from torchrig._schedule.resources import rotated
 from torchrig._schedule.starting import Choice, Patience, Unsafe
 
 
@@ -28,8 +28,8 @@ class Workers:
     def __init__(
         self, launcher: Launcher, settings: Settings, record: RunRecord, visible: list[str]
     ) -> None:
-        self._launcher, self._settings, self._record = launcher, settings, record
-        self._devices = visible
+        self._launcher, self.settings, self._record = launcher, settings, record
+        self._has_devices = bool(visible)
         self.collected = Collected()
         self._has_collected = self._has_chosen = False
         self._serials = itertools.count()
@@ -43,9 +43,9 @@ class Workers:
         self._prepare(launcher.first_collector)
 
     def _prepare(self, collector: Process) -> None:
-        env = devices.current.environment([]) if self._devices else {}  # Conftests may yet choose.
-        env["PYTEST_XDIST_WORKER_COUNT"] = str(self._settings.jobs)
-        collector.send(Prepare(self._settings, env))
+        env = devices.current.environment([]) if self.settings.ray is None else {}
+        env["PYTEST_XDIST_WORKER_COUNT"] = str(self.settings.jobs)
+        collector.send(Prepare(self.settings, env))
 
     def configure(self, env: dict[str, str], nodes: xdist.Nodes, basetemp: Path | None) -> None:
         """Let the collector go on, now that the controller's own hooks have run and added `env`."""
@@ -58,16 +58,19 @@ class Workers:
         collector.send(self._configuration(self._launcher.lane))
         return collector
 
-    def _needs(self, lane: int, name: int) -> Needs:
-        return Needs(self._nodes.environment(name), rotated(self._devices, lane))
+    def _needs(self, name: int, order: Sequence[str]) -> Needs:
+        env = devices.current.environment([]) if self.settings.ray is None else {}
+        return Needs(env | self._nodes.environment(name), order)
 
-    def _configuration(self, lane: int, name: int | None = None) -> Configure:
-        name = lane if name is None else name
+    def _configuration(self, name: int, order: Sequence[str] = ()) -> Configure:
         folder: Path | None = self._basetemp and self._basetemp / f"gw{name}-{next(self._serials)}"
-        floods, needs = self.starter.site.hub.keep_floods_in, self._needs(lane, name)
-        identity = Identity(self._nodes.workerinput(name), needs.variables(), folder, floods)
-        # Not the devices again: a conftest may have chosen its own since the process began.
-        return Configure(identity, {**self._added_env, **needs.env}, self._nodes.varying())
+        env, collected = self._nodes.environment(name), self.collected
+        unspread = collected.devices if order and self.settings.devices is None else []
+        folders = folder, self.starter.site.hub.keep_floods_in
+        identity = Identity(
+            self._nodes.workerinput(name), env, *folders, self.settings, collected.rooms, unspread
+        )
+        return Configure(identity, {**self._added_env, **env}, self._nodes.varying())
 
     async def get_ready(self, *, to_run: bool) -> None:
         if not self._has_collected:
@@ -78,17 +81,17 @@ class Workers:
 
     async def _collect(self) -> None:
         self.collected = await self.collector.collect(Patience(lambda: self.starter.progress))
-        self._devices = self.collected.devices
+        self._has_devices = bool(self.collected.devices)
 
     def _on_torch(self, importing: TorchImport) -> None:
         """With devices, forking after collection is seldom safe, so prepare the next method."""
         self._importing = importing
-        if self._devices and self.starter.choice.method in FORKS and self._spare is None:
+        if self._has_devices and self.starter.choice.method in FORKS and self._spare is None:
             self._spare = ForkServer.spawn(self.starter.site, importing, [SESSION])
 
     async def _choose_start_method(self) -> None:
         starter, collected = self.starter, self.collected
-        if collected.hazard and collected.needs_spawn and self._settings.start == "auto":
+        if collected.hazard and collected.needs_spawn and self.settings.start == "auto":
             starter.tell(Unsafe(FORKS, collected.hazard))
         if starter.choice.method is StartMethod.AFTER_COLLECTION:
             await starter.warm_up()
@@ -126,10 +129,10 @@ class Workers:
         if method is StartMethod.AFTER_COLLECTION:
             return Job([configuration.identity])
         # A hook at the end should see all the items, unless each test would pay for that.
-        is_whole = self.collected.needs_whole_sessions and self._settings.isolate == "worker"
+        is_whole = self.collected.needs_whole_sessions and self.settings.isolate == "worker"
         lazily |= method is StartMethod.AFTER_TORCH and not is_whole
         job = self._launcher.job(Role.LAZY_WORKER if lazily else Role.WORKER)
-        orders = job, Prepare(self._settings, {}), configuration, configuration.identity
+        orders = job, Prepare(self.settings, {}), configuration, configuration.identity
         return Job(orders, confirms=True)
 
     @cached_property
@@ -140,15 +143,18 @@ class Workers:
             starter.tell(Unsafe(FORKS, self.starter.choice.reason))
         return starter
 
-    async def start(self, lane: int, name: int, *, lazily: bool = False) -> Worker:
+    async def start(
+        self, lane: int, name: int, order: Sequence[str], *, lazily: bool = False
+    ) -> Worker:
+        """`order` is that of its devices, if it is to have its own."""
         self._record.workers_started += 1
-        configuration, collector = self._configuration(lane, name), self.collector
-        needs = self._needs(lane, name)
+        configuration, collector = self._configuration(name, order), self.collector
+        needs = self._needs(name, order)
         if lazily:
             job = self._job(configuration, StartMethod.AFTER_TORCH, lazily=True)
             return await self._lazy_starter.start(lambda _: job, needs)
         is_free = collector.is_free and not collector.process.ending and not self.starter.is_warming
-        if is_free and lane == name == self._launcher.lane:
+        if is_free and lane == name == self._launcher.lane and not order:
             collector.is_free = False
             collector.process.send(configuration.identity)
             return Worker(collector.process, Choice((StartMethod.SPAWN,), generation=-1))

@@ -37,11 +37,12 @@ _FAULTS: dict[Outcome, str] = {
 def header(record: RunRecord) -> str:
     assert record.start is not None
     caveat = "" if record.leak_caveat is None else f"\ntorchrig: {record.leak_caveat}."
+    gpus = f"\ntorchrig: {record.gpus}" if record.gpus else ""
     shard = "" if record.shard is None else f"shard {record.shard}, "
     why = "" if record.start is StartMethod.AFTER_COLLECTION else f", because {record.start_reason}"
     return (
         f"torchrig: {shard}{counted(record.jobs, 'job')}, seed {record.seed}; "
-        f"workers {START_METHODS[record.start]}{why}{caveat}"
+        f"workers {START_METHODS[record.start]}{why}{gpus}{caveat}"
     )
 
 
@@ -110,6 +111,9 @@ def summary(record: RunRecord, hungriest: int, saved_as: str | None = None) -> I
         for test in flaky:
             first = first_line(test.failures[0].message)
             yield f"  FLAKY {test.id} (attempt {test.attempts}; at first: {first})"
+    if crowded := [test.id for test in record.tests if test.ran_again_alone]:
+        how = "ran out of GPU memory beside others, and ran again alone"
+        yield f"{counted(len(crowded), 'test')} {how}: {some_of(crowded, 3)}"
     if polluters := [test for test in record.tests if test.pollution]:
         yield f"{counted(len(polluters), 'test')} left state behind, which no later test saw:"
         for test in polluters:

@@ -1,0 +1,103 @@
+"""How a run uses this machine's GPUs: in which order, with how many lanes, and for what sizes."""
+
+from torchrig._probes import devices, machine
+from torchrig._pytest.messages import Collected
+from torchrig._pytest.options import Settings
+from torchrig._records.timings import Timings
+from torchrig._records.units import counted, format_size
+from torchrig._schedule import costs, resources
+from torchrig._schedule.events import Sharing, Test
+from torchrig._schedule.reservations import Need, Reservations
+
+
+class Gpus:
+    """What is decided once the tests are known. `remark` tells the user."""
+
+    def __init__(self, settings: Settings, collected: Collected, known: Timings) -> None:
+        self._settings, self._collected, self._known = settings, collected, known
+        self._names = names = [] if settings.ray else collected.devices
+        self.sizes = costs.Sizes(collected.tests, known.device_bytes)
+        self.picks = bool(names and (collected.reads_worker_id or known.picking_devices))
+        self._sized = {
+            index: size
+            for index, test in enumerate(collected.tests if names else ())
+            if (size := self.sizes.of(test)) is not None
+        }
+        self._remarks: list[str] = []
+        may_share = max(settings.jobs, settings.most_jobs) > 1 and any(self._sized.values())
+        rooms = collected.rooms or (devices.current.rooms(names) if may_share else {})
+        self.reservations = Reservations(names, rooms if names else {}, spreads=self._spreads())
+
+    def _spreads(self) -> bool:
+        is_forced, collected = self._settings.devices == "spread", self._collected
+        if self._settings.devices == "all":
+            why = "--devices asks for it"
+        elif collected.sets_devices:
+            why = f"the suite sets {devices.current.variable}"
+        elif (self.picks or collected.reads_devices) and not is_forced:
+            why = f"the suite reads its worker id or {devices.current.variable}"
+        else:
+            return True
+        if len(self._names) > 1:
+            self._remarks.append(f"every worker sees them in one order, because {why}")
+        return False
+
+    def choose_jobs(self) -> int:
+        """A suite that goes by its worker's id may count on one worker for each device."""
+        settings, tests, sizes = self._settings, self._collected.tests, list(self._sized.values())
+        if not (self._names and settings.most_jobs > settings.jobs):
+            return settings.jobs
+        if self.picks or settings.leaks or 2 * len(sizes) < len(tests) or not sizes:
+            why = "the tests' sizes are not known yet"
+            why = "the suite reads its worker id" if self.picks else why
+            self._remarks.append(
+                f"one job on each, because {'of --leaks' if settings.leaks else why}"
+            )
+            return settings.jobs
+        rooms = self.reservations.rooms
+        used = [rooms[name] for name in self._names if name in rooms]
+        if not any(sizes):
+            limits = {"cores": machine.usable_cores(), "memory": machine.usable_memory()}
+            jobs = resources.default_jobs(**limits, cap=settings.max_memory, devices=0)
+            why = "no test has used a GPU"
+        elif used:
+            seconds = costs.of_tests(tests, self._known, imports=False).seconds
+            usual = resources.usual_size(sizes, [seconds[index] for index in self._sized])
+            jobs = resources.jobs_that_fit(
+                used if self.reservations.spreads else used[:1], sizes, usual
+            )
+            context = format_size(used[0].context)
+            why = f"tests need {format_size(usual)} on average and a context {context}"
+        else:
+            return settings.jobs
+        jobs = max(settings.jobs, min(jobs, settings.most_jobs, len(tests)))
+        self._remarks.append(f"chose {counted(jobs, 'job')}, because {why}")
+        return jobs
+
+    def need(self, test: Test, sharing: Sharing) -> Need:
+        size, rooms = self.sizes.of(test), self.reservations.rooms.values()
+        is_too_large = rooms and (test.gpu_memory or 0) > max(room.total for room in rooms)
+        if is_too_large or (test.gpus or 0) > len(self._names):  # It will skip.
+            return Need(0, 0, sharing)
+        return Need(test.gpus, size, sharing)
+
+    def stop_spreading(self, test: Test) -> str | None:
+        """Hear that a test may have picked its own device, and say if that changes anything."""
+        if self._settings.devices is not None or not self.reservations.spreads:
+            return None
+        self.reservations.stop_spreading()
+        if min(len(self._names), self._settings.jobs) < 2:
+            return None
+        return (
+            f"{test.id} read its worker id or {devices.current.variable}, "
+            "so later workers saw the GPUs in one order."
+        )
+
+    @property
+    def remark(self) -> str:
+        if not self._names:
+            trouble = "" if self._settings.ray else devices.current.trouble()
+            return trouble and f"no GPU is usable, because CUDA cannot start: {trouble}"
+        rooms = [room for name, room in self.reservations.rooms.items() if name in self._names]
+        free = f" with {format_size(sum(room.free for room in rooms))} free" if rooms else ""
+        return "; ".join([counted(len(self._names), "GPU") + free, *self._remarks])
