@@ -1,7 +1,10 @@
 import tempfile
 
 import pytest
+from on_cuda import is_standin
 from projects import Project
+
+from torchrig._probes import devices
 
 
 @pytest.fixture
@@ -20,8 +23,5 @@ def pytest_runtest_setup(item):
 
         if not hasattr(torch.jit, "script"):
             pytest.skip("this torch has no TorchScript")
-    if item.get_closest_marker("gpu"):
-        from torchrig._probes import devices
-
-        if not devices.current.visible():
-            pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and (is_standin() or not devices.current.visible()):
+        pytest.skip("needs a real CUDA device")

@@ -1,6 +1,7 @@
 import pytest
 
-from torchrig._schedule.resources import Reservations, default_jobs, rotated
+from torchrig._records.devices import Room
+from torchrig._schedule.resources import default_jobs, jobs_that_fit, rotated
 
 GIB = 2**30
 
@@ -25,10 +26,15 @@ def test_rotation_keeps_every_device():
     assert [rotated(["4", "6", "7"], lane) for lane in (1, 3)] == [["6", "7", "4"], ["4", "6", "7"]]
 
 
-def test_a_reservation_waits_for_earlier_users_and_holds_back_later_ones():
-    reservations = Reservations(devices=3)
-    for lane, gpus in ((1, None), (0, 2), (3, None), (2, None)):
-        reservations.ask(lane, gpus)
-    assert [reservations.granted(lane) for lane in range(4)] == [False, True, True, False]
-    reservations.release(1)
-    assert [reservations.granted(lane) for lane in (0, 3)] == [True, False]
+@pytest.mark.parametrize(
+    ("rooms", "size", "jobs"),
+    [
+        ([Room(80, 0, 1)], 1, 8),
+        ([Room(80, 0, 1)], 19, 4),
+        ([Room(80, 40, 1)], 19, 2),
+        ([Room(80, 0, 1), Room(80, 40, 1)], 19, 4),
+        ([Room(80, 0, 1)], 90, 1),
+    ],
+)
+def test_jobs_that_fit(rooms, size, jobs):
+    assert jobs_that_fit(rooms, [size] * 10, size) == jobs

@@ -80,3 +80,10 @@ class Tried(NamedTuple):
     torch: Torch | None
     devices: dict[str, str]
     loaded: Loaded | None
+    gpus: list[str]
+    """The devices that it used, as the driver's variable names them."""
+    set_up_s: float
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        return any(each.status == "out-of-memory" for each in self.samples.values())

@@ -155,23 +155,6 @@ def test_compile_time_is_apart_and_recompiles_and_fallbacks_are_flagged(project)
     assert "recompiled while being timed" in said["recompiling"]
 
 
-def test_any_device_in_use_is_waited_for_and_timed_cold(project):
-    project.benchmarks("""
-        from simulated_devices import sim
-        def kernel():
-            sim.allocate(1, 4096)
-            sim.launch(0.005, 1)
-        @benchmark()
-        def says_nothing_of_devices(): return kernel
-    """)
-    run = project.bench(".")
-    (result,) = run.results.values()
-    assert result["low_s"] is not None
-    assert result["median_s"] >= 0.005  # A launch alone takes microseconds.
-    assert (result["device_median_s"], result["peak_bytes"]) == (pytest.approx(0.005), 4096)
-    assert run.record["machine"]["devices"] == {"sim:1": "Simulated 9000"}
-
-
 def test_check(project):
     project.benchmarks("""
         import torch
@@ -214,17 +197,3 @@ def test_the_examples_pass_their_check(project):
         ROOT / "examples" / "benchmarks", "--check", "--device=cpu", "-k", "not language"
     )
     assert (run.status, list(run.statuses.values())) == (0, ["ok"] * 12)
-
-
-@pytest.mark.gpu
-def test_real_cuda_is_waited_for(project):
-    project.benchmarks("""
-        import torch
-        @benchmark(devices=["cuda"])
-        def spin(device):
-            x = torch.ones(1024, device=device)
-            return lambda: (torch.cuda._sleep(10_000_000), x + 1)
-    """)
-    (result,) = project.bench(".").results.values()
-    assert min(result["median_s"], result["device_median_s"]) > 1e-3  # At under 10 GHz.
-    assert result["peak_bytes"] == 4096

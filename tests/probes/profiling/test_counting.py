@@ -388,3 +388,28 @@ def test_cuda_counters(project):
         assert [ran[f"inductor.{name}"] for name in ("triton.created", "triton.executed", "cpp.executed")] == [1, 1, 0]
     """)
     assert run.status == 0, run.output
+
+
+def test_kernels_that_a_compiler_launches_to_tune_itself_are_left_out():
+    """The stand-in has no CUPTI, so these events are made by hand, in the shape of kineto's."""
+    from types import SimpleNamespace
+
+    from torchrig._probes.profiling import profiler, routes
+
+    def call(start, end, name, number, device="CPU"):
+        facts = {"device_type": getattr(torch.autograd.DeviceType, device), "start_thread_id": 1}
+        facts |= {"correlation_id": number, "is_user_annotation": False}
+        event = SimpleNamespace(**{key: lambda v=value: v for key, value in facts.items()})
+        return profiler.Call(start, end, name, event)
+
+    calls = [
+        call(0, 10, "CachingAutotuner.benchmark_all_configs (dynamo_timed)", 1),
+        call(1, 2, "cuLaunchKernel", 7),
+        call(3, 4, "cudaDeviceSynchronize", 8),
+        call(11, 12, "cuLaunchKernel", 9),
+        call(13, 14, "triton_poi_fused_0", 7, "CUDA"),
+        call(15, 16, "triton_poi_fused_0", 9, "CUDA"),
+        call(21, 22, "cudaDeviceSynchronize", 10),
+    ]
+    counts = routes.count(SimpleNamespace(calls=calls, ended=20, waited_for_cuda=True))
+    assert +counts == {"cuda.kernels": 1, routes.LAUNCHES: 1}

@@ -268,52 +268,6 @@ def test_without_the_exact_count_a_tests_own_profiler_comes_first(project):
     assert list(verdicts(run).values()) == ["not-checked", "clean"]
 
 
-def test_each_simulated_device_is_reported_by_itself(project):
-    project.tests("""
-        import unittest
-        from simulated_devices import sim
-        KEPT = []
-        def test_untouched(): pass
-        def test_nothing_started(): assert sim.started_in is None
-        def test_workspace(): sim.matmul(0)
-        def test_second_device():
-            KEPT.append(sim.allocate(1, 512))
-            sim.allocate(0, 9_000_000)
-        def test_driver_once():
-            if not sim.raw[0]: sim.raw_malloc(0, 2_000_000)
-        def test_driver_always(): sim.raw_malloc(1, 2_000_000)
-        class TorchsBase(unittest.TestCase):
-            __module__ = "torch.testing._internal.common_utils"
-            _do_cuda_memory_leak_check = False
-        class TestInherits(TorchsBase):
-            def test_class(self): KEPT.append(sim.allocate(0, 512))
-            def test_method(self): KEPT.append(sim.allocate(0, 512))
-            test_method._do_cuda_memory_leak_check = False
-        class TestSaysNo(TorchsBase):
-            _do_cuda_memory_leak_check = False
-            def test_device(self): KEPT.append(sim.allocate(0, 512))
-            def test_cpu(self):
-                import torch
-                KEPT.append(torch.ones(1))
-        class TestSaysYes(TorchsBase):
-            _do_cuda_memory_leak_check = True
-            def test_device(self): KEPT.append(sim.allocate(0, 512))
-    """)
-    run = project.rig("--leaks", "-j1", "-p", "simulated_devices", "--hungriest=1")
-    leaked = {n: t["leak_check"]["bytes"] for n, t in run.tests.items() if t["outcome"] != "passed"}
-    assert leaked == {
-        "test_second_device": {"sim:1": 512},
-        "test_driver_always": {"sim:1 (driver only)": 2_000_000},
-        "TestInherits::test_class": {"sim:0": 512},
-        "TestSaysNo::test_cpu": {"cpu": 4},
-        "TestSaysYes::test_device": {"sim:0": 512},
-    }
-    assert verdicts(run)["test_workspace"] == verdicts(run)["test_driver_once"] == "clean"
-    assert "by peak memory on sim:0:\n      9 MB  test_it.py::test_second_device" in run.output
-    run = project.rig("-j1", "-p", "simulated_devices", "-k", "not cpu")
-    assert [name for name, each in verdicts(run).items() if each] == ["TestSaysYes::test_device"]
-
-
 def test_peaks_are_each_tests_own(project):
     project.tests("""
         KEPT = []
@@ -327,26 +281,6 @@ def test_peaks_are_each_tests_own(project):
     listed = run.output.partition("Hungriest 2 tests")[2]
     assert listed.index("test_spike") < listed.index("test_keeps")
     assert "test_light" not in listed
-
-
-@pytest.mark.gpu
-def test_real_cuda(project):
-    project.tests("""
-        import torch
-        KEPT = []
-        def test_first_linear(): torch.nn.Linear(64, 64).cuda()(torch.ones(8, 64, device="cuda"))
-        def test_one_element(): KEPT.append(torch.ones(1, device="cuda"))
-        def test_driver_only():
-            torch.ones(1, device="cuda").item()
-            pointer = ctypes.c_uint64()
-            driver = ctypes.CDLL("libcuda.so.1")
-            assert driver.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(1 << 24)) == 0
-    """)
-    run = project.rig("--leaks", "-j1")
-    assert list(run.outcomes.values()) == ["passed", "leaked", "leaked"]
-    assert run.tests["test_one_element"]["leak_check"]["bytes"] == {"cuda:0": 512}
-    assert "KEPT -> list[" in run.failure("test_one_element")["details"]
-    assert list(run.tests["test_driver_only"]["leak_check"]["bytes"]) == ["cuda:0 (driver only)"]
 
 
 def test_a_suspect_that_skips_when_alone_is_not_called_clean(project):

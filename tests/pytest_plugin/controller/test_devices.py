@@ -1,4 +1,4 @@
-"""Decisions about devices and threads, on two simulated devices and on real CUDA."""
+"""Threads, bad words about devices, and real CUDA. The rest is in `tests/cuda`."""
 
 import os
 
@@ -6,93 +6,25 @@ import pytest
 
 from torchrig._probes import machine
 
-SIM = ("-p", "simulated_devices")
-IMPORT = "from simulated_devices import sim"
-
 
 @pytest.mark.parametrize(
-    ("at_import", "flags", "method"),
+    ("marked", "flags", "said"),
     [
-        ("", [], "collected-template"),
-        ("sim.use()", [], "torch-template"),
-        ("sim.use(); sim.shows_hazard = False", [], "torch-template"),
-        ("", ["--start=spawn"], "spawn"),
+        ("'lots'", [], "test_it.py::test_it: rig(gpu_memory=): 'lots' is not"),
+        ("'1GB'", ["--devices=first"], "--devices: 'first' is not one of spread, all"),
     ],
 )
-def test_each_worker_sees_every_device_with_its_own_first(project, at_import, flags, method):
-    project.tests(f"""
-        {IMPORT}
-        {at_import}
-        @pytest.mark.parametrize("side", ["inside", "other"])
-        def test_it(side):
-            meet("both", side)
-            note([sim.use(0), sim.use(1)])
-    """)
-    project.env["SIM_VISIBLE_DEVICES"] = "1,0"
-    run = project.rig(*SIM, "-j2", "--timeout=30", *flags)
-    run.assert_passed(2)
-    assert sorted(project.notes()) == [["0", "1"], ["1", "0"]]
-    assert run.record["start"] == method
-    assert not at_import or run.record["start_reason"].startswith("SIM was initialised")
+def test_a_bad_word_gets_one_line_before_anything_runs(project, marked, flags, said):
+    project.tests(f"@pytest.mark.rig(gpu_memory={marked})\ndef test_it(): note('ran')")
+    run = project.rig("-q", *flags)
+    assert (run.status, project.notes(), run.output.count(said)) == (4, [], 1), run.output
 
 
-def test_jobs_default_to_the_inherited_devices_and_larger_reservations_skip(project):
-    project.tests(f"""
-        {IMPORT}
-        @pytest.mark.rig(gpus=1)
-        def test_one(): assert sim.use() == "1"
-        @pytest.mark.rig(gpus=2)
-        def test_two(): pass
-    """)
-    project.env["SIM_VISIBLE_DEVICES"] = "1"
-    run = project.rig(*SIM)
-    assert (run.record["jobs"], run.outcomes) == (1, {"test_one": "passed", "test_two": "skipped"})
-    assert run.tests["test_two"]["reason"] == "needs 2 GPUs; 1 visible"
-
-
-def test_a_reservation_has_its_devices_to_itself(project):
-    project.tests(f"""
-        {IMPORT}
-        import fcntl
-        @pytest.mark.parametrize("gpus", [
-            pytest.param(n, marks=[pytest.mark.rig(gpus=n)] if n else []) for n in [0, 0, 2, 1] * 6
-        ])
-        def test_it(gpus):
-            locks = [open(f"device{{sim.use(i)}}", "w") for i in range(gpus or 1)]
-            for lock in locks:
-                fcntl.flock(lock, (fcntl.LOCK_EX if gpus else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-            time.sleep(0.02)  # Gives an overlap the chance to happen.
-            for lock in locks: lock.close()
-    """)
-    project.rig(*SIM, "-j4").assert_passed(24)
-
-
-def test_a_dead_context_fails_the_test_that_killed_it_and_no_other(project):
-    project.tests(f"""
-        {IMPORT}
-        def test_untouched(): pass
-        def test_probe_started_nothing(): assert sim.started_in is None
-        def test_silent(): sim.launch_faulty_kernel(1)
-        def test_next(): sim.use(1)
-        @pytest.mark.xfail
-        def test_xfail():
-            sim.launch_faulty_kernel()
-            sim.use()
-        @pytest.mark.rig(crashes=True)
-        def test_expected(): sim.launch_faulty_kernel()
-        def test_only_words():
-            note(os.getpid())
-            sim.use()
-            raise RuntimeError("CUDA error: device-side assert triggered")
-        def test_same_worker(): note(os.getpid())
-    """)
-    run = project.rig(*SIM, "-j1")
-    assert list(run.outcomes.values()) == [
-        *("passed", "passed", "crashed", "passed", "crashed", "passed", "failed", "passed")
-    ]
-    assert "lost its device context in call: sim:1" in run.failure("test_silent")["message"]
-    assert "sim.use()" in run.failure("test_xfail")["details"]
-    assert len(set(project.notes())) == 1
+def test_a_test_that_needs_gpu_memory_skips_without_a_gpu(project):
+    project.tests("@pytest.mark.rig(gpu_memory='2GB')\ndef test_it(): pass")
+    project.env["CUDA_VISIBLE_DEVICES"] = ""
+    reason = project.rig().tests["test_it"]["reason"]
+    assert reason == "needs 2 GB of GPU memory; no GPU is visible"
 
 
 @pytest.mark.parametrize(
@@ -137,11 +69,3 @@ def test_a_device_side_assert_costs_one_test_on_real_cuda(project, condition, me
     assert list(run.outcomes.values()) == ["passed", "crashed", "passed", "passed"]
     assert run.record["start"] == method
     assert len(set(project.notes())) == 1
-
-
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_a_conftest_chooses_the_devices(project, start):
-    project.tests("os.environ.setdefault('SIM_VISIBLE_DEVICES', '1')", "conftest.py")
-    project.tests(f"{IMPORT}\ndef test_a(): note(sim.visible())\ndef test_b(): note(sim.visible())")
-    project.rig(*SIM, "-j2", f"--start={start}").assert_passed(2)
-    assert project.notes() == [["1"], ["1"]]

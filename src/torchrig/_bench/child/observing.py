@@ -40,7 +40,7 @@ def observe(call: Callable[[], object], sample: Sample) -> str | None:
         changes = [size for stretch in memory.take() for _, size in stretch.cpu_memory]
         peaks = {} if (missed := memory.lost) else {"cpu": max(accumulate(changes, initial=0))}
         path = {} if missed else {name: ran[name] for name in sorted(filter(_is_path, ran))}
-    for index, size in before.items():
+    for index, size in before.items() if before and accelerator.has_statistics() else ():
         peaks[f"{accelerator.kind}:{index}"] = accelerator.peak(index) - size
     sample.peak_bytes, sample.path = peaks, {name: n for name, n in path.items() if n}
     return missed

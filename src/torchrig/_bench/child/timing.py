@@ -67,7 +67,7 @@ class Stopwatch:
     """Times one call. Make it after the call has run once, when its devices are known."""
 
     def __init__(self, call: Callable[[], object], device: str, method: Method) -> None:
-        self._call = call
+        self._call, self._is_on_cpu = call, device == "cpu"
         self._method = method
         self.length = method.block_length or 1
         self.per_call = _BLOCK_SECONDS
@@ -129,5 +129,15 @@ class Stopwatch:
     def device_times(self, seconds: float, per_call: float) -> list[float]:
         """Time single calls on the accelerators in use, with cold caches; the busiest counts."""
         count = min(_MOST_COLD_CALLS, max(_WINDOW, round(seconds / per_call)))
-        timers = map(devices.current.cold_timer, devices.current.used())
+        timers = filter(None, map(devices.current.cold_timer, self._devices()))
         return max((time_calls(self._call, count) for time_calls in timers), key=sum, default=[])
+
+    def _devices(self) -> list[int]:
+        """A CPU case may have a context that its call has nothing to do with."""
+        cuda, used = devices.current, devices.current.used()
+        if not (self._is_on_cpu and used and cuda.has_statistics()):
+            return used
+        for index in used:
+            cuda.reset_peak(index)
+        self._call()
+        return list(filter(cuda.peak, used))

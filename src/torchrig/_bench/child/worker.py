@@ -37,9 +37,9 @@ _RECOMPILED = "it recompiled while being timed; TORCH_LOGS=recompiles says why"
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    torchs = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
     # The CPU allocator raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torchs) or "DefaultCPUAllocator" in str(error)
+    is_cpus = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+    return is_cpus or devices.is_out_of_memory(error)
 
 
 class Worker:
@@ -76,6 +76,7 @@ class Worker:
 
     def run(self) -> Tried:
         known, order, build = len(sys.modules), self._order, None
+        started, set_up_s = perf_counter(), 0.0
         if (missing := devices.why_unavailable(self._case.info.device)) is not None:
             self.samples[""] = Sample("skipped", missing)
         elif self._method.check:
@@ -83,14 +84,19 @@ class Worker:
         else:
             timing.shift_heap()
             self._cores = cores.CoreChoice()
-            self._time(self._first_calls())
+            ready = self._first_calls()
+            set_up_s = perf_counter() - started
+            self._time(ready)
         if order.first and (torch := sys.modules.get("torch")):
             facts = torch.version.git_version, torch.version.cuda, torch.get_num_threads()
             build = Torch(str(torch.__version__), *facts)
         imported = preloadable(list(sys.modules)[known:])
         names = {name: devices.current.name(index) for name, index in devices.in_use().items()}
         code = loaded() if order.first and order.paced else None
-        return Tried(self.also_trains, self.samples, imported, build, names, code)
+        used = devices.current.used()
+        visible = devices.current.visible() if used else []
+        gpus = [name for index, name in enumerate(visible) if index in used]
+        return Tried(self.also_trains, self.samples, imported, build, names, code, gpus, set_up_s)
 
     def _set_up(self) -> dict[str, Any]:
         with self._blaming(""):

@@ -18,7 +18,7 @@ from torchrig._bench import cases
 from torchrig._bench.controller.handles import CollectorHandle, in_collector, limit_loading
 from torchrig._bench.messages import BenchFile
 from torchrig._bench.plan import BadInputError
-from torchrig._probes import machine
+from torchrig._probes import devices, machine
 from torchrig._process import tasks
 from torchrig._process.fork.fork_server import ForkServer
 from torchrig._process.fork.preload import TorchImport
@@ -162,9 +162,15 @@ class Collectors:
                 self._key, self.present = cases.key(infos[0]), [BASELINE]
                 yield infos[0]
 
-    def ready_for(self, pair: int) -> dict[int, CollectorHandle]:
+    def hold_a_device(self) -> bool:
+        return any(each.perform(devices.in_use) for each in self._handles.values())
+
+    def ready_for(self, pair: int, *, saves_memory: bool) -> dict[int, CollectorHandle]:
         """Return a collector for each version that has the case, standing at it."""
-        slot = pair % (self.families or _SLOTS_OF_ONE_FAMILY) if len(self.present) == 2 else 0
+        slots = self.families or (1 if saves_memory else _SLOTS_OF_ONE_FAMILY)
+        slot = pair % slots if len(self.present) == 2 else 0
+        for key in [key for key in self._handles if saves_memory and key[1] not in (0, slot)]:
+            self._handles.pop(key).close()  # It may have a context.
         if new := [which for which in self.present if (which, slot) not in self._handles]:
             tasks.run(self._warm.hub, *(self._start(which, slot) for which in new))
         for which in self.present:

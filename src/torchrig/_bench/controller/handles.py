@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 from torchrig._bench.cases import Key
@@ -22,6 +23,7 @@ from torchrig._schedule.starting import Unsafe
 
 _TIME_TO_EXIT = 5.0
 _LEAST_TIME_TO_LOAD = 10.0
+_MOST_SECONDS_FOR_CONTEXTS = 5.0
 
 
 def in_collector(function: str, *args: object) -> ByName:
@@ -123,6 +125,8 @@ class WorkerHandle:
         self._hub, self._timeout, self.process = hub, method.timeout, process
         self.trying: Trying | None = None
         self.is_over = False
+        self.seconds_on_contexts = 0.0
+        """To start and end them. The start is somewhere in the set-up, so all of that counts."""
         process.limit_memory(method.max_memory)
 
     def hear(self) -> Any:
@@ -140,5 +144,9 @@ class WorkerHandle:
         if isinstance(message, Tried):
             # Its memory must be free, and its threads still, before the next is timed.
             process.limit_time(_TIME_TO_EXIT)
+            finished = monotonic()
             self._hub.receive(process)
+            if message.gpus:
+                seconds = message.set_up_s + monotonic() - finished
+                self.seconds_on_contexts = min(seconds, _MOST_SECONDS_FOR_CONTEXTS)
         return None

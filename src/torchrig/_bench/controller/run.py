@@ -146,6 +146,7 @@ class Run:
                 except BadInputError as error:
                     self.on_error(str(error))
                 collectors.close()
+                sweep.look_for_other_processes()
 
     def _unique(self, info: CaseInfo) -> CaseInfo:
         plain, number = info.id, 1

@@ -14,9 +14,14 @@ from torchrig._bench.messages import BenchFile, Tried
 from torchrig._bench.stats import looks
 from torchrig._bench.stats.gathered import Gathered
 from torchrig._bench.stats.looks import Budget, Judgement
+from torchrig._probes import devices
 from torchrig._process import debug_log
 from torchrig._records.bench import BenchRecord, CaseInfo, Result
 from torchrig._records.files import printable
+from torchrig._records.units import format_size
+
+_APART = "the two versions did not fit in memory together, so each ran to its end in turn"
+_SHARE_OF_A_CONTEXT = 0.9
 
 
 class Sweep:
@@ -27,13 +32,15 @@ class Sweep:
     ) -> None:
         self._collectors, self._record, self._budget = collectors, record, budget
         self._file, self._method = Path(file.path), file.method
+        self._gpus: set[str] = set()
+        self._is_apart = False
 
     def measure(self, info: CaseInfo, share: float) -> Iterator[Result]:
         """`share` is this case's part of the suite's error rate."""
         modes, is_paired = [info.mode], self._record.comparison is not None
         for mode in modes:
             gathered = {which: Gathered(info, self._method) for which in self._collectors.present}
-            spent = 0.0
+            spent, self._is_apart = 0.0, False
             for number in itertools.count():
                 wants_more = self._wants_more(gathered, spent, share / len(modes))
                 debug_log.note("controller", "decision", info.label, f"{wants_more=}")
@@ -57,22 +64,40 @@ class Sweep:
         return self._budget.buys_another_look(judgements, pairs, spent)
 
     def _run_workers(self, number: int, mode: str, gathered: dict[int, Gathered]) -> float:
-        """Run one for each version, and return the seconds that it took, less any imports."""
+        """Run one for each version, and return the seconds taken, less imports and contexts."""
         paced = self._record.comparison is not None
+        collectors = self._collectors.ready_for(number, saves_memory=self._is_apart)
         starts = {
             which: partial(collector.start, gathered[which].order(mode, paced=paced))
-            for which, collector in self._collectors.ready_for(number).items()
+            for which, collector in collectors.items()
             if gathered[which].running
         }
         started = monotonic()
-        workers = turns.run_pair(list(starts.values()))
-        spent = monotonic() - started
-        is_whole = all(isinstance(worker.outcome, Tried) for worker in workers)
+        workers = (turns.run_apart if self._is_apart else turns.run_pair)(list(starts.values()))
+        spent = monotonic() - started - sum(worker.seconds_on_contexts for worker in workers)
+        tried = [worker.outcome for worker in workers if isinstance(worker.outcome, Tried)]
+        if len(workers) > 1 and not self._is_apart and any(t.ran_out_of_memory for t in tried):
+            self._is_apart = True
+            return self._run_workers(number, mode, gathered)
         for which, worker in zip(starts, workers, strict=True):
-            gathered[which].take(worker.trying, worker.outcome, mode, is_whole)
+            gathered[which].take(worker.trying, worker.outcome, mode, len(tried) == len(workers))
             if isinstance(worker.outcome, Tried):
                 self._note(which, worker.outcome)
+        if new := {name for each in tried for name in each.gpus} - self._gpus:
+            self._gpus |= new
+            if not self._collectors.hold_a_device():
+                self.look_for_other_processes()
         return spent
+
+    def look_for_other_processes(self) -> None:
+        """Call this while no process of the run has a context."""
+        rooms = {} if self._method.check else devices.current.rooms(sorted(self._gpus))
+        for name, room in rooms.items():
+            start = f"warning: another process is on GPU {name},"
+            is_known = any(note.startswith(start) for note in self._record.notes)
+            if room.others > _SHARE_OF_A_CONTEXT * room.context > 0 and not is_known:
+                size = format_size(room.others)
+                self._record.notes.append(f"{start} with {size}, and may disturb the timings")
 
     def _note(self, which: int, tried: Tried) -> None:
         machine, comparison = self._record.machine, self._record.comparison
@@ -110,6 +135,7 @@ class Sweep:
             result = beside(found.get(CURRENT), found.get(BASELINE), self._method.margin)
             if (judgement := judgements.get(name)) is not None:
                 judgement.enter_in(result)
+                result.warnings += [_APART] * self._is_apart
                 if proof is not None:
                     result.warnings += map(printable, proof.warnings())
                     is_false_comfort = result.verdict == "same" and proof.hides_a_change

@@ -43,6 +43,30 @@ def run_pair(starters: Sequence[Callable[[], WorkerHandle]]) -> list[WorkerHandl
     return [workers[number] for number in sorted(workers)]
 
 
+def run_apart(starters: Sequence[Callable[[], WorkerHandle]]) -> list[WorkerHandle]:
+    """See each worker to its end before the next starts, where they do not fit together."""
+    order = list(range(len(starters)))
+    _shuffle(order)
+    workers: dict[int, WorkerHandle] = {}
+    rounds: dict[str, int] = {}
+    for number in order:
+        worker = workers[number] = starters[number]()
+        if (ready := worker.hear()) is None:
+            continue
+        worker.process.await_pause()
+        for variant, (length, seconds) in ready.blocks.items():
+            for _ in range(rounds.setdefault(variant, _rounds(length * seconds))):
+                if not worker.is_over:
+                    _take(worker, Turn(variant, length, ready.core, False))
+        if not worker.is_over:
+            _take(worker, None)
+    return [workers[number] for number in sorted(workers)]
+
+
+def _rounds(block_seconds: float) -> int:
+    return min(_ROUNDS, max(_FEWEST_ROUNDS, round(_SECONDS_FOR_ROUNDS / max(block_seconds, 1e-9))))
+
+
 def _alternate(variant: str, workers: list[tuple[WorkerHandle, Ready]]) -> None:
     if not workers:
         return
@@ -51,7 +75,7 @@ def _alternate(variant: str, workers: list[tuple[WorkerHandle, Ready]]) -> None:
     if max(lengths) <= _ALIKE * min(lengths):  # So that a block's fixed cost weighs the same.
         lengths = [min(lengths)] * len(workers)
     longest = max(length * seconds for length, (_, seconds) in zip(lengths, blocks, strict=True))
-    rounds = min(_ROUNDS, max(_FEWEST_ROUNDS, round(_SECONDS_FOR_ROUNDS / max(longest, 1e-9))))
+    rounds = _rounds(longest)
     # A long call spans many time slices, and has no clear spell to find.
     if crowded := longest < _SECONDS_FOR_ROUNDS / 2 and any(ready.crowded for _, ready in workers):
         rounds = _FEWEST_ROUNDS

@@ -27,6 +27,14 @@ def _died(ending: Ending) -> Sample:
     return Sample(ending.outcome, headline, details)
 
 
+def _peak(peaks: dict[str, int], device: str) -> int | None:
+    """A case that names no device is called a CPU case, even if all its work is on a GPU."""
+    on_accelerators = [size for place, size in peaks.items() if place != "cpu"]
+    if device == "cpu":
+        return max(peaks.values()) if "cpu" in peaks or any(on_accelerators) else None
+    return max(on_accelerators, default=None if device.startswith("cuda") else peaks.get("cpu"))
+
+
 class Gathered:
     """All that the workers have found of one case, in one version."""
 
@@ -155,8 +163,7 @@ class Gathered:
         if first.compiled:
             result.compile_s = max(0.0, first.first_call - time.middle)
         result.path, result.peak_bytes_by_device = first.path, first.peak_bytes
-        on_accelerators = [size for place, size in first.peak_bytes.items() if place != "cpu"]
-        result.peak_bytes = max(on_accelerators, default=first.peak_bytes.get("cpu"))
+        result.peak_bytes = _peak(first.peak_bytes, self._info.device)
         result.flops_per_s = first.flops and float(first.flops) / time.middle
         result.bytes_per_s = first.bytes and float(first.bytes) / time.middle
         result.warnings = list(dict.fromkeys(text for each in samples for text in each.warnings))

@@ -203,12 +203,18 @@ class Cuda:
     def name(self, index: int) -> str:
         return str(_torch_with_cuda().cuda.get_device_name(index))
 
-    def cold_timer(self, index: int) -> Callable[[Callable[[], object], int], list[float]]:
-        """Return a function that gives the device's seconds for each call, with caches emptied."""
+    def cold_timer(self, index: int) -> Callable[[Callable[[], object], int], list[float]] | None:
+        """Return a function that gives the device's seconds for each call, with caches emptied.
+
+        There is none if the device is too full for what empties them.
+        """
         torch = _torch_with_cuda()
         # Twice the L2 cache, whose replacement policy is not exactly least-recently-used.
         size = 2 * torch.cuda.get_device_properties(index).L2_cache_size
-        ballast = torch.empty(size, dtype=torch.int8, device=f"cuda:{index}")
+        try:
+            ballast = torch.empty(size, dtype=torch.int8, device=f"cuda:{index}")
+        except torch.OutOfMemoryError:
+            return None
 
         def time_calls(call: Callable[[], object], count: int) -> list[float]:
             stream = torch.cuda.current_stream(index)

@@ -19,7 +19,7 @@ _FROM_COMPILERS = (
     "nnc.created",
 )
 _BUILT_IN = sorted((*_FROM_COMPILERS, *routes.NAMES))
-_INTERNAL = (routes.LAUNCHES, compilers.UNSEEN_BY_NNC)
+_INTERNAL = (routes.LAUNCHES, routes.UNSEEN_BY_CUPTI, compilers.UNSEEN_BY_NNC)
 _MOST_OPERATORS_SHOWN = 25
 _MOST_REASONS_SHOWN = 10
 
@@ -101,6 +101,8 @@ class Counts:
         lacks = [why for start, why in compilers.lacking.items() if name.startswith(start)]
         if name.startswith("cuda.") and not profiler.watches_cuda():
             lacks.append("it sees no CUDA device")
+        elif name.startswith("cuda.") and self._counts[routes.UNSEEN_BY_CUPTI]:
+            lacks.append("CUPTI, which reports CUDA's work to the profiler, did not start")
         elif (
             name.startswith("cuda.")
             and self._counts[routes.LAUNCHES] > 0 == self._counts["cuda.kernels"]

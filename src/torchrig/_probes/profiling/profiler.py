@@ -45,8 +45,10 @@ class Call(NamedTuple):
 class Stretch:
     """What was recorded between one start and one stop."""
 
-    def __init__(self, result: Any, ended: int) -> None:
+    def __init__(self, result: Any, ended: int, *, waited_for_cuda: bool) -> None:
         self._result = result
+        self.waited_for_cuda = waited_for_cuda
+        """It ended with a call of CUDA's runtime, which a working CUPTI has recorded."""
         self.ended = ended
         """Unix nanoseconds. Later events are the profiler's own doing."""
 
@@ -192,7 +194,7 @@ class _Owner:
         self._patched.close()
         devices.lost_context()  # It waits for each device in use.
         profile.__exit__(None, None, None)
-        return Stretch(profile.kineto_results, ended)
+        return Stretch(profile.kineto_results, ended, waited_for_cuda=bool(devices.current.used()))
 
     def _on_users_profiler(self, original: Any, *args: object, **kwargs: object) -> object:
         if not all(each.yields for each in self.listeners):

@@ -1,5 +1,6 @@
 """Counting, in what the profiler recorded, the operators and the routes that they took."""
 
+import re
 import sys
 from collections import Counter
 
@@ -27,16 +28,14 @@ _OPERATORS_OF = {
     ],
 }
 _ROUTE_OF = {operator: route for route, each in _OPERATORS_OF.items() for operator in each} | {
-    "fallback_function": "nnc.fallbacks",
-    **dict.fromkeys(
-        ("cudaDeviceSynchronize", "cudaStreamSynchronize", "cudaEventSynchronize"), "cuda.syncs"
-    ),
+    "fallback_function": "nnc.fallbacks"
 }
+_SYNCS = ("cudaDeviceSynchronize", "cudaStreamSynchronize", "cudaEventSynchronize")
 NAMES = (
     *("compile.executed", "compile.fallbacks", "nnc.executed", "nnc.fallbacks"),
     *(*_OPERATORS_OF, "cuda.kernels", "cuda.syncs", "cuda.copies"),
 )
-LAUNCHES = "cuda launches"
+LAUNCHES, UNSEEN_BY_CUPTI = "cuda launches", "stretches that CUPTI missed"
 _COMPILING = "(dynamo_timed)"
 _LOOKUP = "TorchDynamo Cache Lookup"
 _REGION = "Torch-Compiled Region"
@@ -60,17 +59,41 @@ def why_lacking(route: str) -> str | None:
     return None
 
 
+def _is_runtime_call(name: str) -> bool:
+    return re.match(r"cu(da)?[A-Z]", name) is not None
+
+
+def _count_on_cuda(stretch: Stretch, on_cpu: object) -> Counter[str]:
+    """A kernel runs some time after its launch, and so is matched to that by its number."""
+    counts: Counter[str] = Counter()
+    by_compilers, compiling_until, is_fed = set(), 0, False
+    for start, end, name, event in stretch.calls:
+        if name.endswith(_COMPILING) and event.device_type() == on_cpu:
+            compiling_until = max(compiling_until, end)
+        elif _is_runtime_call(name) and event.device_type() == on_cpu:
+            is_fed = True
+            if start < compiling_until:
+                by_compilers.add(event.correlation_id())
+            elif start < stretch.ended:
+                counts["cuda.syncs"] += name in _SYNCS
+                counts[LAUNCHES] += name.startswith(("cudaLaunchKernel", "cuLaunchKernel"))
+    for _, _, name, event in stretch.calls:
+        is_work = event.device_type() != on_cpu and not name.startswith(("[memory]", "Memset"))
+        if is_work and not (event.is_user_annotation() or event.correlation_id() in by_compilers):
+            counts["cuda.copies" if name.startswith("Memcpy") else "cuda.kernels"] += 1
+    counts[UNSEEN_BY_CUPTI] = int(not is_fed)
+    return +counts
+
+
 def count(stretch: Stretch) -> Counter[str]:
     """Leave out what a compiler runs while it traces, and a call inside one of its own name."""
     on_cpu = sys.modules["torch"].autograd.DeviceType.CPU
-    counts: Counter[str] = Counter()
+    counts = _count_on_cuda(stretch, on_cpu) if stretch.waited_for_cuda else Counter[str]()
     open_until: dict[tuple[int, str], int] = {}
     looked_up: dict[int, bool] = {}
     may_have_backends = False
     for start, end, name, event in stretch.calls:
         if event.device_type() != on_cpu:
-            if not name.startswith(("[memory]", "Memset")) and not event.is_user_annotation():
-                counts["cuda.copies" if name.startswith("Memcpy") else "cuda.kernels"] += 1
             continue
         thread = event.start_thread_id()
         if start >= stretch.ended or start < open_until.get((thread, _COMPILING), 0):
@@ -101,8 +124,6 @@ def count(stretch: Stretch) -> Counter[str]:
                 counts[_ROUTE_OF[name]] += 1
             elif name.startswith("fused_") and (event.scope(), event.sequence_nr()) == _A_KERNEL:
                 counts["nnc.executed"] += 1
-            elif name.startswith(("cudaLaunchKernel", "cuLaunchKernel")):
-                counts[LAUNCHES] += 1
     if not _tells_fallbacks():
         del counts["compile.fallbacks"]
     if may_have_backends:  # Only the exported trace has their names.

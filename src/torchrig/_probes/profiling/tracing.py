@@ -17,7 +17,7 @@ import psutil
 
 from torchrig._probes import allocator, machine
 from torchrig._probes.imports import after_import
-from torchrig._probes.profiling import module_spans, reported
+from torchrig._probes.profiling import late_start, module_spans, reported
 from torchrig._probes.profiling.profiler import Listener, ProfilerError
 from torchrig._records import trace_file, trace_memory
 from torchrig._records.files import output_file, printable, replace_file
@@ -70,11 +70,11 @@ class Trace:
         with contextlib.suppress(allocator.UnprovedError):
             allocator.exact_counter()
         self._outcome = None
-        self._children_s = _seconds_of_children()
         self._reports: list[reported.Ran | reported.Moved] = []
         self._recorder, self._model = module_spans.Recorder(self._model), None
         self._listener = Listener(memory=True, devices=True, yields=self._yields)
         self._listener.start()
+        self._children_s = _seconds_of_children()
         self._stack = contextlib.ExitStack()
         self._stack.callback(self._listener.stop)
         self._recorder.start()
@@ -210,27 +210,45 @@ def file_name(label: str, distinction: object = "") -> str:
 
 @contextlib.contextmanager
 def quietly(
-    path: Path, dropped: Callable[[str], object], *, yields: bool = True
+    path: Path, dropped: Callable[[str], object], *, yields: bool = True, waits: bool = False
 ) -> Iterator[Trace]:
-    """Trace code that did not ask for it, once it has torch. `dropped` hears why it failed."""
+    """Trace code that did not ask for it, once it has torch. `dropped` hears why it failed.
+
+    It `waits` for code that may yet choose a GPU.
+    """
     trace, thread = Trace(path, None, yields=yields), threading.get_ident()
     trouble: str | None = "torch was not imported on its thread"
-    is_over = False
+    is_over = has_begun = False
+    late: late_start.LateStart | None = None
 
     def begin() -> None:
-        nonlocal trouble
-        if not is_over and thread == threading.get_ident():
+        nonlocal trouble, has_begun
+        if not has_begun:
+            has_begun = True
+            late_start.warn_of_a_later_choice()
             try:
                 trace.__enter__()
                 trouble = None
             except RuntimeError as error:
                 trouble = str(error)
 
-    after_import("torch", begin)
+    def on_torch() -> None:
+        nonlocal late
+        if is_over or thread != threading.get_ident():
+            return
+        if (waits or lacked_torch) and late_start.is_needed():
+            late = late_start.LateStart(begin)
+        else:
+            begin()
+
+    lacked_torch = "torch" not in sys.modules
+    after_import("torch", on_torch)
     try:
         yield trace
     finally:
         is_over = True
+        if late is not None:
+            late.now()
         try:
             if trouble is None:
                 trace.__exit__(None)

@@ -7,12 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from torchrig._probes.profiling import tracing
+from torchrig._probes.profiling import late_start, tracing
 from torchrig._process.link import Link
 from torchrig._pytest.child.catalogue import Catalogue
 from torchrig._pytest.messages import Shipment, Traced
 from torchrig._pytest.options import Settings
 from torchrig._records.files import printable
+
+
+def _chooses_a_device(item: pytest.Item) -> bool:
+    code = getattr(getattr(item, "function", None), "__code__", None)
+    return code is not None and late_start.last_choice(code) >= 0
 
 
 class Traces:
@@ -32,7 +37,7 @@ class Traces:
         troubles: list[str] = []
         written = Path(tempfile.mkdtemp(), file.name) if self._ships else file
         try:
-            with tracing.quietly(written, troubles.append):
+            with tracing.quietly(written, troubles.append, waits=_chooses_a_device(item)):
                 return (yield)
         finally:
             if self._ships:

@@ -1,0 +1,78 @@
+"""Benchmarks on a device that is nearly full, slow to start, or shared."""
+
+import pytest
+
+pytestmark = pytest.mark.cuda
+SPIN = """
+    import torch
+    @benchmark({devices})
+    def spin({device}):
+        x = torch.ones(1024, device="cuda")
+        return lambda: (torch.cuda._sleep(10_000_000), x + 1)
+"""
+
+
+@pytest.mark.parametrize("fields", [("devices=['cuda']", "device"), ("", "")], ids=["named", "not"])
+def test_any_device_in_use_is_waited_for_and_timed_cold(project, fields):
+    project.benchmarks(SPIN.format(devices=fields[0], device=fields[1]))
+    run = project.bench(".")
+    (result,) = run.results.values()
+    assert min(result["median_s"], result["device_median_s"]) > 1e-3  # At under 10 GHz.
+    assert (result["peak_bytes"], list(run.record["machine"]["devices"])) == (4096, ["cuda:0"])
+    assert "another process" not in run.output
+
+
+def test_a_cpu_cases_figures_are_the_cpus_whatever_contexts_exist(project):
+    project.benchmarks("""
+        import torch
+        @benchmark(devices=["cpu"])
+        def add():
+            torch.empty(1, device="cuda")
+            x = torch.ones(1 << 18)
+            return lambda: x + 1
+    """)
+    (result,) = project.bench(".").results.values()
+    assert (result["peak_bytes"], result["device_median_s"]) == (
+        pytest.approx(1 << 20, abs=64),
+        None,
+    )
+
+
+def test_a_case_that_fills_most_of_the_device_is_compared(project):
+    project.benchmarks("""
+        import lib, on_cuda
+        @benchmark(devices=["cuda"])
+        def big(device):
+            x = on_cuda.take(0.6)
+            return lambda: lib.step(x)
+    """)
+    project.write("lib.py", "import torch\ndef step(x): torch.cuda._sleep(1_000_000)")
+    git = "git -c user.name=n -c user.email=n@example.com"
+    project.run("sh", "-c", f"git init -qb main && git add . && {git} commit -qm 1")
+    project.write("lib.py", "import torch\ndef step(x): torch.cuda._sleep(20_000_000)")
+    run = project.bench(".", "--against=main", "--budget=3")
+    (result,) = run.results.values()
+    assert result["verdict"] == "slower", run.output
+    assert "did not fit in memory together" in run.output
+
+
+@pytest.mark.cuda(standin=True)
+def test_starting_contexts_does_not_use_up_the_budget(project):
+    project.benchmarks("""
+        import random, torch
+        @benchmark(devices=["cuda"])
+        def differs_by_process(device):
+            torch.empty(1, device=device)
+            cycles = random.SystemRandom().randrange(100_000, 1_000_000)
+            return lambda: torch.cuda._sleep(cycles)
+    """)
+    project.env["STANDIN_CONTEXT_SECONDS"] = "0.7"
+    (result,) = project.bench(".", "--budget=1").results.values()
+    assert len(result["processes"]) > 3
+
+
+def test_another_process_on_the_device_is_told_of(project, other_job):
+    other_job(0.1)
+    project.benchmarks(SPIN.format(devices="devices=['cuda']", device="device"))
+    run = project.bench(".")
+    assert (run.status, run.output.count("warning: another process is on GPU")) == (0, 1)

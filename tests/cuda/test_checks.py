@@ -1,0 +1,171 @@
+"""Leak checks and counters under each allocator, and beside other processes."""
+
+import pytest
+
+pytestmark = pytest.mark.cuda
+IMPORT = "import torch; from on_cuda import *; KEPT = []"
+PLUGGED_IN = """
+    int cudaMalloc(void **, unsigned long), cudaFree(void *);
+    void *take(long size, int device, void *stream) { void *p = 0; cudaMalloc(&p, size); return p; }
+    void give(void *p, long size, int device, void *stream) { cudaFree(p); }
+"""
+
+
+def leaked(run):
+    return {n: t["leak_check"]["bytes"] for n, t in run.tests.items() if t["outcome"] != "passed"}
+
+
+@pytest.mark.parametrize("backend", ["native", "cudaMallocAsync"])
+def test_leaks_are_found_and_named(project, backend):
+    project.tests(f"""
+        {IMPORT}
+        def test_first_linear(): torch.nn.Linear(64, 64).cuda()(torch.ones(8, 64, device="cuda"))
+        def test_one_element(): KEPT.append(torch.ones(1, device="cuda"))
+        def test_on_cpu():
+            which()
+            KEPT.append(torch.empty(100))
+        def test_clean(): torch.empty(1 << 20, device="cuda")
+        def test_driver_once():
+            if not hasattr(torch, "has_taken"): torch.has_taken = raw_malloc()
+        def test_driver_always(): raw_malloc()
+    """)
+    project.env["PYTORCH_CUDA_ALLOC_CONF"] = f"backend:{backend}"
+    run = project.rig("--leaks", "-j1")
+    assert leaked(run) == {
+        "test_one_element": {"cuda:0": 4},
+        "test_on_cpu": {"cpu": 400},
+        "test_driver_always": {"cuda:0 (driver only)": 1 << 24},
+    }
+    assert "KEPT -> list[" in run.failure("test_one_element")["details"]
+
+
+@pytest.mark.cuda(devices=2)
+def test_each_device_is_reported_by_itself_and_torchs_own_switch_holds(project):
+    project.tests(f"""
+        {IMPORT}
+        import unittest
+        def keep(index=0): KEPT.append(torch.empty(128, device=f"cuda:{{index}}"))
+        def test_second_device():
+            keep(1)
+            torch.empty(9_000_000, dtype=torch.int8, device="cuda:0")
+        class TorchsBase(unittest.TestCase):
+            __module__ = "torch.testing._internal.common_utils"
+            _do_cuda_memory_leak_check = False
+        class TestInherits(TorchsBase):
+            def test_class(self): keep()
+            def test_method(self): keep()
+            test_method._do_cuda_memory_leak_check = False
+        class TestSaysNo(TorchsBase):
+            _do_cuda_memory_leak_check = False
+            def test_device(self): keep()
+            def test_cpu(self): KEPT.append(torch.ones(1))
+        class TestSaysYes(TorchsBase):
+            _do_cuda_memory_leak_check = True
+            def test_device(self): keep()
+    """)
+    run = project.rig("--leaks", "-j1", "--hungriest=1")
+    assert leaked(run) == {
+        "test_second_device": {"cuda:1": 512},
+        "TestInherits::test_class": {"cuda:0": 512},
+        "TestSaysNo::test_cpu": {"cpu": 4},
+        "TestSaysYes::test_device": {"cuda:0": 512},
+    }
+    assert "by peak memory on cuda:0:\n      9 MB  test_it.py::test_second_device" in run.output
+    run = project.rig("-j1", "-k", "not cpu")
+    checked = [name for name, test in run.tests.items() if "leak_check" in test]
+    assert checked == ["TestSaysYes::test_device"]
+
+
+@pytest.mark.cuda(standin=True)
+def test_an_allocator_with_no_statistics(project):
+    project.write("alloc.c", PLUGGED_IN)
+    assert project.run("cc", "-shared", "-fPIC", "-o", "alloc.so", "alloc.c").status == 0
+    plug = 'change_current_allocator(CUDAPluggableAllocator("./alloc.so", "take", "give"))'
+    project.write("conftest.py", f"from torch.cuda.memory import *\n{plug}")
+    project.tests(f"""
+        {IMPORT}
+        def test_copies(): assert torch.arange(3).cuda().tolist() == [0, 1, 2]
+        def test_keeps(): KEPT.append(torch.empty(128, device="cuda"))
+    """)
+    project.rig("-j1").assert_passed(2)
+    run = project.rig("-j1", "--leaks")
+    assert leaked(run) == {"test_keeps": {"cuda:0": 512}}
+    assert "the CUDA allocator keeps no statistics" in run.output
+
+
+@pytest.mark.parametrize("in_container", "01")
+def test_a_new_context_makes_no_suspect(project, in_container):
+    project.tests(f"""
+        {IMPORT}
+        @pytest.mark.parametrize("n", range(4))
+        def test_clean(n):
+            note(n)
+            take(0.6)
+    """)
+    project.env["STANDIN_CONTAINER"] = in_container
+    project.rig("--leaks", "-j1").assert_passed(4)
+    assert project.notes() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("in_container", "01")
+def test_a_neighbours_growth_is_no_leak_and_hides_none(project, in_container):
+    project.tests(f"""
+        {IMPORT}
+        @pytest.mark.rig(group="a")
+        def test_innocent():
+            which()
+            if first_time():
+                meet("has a context")
+                meet("has grown")
+        @pytest.mark.rig(group="a")
+        def test_guilty(): raw_malloc()
+        @pytest.mark.rig(group="b", leaks=False)
+        def test_neighbour():
+            meet("has a context", "other")
+            KEPT.append(take(0.1))
+            meet("has grown", "other")
+    """)
+    project.env["STANDIN_CONTAINER"] = in_container
+    run = project.rig("--leaks", "-j2", "--timeout=60")
+    assert leaked(run) == {"test_guilty": {"cuda:0 (driver only)": 1 << 24}}
+    assert run.tests["test_innocent"]["leak_check"]["verdict"] == "clean"
+
+
+def test_no_leaks_gives_the_size_that_was_asked_for(project):
+    run = project.python(f"""
+        {IMPORT}
+        import torchrig
+        with torchrig.no_leaks():
+            KEPT.append(torch.empty(3, device="cuda"))
+    """)
+    assert (run.status, "12 B on cuda:0" in run.output) == (1, True), run.output
+
+
+def test_cublas_keeps_its_workspace_while_a_graph_is_alive(project):
+    run = project.python("""
+        import torch, torchrig
+        x = torch.ones(64, 64, device="cuda")
+        def left():
+            with torchrig.no_leaks(): x @ x
+            return torch.cuda.memory_allocated() - x.nbytes
+        assert left() == 0
+        graph = torch.cuda.CUDAGraph()
+        assert left() > 0
+        del graph
+        assert left() == 0
+    """)
+    assert run.status == 0, run.output
+
+
+@pytest.mark.cuda(standin=True)
+def test_a_counter_that_cupti_could_not_feed_raises(project):
+    run = project.python("""
+        import pytest, torch, torchrig
+        with torchrig.count() as ran: torch.ones(8) + 1
+        assert ran["cuda.kernels"] == 0  # With no context, that much is certain.
+        with torchrig.count() as ran: (torch.ones(8, device="cuda") + 1).cpu()
+        for name in ("cuda.kernels", "cuda.syncs", "cuda.copies"):
+            with pytest.raises(KeyError, match="CUPTI"): ran[name]
+        assert ran["aten::add"] == 1 and not any("CUPTI" in name for name in ran)
+    """)
+    assert run.status == 0, run.output
