@@ -59,13 +59,17 @@ AOT_CONFIG = Patch("torch._functorch.config", "donated_buffer")
 """A compiled backward would reuse its inputs' memory, and so could be timed only once."""
 CUDA_GRAPH = Patch("torch.cuda:CUDAGraph", "__new__")
 """A leak check frees cuBLAS's workspaces, but must not while a graph may still write to them."""
+RENDEZVOUS = Patch("torch.distributed.rendezvous:", "_create_c10d_store")
+"""The store of `env://` would listen on every interface, and keep stale keys between groups."""
 C10_FLAG = Patch("ctypes:c_int", "value")
 """Two flags inside c10 make it count CPU bytes, quietly. `allocator.py` proves them before use."""
 
 CAPTURE = Patch("_pytest.capture:FDCapture", "snap")
 """pytest would read a flood of output whole. This keeps its two ends."""
-TEMP_PATHS = Patch("_pytest.tmpdir:TempPathFactory", "_given_basetemp", "_basetemp")
-"""Each process empties its base folder on first use, so each fork needs one of its own."""
+TEMP_PATHS = Patch(
+    "_pytest.tmpdir:TempPathFactory", "_given_basetemp", "_basetemp", "_retention_policy", "mktemp"
+)
+"""Each process empties its base folder on first use. So a fork needs its own, and ranks share."""
 SETUP_STATE = Patch("_pytest.runner:SetupState", "teardown_exact")
 """Shared fixtures must outlast a retry or a leak check, while hooks still see the next test."""
 TEST_FUNCTION = Patch("_pytest.python:PyobjMixin", "_obj")

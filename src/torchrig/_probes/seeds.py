@@ -102,6 +102,8 @@ class Seeds:
         self._by_fixture: dict[object, list[_Generator]] = {}
         self._file: str | None = None
         self._between_imports = True
+        self.rank = 0
+        """Each has its own streams for tests and fixtures, as under torchrun."""
         for module, kind in (("random", _Python), ("numpy.random", _NumPy), ("torch", _Torch)):
             after_import(module, partial(self._add, kind))
 
@@ -158,6 +160,9 @@ class Seeds:
         taken = {*self._by_file.get(self._file or "", ())}.union(*self._by_fixture.values())
         return [generator for generator in self._generators if generator not in taken]
 
+    def of_rank(self, name: str) -> str:
+        return f"{name} rank {self.rank}" if self.rank else name
+
     def start_test(self, test_id: str, file: str) -> None:
         if file != self._file:
             self._file = file
@@ -165,7 +170,7 @@ class Seeds:
             for generator, state in self._by_file.get(file, {}).items():
                 if generator not in held:
                     generator.restore(state)
-        self._current = derive(self._seed, test_id)
+        self._current = derive(self._seed, self.of_rank(test_id))
         for generator in self._free():
             generator.seed(self._current)
 
@@ -174,7 +179,7 @@ class Seeds:
         """Give a shared fixture the same values whichever test asks for it first."""
         test_seed, free = self._current, self._free()
         states = {generator: generator.save() for generator in free}
-        self._mark(free, name)
+        self._mark(free, self.of_rank(name))
         try:
             yield
         finally:

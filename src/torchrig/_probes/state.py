@@ -118,6 +118,7 @@ class TorchState:
     def __init__(self, on_torch: Callable[[dict[str, object]], object] | None = None) -> None:
         self._readers: _Readers = {"working directory": getcwd}
         self._on_torch = on_torch
+        self._left_out: tuple[str, ...] = ()
         if on_torch is not None or "torch" in sys.modules:
             after_import("torch", self._add_torch)
 
@@ -126,6 +127,9 @@ class TorchState:
         self._readers |= readers
         if self._on_torch is not None:
             self._on_torch({name: value for name, value in self.read().items() if name in readers})
+
+    def leave_out(self, *names: str) -> None:
+        self._left_out = names
 
     def watch_descriptors(self, descriptors: list[int]) -> None:
         fstat = os.fstat
@@ -151,13 +155,14 @@ class TorchState:
         values = {}
         for name, reader in self._readers.items():
             try:
-                values[name] = reader()
+                if name not in self._left_out:
+                    values[name] = reader()
             except Exception as error:
                 values[name] = f"unreadable ({error})"
         return values
 
 
-def _is_service(thread: threading.Thread) -> bool:
+def is_service(thread: threading.Thread) -> bool:
     if type(thread).__name__ == "_DummyThread":  # Native, such as autograd's device threads.
         return True
     function = getattr(thread, "_target", None)
@@ -170,14 +175,14 @@ def _is_service(thread: threading.Thread) -> bool:
 
 def stray_threads(known: Collection[threading.Thread]) -> list[threading.Thread]:
     """Return the threads beyond `known`, but for any that were just about to end."""
-    new = [each for each in threading.enumerate() if each not in known and not _is_service(each)]
+    new = [each for each in threading.enumerate() if each not in known and not is_service(each)]
     if not new:
         return new
     deadline = monotonic() + _TIME_TO_FINISH
     for thread in new:
         if thread.is_alive():
             thread.join(max(0, deadline - monotonic()))
-    return [thread for thread in new if thread.is_alive() and not _is_service(thread)]
+    return [thread for thread in new if thread.is_alive() and not is_service(thread)]
 
 
 def _is_a_pools(thread: threading.Thread) -> bool:
@@ -192,7 +197,7 @@ def await_threads(known: Collection[threading.Thread], seconds: float) -> list[t
     awaited = [
         thread
         for thread in threading.enumerate()
-        if not (thread in known or thread.daemon or _is_service(thread))
+        if not (thread in known or thread.daemon or is_service(thread))
         if not _is_a_pools(thread)
     ]
     deadline = monotonic() + seconds

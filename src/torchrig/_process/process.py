@@ -82,7 +82,7 @@ class Process:
         """Why torchrig is ending it. From then on, nothing that it says counts."""
         self._handle: psutil.Process | None = None
         self._seconds = 0.0
-        self._cap = 0
+        self._cap, self._weighed = 0, list[Process]()
         self._deadline = self._next_weighing = self._kill_at = self._killed_at = math.inf
         self._next_rousing = monotonic() + _ROUSING_INTERVAL
         self._resumes = False
@@ -149,10 +149,13 @@ class Process:
             self._seconds, self._resumes = seconds, resumes
             self._deadline = monotonic() + seconds + grace if seconds else math.inf
 
-    def limit_memory(self, cap: int) -> None:
-        """Cap the resident bytes of the process and its descendants; 0 is no cap."""
+    def limit_memory(self, cap: int, together_with: Sequence["Process"] = ()) -> None:
+        """Cap the resident bytes of the process and its descendants; 0 is no cap.
+
+        Of several that pass it together, the largest is ended.
+        """
         if self.verdict is None:
-            self._cap = cap
+            self._cap, self._weighed = cap, [self, *together_with]
             soon = min(self._next_weighing, monotonic() + _WEIGHING_INTERVAL)
             self._next_weighing = soon if cap else math.inf
 
@@ -177,9 +180,11 @@ class Process:
         elif now >= self._deadline:
             self.end("timeout", f"{self._seconds:g} s", dump=True)
         elif now >= self._next_weighing:
-            resident = None if self.pid is None else tree.resident_over(self.pid, self._cap)
-            if resident is not None:
-                self.end("out-of-memory", over_cap(resident, self._cap), dump=True)
+            alive = {each.pid: each for each in self._weighed if each.pid and not each.ending}
+            if (resident := tree.resident_over(alive, self._cap)) is not None:
+                self._next_weighing = math.inf
+                largest = max(alive, key=lambda pid: tree.resident_over([pid], 0) or 0)
+                alive[largest].end("out-of-memory", over_cap(resident, self._cap), dump=True)
             else:
                 spent = monotonic() - now
                 self._next_weighing = now + max(_WEIGHING_INTERVAL, 4 * spent)

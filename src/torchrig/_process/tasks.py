@@ -5,7 +5,7 @@ asyncio would bring a second event loop, which cannot start inside a notebook's.
 
 import math
 import types
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -30,6 +30,12 @@ async def receive(process: Process) -> Any:
     """Return a process's next message or, after its last, its Ending."""
     await until(lambda: process.has_news)
     return process.next_news()
+
+
+async def receive_any(processes: Sequence[Process]) -> tuple[Process, Any]:
+    await until(lambda: any(each.has_news for each in processes))
+    process = next(each for each in processes if each.has_news)
+    return process, process.next_news()
 
 
 async def answer(process: Process, seconds: float) -> Any:

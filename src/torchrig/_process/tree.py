@@ -60,9 +60,9 @@ def end_children(*, sparing: Collection[int]) -> None:
                 os.waitpid(pid, 0)
 
 
-def resident_over(pid: int, cap: int) -> int | None:
-    """Return what a process tree has resident if that exceeds `cap`."""
-    members = family(pid)
+def resident_over(pids: Collection[int], cap: int) -> int | None:
+    """Return what these process trees have resident if that exceeds `cap`."""
+    members = [member for pid in pids for member in family(pid)]
     # Plain resident sizes cost microseconds and never undercount. Proportional sizes divide
     # each shared page among its users, but take a walk of the page tables.
     for proportional in (False, True):

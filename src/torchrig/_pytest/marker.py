@@ -1,16 +1,19 @@
 """The `rig` marker's arguments."""
 
 import difflib
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import pytest
 
-from torchrig._pytest.options import ISOLATIONS, one_of, whole_number
+from torchrig._pytest.options import ISOLATIONS, number_of_ranks, one_of, whole_number
 from torchrig._records.leaks import EVERYWHERE, Place
 from torchrig._records.units import parse_duration, parse_memory_cap
+from torchrig._schedule.events import Ranks
 
 _TORCHS_SWITCH = "_do_cuda_memory_leak_check"
+_BACKENDS = ("gloo", "nccl", "xccl", "ucc", "mpi")
 
 
 def _switch(value: object) -> bool:
@@ -25,6 +28,16 @@ def _name(value: object) -> str:
     return value
 
 
+def _backend(value: object) -> str:
+    """It may name one for each kind of device, as in "cpu:gloo,cuda:nccl"."""
+    loaded = getattr(sys.modules.get("torch.distributed"), "Backend", None)
+    known = {*_BACKENDS, *getattr(loaded, "backend_list", ())} - {"undefined", "fake"}
+    names = {part.rpartition(":")[2] for part in str(value).lower().split(",")}
+    if not isinstance(value, str) or not (value == "auto" or names <= known):
+        raise ValueError(f"{value!r} is not None or one of auto, {', '.join(sorted(known))}")
+    return value.lower()
+
+
 _ARGUMENTS: dict[str, Callable[[object], Any]] = {
     "timeout": parse_duration,
     "max_memory": parse_memory_cap,
@@ -33,6 +46,8 @@ _ARGUMENTS: dict[str, Callable[[object], Any]] = {
     "crashes": _switch,
     "gpus": whole_number(0),
     "gpu_memory": parse_memory_cap,
+    "ranks": number_of_ranks,
+    "backend": _backend,
     "group": _name,
     "slow": _switch,
 }
@@ -52,9 +67,25 @@ def arguments(item: pytest.Item) -> dict[str, Any]:
             try:
                 if value is not None:
                     merged.setdefault(name, _ARGUMENTS[name](value))
+                elif name == "backend":
+                    merged.setdefault(name, None)
             except ValueError as error:
                 raise pytest.UsageError(f"{item.nodeid}: rig({name}=): {error}") from None
     return merged
+
+
+def ranks(item: pytest.Item, marked: dict[str, Any], of_run: int) -> Ranks | None:
+    """`of_run` is the number that `--ranks` gives, or 0."""
+    size = marked.get("ranks", of_run)
+    if of_run and size != of_run:
+        raise pytest.UsageError(
+            f"{item.nodeid}: rig(ranks={size}) cannot run under --ranks {of_run}"
+        )
+    if "backend" in marked and not size:
+        raise pytest.UsageError(f"{item.nodeid}: rig(backend=) needs ranks= too")
+    if "ranks" in marked or marked.get("backend"):
+        return Ranks(size, marked.get("backend", "auto"), is_marked=True)
+    return Ranks(size) if size else None
 
 
 def leak_places(item: pytest.Item, marked: bool | None, by_default: bool) -> tuple[Place, ...]:
@@ -77,7 +108,7 @@ def too_late(
     if len(list(item.iter_markers("rig"))) <= collected:
         return None
     now = arguments(item)
-    late = {name for name in now if now[name] != before.get(name) or now == before} - {"slow"}
+    late = {name for name in now if now[name] != before.get(name, ...) or now == before} - {"slow"}
     if checked or not now.get("leaks"):
         late.discard("leaks")
     names = ", ".join(f"{name}=" for name in sorted(late))

@@ -14,7 +14,7 @@ from torchrig._pytest.options import Settings
 from torchrig._records.devices import Room
 from torchrig._records.ending import Cause
 from torchrig._records.leaks import Place
-from torchrig._schedule.events import Address, Test
+from torchrig._schedule.events import Address, Ranks, Test
 
 WORKER_VARIABLE = "PYTEST_XDIST_WORKER"
 
@@ -51,6 +51,13 @@ class Prepare(NamedTuple):
     env: dict[str, str]
 
 
+class Rank(NamedTuple):
+    """A worker's place in a group."""
+
+    number: int
+    of: Ranks
+
+
 class Identity(NamedTuple):
     """What sets one worker apart from the others. Sent alone, it is the order to be a worker."""
 
@@ -63,6 +70,7 @@ class Identity(NamedTuple):
     rooms: dict[str, Room]
     unspread: list[str]
     """The order of devices to go back to, should the suite turn out to pick its own."""
+    rank: Rank | None = None
 
 
 class Configure(NamedTuple):
@@ -158,6 +166,12 @@ class Collected:
     """The test files, in the order of their import."""
     parameters: str = ""
     """See `Shard.parameters`."""
+
+
+class Again(NamedTuple):
+    """A rank says whether it wants another repeat, and is told whether any of them does."""
+
+    is_wanted: bool
 
 
 class Deadline(NamedTuple):

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 300.0
 _MOST_SHARDS = 10_000
+MOST_RANKS = 64
 ISOLATIONS = ("worker", "file", "test")
 _STARTS = ("auto", "fork", "spawn")
 # The names of plugins that tell a pytest process what it is.
@@ -33,6 +34,12 @@ def whole_number(least: int) -> Callable[[object], int]:
         return int(text)
 
     return parse
+
+
+def number_of_ranks(value: object) -> int:
+    if (number := whole_number(1)(value)) > MOST_RANKS:
+        raise ValueError(f"{value!r} is more than the limit of {MOST_RANKS} ranks")
+    return number
 
 
 def one_of(*choices: str) -> Callable[[object], str]:
@@ -115,6 +122,7 @@ class Settings:
         one_of("spread", "all"),
         "Give lanes different first GPUs (default), or not.",
     )
+    ranks: int = _option(0, "N", number_of_ranks, "Run each test on N ranks, as torchrun would.")
     timeout: float = _option(
         DEFAULT_TIMEOUT, "SECONDS", parse_duration, "Limit per test (default: 300; 0 is none)."
     )

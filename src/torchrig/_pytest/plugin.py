@@ -15,9 +15,10 @@ from torchrig._pytest.options import CHILD, OPTIONS, WATCHER
 
 _CONTROLLER = "torchrig-controller"
 _NEED_WORKERS = (
-    *("leaks", "timeout", "max-memory", "isolate", "blame", "hungriest"),
+    *("leaks", "timeout", "max-memory", "isolate", "blame", "hungriest", "ranks"),
     *("shard", "plan", "watch", "ray", "traces", "json", "html"),
 )
+_NEED_A_WORKER = {"crashes": "it crashes its process", "ranks": "it runs on several ranks"}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -104,6 +105,10 @@ def pytest_load_initial_conftests(
         options = parser.parse_known_args(args)
     # So early that the collector imports the conftests while this process does.
     _take_control(early_config, options)
+    if getattr(early_config.pluginmanager.get_plugin(_CONTROLLER), "has_lasting_ranks", False):
+        from torchrig._pytest.compat.private import leave_conftests_out
+
+        leave_conftests_out(early_config, parser, args)
     return (yield)
 
 
@@ -121,8 +126,8 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "rig(timeout=, max_memory=, isolate=, leaks=, crashes=, gpus=, gpu_memory=, group=, "
-        "slow=): how torchrig runs this test",
+        "rig(timeout=, max_memory=, isolate=, leaks=, crashes=, gpus=, gpu_memory=, ranks=, "
+        "backend=, group=, slow=): how torchrig runs this test",
     )
 
 
@@ -171,9 +176,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if config.pluginmanager.has_plugin(CHILD):
         return
     for item in items:
-        said = (
-            mark.kwargs["crashes"] for mark in item.iter_markers("rig") if "crashes" in mark.kwargs
-        )
-        if next(said, False):
-            reason = "it crashes its process: run it with `torchrig test` or `pytest --rig`"
-            item.add_marker(pytest.mark.skip(reason=reason))
+        for name, why in _NEED_A_WORKER.items():
+            said = (mark.kwargs[name] for mark in item.iter_markers("rig") if name in mark.kwargs)
+            if next(said, False):
+                reason = f"{why}: run it with `torchrig test` or `pytest --rig`"
+                item.add_marker(pytest.mark.skip(reason=reason))

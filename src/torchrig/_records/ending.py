@@ -70,6 +70,9 @@ class Ending:
             for line in self.stacks.splitlines()
             if not _PLUMBING.match(line) and not line.startswith("Extension modules:")
         ]
+        # A thread that has only such frames is torchrig's own.
+        pairs = zip(lines, [*lines[1:], ""], strict=False)
+        lines = [line for line, after in pairs if after or not line.startswith("Thread 0x")]
         if not lines and self.cause in ("timeout", "out-of-memory"):
             return "No stack: the process did not answer the signal that asks for one."
         return "\n".join(lines).strip()

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec import UNSET, UnsetType
+
 from torchrig._records.units import format_size
 
 Place = Literal["cpu", "devices"]
@@ -52,6 +54,7 @@ class LeakCheck:
     reason: str = ""
     caveat: str | None = None
     """What was less exact than usual."""
+    rank: int | UnsetType = UNSET
 
 
 def by_device(sizes: dict[str, int]) -> str:

@@ -36,6 +36,7 @@ class Failure(msgspec.Struct, kw_only=True):
     message: str
     details: str
     output: str = ""
+    rank: int | msgspec.UnsetType = msgspec.UNSET
 
 
 class Blame(msgspec.Struct, kw_only=True, omit_defaults=True):

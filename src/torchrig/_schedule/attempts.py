@@ -72,7 +72,7 @@ def died_between_tests(attempt: Attempted) -> bool:
 
 
 def may_share_a_worker(first: Test, second: Test) -> bool:
-    if first.isolate != second.isolate or first.isolate == "test":
+    if first.isolate != second.isolate or first.isolate == "test" or first.ranks != second.ranks:
         return False
     return first.isolate == "worker" or first.address.file == second.address.file
 

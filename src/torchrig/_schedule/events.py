@@ -26,6 +26,16 @@ class Address(NamedTuple):
     """A digest of its parameters, if their order may differ between processes."""
 
 
+class Ranks(NamedTuple):
+    """The processes that run a distributed test together."""
+
+    size: int
+    backend: str | None = None
+    """Of the default group that they find ready, if any."""
+    is_marked: bool = False
+    """The test asks for them itself, and so they share their temporary folders."""
+
+
 class Test(NamedTuple):
     """One collected test, with the settings that hold for it."""
 
@@ -44,6 +54,7 @@ class Test(NamedTuple):
     is_remembered: bool = False
     """A plugin decides by the results of such tests, so a fresh worker must be told them."""
     gpu_memory: int | None = None
+    ranks: Ranks | None = None
 
     @property
     def id(self) -> str:

@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import NamedTuple
 
 from torchrig._records.devices import Room, Use
@@ -23,6 +24,8 @@ class Need(NamedTuple):
     bytes: int | None = None
     """On each, beyond a context. None is unknown."""
     sharing: Sharing = Sharing.SHARES
+    share_of_jobs: Fraction = Fraction(0)
+    """It takes this much of `-j`, or all if that is too little."""
 
 
 class Holder(NamedTuple):
@@ -41,6 +44,7 @@ class _Claim:
     bytes: int | None
     sharing: Sharing
     can_make_way: bool
+    share_of_jobs: Fraction
     is_granted: bool = False
     overtaken: int = 0
     most_beside: dict[str, float] = field(default_factory=dict)
@@ -94,7 +98,7 @@ class Reservations:
                 devices += self._reach(lane)
             elif need.gpus and sharing is not Sharing.ALONE:  # Of unknown size, it may need all.
                 sharing = Sharing.EMPTIES if need.bytes is None else Sharing.EXCLUDES
-            claim = _Claim(holder, frozenset(devices), need.bytes, sharing, can_make_way)
+            claim = _Claim(holder, frozenset(devices), need.bytes, sharing, can_make_way, need[3])
         self._claims[lane], claim.can_make_way = claim, can_make_way
         self._grant()
 
@@ -206,9 +210,11 @@ class Reservations:
     def _grant(self) -> None:
         running = [claim for claim in self._claims.values() if claim.is_granted]
         waiting: list[_Claim] = []
-        self._in_the_way = set()
+        self._in_the_way, lacks_jobs = set(), False
         for claim in [claim for claim in self._claims.values() if not claim.is_granted]:
-            may_go = all(self._may_pass(claim, earlier) for earlier in waiting)
+            if claim.share_of_jobs and running:  # Once one lacks them, none may pass it.
+                lacks_jobs |= sum(each.share_of_jobs for each in (claim, *running)) > 1
+            may_go = not lacks_jobs and all(self._may_pass(claim, earlier) for earlier in waiting)
             if may_go and not any(map(claim.clashes_with, running)) and self._fits(claim, running):
                 claim.is_granted = True
                 running.append(claim)

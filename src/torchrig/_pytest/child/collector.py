@@ -5,6 +5,7 @@ import sys
 import warnings
 import zlib
 from collections.abc import Generator, Sequence
+from functools import cached_property
 from itertools import compress
 from operator import not_
 from typing import Any
@@ -26,7 +27,7 @@ from torchrig._pytest.messages import Collected, Identity
 from torchrig._pytest.options import DEFAULT_TIMEOUT, Settings
 from torchrig._records.shards import steady
 from torchrig._schedule.bundles import Bond, Placement
-from torchrig._schedule.events import Stop, Test
+from torchrig._schedule.events import Ranks, Stop, Test
 
 
 def _is_found_by_id(item: pytest.Item) -> bool:
@@ -137,6 +138,7 @@ class Collector:
                 timeout = timeout and max(timeout, DEFAULT_TIMEOUT)
         isolate = marked.get("isolate", "test" if peers.is_forked(item) else settings.isolate)
         crashes = marked.get("crashes", False)
+        ranks = marker.ranks(item, marked, settings.ranks) if settings.ray is None else None
         return Test(
             address=address,
             location=item.location,
@@ -144,14 +146,27 @@ class Collector:
             timeout=settings.timeout if timeout is None else timeout,
             max_memory=marked.get("max_memory", settings.max_memory),
             # A planned crash must not take other tests' fixtures down with it.
-            isolate="test" if crashes else isolate,
+            isolate="test" if crashes or (ranks and ranks.is_marked) else isolate,
             crashes=crashes,
-            gpus=marked.get("gpus"),
+            gpus=marked.get("gpus", self._gpus_for(ranks)),
             leaks=marker.leak_places(item, marked.get("leaks"), settings.leaks),
             seeded_by_suite=seeded,
             is_found_by_id=_is_found_by_id(item),
             is_remembered=is_remembered,
             gpu_memory=marked.get("gpu_memory"),
+            ranks=ranks,
+        )
+
+    @cached_property
+    def _visible(self) -> int:
+        return len(devices.current.visible())
+
+    def _gpus_for(self, ranks: Ranks | None) -> int | None:
+        """Each rank gets one of its own where there are enough, unless it has no use for one."""
+        return (
+            ranks.size
+            if ranks and ranks.backend != "gloo" and ranks.size <= self._visible
+            else None
         )
 
     def report(self, session: pytest.Session, reporter: Any) -> None:
@@ -181,6 +196,8 @@ class Collector:
             from torchrig._pytest.child import leak_watch  # noqa: F401 (for forks to inherit)
 
             collected.leak_caveat = census.caveat()
+        if any(test.ranks for test in collected.tests):
+            from torchrig._pytest.child.ranks import rank  # noqa: F401 (for forks to inherit)
         collected.env = dict(os.environ)
         collected.modules = preloadable(list(sys.modules))
         collected.import_seconds = self._catalogue.import_seconds
@@ -204,6 +221,8 @@ class Collector:
             collected.rooms = devices.current.rooms([*dict.fromkeys(collected.devices + others)])
 
     def _hazard(self) -> str | None:
+        if self._settings.ranks:
+            return "each rank imports the suite with its own variables"
         if self._identity_read:
             return "the suite reads its xdist worker id before any test runs"
         if self._why_whole is not None:

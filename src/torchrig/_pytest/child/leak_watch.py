@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Collection, Generator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -16,6 +16,9 @@ from torchrig._pytest.compat import peers, private
 from torchrig._pytest.messages import Confirm
 from torchrig._records.leaks import LeakCheck, Place
 from torchrig._schedule.events import Confirmed
+
+if TYPE_CHECKING:
+    from torchrig._pytest.child.ranks.rank import Rank
 
 
 def start_counting() -> None:
@@ -59,12 +62,15 @@ class LeakWatch:
             self._failure = str(error)
 
     def confirm(
-        self, item: pytest.Item, order: Confirm, run: Callable[[], list[pytest.TestReport]]
+        self,
+        item: pytest.Item,
+        order: Confirm,
+        run: Callable[[], list[pytest.TestReport]],
+        rank: "Rank | None",
     ) -> Confirmed:
         endings: list[tuple[str, ...]] = []
-        take_census = partial(census.Census, order.leaks)
         peers.allow_repeats(item)
-        outcomes, restore = order.outcomes, private.doctest_restorer(item)
+        restore = private.doctest_restorer(item)
 
         def step() -> None:
             restore()
@@ -72,6 +78,15 @@ class LeakWatch:
                 endings.append(tuple(report.outcome for report in run()))
             private.forget_run(item)
 
+        confirmed = self._confirm(order, partial(rank.in_step, step) if rank else step, endings)
+        if rank is not None:
+            rank.keep_company(step)
+        return confirmed
+
+    def _confirm(
+        self, order: Confirm, step: Callable[[], None], endings: list[tuple[str, ...]]
+    ) -> Confirmed:
+        take_census, outcomes = partial(census.Census, order.leaks), order.outcomes
         try:
             check = growth.repeat(step, take_census)
             if check.verdict == "leaked":

@@ -96,7 +96,7 @@ class Child:
         devices.current.watch_graphs()
 
     def _lower_threads(self, count: int) -> None:
-        """Jobs were added after torch had sized its threads. The suite's own number stays."""
+        """Jobs or ranks came after torch had sized its threads. The suite's own number stays."""
         torch = sys.modules.get("torch")
         is_ours = machine.default_threads(count, "OMP_NUM_THREADS")
         if torch and is_ours and count < torch.get_num_threads() == self._threads_at_import:
@@ -124,6 +124,10 @@ class Child:
         settings = self._settings
         importlib.invalidate_caches()  # In a watch, that may have been a long wait.
         self._worker = Worker(self._link, settings, self._catalogue, self._seeds)
+        if settings.ranks:
+            from torchrig._pytest.child.ranks import store
+
+            store.serve(at_once=True)
         if settings.leaks:
             from torchrig._pytest.child import leak_watch
 
@@ -212,14 +216,15 @@ class Child:
     def _work(self, identity: Identity) -> None:
         os.environ.update(identity.env)
         self._settings = identity.settings
-        if self._settings.most_jobs and self._settings.threads:
+        if (self._settings.most_jobs or identity.rank) and self._settings.threads:
             self._lower_threads(self._settings.threads)
         self._default_threads("OMP_NUM_THREADS")
         self._config.workerinput.update(identity.workerinput)
         private.set_basetemp(self._config, identity.basetemp)
         self._capture(identity)
         self._show_output(True)
-        if self._settings.jobs == 1 and self._config.getoption("capture", None) == "no":
+        is_only = self._settings.jobs == 1 and not (identity.rank and identity.rank.number)
+        if is_only and self._config.getoption("capture", None) == "no":
             os.dup2(self._link.terminal[0], 0)
         self._worker.work(identity)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from torchrig._probes.profiling import late_start, tracing
+from torchrig._probes.seeds import Seeds
 from torchrig._process.link import Link
 from torchrig._pytest.child.catalogue import Catalogue
 from torchrig._pytest.messages import Shipment, Traced
@@ -23,8 +24,8 @@ def _chooses_a_device(item: pytest.Item) -> bool:
 class Traces:
     """A plugin. A worker that only repeats tests takes it out."""
 
-    def __init__(self, link: Link, settings: Settings, catalogue: Catalogue) -> None:
-        self._link = link
+    def __init__(self, link: Link, settings: Settings, catalogue: Catalogue, seeds: Seeds) -> None:
+        self._link, self._seeds = link, seeds
         self._folder = Path(str(settings.traces))
         self._ships = settings.ray is not None
         self._catalogue = catalogue
@@ -33,7 +34,7 @@ class Traces:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
         address = self._catalogue.addresses[item]
-        file = self._folder / tracing.file_name(address.id, address.occurrence)
+        file = self._folder / tracing.file_name(self._seeds.of_rank(address.id), address.occurrence)
         troubles: list[str] = []
         written = Path(tempfile.mkdtemp(), file.name) if self._ships else file
         try:

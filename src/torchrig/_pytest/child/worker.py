@@ -44,6 +44,7 @@ from torchrig._schedule.events import Address, Done, Run, Stop
 
 if TYPE_CHECKING:
     from torchrig._pytest.child.leak_watch import LeakWatch
+    from torchrig._pytest.child.ranks.rank import Rank
 
 
 SECONDS_FOR_THREADS = 5.0
@@ -74,6 +75,7 @@ class Worker:
         ) = False
         self._leaks: LeakWatch | None = None
         self._devices: device_watch.DeviceWatch | None = None
+        self._rank: Rank | None = None
         self._is_collecting = True
         gc.callbacks.append(self._thaw_for_explicit_collection)
 
@@ -102,7 +104,7 @@ class Worker:
             from torchrig._pytest.child.traces import Traces
 
             self._config.pluginmanager.register(
-                Traces(self._link, self._settings, self._catalogue), _TRACES
+                Traces(self._link, self._settings, self._catalogue, self._seeds), _TRACES
             )
 
     def work(self, identity: Identity) -> None:
@@ -110,6 +112,8 @@ class Worker:
         if self._visible:
             self._devices = device_watch.DeviceWatch(self._config, identity)
             self._config.pluginmanager.register(self._devices)
+        if identity.rank is not None:
+            self._become_rank(identity, identity.rank.number)
         self._modules = len(sys.modules)
         self._meter = Meter()
         self._coverage.save()
@@ -143,6 +147,14 @@ class Worker:
         self._working = False
         self._coverage.save()
         private.remove_junit_relay(self._config)
+
+    def _become_rank(self, identity: Identity, number: int) -> None:
+        from torchrig._pytest.child.ranks.rank import Rank
+
+        self._rank, self._seeds.rank = Rank(self._link, self._config, identity), number
+        self._config.pluginmanager.register(self._rank)
+        # A suite for torchrun may set these once, in whichever test comes first.
+        self._pollution.state.leave_out("default process group", "current CUDA device")
 
     @property
     def has_unexplained_failures(self) -> bool:
@@ -207,6 +219,9 @@ class Worker:
             self._config.pluginmanager.set_blocked(_TRACES)
         if reason := device_watch.why_skipped(marked, self._visible, self._rooms):
             item.add_marker(pytest.mark.skip(reason=reason))
+        if "ranks" in marked and self._settings.ray is not None:
+            reason = "rig(ranks=) and --ray cannot be used together"
+            item.add_marker(pytest.mark.skip(reason=reason))
         if order.leaks and self._leaks is None:
             self._watch_for_leaks()
         if self._leaks is not None:
@@ -214,7 +229,7 @@ class Worker:
         if isinstance(order, Confirm):
             assert self._leaks is not None
             repeat = partial(self._repeat, item, order.test)
-            self._finish(*self._leaks.confirm(item, order, repeat))
+            self._finish(*self._leaks.confirm(item, order, repeat, self._rank))
             return
         upcoming = self._find_upcoming(order.upcoming)
         self._cap, self._is_only = order.max_memory, order.is_only

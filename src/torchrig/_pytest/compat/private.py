@@ -1,10 +1,12 @@
 """All use of pytest's private API."""
 
+import argparse
 import builtins
 import contextlib
 import io
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -111,6 +113,37 @@ def set_basetemp(config: pytest.Config, path: Path | None) -> None:
     factory = getattr(config, "_tmp_path_factory", None)
     if factory is not None and factory._given_basetemp != path:
         _patches.TEMP_PATHS.put(factory, _given_basetemp=path, _basetemp=None)
+
+
+def share_basetemp(config: pytest.Config) -> None:
+    """Have each process with this base folder make the same folders in it, and remove none."""
+    if (factory := getattr(config, "_tmp_path_factory", None)) is None:
+        return
+    base, made = factory._given_basetemp, Counter[str]()
+
+    def mktemp(basename: str, numbered: bool = True) -> Path:
+        name = factory._ensure_relative_to_basetemp(basename)
+        (path := base / f"{name}{made[name] if numbered else ''}").mkdir(0o700, exist_ok=True)
+        made[name] += 1
+        return Path(path)
+
+    base.mkdir(0o700, exist_ok=True)
+    _patches.TEMP_PATHS.put(factory, _basetemp=base, _retention_policy="all", mktemp=mktemp)
+
+
+def leave_conftests_out(config: pytest.Config, parser: pytest.Parser, args: list[str]) -> None:
+    """Load no conftest here, and accept the flags and settings that one may have added."""
+    config.known_args_namespace.noconftest = True
+    hidden: dict[str, Any] = {"help": argparse.SUPPRESS}
+    unknown = parser.parse_known_and_unknown_args(args)[1]
+    flags = {word.partition("=")[0]: word for word in unknown if word.startswith("-")}
+    for flag, word in flags.items():
+        following = [*args, "-"][args.index(word) + 1] if word in args else "-"
+        is_apart = following.startswith("-") or os.path.exists(following.partition("::")[0])
+        action = "store_true" if word == flag and is_apart else "store"
+        add_short_option(parser, flag, action=action, dest=f"of_conftest{flag}", **hidden)
+    for name in config._get_unknown_ini_keys():
+        parser.addini(name, "")
 
 
 def tear_down(item: pytest.Item, upcoming: pytest.Item | None) -> pytest.TestReport:

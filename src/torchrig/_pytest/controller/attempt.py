@@ -28,9 +28,11 @@ def _is_unfailed_call(report: pytest.TestReport) -> bool:
 class Verdict:
     """A failure with no exception behind it, in the shape that pytest's reporters read."""
 
-    def __init__(self, test: Test, outcome: Outcome, headline: str, *details: str) -> None:
+    def __init__(
+        self, test: Test, outcome: Outcome, headline: str, *details: str, rank: int | None = None
+    ) -> None:
         path, line, _ = test.location
-        self.outcome = outcome
+        self.outcome, self.rank = outcome, rank
         self.reprcrash = private.ReprFileLocation(path, (line or 0) + 1, headline)
         self.details = [detail for detail in details if detail]
 
@@ -68,6 +70,11 @@ class Attempt:
     had_company: bool = False
     remarks: list[messages.Remark] = field(default_factory=list)
     finished: messages.Finished | None = None
+    rank: int | None = None
+    """Of a group, the one whose account this is."""
+    of_other_ranks: list[str] = field(default_factory=list)
+    _fatal: messages.Fatal | None = None
+    _timer_is_ours: bool = True
     started: float = field(default_factory=time.time)
     _phase_started: float = field(default_factory=time.time)
 
@@ -77,53 +84,57 @@ class Attempt:
 
     async def follow(self, worker: Process) -> None:
         """Take the worker's messages until it has finished with the test, or ended."""
-        fatal, timer_is_ours = None, True
-        while True:
-            match message := await tasks.receive(worker):
-                case dict(data):
-                    data |= {"nodeid": self.test.id, "worker_id": self.worker_name}
-                    self._share_repeats(data)
-                    self.reports.append(wire.unpack_report(self.config, data))
-                case "setup" | "call" | "teardown":
-                    self.phase, self._phase_started = message, time.time()
-                    if message == "setup" and timer_is_ours:
-                        worker.limit_time(self.test.timeout)
-                case Done():
-                    self.done = message
-                    break
-                case messages.Warned():
-                    self.warnings.append(message)
-                case messages.Collecting(file):
-                    self.is_importing, timeout = file is not None, self.test.timeout
-                    worker.limit_time(time_between_imports(timeout) if file else timeout)
-                case messages.Remark():
-                    self.remarks.append(message)
-                case messages.Finished():
-                    self.finished = message
-                case messages.Traced():
-                    self.traced = message
-                case messages.ForJunit():
-                    self.for_junit.append(message)
-                case messages.Deadline(seconds, grace):
-                    timer_is_ours = seconds is None
-                    worker.limit_time(seconds or self.test.timeout, grace=grace)
-                case messages.Missing(why):
-                    self.missing = why
-                    break
-                case Stop():
-                    self.stop = message
-                    if message.how == "exit":  # It now tears down and ends its session.
-                        worker.limit_time(time_to_import(self.test.timeout))
-                case messages.Fatal():
-                    fatal, self.gave_up = message, True
-                case Ending():
-                    self.ending = message
-                    if fatal is not None:
-                        self.ending = replace(
-                            message, cause=fatal.cause, detail=fatal.detail, stacks=fatal.traceback
-                        )
-                    break
+        while not self.take(await tasks.receive(worker), worker):
+            pass
         worker.lift_limits()
+
+    def take(self, message: Any, worker: Process) -> bool:
+        """Say whether that was the worker's last word on the test."""
+        match message:
+            case dict(data):
+                data |= {"nodeid": self.test.id, "worker_id": self.worker_name}
+                self._share_repeats(data)
+                self.reports.append(wire.unpack_report(self.config, data))
+            case "setup" | "call" | "teardown":
+                self.phase, self._phase_started = message, time.time()
+                if message == "setup" and self._timer_is_ours:
+                    worker.limit_time(self.test.timeout)
+            case Done():
+                self.done = message
+                return True
+            case messages.Warned():
+                self.warnings.append(message)
+            case messages.Collecting(file):
+                self.is_importing, timeout = file is not None, self.test.timeout
+                worker.limit_time(time_between_imports(timeout) if file else timeout)
+            case messages.Remark():
+                self.remarks.append(message)
+            case messages.Finished():
+                self.finished = message
+            case messages.Traced():
+                self.traced = message
+            case messages.ForJunit():
+                self.for_junit.append(message)
+            case messages.Deadline(seconds, grace):
+                self._timer_is_ours = seconds is None
+                worker.limit_time(seconds or self.test.timeout, grace=grace)
+            case messages.Missing(why):
+                self.missing = why
+                return True
+            case Stop():
+                self.stop = message
+                if message.how == "exit":  # It now tears down and ends its session.
+                    worker.limit_time(time_to_import(self.test.timeout))
+            case messages.Fatal():
+                self._fatal, self.gave_up = message, True
+            case Ending():
+                self.ending = message
+                if (fatal := self._fatal) is not None:
+                    self.ending = replace(
+                        message, cause=fatal.cause, detail=fatal.detail, stacks=fatal.traceback
+                    )
+                return True
+        return False
 
     def _share_repeats(self, data: dict[str, Any]) -> None:
         """pytest keeps every report to the end, and a test's three say much the same."""
@@ -142,17 +153,19 @@ class Attempt:
         facts = Attempted(*heard, seconds, self.start_method, self.is_importing, self.had_company)
         match attempts.judge(test, facts):
             case Judgement.NOT_COLLECTED:
-                self._close("setup", Verdict(test, "error", _NOT_COLLECTED, self.missing or ""))
+                self.close("setup", Verdict(test, "error", _NOT_COLLECTED, self.missing or ""))
             case Judgement.SURVIVED:
                 headline = "expected a crash (rig(crashes=True)), but the process lived"
                 for report in calls:
                     self.overrule(report, Verdict(test, "failed", headline))
             case Judgement.CRASHED_AS_PLANNED:
-                self._close(phase, None)
+                self.close(phase, None)
                 return facts._replace(failed=self.failed)  # That may have dropped a report.
             case Judgement.DIED if ending is not None:
                 details = ending.stacks if ending.cause == "lost-device" else ending.users_stacks()
-                self._close(phase, Verdict(test, ending.outcome, ending.headline(phase), details))
+                who = "" if self.rank is None else f"rank {self.rank} "
+                texts = who + ending.headline(phase), details, *self.of_other_ranks
+                self.close(phase, Verdict(test, ending.outcome, *texts, rank=self.rank))
         return facts
 
     @property
@@ -164,7 +177,7 @@ class Attempt:
         report.outcome, report.longrepr = "failed", verdict  # type: ignore[assignment]
         vars(report).pop("wasxfail", None)
 
-    def _close(self, phase: PhaseName, verdict: Verdict | None) -> None:
+    def close(self, phase: PhaseName, verdict: Verdict | None) -> None:
         """Report the phase that the worker never finished, and the teardown that ends a test."""
         last = self.reports[-1] if self.reports else None
         if last is not None and last.when == phase and type(last) is pytest.TestReport:

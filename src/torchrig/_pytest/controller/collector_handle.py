@@ -1,6 +1,7 @@
 """Following the collector, and starting another for each file that ends one."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 
 import pytest
 
@@ -17,8 +18,20 @@ from torchrig._pytest.controller.launcher import Launcher
 from torchrig._pytest.messages import Collected, Collecting, Retire
 from torchrig._pytest.options import Settings
 from torchrig._records.ending import Ending
+from torchrig._records.shards import steady
+from torchrig._records.units import some_of
 from torchrig._schedule.events import Stop
 from torchrig._schedule.starting import Patience
+
+
+def _refuse_differences(ranks: Sequence[Collected]) -> None:
+    first, *others = (Counter(steady(test.id) for test in each.tests) for each in ranks)
+    for rank, ids in enumerate(others, start=1):
+        extras = {0: first - ids, rank: ids - first}
+        if said := [f"only rank {n} has {some_of([*each])}" for n, each in extras.items() if each]:
+            raise pytest.UsageError(
+                f"ranks 0 and {rank} collected different tests: {'; '.join(said)}"
+            )
 
 
 class CollectorHandle:
@@ -28,22 +41,27 @@ class CollectorHandle:
         self,
         launcher: Launcher,
         settings: Settings,
-        respawn: Callable[[], Process],
+        respawn: Callable[[], list[Process]],
         on_torch: Callable[[TorchImport], object],
     ) -> None:
         self._launcher, self._settings = launcher, settings
         self._respawn, self._on_torch = respawn, on_torch
         self._startup = time_to_import(settings.timeout)
         self._earlier: list[Process] = []
-        self.process = launcher.first_collector
+        self.processes = [launcher.first_collector]
+        """Under `--ranks`, one for each."""
         self.faults: dict[str, Ending] = {}
         self.is_free = False
         """It has collected, and is neither a fork server nor a worker."""
 
+    @property
+    def process(self) -> Process:
+        return self.processes[0]
+
     def replace(self) -> None:
         """The old one lives on for any workers that it has."""
-        self._earlier.append(self.process)
-        self.process = self._respawn()
+        self._earlier += self.processes
+        self.processes = self._respawn()
 
     async def collect(self, patience: Patience) -> Collected:
         """No file is blamed for a kill from outside, or if an earlier collector got through it."""
@@ -55,23 +73,28 @@ class CollectorHandle:
                     raise CannotStartError(ending.in_full("collection, outside any file"))
                 self.faults[culprit] = ending
                 self._launcher.launch.broken[culprit] = ending.in_full("collection")
-            self.process = self._respawn()
-        self.is_free = True
+            self.processes = self._respawn()
+        self.is_free = self.process.ending is None
         return outcome
 
     async def _follow(self) -> Collected | tuple[str | None, Ending]:
-        process, settings = self.process, self._settings
-        file: str | None = None
-        process.limit_time(self._startup, resumes=True)
-        while True:
-            match message := await tasks.receive(process):
+        settings, processes = self._settings, self.processes
+        files: dict[Process, str | None] = {}
+        accounts: dict[Process, Collected] = {}
+        for process in processes:
+            process.limit_time(self._startup, resumes=True)
+        while pending := [each for each in processes if each not in accounts]:
+            process, message = await tasks.receive_any(pending)
+            match message:
                 case Collecting(file):
+                    files[process] = file
                     seconds = time_between_imports(settings.timeout) if file else self._startup
                     process.limit_time(seconds, resumes=bool(self._earlier or not file))
                     process.limit_memory(settings.max_memory if file else 0)
-                case TorchImport():
+                case TorchImport() if process is self.process:
                     self._on_torch(message)
                 case pytest.UsageError() | Stop():
+                    await self._end([each for each in processes if each is not process])
                     process.limit_time(self._startup, resumes=True)
                     await tasks.ended(process)  # Its plugins have cleaning up to do.
                     if isinstance(message, Stop):
@@ -79,15 +102,27 @@ class CollectorHandle:
                     raise message
                 case Collected():
                     process.lift_limits()
-                    return message
+                    accounts[process] = message
+                    if processes[1:] and any(r["outcome"] == "failed" for r in message.reports):
+                        await self._end(processes)  # The others may be waiting for it in an import.
+                        return message
                 case Ending():
-                    return file, message
+                    await self._end(processes)
+                    return files.get(process), message
+        if processes[1:]:
+            _refuse_differences([accounts[each] for each in processes])
+        return accounts[self.process]
+
+    async def _end(self, processes: Sequence[Process]) -> None:
+        for process in processes:
+            process.end()
+            await tasks.ended(process)
 
     async def finish(self) -> Iterator[str]:
         """Let them end their sessions, in which plugins save what they hold. Say what failed."""
-        alive = [each for each in (*self._earlier, self.process) if each.ending is None]
+        alive = [each for each in (*self._earlier, *self.processes) if each.ending is None]
         for process in alive:
-            if process is not self.process or not self.is_free:
+            if process not in self.processes or not self.is_free:
                 process.send(StopServing())
             process.send(Retire())
             process.limit_time(self._startup, resumes=True)

@@ -71,6 +71,8 @@ class Controller:
         peers.before_conftests(
             config, plans=settings.plan or config.pluginmanager.has_plugin(REPLAY), is_child=False
         )
+        self.has_lasting_ranks = bool(settings.ranks)
+        """Its conftests may then wait for other ranks as they load, and so must not load here."""
         self._started = time.time()
         self._given, self._options = given, options
         self._record = new_record(config, vars(settings))
@@ -167,6 +169,7 @@ class Controller:
         sends_early = getattr(option, "capture", None) == "fd" and not (
             settings.ray or self._collected.devices or getattr(option, "maxfail", None)
         )
+        sends_early &= not any(test.ranks for test in tests)
         rules = settings.retries, settings.leaks, settings.allow_leak, settings.blame, sends_early
         results = Results(self._config, tests, self._record, self._started)
         dispatcher = Dispatcher(self._tests, plan.queue(), *rules)

@@ -1,5 +1,7 @@
 """How a run uses this machine's GPUs: in which order, with how many lanes, and for what sizes."""
 
+from fractions import Fraction
+
 from torchrig._probes import devices, machine
 from torchrig._pytest.messages import Collected
 from torchrig._pytest.options import Settings
@@ -24,6 +26,8 @@ class Gpus:
             if (size := self.sizes.of(test)) is not None
         }
         self._remarks: list[str] = []
+        # Under --ranks, the number of lanes has already allowed for them.
+        self._counts_ranks = not settings.ranks and any(test.ranks for test in collected.tests)
         may_share = max(settings.jobs, settings.most_jobs) > 1 and any(self._sized.values())
         rooms = collected.rooms or (devices.current.rooms(names) if may_share else {})
         self.reservations = Reservations(names, rooms if names else {}, spreads=self._spreads())
@@ -74,12 +78,14 @@ class Gpus:
         self._remarks.append(f"chose {counted(jobs, 'job')}, because {why}")
         return jobs
 
-    def need(self, test: Test, sharing: Sharing) -> Need:
+    def need(self, test: Test, sharing: Sharing, jobs: int) -> Need:
         size, rooms = self.sizes.of(test), self.reservations.rooms.values()
         is_too_large = rooms and (test.gpu_memory or 0) > max(room.total for room in rooms)
         if is_too_large or (test.gpus or 0) > len(self._names):  # It will skip.
             return Need(0, 0, sharing)
-        return Need(test.gpus, size, sharing)
+        if not self._counts_ranks:
+            return Need(test.gpus, size, sharing)
+        return Need(test.gpus, size, sharing, Fraction(test.ranks.size if test.ranks else 1, jobs))
 
     def stop_spreading(self, test: Test) -> str | None:
         """Hear that a test may have picked its own device, and say if that changes anything."""

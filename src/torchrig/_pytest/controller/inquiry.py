@@ -43,7 +43,8 @@ async def confirm_leak(shared: Shared, lane: int, first: Attempt, *, is_beside: 
         await worker.tear_down(None)
     await worker.retire()
     if attempt.done is None or (check := attempt.done.leak) is None:
-        why = attempt.ending.headline("a repeat") if attempt.ending else "not collected"
+        why = "its ranks fell out of step in a repeat" if attempt.done else "not collected"
+        why = attempt.ending.headline("a repeat") if attempt.ending else why
         return Confirmed(replace(suspicion, reason=why))
     if check.verdict == "not-confirmed":
         return Confirmed(replace(suspicion, reason=check.reason), attempt.done.fails_alone)

@@ -30,8 +30,13 @@ class Local:
     slots: int | None = None
 
     def __init__(self, launcher: Launcher) -> None:
-        self._launcher, self.seed, self.close = launcher, launcher.seed, launcher.close
+        self._launcher, self.seed = launcher, launcher.seed
         self.hub: Any = launcher.site.hub
+
+    def close(self) -> None:
+        self._launcher.close()
+        if hasattr(self, "_workers"):
+            self._workers.close()
 
     def prepare(self, settings: Settings, record: RunRecord) -> None:
         self._settings, self._record = settings, record

@@ -26,12 +26,14 @@ def failure_of(report: Any) -> Failure:
     longrepr, details = report.longrepr, report.longreprtext
     ordinary: Outcome = "failed" if report.when == "call" else "error"
     message = getattr(getattr(longrepr, "reprcrash", None), "message", None)
+    rank = longrepr.rank if isinstance(longrepr, Verdict) else None
     return Failure(
         outcome=longrepr.outcome if isinstance(longrepr, Verdict) else ordinary,
         phase=report.when,
         message=printable(message or details.rpartition("\n")[2]),
         details=printable(details),
         output=printable("".join(f"--- {title}\n{text}\n" for title, text in report.sections)),
+        rank=msgspec.UNSET if rank is None else rank,
     )
 
 
@@ -153,7 +155,9 @@ class Result:
         self._record.leak_check = check = replace(check, caveat=None)
         if check.verdict == "leaked":
             # The call's own report comes after its subtests'; a skipped set-up has none.
-            verdict = Verdict(self._test, "leaked", leak_headline(check), explanation(check.kept))
+            rank = None if check.rank is msgspec.UNSET else check.rank
+            texts = leak_headline(check), explanation(check.kept)
+            verdict = Verdict(self._test, "leaked", *texts, rank=rank)
             self._final.overrule(self._unpublished[-1], verdict)
 
     def publish(self, leak: LeakCheck | None = None) -> None:

@@ -108,6 +108,8 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
     if errors:
         raise pytest.UsageError(errors[0])
     _refuse_own_section(config)
+    if "ranks" in given and "ray" in given:
+        raise pytest.UsageError("--ranks and --ray cannot be used together")
     if "shard" in given:
         # Or each machine would draw its own parameters, and order its sets in its own way.
         given.setdefault("seed", 0)
@@ -137,6 +139,8 @@ def resolve(
     if getattr(options, "rig_jobs", None) is None:
         jobs = jobs_asked_of_xdist(options, otherwise=jobs)
     jobs, most = hooked or jobs or slots, 0
+    if ranks := given.get("ranks", 0):  # A suite for torchrun has never run beside itself.
+        jobs = max(1, (jobs or 0) // ranks)
     if not jobs:
         limits = {
             "cores": cores,
@@ -151,7 +155,7 @@ def resolve(
         jobs, most = 1, 0  # It resumes from a position in the order.
     return Settings(
         jobs=jobs,
-        threads=0 if slots else threads_for(jobs),
+        threads=0 if slots else threads_for(jobs * (ranks or 1)),
         most_jobs=most,
         timeout_is_ours="timeout" in given,
         **given,

@@ -7,14 +7,15 @@ from time import monotonic
 import pytest
 
 from torchrig._process import tasks
-from torchrig._process.fork.starter import Worker
 from torchrig._process.process import Process
 from torchrig._pytest import wire
 from torchrig._pytest.compat import covering
 from torchrig._pytest.controller.attempt import Attempt
 from torchrig._pytest.controller.gpus import Gpus
 from torchrig._pytest.controller.machines import Local, OnCluster
+from torchrig._pytest.controller.ranks.group import Group
 from torchrig._pytest.controller.results import Results
+from torchrig._pytest.controller.workers import Started
 from torchrig._pytest.messages import (
     Confirm,
     Fatal,
@@ -66,7 +67,7 @@ class Shared:
 
 
 class WorkerHandle:
-    """One worker, which starts with its first attempt."""
+    """One worker, or one group of ranks, which starts with its first attempt."""
 
     last: Attempt
 
@@ -92,36 +93,45 @@ class WorkerHandle:
         self._is_accounted_for = False
         """Its end has been heard, in the middle of an attempt."""
         self.remembering: list[str] = []
-        self._worker: Worker | None = None
+        self._started: Started | None = None
         self.after = ""
         self._unsaved = 0
         """The tests whose coverage only this worker's memory holds."""
 
     @property
+    def _processes(self) -> list[Process]:
+        return self._started.processes if self._started else []
+
+    @property
     def is_alive(self) -> bool:
-        return self._worker is not None and self._worker.process.ending is None
+        return any(each.ending is None for each in self._processes)
 
     def has_run(self, index: int) -> None:
         if not self._sequence:
             self._shared.results.record.sequences.append(self._sequence)
         self._sequence.append(index)
 
-    async def start(self) -> Worker:
-        if self._worker is None:
+    async def _start(self, test: Test | None) -> Started:
+        if self._started is None:
             workers = self._shared.machines.of(self._lane)
             if self._repeats:
                 workers.starter.hurry_imports()
             self._order, lazily = self._reservations.order(self._lane), bool(self._imports)
-            self._worker = await workers.start(self._lane, self._name, self._order, lazily=lazily)
+            where = self._lane, self._name, self._order
+            self._started = await workers.start(*where, test and test.ranks, lazily=lazily)
             if self._imports:
-                self._worker.process.send(Import(self._imports))
-            self._shared.workers.add(self._worker.process)
-        return self._worker
+                self._send(Import(self._imports))
+            self._shared.workers.update(self._processes)
+        return self._started
+
+    def _send(self, order: object) -> None:
+        for process in self._processes:
+            process.send(order)
 
     async def admit(self, test: Test, sharing: Sharing, *, repeats: bool) -> bool:
         """Wait for room for a test, and return False as soon as this worker must end for it."""
         reservations, lane = self._reservations, self._lane
-        need = self._shared.gpus.need(test, sharing)
+        need = self._shared.gpus.need(test, sharing, self._shared.settings.jobs)
         reservations.ask(Holder(lane, repeats), need, can_make_way=True)
         await tasks.until(lambda: reservations.granted(lane) or reservations.must_make_way(lane))
         return reservations.granted(lane) and self._order == reservations.order(lane)
@@ -130,18 +140,19 @@ class WorkerHandle:
         self, test: Test, orders: Sequence[Run | Confirm], *, alone: bool = False, ahead: int = 0
     ) -> Attempt:
         """Send `orders`, and follow `test`, whose own order may have gone early."""
-        shared, is_new = self._shared, self._worker is None
-        need = shared.gpus.need(test, Sharing.ALONE if alone else Sharing.SHARES)
+        shared, is_new = self._shared, self._started is None
+        sharing = Sharing.ALONE if alone else Sharing.SHARES
+        need = shared.gpus.need(test, sharing, shared.settings.jobs)
         self._reservations.ask(self._holder, need)
         await tasks.until(lambda: self._reservations.granted(self._lane))
-        choice, starter = (await self.start()).choice, shared.machines.of(self._lane).starter
+        choice, starter = (await self._start(test)).choice, shared.machines.of(self._lane).starter
         self.last = attempt = Attempt(test, shared.session.config, f"gw{self._lane}", choice.method)
         self._unsaved += not (self._repeats or test.crashes)
         if test.is_remembered and self._recalled < len(shared.remembered):
-            (await self.start()).process.send(Recall(shared.remembered[self._recalled :]))
+            self._send(Recall(shared.remembered[self._recalled :]))
             self._recalled = len(shared.remembered)
         if ahead >= _FAR_AHEAD:  # Waking for each of its messages would cost more than its tests.
-            (await self.start()).process.listen_after(ahead * _LEAST_SECONDS_OF_A_TEST)
+            self._processes[0].listen_after(ahead * _LEAST_SECONDS_OF_A_TEST)
         await self._follow(attempt, orders)
         attempt.had_company = self._reservations.had_company(self._lane)
         self._reservations.release(self._lane)
@@ -166,23 +177,30 @@ class WorkerHandle:
 
     async def tear_down(self, upcoming: Address | None) -> Attempt:
         rest = Attempt(self.last.test, self.last.config, self.last.worker_name, phase="teardown")
-        await self._follow(rest, [Unwind(upcoming)])
+        if self._is_accounted_for:  # Its ranks were ended, and their fixtures with them.
+            rest.done = self.last.done
+        else:
+            await self._follow(rest, [Unwind(upcoming)])
         return rest
 
     async def _follow(self, attempt: Attempt, orders: Sequence[object]) -> None:
-        shared, process = self._shared, (await self.start()).process
-        for order in orders[:-1]:
-            process.post(order)
-        for order in orders[-1:]:
-            process.send(order)
-        process.limit_time(attempt.test.timeout)
-        process.limit_memory(attempt.test.max_memory)
+        shared, (first, *others) = self._shared, self._processes
+        for process in self._processes:
+            for order in orders[:-1]:
+                process.post(order)
+            for order in orders[-1:]:
+                process.send(order)
+            process.limit_time(attempt.test.timeout)
+        first.limit_memory(attempt.test.max_memory, others)
         shared.running[self._lane] = (attempt.test, monotonic())
-        await attempt.follow(process)
+        if attempt.test.ranks is None:
+            await attempt.follow(first)
+            self._is_accounted_for = attempt.ending is not None
+        else:
+            self._is_accounted_for = await Group(self._processes, attempt).follow()
         del shared.running[self._lane]
         if attempt.phase is not None:
             self.after = f", after {attempt.test.id}"
-        self._is_accounted_for = attempt.ending is not None
         if not self._repeats:
             shared.stops += filter(None, [attempt.stop])
             for remark in attempt.remarks:
@@ -196,7 +214,7 @@ class WorkerHandle:
             shared.machines.of(self._lane).starter.note_imports(imported)
         if imported and (watcher := attempt.config.pluginmanager.get_plugin(WATCHER)):
             watcher.on_imported(imported)
-        if attempt.done is not None or attempt.gave_up:
+        if attempt.gave_up or (attempt.done is not None and not self._is_accounted_for):
             self._unsaved = 0
 
     def _take_usage(self, test: Test, usage: Usage) -> None:
@@ -209,22 +227,27 @@ class WorkerHandle:
         self._reservations.forget(self._holder)
         if covering.is_measured(self._shared.session.config):
             self._shared.results.record.coverage_lost += self._unsaved
-        self._shared.workers.discard(self._worker.process if self._worker else None)
+        self._shared.workers.difference_update(self._processes)
+        if self._started is not None and self._started.meeting is not None:
+            self._started.meeting.close()
 
     async def retire(self) -> None:
-        process = (await self.start()).process
-        if not self._is_accounted_for:
+        await self._start(self._shared.dispatcher.tests[0] if self._shared.settings.ranks else None)
+        living = [] if self._is_accounted_for else self._processes
+        for process in living:
             process.send(Retire())
             seconds = max(self._shared.settings.timeout, DEFAULT_TIMEOUT / 10)
             process.limit_time(seconds, resumes=True)
+        for process in living:
             await (tasks.ended(process) if self._repeats else self._hear_last_words(process))
         self.forget()
 
-    def _take_finished(self, finished: Finished) -> None:
+    def _take_finished(self, finished: Finished, *, is_first_rank: bool = True) -> None:
         results = self._shared.results
         results.sessions += 1
         self._unsaved, self.remembering = 0, finished.remembering
-        self._shared.machines.nodes.down(self._name, finished.workeroutput)
+        if is_first_rank:
+            self._shared.machines.nodes.down(self._name, finished.workeroutput)
         if finished.status:
             results.wanted_status = max(results.wanted_status, finished.status)
             said = f"A hook set the exit status to {finished.status}"
@@ -245,7 +268,7 @@ class WorkerHandle:
                     shared.stops.append(message)
                     shared.dispatcher.is_stopping = True
                 case Finished():
-                    self._take_finished(message)
+                    self._take_finished(message, is_first_rank=process is self._processes[0])
                     has_finished = True
         if message.status != 0 or not has_finished:
             trouble = message.in_full("its exit")

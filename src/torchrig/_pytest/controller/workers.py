@@ -2,24 +2,37 @@
 
 import itertools
 from collections.abc import Sequence
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from torchrig._probes import devices
 from torchrig._process.fork.fork_server import ForkServer
 from torchrig._process.fork.preload import TorchImport
-from torchrig._process.fork.starter import Job, Needs, Starter, Worker
+from torchrig._process.fork.starter import Job, Needs, Starter
 from torchrig._process.process import Process, time_to_import
 from torchrig._process.serving import StopServing
 from torchrig._pytest.compat import xdist
 from torchrig._pytest.controller.collector_handle import CollectorHandle
 from torchrig._pytest.controller.launcher import SESSION, Launcher
-from torchrig._pytest.messages import Collected, Configure, Identity, Prepare, Role, Serve
+from torchrig._pytest.controller.ranks.meeting import Meeting
+from torchrig._pytest.controller.settings import threads_for
+from torchrig._pytest.messages import Collected, Configure, Identity, Prepare, Rank, Role, Serve
 from torchrig._pytest.options import Settings
 from torchrig._records.run import RunRecord
 from torchrig._records.status import FORKS, StartMethod
 from torchrig._report.terminal.summary import START_METHODS
+from torchrig._schedule.events import Ranks
 from torchrig._schedule.starting import Choice, Patience, Unsafe
+
+
+class Started(NamedTuple):
+    """A worker, or the ranks that stand in for one."""
+
+    processes: list[Process]
+    choice: Choice
+    meeting: Meeting | None
 
 
 class Workers:
@@ -40,23 +53,36 @@ class Workers:
         if settings.start == "spawn":
             self.starter.tell(Unsafe(FORKS, "--start asks for it"))
         self.collector = CollectorHandle(launcher, settings, self._respawn, self._on_torch)
-        self._prepare(launcher.first_collector)
+        self._meeting: Meeting | None = None
+        self.collector.processes = self._prepare(launcher.first_collector)
 
-    def _prepare(self, collector: Process) -> None:
+    def _prepare(self, first: Process) -> list[Process]:
+        """Return a collector, or under `--ranks` a whole group of them."""
         env = devices.current.environment([]) if self.settings.ray is None else {}
         env["PYTEST_XDIST_WORKER_COUNT"] = str(self.settings.jobs)
-        collector.send(Prepare(self.settings, env))
+        ranks = self.settings.ranks
+        collectors = [first, *(self._launcher.spawn_collector() for _ in range(1, ranks))]
+        self.close()
+        self._meeting = meeting = Meeting(ranks) if ranks else None
+        for rank, each in enumerate(collectors):
+            each.send(Prepare(self.settings, env | (meeting.variables(rank) if meeting else {})))
+        return collectors
+
+    def close(self) -> None:
+        if self._meeting is not None:
+            self._meeting.close()
 
     def configure(self, env: dict[str, str], nodes: xdist.Nodes, basetemp: Path | None) -> None:
         """Let the collector go on, now that the controller's own hooks have run and added `env`."""
         self._added_env, self._nodes, self._basetemp = env, nodes, basetemp
         self.starter.site.hub.keep_floods_in = basetemp and basetemp / "torchrig-output"
-        self.collector.process.send(self._configuration(self._launcher.lane))
+        for collector in self.collector.processes:
+            collector.send(self._configuration(self._launcher.lane))
 
-    def _respawn(self) -> Process:
-        self._prepare(collector := self._launcher.spawn_collector())
-        collector.send(self._configuration(self._launcher.lane))
-        return collector
+    def _respawn(self) -> list[Process]:
+        for collector in (collectors := self._prepare(self._launcher.spawn_collector())):
+            collector.send(self._configuration(self._launcher.lane))
+        return collectors
 
     def _needs(self, name: int, order: Sequence[str]) -> Needs:
         env = devices.current.environment([]) if self.settings.ray is None else {}
@@ -130,6 +156,7 @@ class Workers:
             return Job([configuration.identity])
         # A hook at the end should see all the items, unless each test would pay for that.
         is_whole = self.collected.needs_whole_sessions and self.settings.isolate == "worker"
+        is_whole |= bool(self.settings.ranks)  # Any import may be a collective.
         lazily |= method is StartMethod.AFTER_TORCH and not is_whole
         job = self._launcher.job(Role.LAZY_WORKER if lazily else Role.WORKER)
         orders = job, Prepare(self.settings, {}), configuration, configuration.identity
@@ -143,19 +170,62 @@ class Workers:
             starter.tell(Unsafe(FORKS, self.starter.choice.reason))
         return starter
 
+    def _of_ranks(
+        self, name: int, order: Sequence[str], ranks: Ranks, meeting: Meeting
+    ) -> list[Configure]:
+        threads = threads_for(max(ranks.size, self.settings.jobs))
+        settings = self.settings if self.settings.ranks else replace(self.settings, threads=threads)
+        configurations: list[Configure] = []
+        for number in range(ranks.size):
+            own = self._configuration(name, order)
+            first = configurations[0] if configurations and ranks.is_marked else own
+            identity = own.identity._replace(
+                env=own.identity.env | meeting.variables(number),
+                basetemp=first.identity.basetemp,
+                settings=settings,
+                unspread=[],
+                rank=Rank(number, ranks),
+            )
+            configurations.append(own._replace(identity=identity))
+        return configurations
+
     async def start(
-        self, lane: int, name: int, order: Sequence[str], *, lazily: bool = False
-    ) -> Worker:
+        self, lane: int, name: int, order: Sequence[str], ranks: Ranks | None, *, lazily: bool
+    ) -> Started:
         """`order` is that of its devices, if it is to have its own."""
-        self._record.workers_started += 1
-        configuration, collector = self._configuration(name, order), self.collector
-        needs = self._needs(name, order)
-        if lazily:
-            job = self._job(configuration, StartMethod.AFTER_TORCH, lazily=True)
-            return await self._lazy_starter.start(lambda _: job, needs)
-        is_free = collector.is_free and not collector.process.ending and not self.starter.is_warming
-        if is_free and lane == name == self._launcher.lane and not order:
+        collector, needs, size = (
+            self.collector,
+            self._needs(name, order),
+            ranks.size if ranks else 1,
+        )
+        self._record.workers_started += size
+        is_free = collector.is_free and not (lazily or order or self.starter.is_warming)
+        is_free &= lane == name == self._launcher.lane and bool(ranks) == bool(self.settings.ranks)
+        is_free &= not any(each.ending for each in collector.processes)
+        meeting = ranks and (self._meeting if is_free else Meeting(size))
+        if ranks and meeting:
+            configurations = self._of_ranks(name, order, ranks, meeting)
+        else:
+            configurations = [self._configuration(name, order)]
+        if is_free:
             collector.is_free = False
-            collector.process.send(configuration.identity)
-            return Worker(collector.process, Choice((StartMethod.SPAWN,), generation=-1))
-        return await self.starter.start(partial(self._job, configuration), needs)
+            for process, configuration in zip(collector.processes, configurations, strict=True):
+                process.send(configuration.identity)
+            return Started(
+                collector.processes, Choice((StartMethod.SPAWN,), generation=-1), meeting
+            )
+
+        def job(method: StartMethod, rank: int) -> Job:
+            method = StartMethod.AFTER_TORCH if lazily else method
+            return self._job(configurations[rank], method, lazily=lazily)
+
+        # Under the marker, a conftest is imported with no such variables, however workers start.
+        lasting = meeting if self.settings.ranks else None
+        each = [
+            needs._replace(env={**needs.env, **(lasting.variables(n) if lasting else {})})
+            for n in range(size)
+        ]
+        group = await (self._lazy_starter if lazily else self.starter).start_group(job, each)
+        for worker in group if ranks else ():
+            worker.process.group = ()  # From here on they are ended only once they have been heard.
+        return Started([worker.process for worker in group], group[0].choice, meeting)

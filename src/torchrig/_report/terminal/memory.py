@@ -13,7 +13,8 @@ _WORDS = {verdict: verdict.replace("-", " ") for verdict in _ORDER}
 
 
 def leak_headline(check: LeakCheck) -> str:
-    return f"leaked {by_device(check.bytes)} per run, and grew in each of {check.runs} runs"
+    who = f"rank {check.rank} " if isinstance(check.rank, int) else ""
+    return f"{who}leaked {by_device(check.bytes)} per run, and grew in each of {check.runs} runs"
 
 
 def leaks(record: RunRecord) -> Iterator[str]:

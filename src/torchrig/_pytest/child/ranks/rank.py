@@ -1,0 +1,84 @@
+"""One rank's default group, and keeping its repeats in step with the other ranks'."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import pytest
+
+from torchrig._probes import devices
+from torchrig._process import tree
+from torchrig._process.link import Link
+from torchrig._pytest.child.ranks import store
+from torchrig._pytest.child.ranks.whereabouts import Watch
+from torchrig._pytest.compat import private
+from torchrig._pytest.messages import Again, Identity
+from torchrig._records.units import counted
+
+_Result = TypeVar("_Result")
+
+
+def _backend(dist: Any, wanted: str, size: int) -> str:
+    """Choose one, or skip if the one that is wanted cannot run here."""
+    if not dist.is_available():
+        pytest.skip("this torch is built without torch.distributed")
+    gpus = len(devices.current.visible())
+    if wanted == "auto":
+        return "nccl" if gpus >= size and dist.is_nccl_available() else "gloo"
+    for name in (part.rpartition(":")[2] for part in wanted.split(",")):
+        if not dist.is_backend_available(name):
+            pytest.skip(f"this torch has no {name} backend")
+        if name == "mpi":
+            pytest.skip("the mpi backend needs ranks that mpirun has started")
+        if name == "nccl" and gpus < size:
+            pytest.skip(f"nccl needs {counted(size, 'GPU')}, one for each rank; {gpus} visible")
+    return wanted
+
+
+class Rank:
+    """A plugin, installed in each worker of a group."""
+
+    def __init__(self, link: Link, config: pytest.Config, identity: Identity) -> None:
+        assert identity.rank is not None
+        self._link, (self._number, self._ranks) = link, identity.rank
+        if not identity.settings.ranks:  # Or its conftests have had the store already.
+            store.serve(at_once=False)
+        if self._ranks.is_marked:
+            private.share_basetemp(config)
+        self._watch = Watch(link) if tree.LINUX else None
+
+    def pytest_runtest_setup(self) -> None:
+        """pytest calls this after it has read the skip markers, and before any fixture."""
+        if self._ranks.backend is None:
+            return
+        dist = importlib.import_module("torch.distributed")
+        backend = _backend(dist, self._ranks.backend, self._ranks.size)
+        if not dist.is_initialized():
+            if "nccl" in backend:
+                sys.modules["torch"].cuda.set_device(self._number)
+            dist.init_process_group(backend)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
+        if call.excinfo and call.excinfo.errisinstance(RuntimeError) and self._watch is not None:
+            self._watch.tell_collectives(call.excinfo.traceback[-1].frame.raw)
+
+    def _any_wants_another(self, is_wanted: bool) -> bool:
+        self._link.send(Again(is_wanted))
+        return bool(self._link.receive().is_wanted)
+
+    def in_step(self, repeat: Callable[[], _Result]) -> _Result:
+        self._any_wants_another(True)
+        return self._repeat(repeat)
+
+    def _repeat(self, repeat: Callable[[], _Result]) -> _Result:
+        dist = sys.modules.get("torch.distributed")
+        if self._ranks.is_marked and self._ranks.backend is None and dist and dist.is_initialized():
+            dist.destroy_process_group()  # The test makes its own.
+        return repeat()
+
+    def keep_company(self, repeat: Callable[[], object]) -> None:
+        """Go on repeating a test for as long as another rank does."""
+        while self._any_wants_another(False):
+            self._repeat(repeat)

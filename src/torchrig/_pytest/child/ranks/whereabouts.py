@@ -1,0 +1,172 @@
+"""A thread that keeps telling the controller where this rank is, and whether it can move."""
+
+import _thread
+import contextlib
+import ctypes
+import linecache
+import math
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from datetime import timedelta
+from io import FileIO
+from os import getpid, listdir  # Bound now, since tests mock modules.
+from time import clock_gettime_ns, monotonic, sleep
+from types import FrameType
+from typing import Any
+
+from torchrig._probes.installed import is_installed, short_path
+from torchrig._probes.state import is_service
+from torchrig._process.link import Link
+from torchrig._pytest.child.ranks import recorder, store
+from torchrig._schedule.deadlocks import State, Whereabouts
+
+_SECONDS_BETWEEN_LOOKS = 0.15
+_BUSY_SHARE = 0.1
+_LONGEST_MEANT_TIMEOUT = 30.0
+"""A test may count on a shorter one running out."""
+_C10D = "torch.distributed.distributed_c10d"
+_WAIT_FOR_COLLECTIVES = ("torch.distributed.", "torch.nn.parallel.", "torch.autograd", "torch._ops")
+_BARE_WAIT = re.compile(r"(?<!\bos)\.wait\(\)")
+_PEERS = {"send": ("to", "dst"), "recv": ("from", "src")}
+_Handler = ctypes.CFUNCTYPE(None)
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _line(frame: FrameType) -> str:
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).strip()
+
+
+def _native_threads() -> dict[int, tuple[int, bool]]:
+    """Give each one's nanoseconds on a core, and whether it wants one now or waits for a disk."""
+    found = {}
+    for thread in {*map(int, listdir("/proc/self/task"))} - {_thread.get_native_id()}:
+        with contextlib.suppress(OSError), FileIO(f"/proc/self/task/{thread}/stat") as status:
+            is_awake = status.readall().rpartition(b") ")[2][:1] != b"S"
+            found[thread] = clock_gettime_ns(~thread << 3 | 6), is_awake  # Its own clock's id.
+    return found
+
+
+def _describe(stack: list[FrameType]) -> tuple[str, str, str, bool]:
+    """Give the user's innermost line, and the function of torch.distributed below it."""
+    call, has_peer = "", False
+    for frame in stack:
+        code, module = frame.f_code, _module(frame)
+        if module == _C10D and code.co_name in _PEERS:
+            word, name = _PEERS[code.co_name]
+            peer = frame.f_locals.get(name)
+            call, has_peer = (
+                f"{code.co_name} {word} {'any rank' if peer is None else f'rank {peer}'}",
+                True,
+            )
+        elif module == _C10D and not has_peer:
+            call = code.co_name
+        elif not (module.startswith("torchrig.") or is_installed(code.co_filename)):
+            if os.path.isfile(code.co_filename):
+                place = f"{short_path(code.co_filename)}:{frame.f_lineno} in {code.co_name}"
+                return place, _line(frame), call, has_peer
+        elif module.startswith("_pytest."):
+            break
+    return "", "", call, has_peer
+
+
+def _waits_for_ranks(stack: list[FrameType], has_pending: bool) -> bool:
+    """It is asleep, so say whether that is in a call which only other ranks can end."""
+    module, line = _module(stack[0]), _line(stack[0])
+    given = [each.f_locals.get("timeout") for each in stack if _module(each) == _C10D]
+    seconds = [each.total_seconds() for each in given if isinstance(each, timedelta)]
+    if min([recorder.shortest_timeout(), *seconds]) <= _LONGEST_MEANT_TIMEOUT or "sleep(" in line:
+        return False
+    if module in (_C10D, store.__name__) or (
+        has_pending and module.startswith(_WAIT_FOR_COLLECTIVES)
+    ):
+        return True
+    is_future = module.startswith("torch.futures") and has_pending
+    is_users = not is_installed(stack[0].f_code.co_filename) or module.startswith(
+        "torch.distributed."
+    )
+    return is_future or (is_users and recorder.has_groups() and bool(_BARE_WAIT.search(line)))
+
+
+class Watch:
+    """Its thread is hidden from `threading`, where a test may count the threads."""
+
+    def __init__(self, link: Link) -> None:
+        self._link, self._pid = link, getpid()
+        self._main, self._native_main = _thread.get_ident(), _thread.get_native_id()
+        self._threads: dict[int, tuple[int, bool]] = {}
+        self._signature: object = None
+        self._last = Whereabouts(State.RUNNING, 0, 0)
+        self._before_terminating()
+        _thread.start_new_thread(self._run, ())
+
+    def _before_terminating(self) -> None:
+        """gloo ends the process when shapes differ, and the recorder would be lost with it."""
+
+        def last_words() -> None:
+            try:
+                if getpid() == self._pid:
+                    self.tell_collectives()
+            finally:
+                usual()
+
+        with contextlib.suppress(OSError, AttributeError):
+            set_terminate = ctypes.CDLL("libstdc++.so.6")._ZSt13set_terminatePFvvE
+            set_terminate.restype, self._handler = _Handler, _Handler(last_words)
+            usual: Any = set_terminate(self._handler)
+
+    def tell_collectives(self, frame: FrameType | None = None) -> None:
+        stack, now = list(_stack(frame or sys._current_frames()[self._main])), monotonic()
+        self._link.send(Whereabouts(State.FAILING, now, now, *_describe(stack), recorder.read()[0]))
+
+    def _run(self) -> None:
+        while True:
+            sleep(_SECONDS_BETWEEN_LOOKS)
+            with contextlib.suppress(Exception):  # With no word, the timeout still holds.
+                self._link.send(self._look())
+
+    def _look(self) -> Whereabouts:
+        now, before, self._threads = monotonic(), self._threads, _native_threads()
+        gains = {n: ns - before.get(n, (-1,))[0] for n, (ns, _) in self._threads.items()}
+        is_starved = any(is_awake and not gains[n] for n, (_, is_awake) in self._threads.items())
+        is_busy = is_starved or sum(gains.values()) > _BUSY_SHARE * (now - self._last.at) * 1e9
+        frames = sys._current_frames()
+        del frames[_thread.get_ident()]
+        stack = list(_stack(frames.pop(self._main)))
+        is_asleep = not (gains[self._native_main] or is_busy)
+        services = {each.ident for each in threading.enumerate() if is_service(each)}
+        last, self._last = self._last, Whereabouts(State.RUNNING, now, now, *_describe(stack))
+        signature, self._signature = self._signature, [(f.f_code, f.f_lasti) for f in stack]
+        is_idle = any(each.f_code is Link.receive.__code__ for each in stack[:2])
+        if frames.keys() <= services and (is_idle or signature == self._signature):
+            is_as_before = is_asleep and last.state is State.WAITING
+            collectives, is_on_device = (
+                (last.collectives, False) if is_as_before else recorder.read()
+            )
+            has_pending = any(each.is_pending for each in collectives)
+            if is_idle:
+                state = State.RETURNED if not is_busy else State.RUNNING
+            elif any(each.f_code is store.await_rank_zero.__code__ for each in stack[:3]) or (
+                is_asleep and _waits_for_ranks(stack, has_pending)
+            ):
+                state = State.WAITING
+            else:
+                is_same = collectives == last.collectives and gains[self._native_main] > 0
+                is_long = recorder.shortest_timeout() > _LONGEST_MEANT_TIMEOUT
+                state = State.SPINNING if is_on_device and is_same and is_long else State.RUNNING
+            since = last.since if state is last.state and collectives == last.collectives else now
+            self._last = self._last._replace(state=state, since=since, collectives=collectives)
+        return (
+            self._last._replace(at=math.inf) if self._last.state is State.RETURNED else self._last
+        )

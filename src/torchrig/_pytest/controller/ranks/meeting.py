@@ -1,0 +1,40 @@
+"""Where a group's ranks meet, and the variables that tell them so."""
+
+import os
+import socket
+import sys
+import uuid
+
+_LOOPBACK, _INTERFACE = "127.0.0.1", "lo" if sys.platform == "linux" else "lo0"
+
+
+class Meeting:
+    """Holds a port without listening: rank 0 can take it, and the system gives it to no other."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._id = str(size), str(uuid.uuid4())
+        self._socket = socket.socket()
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._socket.bind((_LOOPBACK, 0))
+        self._port = str(self._socket.getsockname()[1])
+        if sys.platform != "linux":  # Elsewhere two sockets cannot hold one address.
+            self.close()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def variables(self, rank: int) -> dict[str, str]:
+        """Those of `torchrun --nproc-per-node`, and what keeps the backends on loopback."""
+        return {
+            **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
+            **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), self._size),
+            "GROUP_RANK": "0",
+            "GROUP_WORLD_SIZE": "1",
+            "ROLE_NAME": "default",
+            "MASTER_ADDR": _LOOPBACK,
+            "MASTER_PORT": self._port,
+            **dict.fromkeys(("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
+            "TORCHELASTIC_RUN_ID": self._id,
+            **{f"{name}_SOCKET_IFNAME": _INTERFACE for name in ("GLOO", "NCCL", "TP")},
+            "TORCH_FR_BUFFER_SIZE": os.environ.get("TORCH_FR_BUFFER_SIZE", "2000"),
+        }
