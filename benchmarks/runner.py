@@ -65,7 +65,8 @@ def outcomes(rounds: int) -> None:
 
 
 def more(rounds: int) -> None:
-    _compare_outcomes(suites.load(MORE_SUITES), ["--leaks"])
+    plain = [name for name, suite in suites.load(MORE_SUITES).items() if "plain" in suite]
+    _compare_outcomes(plain, ["--leaks"])
 
 
 def _compare_outcomes(names: Iterable[str], other_flags: list[str]) -> None:

@@ -17,6 +17,7 @@ from torchrig._records.leaks import Place
 from torchrig._schedule.events import Address, Ranks, Test
 
 WORKER_VARIABLE = "PYTEST_XDIST_WORKER"
+STORE_VARIABLE = "TORCHRIG_RANKS_STORE"
 
 
 class Role(Enum):

@@ -90,6 +90,8 @@ class Child:
         ]
         self._changed_status = 0
         self._threads: set[threading.Thread] | None = None
+        if any(word.startswith("--rig-ranks") for word in launch.args):
+            self._settings  # noqa: B018 (so that even plugins load with the rank's variables)
 
     def _on_torch(self) -> None:
         self._threads_at_import = sys.modules["torch"].get_num_threads()
@@ -127,7 +129,7 @@ class Child:
         if settings.ranks:
             from torchrig._pytest.child.ranks import store
 
-            store.serve(at_once=True)
+            store.serve()
         if settings.leaks:
             from torchrig._pytest.child import leak_watch
 

@@ -1,6 +1,7 @@
 """One machine's test workers: what each start method takes, and who each worker is."""
 
 import itertools
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -53,7 +54,7 @@ class Workers:
         if settings.start == "spawn":
             self.starter.tell(Unsafe(FORKS, "--start asks for it"))
         self.collector = CollectorHandle(launcher, settings, self._respawn, self._on_torch)
-        self._meeting: Meeting | None = None
+        self._meetings: weakref.WeakSet[Meeting] = weakref.WeakSet()
         self.collector.processes = self._prepare(launcher.first_collector)
 
     def _prepare(self, first: Process) -> list[Process]:
@@ -62,15 +63,18 @@ class Workers:
         env["PYTEST_XDIST_WORKER_COUNT"] = str(self.settings.jobs)
         ranks = self.settings.ranks
         collectors = [first, *(self._launcher.spawn_collector() for _ in range(1, ranks))]
-        self.close()
-        self._meeting = meeting = Meeting(ranks) if ranks else None
+        self._meeting = meeting = self._new_meeting(ranks) if ranks else None
         for rank, each in enumerate(collectors):
             each.send(Prepare(self.settings, env | (meeting.variables(rank) if meeting else {})))
         return collectors
 
     def close(self) -> None:
-        if self._meeting is not None:
-            self._meeting.close()
+        for meeting in self._meetings:
+            meeting.close()
+
+    def _new_meeting(self, size: int) -> Meeting:
+        self._meetings.add(meeting := Meeting(size))
+        return meeting
 
     def configure(self, env: dict[str, str], nodes: xdist.Nodes, basetemp: Path | None) -> None:
         """Let the collector go on, now that the controller's own hooks have run and added `env`."""
@@ -202,7 +206,7 @@ class Workers:
         is_free = collector.is_free and not (lazily or order or self.starter.is_warming)
         is_free &= lane == name == self._launcher.lane and bool(ranks) == bool(self.settings.ranks)
         is_free &= not any(each.ending for each in collector.processes)
-        meeting = ranks and (self._meeting if is_free else Meeting(size))
+        meeting = ranks and (self._meeting if is_free else self._new_meeting(size))
         if ranks and meeting:
             configurations = self._of_ranks(name, order, ranks, meeting)
         else:

@@ -43,7 +43,7 @@ class Rank:
         assert identity.rank is not None
         self._link, (self._number, self._ranks) = link, identity.rank
         if not identity.settings.ranks:  # Or its conftests have had the store already.
-            store.serve(at_once=False)
+            store.serve()
         if self._ranks.is_marked:
             private.share_basetemp(config)
         self._watch = Watch(link) if tree.LINUX else None

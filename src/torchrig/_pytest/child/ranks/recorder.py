@@ -17,14 +17,15 @@ def _world() -> Any:
     return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
 
 
-def has_groups() -> bool:
-    return bool(_world() and _world().pg_map)
+def count_groups() -> int:
+    """Those that have been made, or begun."""
+    return int(_world().group_count) if _world() else 0
 
 
 def shortest_timeout() -> float:
     """The seconds after which a call in one of this rank's groups gives up by itself."""
     seconds = [float("inf")]
-    for group in list(_world().pg_map) if has_groups() else ():
+    for group in list(_world().pg_map) if _world() else ():
         for device in group._device_types:
             with contextlib.suppress(AttributeError, RuntimeError):
                 seconds.append(group._get_backend(device).options._timeout.total_seconds())

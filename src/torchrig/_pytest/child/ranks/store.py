@@ -1,74 +1,36 @@
-"""The store at MASTER_PORT, which rank 0 holds for life, as torchrun's agent does."""
+"""Having the ranks meet in a file, wherever they ask for the store at MASTER_PORT.
 
-import functools
+torch's TCPStore listens on every interface, and asks a name service who 127.0.0.1 is, which can
+take five seconds.
+"""
+
 import os
-import socket
 import sys
 from collections import Counter
 from datetime import timedelta
-from time import monotonic, sleep
 from typing import Any
 
 from torchrig import _patches
 from torchrig._probes.imports import after_import
-
-_RENDEZVOUS = "torch.distributed.rendezvous"
-_SECONDS_BETWEEN_TRIES = 0.002
+from torchrig._pytest.messages import STORE_VARIABLE
 
 
-def await_rank_zero(address: tuple[str, int], seconds: float) -> None:
-    """torch's own client would wait half a second before its second try."""
-    latest = monotonic() + seconds
-    while monotonic() < latest:
-        with socket.socket() as probe:
-            if not probe.connect_ex(address):
-                return
-        sleep(_SECONDS_BETWEEN_TRIES)
+def serve() -> None:
+    own_port, file, pid = int(os.environ["MASTER_PORT"]), os.environ[STORE_VARIABLE], os.getpid()
+    meetings: Counter[int] = Counter()
 
+    def install() -> None:
+        if (module := sys.modules.get("torch.distributed.rendezvous")) is None:
+            return
+        create, dist = module._create_c10d_store, sys.modules["torch"].distributed
 
-class _Store:
-    """Serves each rendezvous at the group's own port, and leaves any other to torch."""
+        def meet(name: str, port: int, rank: int, size: int, timeout: timedelta, *more: Any) -> Any:
+            if port != own_port or os.getpid() != pid:
+                return create(name, port, rank, size, timeout, *more)
+            meetings[size] += 1  # Or a group would read the addresses of the last one.
+            (store := dist.FileStore(file)).set_timeout(timeout)
+            return dist.PrefixStore(f"{size}-{meetings[size]}", store)
 
-    def __init__(self) -> None:
-        self._address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        self._is_first, self._pid = os.environ["RANK"] == "0", os.getpid()
-        self._meetings: Counter[int] = Counter()
+        _patches.RENDEZVOUS.put(module, _create_c10d_store=meet)
 
-    def install(self) -> None:
-        module = sys.modules[_RENDEZVOUS]
-        self._kind, self._create = module.TCPStore, module._create_c10d_store
-        _patches.RENDEZVOUS.put(module, _create_c10d_store=self._meet)
-
-    @functools.cached_property
-    def listener(self) -> Any:
-        if not self._is_first:
-            return None
-        descriptor = socket.create_server(self._address, backlog=socket.SOMAXCONN).detach()
-        options = {"master_listen_fd": descriptor, "wait_for_workers": False, "multi_tenant": True}
-        return self._kind(*self._address, is_master=True, **options)
-
-    def _meet(
-        self, name: str, port: int, rank: int, size: int, timeout: timedelta, *more: Any
-    ) -> Any:
-        if port != self._address[1] or os.getpid() != self._pid:
-            return self._create(name, port, rank, size, timeout, *more)
-        if self.listener is None:
-            await_rank_zero(self._address, timeout.total_seconds())
-        self._meetings[size] += 1
-        client = self._kind(*self._address, is_master=False, timeout=timeout)
-        return sys.modules["torch"].distributed.PrefixStore(
-            f"{size}-{self._meetings[size]}", client
-        )
-
-
-def serve(*, at_once: bool) -> None:
-    """Unless it listens `at_once`, a test may take the port for something else."""
-    store = _Store()
-
-    def on_torch() -> None:
-        if _RENDEZVOUS in sys.modules:
-            store.install()
-            if at_once:
-                store.listener  # noqa: B018
-
-    after_import("torch", on_torch)
+    after_import("torch", install)

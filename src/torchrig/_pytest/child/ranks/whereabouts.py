@@ -4,7 +4,6 @@ import _thread
 import contextlib
 import ctypes
 import linecache
-import math
 import os
 import re
 import sys
@@ -20,15 +19,18 @@ from typing import Any
 from torchrig._probes.installed import is_installed, short_path
 from torchrig._probes.state import is_service
 from torchrig._process.link import Link
-from torchrig._pytest.child.ranks import recorder, store
-from torchrig._schedule.deadlocks import State, Whereabouts
+from torchrig._pytest.child.ranks import recorder
+from torchrig._schedule.deadlocks import Collective, State, Whereabouts
 
 _SECONDS_BETWEEN_LOOKS = 0.15
 _BUSY_SHARE = 0.1
 _LONGEST_MEANT_TIMEOUT = 30.0
 """A test may count on a shorter one running out."""
 _C10D = "torch.distributed.distributed_c10d"
-_WAIT_FOR_COLLECTIVES = ("torch.distributed.", "torch.nn.parallel.", "torch.autograd", "torch._ops")
+_WAIT_FOR_COLLECTIVES = tuple(
+    f"torch.{name}" for name in ("distributed.", "nn.parallel.", "autograd", "futures", "_ops")
+)
+_POLL_THE_STORE = ("_new_process_group_helper", "_store_based_barrier")
 _BARE_WAIT = re.compile(r"(?<!\bos)\.wait\(\)")
 _PEERS = {"send": ("to", "dst"), "recv": ("from", "src")}
 _Handler = ctypes.CFUNCTYPE(None)
@@ -81,22 +83,20 @@ def _describe(stack: list[FrameType]) -> tuple[str, str, str, bool]:
     return "", "", call, has_peer
 
 
-def _waits_for_ranks(stack: list[FrameType], has_pending: bool) -> bool:
-    """It is asleep, so say whether that is in a call which only other ranks can end."""
-    module, line = _module(stack[0]), _line(stack[0])
+def _may_time_out(stack: list[FrameType]) -> bool:
     given = [each.f_locals.get("timeout") for each in stack if _module(each) == _C10D]
     seconds = [each.total_seconds() for each in given if isinstance(each, timedelta)]
-    if min([recorder.shortest_timeout(), *seconds]) <= _LONGEST_MEANT_TIMEOUT or "sleep(" in line:
-        return False
-    if module in (_C10D, store.__name__) or (
-        has_pending and module.startswith(_WAIT_FOR_COLLECTIVES)
-    ):
-        return True
-    is_future = module.startswith("torch.futures") and has_pending
-    is_users = not is_installed(stack[0].f_code.co_filename) or module.startswith(
-        "torch.distributed."
-    )
-    return is_future or (is_users and recorder.has_groups() and bool(_BARE_WAIT.search(line)))
+    return min([recorder.shortest_timeout(), *seconds]) <= _LONGEST_MEANT_TIMEOUT
+
+
+def _waits_for_ranks(frame: FrameType, collectives: list[Collective]) -> bool:
+    """It is asleep, so say whether that is in a call which only other ranks can end."""
+    module, line = _module(frame), _line(frame)
+    has_pending = any(each.is_pending for each in collectives)
+    if module == _C10D or (has_pending and module.startswith(_WAIT_FOR_COLLECTIVES)):
+        return "sleep(" not in line
+    is_library = is_installed(frame.f_code.co_filename) and "distributed" not in module
+    return recorder.count_groups() > 0 and bool(_BARE_WAIT.search(line)) and not is_library
 
 
 class Watch:
@@ -137,36 +137,35 @@ class Watch:
                 self._link.send(self._look())
 
     def _look(self) -> Whereabouts:
-        now, before, self._threads = monotonic(), self._threads, _native_threads()
-        gains = {n: ns - before.get(n, (-1,))[0] for n, (ns, _) in self._threads.items()}
-        is_starved = any(is_awake and not gains[n] for n, (_, is_awake) in self._threads.items())
-        is_busy = is_starved or sum(gains.values()) > _BUSY_SHARE * (now - self._last.at) * 1e9
+        now, last = monotonic(), self._last
+        is_busy, has_moved = self._measure_threads(now - last.at)
         frames = sys._current_frames()
         del frames[_thread.get_ident()]
         stack = list(_stack(frames.pop(self._main)))
-        is_asleep = not (gains[self._native_main] or is_busy)
-        services = {each.ident for each in threading.enumerate() if is_service(each)}
-        last, self._last = self._last, Whereabouts(State.RUNNING, now, now, *_describe(stack))
-        signature, self._signature = self._signature, [(f.f_code, f.f_lasti) for f in stack]
+        self._last = Whereabouts(State.RUNNING, now, now, *_describe(stack))
+        # With the count, a loop that makes groups does not look still.
+        signature = [recorder.count_groups(), *((each.f_code, each.f_lasti) for each in stack)]
+        is_still, self._signature = signature == self._signature, signature
         is_idle = any(each.f_code is Link.receive.__code__ for each in stack[:2])
-        if frames.keys() <= services and (is_idle or signature == self._signature):
-            is_as_before = is_asleep and last.state is State.WAITING
-            collectives, is_on_device = (
-                (last.collectives, False) if is_as_before else recorder.read()
-            )
-            has_pending = any(each.is_pending for each in collectives)
-            if is_idle:
-                state = State.RETURNED if not is_busy else State.RUNNING
-            elif any(each.f_code is store.await_rank_zero.__code__ for each in stack[:3]) or (
-                is_asleep and _waits_for_ranks(stack, has_pending)
-            ):
-                state = State.WAITING
-            else:
-                is_same = collectives == last.collectives and gains[self._native_main] > 0
-                is_long = recorder.shortest_timeout() > _LONGEST_MEANT_TIMEOUT
-                state = State.SPINNING if is_on_device and is_same and is_long else State.RUNNING
-            since = last.since if state is last.state and collectives == last.collectives else now
-            self._last = self._last._replace(state=state, since=since, collectives=collectives)
-        return (
-            self._last._replace(at=math.inf) if self._last.state is State.RETURNED else self._last
-        )
+        services = {each.ident for each in threading.enumerate() if is_service(each)}
+        if not (frames.keys() <= services and (is_idle or is_still)):
+            return self._last
+        collectives, is_on_device = recorder.read()
+        polls = _module(stack[0]) == _C10D and stack[0].f_code.co_name in _POLL_THE_STORE
+        if is_idle or _may_time_out(stack):
+            state = State.RETURNED if is_idle and not is_busy else State.RUNNING
+        elif (polls or not has_moved) and not is_busy and _waits_for_ranks(stack[0], collectives):
+            state = State.WAITING
+        else:
+            state = State.SPINNING if is_on_device and has_moved else State.RUNNING
+        since = last.since if (state, collectives) == (last.state, last.collectives) else now
+        self._last = self._last._replace(state=state, since=since, collectives=collectives)
+        return self._last
+
+    def _measure_threads(self, seconds: float) -> tuple[bool, bool]:
+        """Say whether any is at work or kept from it, and whether the main one has run at all."""
+        before, self._threads = self._threads, _native_threads()
+        gains = {n: ns - before.get(n, (-1,))[0] for n, (ns, _) in self._threads.items()}
+        is_starved = any(is_awake and not gains[n] for n, (_, is_awake) in self._threads.items())
+        is_busy = is_starved or sum(gains.values()) > _BUSY_SHARE * seconds * 1e9
+        return is_busy, gains[self._native_main] > 0
