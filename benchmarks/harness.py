@@ -53,9 +53,9 @@ class Suite:
             sys.exit(f"{command} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
         return time.perf_counter() - start
 
-    def outcomes(self, command: Sequence[str]) -> list[tuple[str, str, str]]:
+    def outcomes(self, command: Sequence[str], status: int = 0) -> list[tuple[str, str, str]]:
         junit = CACHE / "junit.xml"
-        self.seconds([*command, f"--junitxml={junit}"])
+        self.seconds([*command, f"--junitxml={junit}"], status)
         return sorted(
             (case.attrib["classname"], case.attrib["name"], " ".join(part.tag for part in case))
             for case in ET.parse(junit).iter("testcase")

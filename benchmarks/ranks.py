@@ -112,7 +112,7 @@ def many(rounds: int) -> None:
 
 
 def library(rounds: int) -> None:
-    suite = Suite.real("torch_harmonics")
+    suite = Suite.real("torch_harmonics")  # Two tests fail: gloo has no uneven all_to_all.
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -122,7 +122,7 @@ def library(rounds: int) -> None:
     suite.env["GLOO_SOCKET_IFNAME"], found = "lo", []
     for command in ([*TORCHRIG, "--ranks=2"], torchrun):
         start = time.perf_counter()
-        found.append((suite.outcomes(command), time.perf_counter() - start))
+        found.append((suite.outcomes(command, status=1), time.perf_counter() - start))
     (ours, our_seconds), (theirs, their_seconds) = found
     outcomes = dict(Counter(each[2] or "passed" for each in ours))
     print(f"{outcomes}; as under torchrun: {ours == theirs}")

@@ -5,6 +5,7 @@ fails when a name below has moved.
 """
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,14 @@ class Patch:
         assert values.keys() <= {*self.names}, f"{self.owner} lists no {list(values)}"
         for name, value in values.items():
             setattr(on, name, value)
+
+    def force(self, on: type, /, **values: object) -> None:
+        """Put methods on a type that is written in C, and refuses new attributes."""
+        import ctypes
+
+        assert values.keys() <= {*self.names}, f"{self.owner} lists no {list(values)}"
+        gc.get_referents(vars(on))[0].update(values)
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(on))
 
     @contextlib.contextmanager
     def during(self, on: Any, /, **values: object) -> Iterator[None]:
@@ -61,9 +70,23 @@ CUDA_GRAPH = Patch("torch.cuda:CUDAGraph", "__new__")
 """A leak check frees cuBLAS's workspaces, but must not while a graph may still write to them."""
 RENDEZVOUS = Patch("torch.distributed.rendezvous:", "_create_c10d_store")
 """The store of `env://` would listen on every interface, and keep stale keys between groups."""
+GENERATOR = Patch("torch._C:Generator", "manual_seed", "seed", "set_state", "initial_seed")
+"""Seeding or restoring a generator would wipe out the sign that a test has drawn from it."""
+RANDOM = Patch("_random:Random", "seed", "setstate")
+"""The same, below the functions of `random`, which torch.compile and Numba know by identity."""
+ENTROPY = Patch("numpy.random.bit_generator", "randbits")
+"""A NumPy generator that is given no seed differs from run to run."""
+TENSOR_PAIR = Patch("torch.testing._comparison:TensorLikePair", "_compare_regular_values_close")
+"""Only here are both tensors of `assert_close` known, with the tolerances in force."""
+NUMBER_PAIR = Patch("torch.testing._comparison:NumberPair", "compare")
+"""The same, for its numbers."""
+ISCLOSE = Patch("numpy._core.numeric", "isclose")
+"""`allclose` and `assert_allclose` call this name. Their own must keep their identity."""
 C10_FLAG = Patch("ctypes:c_int", "value")
 """Two flags inside c10 make it count CPU bytes, quietly. `allocator.py` proves them before use."""
 
+APPROX = Patch("builtins:object", "__eq__")
+"""Of the class that `pytest.approx` makes for a number, which moves between modules."""
 CAPTURE = Patch("_pytest.capture:FDCapture", "snap")
 """pytest would read a flood of output whole. This keeps its two ends."""
 TEMP_PATHS = Patch(

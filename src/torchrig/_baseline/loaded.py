@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType
+from typing import Any
 
 import psutil
 
@@ -49,6 +50,16 @@ def note_sources() -> None:
         _sources.update(
             re.findall(r"^build \S+ \w*compile (.+)$", recipe.read_text(), re.MULTILINE)
         )
+
+
+def note_all_sources() -> None:
+    """Hear of each file as it runs, in a process that freezes its objects as it goes."""
+
+    def hear(event: str, args: tuple[Any, ...]) -> None:
+        if event == "exec":
+            _sources.add(getattr(args[0], "co_filename", ""))
+
+    sys.addaudithook(hear)
 
 
 def loaded() -> Loaded:

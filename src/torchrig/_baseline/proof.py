@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from torchrig._baseline.loaded import Loaded
+from torchrig._baseline.imports import CodePaths
+from torchrig._baseline.loaded import Loaded, loaded
 from torchrig._baseline.versions import RefusedError, Version
 from torchrig._probes.installed import is_installed, short_path
 from torchrig._records.units import some_of
@@ -59,6 +60,26 @@ def _changed(files: Iterable[str], baseline: Version) -> Iterator[Path]:
             yield file
 
 
+def todays_code(code: CodePaths) -> str | None:
+    """In a baseline's process, name what it has of the project from anywhere but its own copy."""
+    if code.copy is None:
+        return None
+    found, copy = loaded(), Path(code.copy)
+    for file in _changed([*found.sources, *found.modules.values()], Version({}, code)):
+        own = file.relative_to(str(code.tree))
+        return f"it loaded the working tree's {own}; import that, rather than load it by its path"
+    for name, path in found.modules.items():
+        forms = (
+            root / form
+            for root in (copy, copy / "src")
+            for form in (f"{name}.py", f"{name}/__init__.py")
+        )
+        is_elsewhere = not (Path(path).is_relative_to(copy) or code.is_projects(Path(path)))
+        if is_elsewhere and "." not in name and any(each.is_file() for each in forms):
+            return f"it imported {name} from {path}; install the ref, and use --against-python"
+    return None
+
+
 class Proof:
     """What one case's two processes loaded."""
 
@@ -70,10 +91,10 @@ class Proof:
         self._ours, self._theirs = (
             {
                 name: path
-                for name, path in loaded.modules.items()
+                for name, path in each.modules.items()
                 if not Path(path).is_relative_to(shared) or is_installed(path)
             }
-            for loaded in (ours, theirs)
+            for each in (ours, theirs)
         )
         self._same_python = ours.python == theirs.python
 

@@ -1,5 +1,6 @@
 """The versions that a comparison runs: the working tree, a git ref, or another environment."""
 
+import contextlib
 import importlib
 import json
 import os
@@ -46,31 +47,41 @@ class Version:
         return Site(hub, self.env, None, self.path, self.python)
 
 
-def _export(repository: Path, commit: str, into: Path, index: Path) -> None:
+def export(repository: Path, commit: str, into: Path, index: Path) -> None:
     """Write a commit's files through an index of our own. `git archive` would leave some out."""
     git(repository, "read-tree", commit, index=index)
     git(repository, "checkout-index", "--all", f"--prefix={into}{os.sep}", index=index)
     for entry in git(repository, "ls-files", "--stage", "-z", index=index).split("\0"):
         facts, _, name = entry.partition("\t")
         if facts.startswith(_SUBMODULE_MODE) and (repository / name / ".git").exists():
-            _export(repository / name, facts.split()[1], into / name, index)
+            export(repository / name, facts.split()[1], into / name, index)
+
+
+def find_ref(ref: str, folder: Path) -> tuple[Path, str]:
+    """Return the folder's repository or else the working folder's, and the ref's commit."""
+    for place in (folder, Path.cwd()):
+        with contextlib.suppress(GitError):
+            tree = Path(git(place, "rev-parse", "--show-toplevel")).resolve()
+            break
+    else:
+        git(folder, "--version")
+        raise GitError(f"{folder} is not a git repository; run in a clone, or use --against-python")
+    try:
+        return tree, git(tree, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
+    except GitError:
+        shallow = git(tree, "rev-parse", "--is-shallow-repository") == "true"
+        hint = (
+            "this clone is shallow, so fetch it first" if shallow else "check its name, or fetch it"
+        )
+        raise GitError(f"{ref!r} is no branch, tag or commit of {tree}; {hint}") from None
 
 
 def against_ref(ref: str, file: Path, ours: Version, scratch: Path) -> list[Version]:
-    """Return our version and the ref's, from the file's repository or the working folder's."""
-    try:
-        tree = Path(git(file.parent, "rev-parse", "--show-toplevel")).resolve()
-    except GitError:
-        tree = Path(git(Path.cwd(), "rev-parse", "--show-toplevel")).resolve()
-    try:
-        commit = git(tree, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
-    except GitError:
-        shallow = git(tree, "rev-parse", "--is-shallow-repository") == "true"
-        hint = "; this clone is shallow, so fetch it first" if shallow else ""
-        raise GitError(f"{ref!r} is no branch, tag or commit of {tree}{hint}") from None
+    """Return our version and the ref's."""
+    tree, commit = find_ref(ref, file.parent)
     copy = scratch.resolve() / "code"
     copy.mkdir()
-    _export(tree, commit, copy, scratch / "index")
+    export(tree, commit, copy, scratch / "index")
     return in_tree_and_copy(ours, tree, copy, ref, commit)
 
 

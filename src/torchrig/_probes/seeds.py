@@ -14,10 +14,14 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchrig._probes import devices
 from torchrig._probes.imports import after_import, around_imports
+from torchrig._records.status import Draws
+
+if TYPE_CHECKING:
+    from torchrig._probes.draws import DrawWatch
 
 
 def derive(seed: int, name: str) -> int:
@@ -88,13 +92,20 @@ class _Torch:
 
 _Generator = _Python | _NumPy | _Torch
 _States = dict[_Generator, Any]
+_UNWATCHED = contextlib.nullcontext()
 
 
 class Seeds:
     """The streams of one process. Make it before the first conftest is imported."""
 
     def __init__(self, seed: int) -> None:
-        self._seed = seed
+        self.seed = seed
+        self.watch: DrawWatch | None = None
+        self._seeding: Callable[..., Any] = lambda **_: _UNWATCHED
+        self._drawn_at_import: dict[str | None, Draws] = {}
+        """Under None, what was drawn for every file."""
+        self._drawn_by_fixture: dict[object, Draws] = {}
+        self._drawn_by_test = Draws.NOTHING
         self._current = derive(seed, "conftest")
         self._generators: list[_Generator] = []
         self._by_conftest: _States = {}
@@ -104,18 +115,42 @@ class Seeds:
         self._between_imports = True
         self.rank = 0
         """Each has its own streams for tests and fixtures, as under torchrun."""
-        for module, kind in (("random", _Python), ("numpy.random", _NumPy), ("torch", _Torch)):
+        kinds = {"random": _Python, "numpy.random": _NumPy, "torch": _Torch}
+        for module, kind in kinds.items():
             after_import(module, partial(self._add, kind))
+
+    def watch_draws(self, watch: "DrawWatch") -> None:
+        self.watch, self._seeding = watch, watch.seeding
+        self._mark(self._generators, "conftest")
 
     def _add(self, kind: Any) -> None:
         generator = kind()
-        generator.seed_and_mark(self._current)
+        with self._seeding():
+            generator.seed_and_mark(self._current)
         self._generators.append(generator)
 
     def _mark(self, generators: list[_Generator], name: str) -> None:
-        self._current = derive(self._seed, name)
-        for generator in generators:
-            generator.seed_and_mark(self._current)
+        self._current = derive(self.seed, name)
+        with self._seeding():
+            for generator in generators:
+                generator.seed_and_mark(self._current)
+
+    def _note_import(self, file: str | None) -> None:
+        if self.watch is not None:
+            known = self._drawn_at_import.get(file, Draws.NOTHING)
+            self._drawn_at_import[file] = max(known, self.watch.take())
+
+    def drawn_at_import(self, file: str) -> Draws:
+        return max(self._drawn_at_import.get(each, Draws.NOTHING) for each in (None, file))
+
+    def drawn_by_test(self, uses: Callable[[Any], bool]) -> Draws | None:
+        """Say what the test has drawn, with the shared fixtures that it `uses`."""
+        if self.watch is None:
+            return None
+        self._drawn_by_test = max(self._drawn_by_test, self.watch.take())
+        return max(
+            [self._drawn_by_test, *(d for f, d in self._drawn_by_fixture.items() if uses(f))]
+        )
 
     def _suite_seeded(self) -> _States:
         return {
@@ -127,6 +162,10 @@ class Seeds:
     def _start_stream(self, name: str) -> None:
         self._mark([each for each in self._generators if each not in self._by_conftest], name)
         for generator, state in self._by_conftest.items():
+            self._restore(generator, state)
+
+    def _restore(self, generator: _Generator, state: Any) -> None:
+        with self._seeding(restores=True):
             generator.restore(state)
 
     @contextlib.contextmanager
@@ -134,24 +173,31 @@ class Seeds:
         """`file` is a relative path, so that it gives the same stream in every checkout."""
         if self._between_imports:  # What was seeded outside any test file is meant for all.
             self._by_conftest = self._suite_seeded()
+        self._note_import(None)
         self._start_stream(file)
         try:
-            with around_imports(Path(file).stem, self._importing_helper):
+            with around_imports(Path(file).stem, partial(self._importing_helper, file)):
                 yield
         finally:
+            self._note_import(file)
             if states := self._suite_seeded():
                 self._by_file[file] = states
             self._start_stream("conftest")
 
-    def _importing_helper(self) -> Callable[[], None]:
+    def _importing_helper(self, file: str) -> Callable[[], None]:
         """A helper runs only once, so what it seeds must hold for the later files too."""
         seeded = self._suite_seeded()
-        return lambda: self._by_conftest.update(
-            (each, state) for each, state in self._suite_seeded().items() if each not in seeded
-        )
+        self._note_import(file)
+
+        def finish() -> None:
+            self._note_import(None)
+            self._by_conftest |= {g: s for g, s in self._suite_seeded().items() if g not in seeded}
+
+        return finish
 
     def finish_collection(self) -> None:
         self._between_imports = False
+        self._note_import(None)
 
     def suite_seeds(self, file: str) -> bool:
         return file in self._by_file
@@ -169,29 +215,37 @@ class Seeds:
             held = set[_Generator]().union(*self._by_fixture.values())
             for generator, state in self._by_file.get(file, {}).items():
                 if generator not in held:
-                    generator.restore(state)
-        self._current = derive(self._seed, self.of_rank(test_id))
-        for generator in self._free():
-            generator.seed(self._current)
+                    self._restore(generator, state)
+        self._current = derive(self.seed, self.of_rank(test_id))
+        with self._seeding():
+            for generator in self._free():
+                generator.seed(self._current)
+        if self.watch is not None:
+            self.watch.take()  # Such as the fork that made this worker.
+            self._drawn_by_test = Draws.NOTHING
 
     @contextlib.contextmanager
     def setting_up(self, fixture: object, name: str) -> Iterator[None]:
         """Give a shared fixture the same values whichever test asks for it first."""
         test_seed, free = self._current, self._free()
         states = {generator: generator.save() for generator in free}
+        self.drawn_by_test(bool)
         self._mark(free, self.of_rank(name))
         try:
             yield
         finally:
             self._current = test_seed
+            if self.watch is not None:
+                self._drawn_by_fixture[fixture] = self.watch.take()
             seeded = self._by_fixture[fixture] = []
             for generator in self._free():
                 if generator.reseeded():
                     seeded.append(generator)
                 elif generator in states:
-                    generator.restore(states[generator])
+                    self._restore(generator, states[generator])
                 else:
-                    generator.seed(test_seed)
+                    with self._seeding():
+                        generator.seed(test_seed)
 
     def torn_down(self, fixture: object) -> None:
         self._by_fixture.pop(fixture, None)

@@ -7,7 +7,7 @@ fork server or, where forking it is unsafe, the first worker.
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from torchrig._process.fork.packages import ImportedPackages
 from torchrig._pytest.options import Settings
@@ -15,6 +15,9 @@ from torchrig._records.devices import Room
 from torchrig._records.ending import Cause
 from torchrig._records.leaks import Place
 from torchrig._schedule.events import Address, Ranks, Test
+
+if TYPE_CHECKING:
+    from torchrig._baseline.imports import CodePaths
 
 WORKER_VARIABLE = "PYTEST_XDIST_WORKER"
 STORE_VARIABLE = "TORCHRIG_RANKS_STORE"
@@ -43,6 +46,9 @@ class Launch(NamedTuple):
     role: Role
     watched: bool = False
     """The run is one of a watch: failures go first, and the collector notes what it imports."""
+    cwd: str | None = None
+    code: "CodePaths | None" = None
+    """These two are a baseline's."""
 
 
 class Prepare(NamedTuple):
@@ -72,6 +78,8 @@ class Identity(NamedTuple):
     unspread: list[str]
     """The order of devices to go back to, should the suite turn out to pick its own."""
     rank: Rank | None = None
+    seed: int | None = None
+    """If it is not the run's."""
 
 
 class Configure(NamedTuple):
@@ -107,6 +115,17 @@ class Import(NamedTuple):
     """For a lazy worker: import these test files, in this order."""
 
     files: list[str]
+
+
+class Find(NamedTuple):
+    """Answered by `Found`."""
+
+    tests: list[Address]
+
+
+class Found(NamedTuple):
+    is_absent: list[bool]
+    """The test's file was imported, or is missing, and has no such test."""
 
 
 class Unwind(NamedTuple):
@@ -216,6 +235,12 @@ class Remark(NamedTuple):
 
     text: str
     is_fault: bool = False
+
+
+class Tainted(NamedTuple):
+    """A baseline has loaded today's code."""
+
+    why: str
 
 
 class Missing(NamedTuple):

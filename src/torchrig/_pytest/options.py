@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torchrig._records.timings import Timings
 
 DEFAULT_TIMEOUT = 300.0
-_MOST_SHARDS = 10_000
+_MOST_SHARDS = _MOST_SEEDS = 10_000
 MOST_RANKS = 64
 ISOLATIONS = ("worker", "file", "test")
 _STARTS = ("auto", "fork", "spawn")
@@ -26,20 +26,19 @@ DEBUG_LOG_HELP = "Write a line for each start, order, reply, exit and decision."
 log_file = partial(output_file, suffix=".log")
 
 
-def whole_number(least: int) -> Callable[[object], int]:
+def whole_number(least: int, most: int | None = None) -> Callable[[object], int]:
     def parse(value: object) -> int:
         text = str(value).strip()
         if not text.isdecimal() or int(text) < least:
             raise ValueError(f"{value!r} is not a whole number of at least {least}")
+        if most is not None and int(text) > most:
+            raise ValueError(f"{value!r} is more than the limit of {most}")
         return int(text)
 
     return parse
 
 
-def number_of_ranks(value: object) -> int:
-    if (number := whole_number(1)(value)) > MOST_RANKS:
-        raise ValueError(f"{value!r} is more than the limit of {MOST_RANKS} ranks")
-    return number
+number_of_ranks = whole_number(1, MOST_RANKS)
 
 
 def one_of(*choices: str) -> Callable[[object], str]:
@@ -131,6 +130,11 @@ class Settings:
     )
     retries: int = _count("Rerun a failure in a fresh worker, up to N times.")
     seed: int = _count("Each test's seed derives from it (default: random).")
+    seeds: int = _option(0, "N", whole_number(1, _MOST_SEEDS), "Run each test under N seeds.")
+    tolerances: bool = _flag("Say how much of its tolerance each numeric assertion used.")
+    against: str | None = _option(None, "REF", str, "Try each failure on this git ref too.")
+    against_python: str | None = _option(None, "PATH", str, "Or try it in this other environment.")
+    bisect: bool = _flag("With --against, find the first bad commit of each new failure.")
     leaks: bool = _flag("Fail tests that keep more tensor memory each time they run.")
     allow_leak: tuple[str, ...] = _option(
         (), "GLOB", str, "Let a leak pass if its test's id or its holder matches. May be repeated."

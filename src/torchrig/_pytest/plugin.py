@@ -16,6 +16,7 @@ from torchrig._pytest.options import CHILD, OPTIONS, WATCHER
 _CONTROLLER = "torchrig-controller"
 _NEED_WORKERS = (
     *("leaks", "timeout", "max-memory", "isolate", "blame", "hungriest", "ranks"),
+    *("seeds", "tolerances", "against", "against-python", "bisect"),
     *("shard", "plan", "watch", "ray", "traces", "json", "html"),
 )
 _NEED_A_WORKER = {"crashes": "it crashes its process", "ranks": "it runs on several ranks"}
@@ -68,10 +69,11 @@ def _refuse_idle_flags(config: pytest.Config) -> None:
     ]
     typed = {word.partition("=")[0] for word in words}
     if config.option.rig:
-        if "--rig-leaks" in typed and config.option.rig_leaks:
-            raise pytest.UsageError(
-                "--leaks needs workers, and --pdb and --trace use none; drop one"
-            )
+        for name in ("leaks", "ranks", "seeds", "tolerances", "against", "against-python"):
+            if f"--rig-{name}" in typed and getattr(config.option, f"rig_{name.replace('-', '_')}"):
+                raise pytest.UsageError(
+                    f"--{name} needs workers, and --pdb and --trace use none; drop one"
+                )
         return
     for name in _NEED_WORKERS:
         if f"--rig-{name}" in typed and getattr(config.option, f"rig_{name.replace('-', '_')}"):

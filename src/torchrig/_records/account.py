@@ -13,15 +13,28 @@ def has_failures(record: RunRecord) -> bool:
     return failed or bool(record.collection_errors or record.faults)
 
 
+def has_only_old_failures(record: RunRecord) -> bool:
+    """The whole suite ran, and each of its failures is the baseline's too."""
+    changes = {test.change for test in record.tests if test.outcome in FAILURES}
+    is_whole = has_every_verdict(record) and not (record.collection_errors or record.faults)
+    return is_whole and changes == {"fails-alike"}
+
+
+def _counts_against(record: RunRecord) -> bool:
+    return has_failures(record) and not has_only_old_failures(record)
+
+
 def has_every_verdict(record: RunRecord) -> bool:
     return all(test.outcome != "not-run" for test in record.tests)
 
 
 def status_of_tests(record: RunRecord, pytests: int, *, owed: int) -> int:
     """pytest's status stands unless it is green without proof. The first `owed` tests must run."""
+    if pytests == FAILED and has_only_old_failures(record):
+        return FINE
     if pytests not in (FINE, NOTHING_RAN):
         return pytests
-    if has_failures(record):
+    if _counts_against(record):
         return FAILED
     return INTERRUPTED if any(t.outcome == "not-run" for t in record.tests[:owed]) else pytests
 
@@ -57,7 +70,7 @@ def verdict(record: BenchRecord | RunRecord) -> str:
         if record.comparison is not None and verdicts <= {"inconclusive"}:
             return "inconclusive" if verdicts else "nothing was compared"
         return _WORDS[status_of_benchmarks(record)]
-    status = record.exit_status or (FAILED if has_failures(record) else FINE)
+    status = record.exit_status or (FAILED if _counts_against(record) else FINE)
     if status == FINE and not (record.complete and has_every_verdict(record)):
         return "incomplete"
     return _WORDS[status] if 0 <= status < len(_WORDS) else f"exit status {status}"

@@ -7,7 +7,7 @@ from itertools import accumulate
 import msgspec
 
 from torchrig._records.bench import BenchRecord
-from torchrig._records.run import RunRecord
+from torchrig._records.run import RunRecord, Tolerance
 from torchrig._records.shards import Shard, steady
 from torchrig._records.status import FINE, INTERRUPTED
 from torchrig._records.units import counted, some_of
@@ -43,6 +43,13 @@ def _problems(
     yield from _listed(ran - suite, noun, "doubled")
 
 
+def _merge_tolerances(entries: list[Tolerance]) -> list[Tolerance]:
+    worst: dict[str, Tolerance] = {}
+    for entry in sorted(entries, key=lambda each: -each.used):
+        worst.setdefault(entry.line, entry).vacuous &= entry.vacuous
+    return list(worst.values())
+
+
 def merge_tests(records: Sequence[RunRecord]) -> tuple[RunRecord, list[str]]:
     tests = [
         msgspec.structs.replace(test, worker=test.worker and f"{record.shard or n} {test.worker}")
@@ -64,6 +71,7 @@ def merge_tests(records: Sequence[RunRecord]) -> tuple[RunRecord, list[str]]:
             for sequence in record.sequences
         ],
         shard=None,
+        tolerances=_merge_tolerances([each for record in records for each in record.tolerances]),
         tests=tests,
         collection_errors=list(errors.values()),
         notes=[*dict.fromkeys(note for record in records for note in record.notes), *problems],

@@ -26,7 +26,11 @@ Outcome = Literal[
 FAILURES: frozenset[Outcome] = frozenset(
     {"failed", "error", "crashed", "timeout", "out-of-memory", "leaked"}
 )
-LEFT_OUT_WHEN_EMPTY = ("faults", "paths", "sequences", "gpus", "device_bytes", "picking_devices")
+LEFT_OUT_WHEN_EMPTY = (
+    *("faults", "paths", "sequences", "gpus", "device_bytes", "picking_devices"),
+    *("tolerances", "baseline"),
+)
+Change = Literal["newly-fails", "fails-differently", "added", "unknown", "fails-alike"]
 BlameVerdict = Literal["order", "fails-alone", "sometimes"]
 
 
@@ -45,6 +49,26 @@ class Blame(msgspec.Struct, kw_only=True, omit_defaults=True):
     command: str
     by_import: bool = False
     """The culprits are files, whose import is enough."""
+
+
+class SeedsTried(msgspec.Struct, omit_defaults=True):
+    run: int
+    failed: list[int]
+    draws: Literal["nothing", "fixed", "varying"] = "varying"
+    repeats: bool | None = None
+    """Whether the first of those that failed did so again."""
+
+
+class Tolerance(msgspec.Struct, omit_defaults=True):
+    line: str
+    used: float
+    vacuous: bool
+    test: str
+    rtol: float
+    atol: float
+    median: float | None = None
+    enough_rtol: float | None = None
+    enough_atol: float | None = None
 
 
 class TestRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -72,6 +96,14 @@ class TestRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     picks_devices: bool = False
     leak_check: LeakCheck | None = None
     blame: Blame | None = None
+    seeds: SeedsTried | None = None
+    change: Change | None = None
+    on_baseline: str = ""
+    """How it failed there, or why it could not run."""
+    first_bad_commit: str | None = None
+    suspect_commits: list[str] = []
+    bisection: str = ""
+    """What that found, in words."""
     trace: str | None = None
     why_no_trace: str = ""
 
@@ -112,15 +144,20 @@ class RunRecord(msgspec.Struct, kw_only=True):
     """The arguments that name tests, each with its path from the root folder."""
     sequences: list[list[int]] = []
     """For each worker, the positions in `tests` of those that it ran, in its order."""
+    baseline: str = ""
+    tolerances: list[Tolerance] = []
     collection_errors: list[CollectionError] = []
     tests: list[TestRecord] = []
     complete: bool = False
     """Every test has a verdict. It comes last, and so is false in a file that was cut short."""
 
     def latest_failures(self) -> Iterator[tuple[str, Outcome, Failure, TestRecord | None]]:
-        """Yield each file that could not be collected, and each test that failed or was flaky."""
+        """Yield each file that could not be collected, and each test that failed or was flaky.
+
+        Those that fail on the baseline too come last.
+        """
         for error in self.collection_errors:
             yield error.id, error.failure.outcome, error.failure, None
-        for test in self.tests:
+        for test in sorted(self.tests, key=lambda each: each.change == "fails-alike"):
             if test.failures and test.outcome in (*FAILURES, "flaky"):
                 yield test.id, test.outcome, test.failures[-1], test

@@ -1,6 +1,6 @@
 """How a run's workers started, and how its command ended. It loads nothing heavy."""
 
-from enum import Enum
+from enum import Enum, IntEnum
 
 # The exit statuses, which are pytest's.
 FINE, FAILED, INTERRUPTED, INTERNAL_ERROR, WRONG_USAGE, NOTHING_RAN = range(6)
@@ -15,3 +15,11 @@ class StartMethod(str, Enum):
 
 
 FORKS = (StartMethod.AFTER_COLLECTION, StartMethod.AFTER_TORCH)
+
+
+class Draws(IntEnum):
+    """What code has taken from the global random generators."""
+
+    NOTHING = 0
+    FIXED = 1  # Only after it had seeded them itself.
+    VARYING = 2

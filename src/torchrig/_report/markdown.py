@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from torchrig._records import account
 from torchrig._records.bench import BenchRecord
 from torchrig._records.run import RunRecord
-from torchrig._report.terminal import bench_table, summary
+from torchrig._report.terminal import bench_table, explanations, summary
 from torchrig._report.text import harmless
 
 # GitHub takes 65,536 characters. Three parts share them: what changed, the notes, and the rest.
@@ -69,11 +69,22 @@ def _benchmarks(record: BenchRecord) -> Iterator[str]:
 
 def _tests(record: RunRecord) -> Iterator[str]:
     yield f"### {summary.heading(record)}\n"
+    titles = ["test", "outcome", "message"]
+    if against := explanations.against(record):
+        titles.append("change")
+        yield f"{_text(against)}\n"
     rows = [
-        [_text(name), outcome, _text(summary.first_line(failure.message))]
-        for name, outcome, failure, _ in record.latest_failures()
+        [
+            _text(name),
+            outcome,
+            _text(summary.first_line(failure.message)),
+            _text(explanations.change_of(test)),
+        ]
+        for name, outcome, failure, test in record.latest_failures()
     ]
-    yield from _table(["test", "outcome", "message"], rows)
+    yield from _table(titles, [row[: len(titles)] for row in rows])
+    found = [*explanations.seeds(record), *explanations.tolerances(record)]
+    yield from _within_room(f"{'  ' * each.startswith(' ')}- {_text(each)}" for each in found)
     yield from _within_room(f"- {_text(note)}" for note in [*record.faults, *record.notes])
 
 

@@ -46,6 +46,9 @@ def is_excused(test: Test, attempt: Attempted, *, inherited: int, alone: bool) -
 
     `inherited` is the memory that the worker had gained in earlier tests.
     """
+    is_orphan = attempt.ending is not None and attempt.ending.cause == "lost-parent"
+    if test.rerun and test.rerun.imports_again and attempt.phase is None and not is_orphan:
+        return False  # That it cannot be imported is the answer.
     if (ending := attempt.ending) is None:  # Such a worker imports only the test's own file.
         return attempt.done is None and attempt.start_method is StartMethod.AFTER_TORCH
     if ending.cause == "lost-parent":
@@ -72,7 +75,9 @@ def died_between_tests(attempt: Attempted) -> bool:
 
 
 def may_share_a_worker(first: Test, second: Test) -> bool:
-    if first.isolate != second.isolate or first.isolate == "test" or first.ranks != second.ranks:
+    if (first.isolate, first.ranks, first.rerun) != (second.isolate, second.ranks, second.rerun):
+        return False
+    if first.isolate == "test":
         return False
     return first.isolate == "worker" or first.address.file == second.address.file
 

@@ -283,7 +283,8 @@ class _Lane:
         # A shared fixture's teardown speaks of earlier tests too, so no retry may excuse it.
         keeps = bool(test.leaks or self._run.retries)
         address, is_only = upcoming.address if upcoming else None, test.isolate == "test"
-        order = Run(test.address, address, test.max_memory, test.leaks, keeps, is_only=is_only)
+        unseen = test.rerun is not None
+        order = Run(test.address, address, test.max_memory, test.leaks, keeps, unseen, is_only)
         return order, test if keeps else upcoming
 
     def _may_send_early(self, test: Test, kept_for: Test | None) -> bool:

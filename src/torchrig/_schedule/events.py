@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple
 from torchrig._records.devices import Usage
 from torchrig._records.ending import Ending
 from torchrig._records.leaks import LeakCheck, Place
-from torchrig._records.status import StartMethod
+from torchrig._records.status import Draws, StartMethod
 from torchrig._schedule.bundles import Placement
+from torchrig._schedule.tolerances import Share
 
 PhaseName = Literal["setup", "call", "teardown"]
 
@@ -36,6 +37,15 @@ class Ranks(NamedTuple):
     """The test asks for them itself, and so they share their temporary folders."""
 
 
+class Rerun(NamedTuple):
+    """What sets a test's run apart from the run's own."""
+
+    seed: int
+    imports_again: bool = False
+    baseline: int | None = None
+    """The number under which `Workers` knows it."""
+
+
 class Test(NamedTuple):
     """One collected test, with the settings that hold for it."""
 
@@ -55,6 +65,8 @@ class Test(NamedTuple):
     """A plugin decides by the results of such tests, so a fresh worker must be told them."""
     gpu_memory: int | None = None
     ranks: Ranks | None = None
+    drawn_at_import: Draws = Draws.NOTHING
+    rerun: Rerun | None = None
 
     @property
     def id(self) -> str:
@@ -99,6 +111,8 @@ class Done(NamedTuple):
     fails_alone: bool
     usage: Usage | None = None
     """Of the devices, where there are any."""
+    draws: Draws | None = None
+    shares: Sequence[Share] = ()
 
 
 class Stop(NamedTuple):

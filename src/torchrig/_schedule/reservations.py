@@ -155,6 +155,9 @@ class Reservations:
         self._parked.add(lane)
         self.release(lane)
 
+    def unpark(self) -> None:
+        self._parked.clear()
+
     def _footprint(self, claim: _Claim, name: str) -> int:
         context = self.rooms[name].context if name in self.rooms else 0
         wanted = 0 if claim.bytes == 0 else context + (claim.bytes or 0)

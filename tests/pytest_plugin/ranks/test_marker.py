@@ -204,7 +204,7 @@ def test_it_skips_where_it_cannot_run(project):
     ("marked", "flags", "said"),
     [
         ("ranks=0", [], "rig(ranks=): 0 is not a whole number of at least 1"),
-        ("ranks=65", [], "more than the limit of 64 ranks"),
+        ("ranks=65", [], "more than the limit of 64"),
         ("ranks=2, backend='glue'", [], "rig(backend=): 'glue' is not None or one of auto, gloo"),
         ("backend='gloo'", [], "rig(backend=) needs ranks= too"),
         ("ranks=3", ["--ranks=2"], "rig(ranks=3) cannot run under --ranks 2"),

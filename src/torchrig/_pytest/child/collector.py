@@ -155,6 +155,7 @@ class Collector:
             is_remembered=is_remembered,
             gpu_memory=marked.get("gpu_memory"),
             ranks=ranks,
+            drawn_at_import=self._seeds.drawn_at_import(address.file),
         )
 
     @cached_property

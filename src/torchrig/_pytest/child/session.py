@@ -36,6 +36,10 @@ def run_pytest(launch: Launch, link: Link) -> None:
     sys.argv = launch.argv
     if launch.watched:
         note_files()
+    if launch.code is not None and launch.cwd is not None:
+        from torchrig._baseline import overlay
+
+        overlay.enter(launch.code, launch.cwd, launch.args[-1])
     child = Child(link, launch)
     status = pytest.main(launch.args, plugins=[*launch.plugins, child, *child.early_plugins])
     if not child.collected:
@@ -78,6 +82,7 @@ class Child:
         self._threads_at_import = 0
         after_import("torch", self._on_torch)
         self._seeds = seeds = Seeds(launch.seed)
+        self._code = launch.code
         self._catalogue = catalogue = Catalogue(link, launch, seeds)
         self._collector = None
         if launch.role is Role.COLLECTOR:
@@ -125,7 +130,11 @@ class Child:
     ) -> Generator[None, None, None]:
         settings = self._settings
         importlib.invalidate_caches()  # In a watch, that may have been a long wait.
-        self._worker = Worker(self._link, settings, self._catalogue, self._seeds)
+        self._worker = Worker(self._link, settings, self._catalogue, self._seeds, self._code)
+        if settings.seeds:
+            from torchrig._probes.draws import DrawWatch
+
+            self._seeds.watch_draws(DrawWatch())
         if settings.ranks:
             from torchrig._pytest.child.ranks import store
 
@@ -144,6 +153,8 @@ class Child:
         self._identity = identity = order.identity
         os.environ.update(order.env)
         workerinput = identity.workerinput
+        if identity.seed is not None and workerinput["randomly_seed"] == self._settings.seed:
+            workerinput["randomly_seed"] = identity.seed
         if self._collector is not None:
             self._collector.begin(config, self._settings, identity)
             workerinput = self._collector.watch.watched(workerinput, order.varying)
@@ -222,6 +233,9 @@ class Child:
             self._lower_threads(self._settings.threads)
         self._default_threads("OMP_NUM_THREADS")
         self._config.workerinput.update(identity.workerinput)
+        if identity.seed is not None:
+            peers.change_seed(self._config, self._settings.seed, identity.seed)
+            self._seeds.seed = identity.seed
         private.set_basetemp(self._config, identity.basetemp)
         self._capture(identity)
         self._show_output(True)

@@ -29,12 +29,15 @@ from torchrig._pytest.compat.covering import Saver
 from torchrig._pytest.messages import (
     Confirm,
     Fatal,
+    Find,
+    Found,
     Identity,
     Import,
     Missing,
     Recall,
     Remark,
     Retire,
+    Tainted,
     Unwind,
 )
 from torchrig._pytest.options import Settings
@@ -43,8 +46,10 @@ from torchrig._schedule.attempts import takes_early
 from torchrig._schedule.events import Address, Done, Run, Stop
 
 if TYPE_CHECKING:
+    from torchrig._baseline.imports import CodePaths
     from torchrig._pytest.child.leak_watch import LeakWatch
     from torchrig._pytest.child.ranks.rank import Rank
+    from torchrig._pytest.child.tolerances import Tolerances
 
 
 SECONDS_FOR_THREADS = 5.0
@@ -60,7 +65,17 @@ def _is_exhaustion(error: BaseException) -> bool:
 class Worker:
     """A plugin. It is installed in the fork server, so that no fork pays for that."""
 
-    def __init__(self, link: Link, settings: Settings, catalogue: Catalogue, seeds: Seeds) -> None:
+    def __init__(
+        self,
+        link: Link,
+        settings: Settings,
+        catalogue: Catalogue,
+        seeds: Seeds,
+        code: "CodePaths | None",
+    ) -> None:
+        self._code = code
+        self._tolerances: Tolerances | None = None
+        self._fixture_names: set[str] = set()
         self._link = link
         self._settings = settings
         self._catalogue = catalogue
@@ -100,6 +115,15 @@ class Worker:
         self._config.pluginmanager.register(peers.TimeoutBridge(self._link, self._settings))
         if self._settings.leaks:
             self._watch_for_leaks()
+        if self._settings.seeds or self._settings.against or self._settings.against_python:
+            from torchrig._pytest.child import causes
+
+            self._config.pluginmanager.register(causes)
+        if self._settings.tolerances:
+            from torchrig._pytest.child.tolerances import Tolerances
+
+            self._tolerances = Tolerances(self._config)
+            self._config.pluginmanager.register(self._tolerances)
         if self._settings.traces is not None:
             from torchrig._pytest.child.traces import Traces
 
@@ -128,6 +152,10 @@ class Worker:
                 elif isinstance(order, Import):
                     for file in order.files:
                         self._import(file)
+                elif isinstance(order, Find):
+                    for address in order.tests:
+                        self._import(address.file)
+                    self._link.send(Found(list(map(self._catalogue.lacks, order.tests))))
                 elif isinstance(order, Recall):
                     for address, outcomes in order.outcomes:
                         if (item := self._find_upcoming(address)) is not None:
@@ -212,6 +240,7 @@ class Worker:
         except NotCollectedError as error:
             self._link.send(Missing(str(error)))
             return
+        self._prove_code()
         marked = marker.arguments(item)
         self._expects_crash = marked.get("crashes", False)
         if isinstance(order, Confirm) or order.unseen:
@@ -248,7 +277,15 @@ class Worker:
         ):
             self._has_refused = True
             self._link.post(Remark(text, is_fault=True))
+        self._prove_code()
         self._finish(check)
+
+    def _prove_code(self) -> None:
+        if self._code is not None:
+            from torchrig._baseline.proof import todays_code
+
+            if why := todays_code(self._code):
+                self._link.send(Tainted(why))
 
     def _run_protocol(self, item: pytest.Item, upcoming: pytest.Item | None, keep: bool) -> None:
         with private.keeping_shared_fixtures(item) if keep else contextlib.nullcontext():
@@ -309,7 +346,9 @@ class Worker:
         self._coverage.save()
         on_devices = self._devices.finish(checks_leaks=leak is not None) if self._devices else None
         seconds = self._fixtures.take_seconds()
-        self._link.send(Done(*state, *usage, seconds, leak, fails_alone, on_devices))
+        draws = self._seeds.drawn_by_test(lambda fixture: fixture.argname in self._fixture_names)
+        shares = self._tolerances.take() if self._tolerances else ()
+        self._link.send(Done(*state, *usage, seconds, leak, fails_alone, on_devices, draws, shares))
 
     def _report_late_thread(self, item: pytest.Item) -> None:
         """pytest would leave it to the next test, which differs by schedule and may excuse it."""
@@ -342,6 +381,8 @@ class Worker:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
         """Before xfail can excuse it, see whether this phase did the process lasting harm."""
+        if self._settings.seeds:
+            self._fixture_names = private.fixture_names(item)
         if call.excinfo is not None and not call.excinfo.errisinstance(pytest.skip.Exception):
             self._raised = True
             self._pollution.stale |= _is_exhaustion(call.excinfo.value)

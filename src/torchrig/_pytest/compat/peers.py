@@ -23,6 +23,11 @@ def share_seed(config: pytest.Config, seed: int) -> None:
         config.option.randomly_seed = seed
 
 
+def change_seed(config: pytest.Config, of_run: int, seed: int) -> None:
+    if getattr(config.option, "randomly_seed", None) == of_run:
+        config.option.randomly_seed = seed
+
+
 def seeds_each_test(config: pytest.Config) -> bool:
     return bool(getattr(config.option, "randomly_reset_seed", False))
 

@@ -192,6 +192,11 @@ def report_stray_exceptions(config: pytest.Config) -> None:
         getattr(config.pluginmanager.get_plugin(plugin), name, id)(config)
 
 
+def fixture_names(item: pytest.Item) -> set[str]:
+    """With those that it has asked for as it ran."""
+    return set(getattr(getattr(item, "_request", None) or item, "fixturenames", ()))
+
+
 def forget_failure() -> None:
     """Drop the frames that pytest keeps for a debugger."""
     for name in ("last_type", "last_value", "last_traceback", "last_exc"):

@@ -68,6 +68,7 @@ class Attempt:
     stop: Stop | None = None
     is_importing: bool = False
     had_company: bool = False
+    tainted: str = ""
     remarks: list[messages.Remark] = field(default_factory=list)
     finished: messages.Finished | None = None
     rank: int | None = None
@@ -111,6 +112,8 @@ class Attempt:
                 self.remarks.append(message)
             case messages.Finished():
                 self.finished = message
+            case messages.Tainted(why):
+                self.tainted = why
             case messages.Traced():
                 self.traced = message
             case messages.ForJunit():

@@ -1,5 +1,6 @@
 """The command that repeats one test of this run."""
 
+import copy
 import os
 import shlex
 from collections.abc import Container, Iterable
@@ -12,7 +13,7 @@ from torchrig._schedule.events import Test
 
 _OURS = {f"--{option.name}" for option in OPTIONS}
 # These would overwrite this run's reports, or choose other tests.
-_DROPPED = {"--rig", "--rig-blame", "--rig-watch", "--rig-no-watch"}
+_DROPPED = {"--rig", "--rig-blame", "--rig-bisect", "--rig-watch", "--rig-no-watch"}
 _DROPPED |= {"--lf", "--last-failed", "--ff", "--failed-first", "--sw", "--stepwise"}
 _DROPPED_WITH_VALUE = {"--junitxml", "--junit-xml"} | {
     f"--rig-{name}"
@@ -26,6 +27,9 @@ _DROPPED_WITH_VALUE = {"--junitxml", "--junit-xml"} | {
         "traces",
         "retries",
         "only",
+        "seeds",
+        "against",
+        "against-python",
     )
 }
 
@@ -71,6 +75,11 @@ class Command:
                 for word in others
             ]
         self._words = ["torchrig", "test", "--seed", str(seed), *others]
+
+    def with_seed(self, seed: int) -> "Command":
+        other = copy.copy(self)
+        vars(other)["_words"] = [*self._words[:3], str(seed), *self._words[4:]]
+        return other
 
     def _choosing(self, test: Test) -> list[str]:
         """pytest cannot find by its id a test whose own name has `::` or `[` in it."""

@@ -22,6 +22,7 @@ from torchrig._pytest.controller.interrupts import Interrupts
 from torchrig._pytest.controller.launcher import Launcher, draw_seed
 from torchrig._pytest.controller.machines import Local, OnCluster
 from torchrig._pytest.controller.planning import History, Plan, known_timings
+from torchrig._pytest.controller.reruns.seeds import SeedSearch
 from torchrig._pytest.controller.results import Results, report_collection
 from torchrig._pytest.controller.settings import new_record, resolve, threads_for
 from torchrig._pytest.controller.worker_handle import Shared
@@ -33,6 +34,7 @@ from torchrig._records.status import FAILED, FINE, INTERRUPTED, NOTHING_RAN, Sta
 from torchrig._records.units import counted
 from torchrig._report import outputs
 from torchrig._report.terminal import summary
+from torchrig._schedule import tolerances
 from torchrig._schedule.dispatcher import Dispatcher
 
 
@@ -81,6 +83,12 @@ class Controller:
         self._interrupts = Interrupts(self._hub.interrupt)
         config.add_cleanup(self._interrupts.close)
         machines.prepare(settings, self._record)
+        self._baselines = None
+        if settings.against is not None or settings.against_python is not None:
+            from torchrig._pytest.controller.reruns.baselines import Baselines
+
+            self._baselines = Baselines(config, settings)
+            self._record.baseline = printable(self._baselines.label)
         self._importing = contextlib.ExitStack()
         self._importing.enter_context(rare_collections())
         config.add_cleanup(self._importing.close)
@@ -241,9 +249,25 @@ class Controller:
                 self._hub.before_waiting = stack.enter_context(
                     private.flushing_on_request(reporter)
                 )
+            stack.callback(self._add_tolerances, shared.results)
+            search = SeedSearch(shared) if self._settings.seeds else None
+            if search is not None:
+                stack.callback(search.release_all)
             lane.run_lanes(shared, reporter)
+            if search is not None:
+                search.finish()
+        if self._baselines is not None:
+            from torchrig._pytest.controller.reruns.against import Comparison
+
+            Comparison(shared, self._baselines).judge()
         if self._has_frozen:  # The reports too.
             gc.freeze()
+
+    def _add_tolerances(self, results: Results) -> None:
+        has_seeds = bool(self._settings.seeds)
+        self._record.tolerances = tolerances.summarise(results.shares, has_seeds=has_seeds)
+        if self._settings.tolerances and not results.shares:
+            results.note("--tolerances saw no numeric assertion with a tolerance.")
 
     def pytest_report_teststatus(self, report: Any) -> tuple[str, str, Any] | None:
         return ("rerun", "R", ("RERUN", {"yellow": True})) if report.outcome == "rerun" else None

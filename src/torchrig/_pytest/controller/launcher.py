@@ -41,6 +41,10 @@ def seeded(site: Site, seed: int) -> Site:
     return replace(site, env={"PYTHONHASHSEED": str(derive(seed, "hash")), **site.env})
 
 
+def job_for(launch: Launch, role: Role) -> ByName:
+    return ByName(f"{SESSION}:run_pytest", launch._replace(role=role))
+
+
 class Launcher:
     """Starts the first collector. Make it before pytest captures output, or loads a conftest."""
 
@@ -68,10 +72,7 @@ class Launcher:
         while self._own_descriptors:
             os.close(self._own_descriptors.pop())
 
-    def job(self, role: Role) -> ByName:
-        return ByName(f"{SESSION}:run_pytest", self.launch._replace(role=role))
-
     def spawn_collector(self, *, as_copy: bool = False) -> Process:
         process = self.site.spawn("collector", {WORKER_VARIABLE: f"gw{self.lane}"}, as_copy=as_copy)
-        process.send(self.job(Role.COLLECTOR))
+        process.send(job_for(self.launch, Role.COLLECTOR))
         return process

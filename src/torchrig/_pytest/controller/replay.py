@@ -89,6 +89,8 @@ class Replay:
         )
         paths = list(filter(None, found))
         ours = ["-ptorchrig", "--rig", "--rig-blame", f"--rig-seed={record.seed}"]
+        if seeds := max((test.seeds.run for test in record.tests if test.seeds), default=0):
+            ours.append(f"--rig-seeds={seeds}")
         return [*ours, "--continue-on-collection-errors", *words, *paths]
 
     def choose(self, collected: Sequence[Test], jobs: int) -> tuple[list[Test], list[Test]]:

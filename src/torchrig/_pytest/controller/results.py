@@ -1,7 +1,8 @@
 """Passing what children report through the controller's own hooks, and into the run's record."""
 
 import contextlib
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -18,8 +19,11 @@ from torchrig._records.ending import Ending
 from torchrig._records.files import printable
 from torchrig._records.leaks import LeakCheck, explanation
 from torchrig._records.run import CollectionError, Failure, Outcome, RunRecord, TestRecord
+from torchrig._records.status import Draws
 from torchrig._report.terminal.memory import leak_headline
+from torchrig._schedule.changes import ABSENT, Cause, Tried
 from torchrig._schedule.events import Test
+from torchrig._schedule.tolerances import Share
 
 
 def failure_of(report: Any) -> Failure:
@@ -45,6 +49,12 @@ class Results:
     ) -> None:
         self.config = config
         self.started = started
+        self.hold: Callable[[int, Result], object] | None = None
+        """If set, it gets each finished result, whose reports wait for `Result.release`."""
+        self.is_aside = False
+        """Its tests are reruns, whose warnings and properties have been reported once."""
+        self.failures: dict[int, Tried] = {}
+        self.shares: list[tuple[str, Share]] = []
         self.command = Command(config, record.seed)
         self._tests = tests
         self.record = record
@@ -58,7 +68,9 @@ class Results:
 
     def begin(self, index: int) -> "Result":
         result = Result(self, index, self._tests[index], self.record.tests[index])
-        if self.record.jobs == 1:  # With nothing to interleave, show the test while it runs.
+        if (
+            self.record.jobs == 1 and self.hold is None
+        ):  # With nothing to interleave, show the test while it runs.
             result.announce()
         return result
 
@@ -83,6 +95,9 @@ class Result:
         self._failure: Outcome | None = None
         self._retried: Attempt | None = None
         self._whole_device: int | None = None
+        self._held: list[tuple[pytest.TestReport, bool]] | None = [] if results.hold else None
+        self.failed_report: pytest.TestReport | None = None
+        self.draws: Draws | None = None
 
     def announce(self) -> None:
         if not self._announced:
@@ -90,12 +105,49 @@ class Result:
             self._hook.pytest_runtest_logstart(nodeid=self._test.id, location=self._test.location)
 
     def _log(self, report: pytest.TestReport, *, ends_attempt: bool = False) -> None:
+        if self._held is not None:
+            self._held.append((report, ends_attempt))
+            return
         self.announce()
         report.item_index = self._index  # type: ignore[attr-defined]
         self._hook.pytest_runtest_logreport(report=report)
         if ends_attempt or report.when == "teardown":
             self._announced = False
             self._hook.pytest_runtest_logfinish(nodeid=self._test.id, location=self._test.location)
+
+    def release(self, index: int) -> None:
+        """Pass on the reports that were held, as those of the run's test with this index."""
+        held, self._held, self._index = self._held or [], None, index
+        for report, ends_attempt in held:
+            self._log(report, ends_attempt=ends_attempt)
+
+    @property
+    def record(self) -> TestRecord:
+        return self._record
+
+    @property
+    def tried(self) -> Tried:
+        final, report = self._final, self.failed_report
+        if final.missing is not None or final.tainted or final.phase is None:
+            said = (
+                final.tainted
+                or final.missing
+                or (final.ending and final.ending.in_full("start-up"))
+            )
+            why = [line.removeprefix("E ").strip() for line in (said or ABSENT).splitlines()]
+            return Tried(why_not_run=printable(next(filter(None, reversed(why)), ABSENT)))
+        if report is None:
+            has_passed = self._outcome in ("passed", "xpassed")
+            return Tried(
+                why_not_run="" if has_passed else f"{self._outcome}: {self._record.reason}"
+            )
+        cause = Cause(*getattr(report, "rig_cause", ()))
+        file = self._test.address.file
+        if not cause.exception and (
+            found := re.search(rf'{re.escape(file)}(", line |:)(\d+) in ', report.longreprtext)
+        ):
+            cause = Cause(line=f"{file}:{found[2]}")  # From a stack.
+        return Tried(failure_of(report), cause)
 
     def _count(self, attempt: Attempt) -> None:
         record = self._record
@@ -139,6 +191,8 @@ class Result:
             self._record.trace, self._record.why_no_trace = attempt.traced
         if (done := attempt.done) is not None:
             self._record.fixtures_s, self._record.session_fixtures_s = done.fixtures_s
+            self._results.shares += [(self._record.id, share) for share in done.shares]
+            self.draws = done.draws
             self._record.pollution = list(map(printable, done.pollution))
             self._record.peak_bytes, self._record.resident_before = done.peaks, done.resident_before
             if (usage := done.usage) is not None:
@@ -163,7 +217,7 @@ class Result:
     def publish(self, leak: LeakCheck | None = None) -> None:
         if leak is not None:
             self._add_leak_check(leak)
-        for entry in self._final.for_junit:
+        for entry in () if self._results.is_aside else self._final.for_junit:
             private.add_to_junit(self._results.config, entry)
         self._final.for_junit.clear()
         self.is_published = True
@@ -193,26 +247,32 @@ class Result:
         self.publish()
         if self._teardown is not None:
             self._take(self._teardown)
-        for warned in self._warnings:
+        for warned in () if self._results.is_aside else self._warnings:
             wire.report_warning(self._results.config, warned)
         record = self._record
         record.duration_s = round(record.duration_s, 6)
         recovered = record.failures and self._outcome == "passed"
         record.outcome = self._failure or ("flaky" if recovered else self._outcome)
+        if self._failure is not None:
+            self._results.failures[self._index] = self.tried
+        if self._results.hold is not None:
+            self._results.hold(self._index, self)
 
     def _take(self, report: pytest.TestReport) -> None:
         record, is_subtest = self._record, type(report) is not pytest.TestReport
         if not is_subtest:
             record.duration_s += report.duration
         if report.when == "setup":  # pytest-rerunfailures may be starting afresh.
-            self._failure = None
+            self._failure = self.failed_report = None
         if report.failed or report.outcome == "rerun":  # type: ignore[comparison-overlap]
-            record.reproduce = printable(self._results.command.for_test(self._test))
+            command, rerun = self._results.command, self._test.rerun
+            command = command if rerun is None else command.with_seed(rerun.seed)
+            record.reproduce = printable(command.for_test(self._test))
             if isinstance(report.longrepr, Verdict):
                 report.longrepr.details.append(f"reproduce: {record.reproduce}")
             record.failures.append(failure := failure_of(report))
             if report.failed and (self._failure is None or isinstance(report.longrepr, Verdict)):
-                self._failure = failure.outcome
+                self._failure, self.failed_report = failure.outcome, report
         elif not is_subtest and (report.when == "call" or report.skipped):
             self._outcome, record.reason = _unfailed(report)
         self._log(report)

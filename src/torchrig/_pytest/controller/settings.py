@@ -23,7 +23,22 @@ from torchrig._records.status import WRONG_USAGE
 from torchrig._report import outputs
 from torchrig._schedule.resources import default_jobs, most_jobs_on_devices
 
-_NOT_IN_A_REPLAY = ("json", "html", "traces", "shard", "timings", "ray", "watch", "plan", "retries")
+_NOT_IN_A_REPLAY: tuple[str, ...] = (
+    "json",
+    "html",
+    "traces",
+    "shard",
+    "timings",
+    "ray",
+    "watch",
+    "plan",
+    "retries",
+)
+_NOT_IN_A_REPLAY += ("against", "against-python", "bisect")
+_NEVER_TOGETHER = (
+    *((name, "ray") for name in ("ranks", "against", "against-python")),
+    ("against", "against-python"),
+)
 _OWN_SECTION = re.compile(rb"^[ \t]*\[(tool[.:])?torchrig[].]", re.MULTILINE)
 
 
@@ -55,7 +70,9 @@ def _values(
             folder = config.inipath.parent if config.inipath else folder
             if value in (None, ""):
                 continue
-            if option.metavar in ("FILE", "DIR", "ADDRESS") and str(value).lower() in (
+            if option.metavar in ("FILE", "DIR", "ADDRESS", "REF", "PATH") and str(
+                value
+            ).lower() in (
                 "false",
                 "true",
             ):
@@ -108,8 +125,11 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
     if errors:
         raise pytest.UsageError(errors[0])
     _refuse_own_section(config)
-    if "ranks" in given and "ray" in given:
-        raise pytest.UsageError("--ranks and --ray cannot be used together")
+    for pair in _NEVER_TOGETHER:
+        if given.keys() >= {name.replace("-", "_") for name in pair}:
+            raise pytest.UsageError("--{} and --{} cannot be used together".format(*pair))
+    if given.get("bisect") and "against" not in given:
+        raise pytest.UsageError("--bisect needs a commit that was good; add --against REF")
     if "shard" in given:
         # Or each machine would draw its own parameters, and order its sets in its own way.
         given.setdefault("seed", 0)

@@ -7,7 +7,7 @@ from time import monotonic
 import pytest
 
 from torchrig._process import tasks
-from torchrig._process.process import Process
+from torchrig._process.process import Process, time_to_import
 from torchrig._pytest import wire
 from torchrig._pytest.compat import covering
 from torchrig._pytest.controller.attempt import Attempt
@@ -19,7 +19,9 @@ from torchrig._pytest.controller.workers import Started
 from torchrig._pytest.messages import (
     Confirm,
     Fatal,
+    Find,
     Finished,
+    Found,
     Import,
     Recall,
     Remark,
@@ -62,7 +64,8 @@ class Shared:
 
     def is_stopping(self) -> bool:
         """Also tell the dispatcher, since a reporting hook may stop the run."""
-        self.dispatcher.is_stopping |= bool(self.session.shouldfail or self.session.shouldstop)
+        is_asked = self.session.shouldfail or self.session.shouldstop
+        self.dispatcher.is_stopping |= bool(is_asked) and not self.results.is_aside
         return self.dispatcher.is_stopping
 
 
@@ -118,7 +121,7 @@ class WorkerHandle:
                 workers.starter.hurry_imports()
             self._order, lazily = self._reservations.order(self._lane), bool(self._imports)
             where = self._lane, self._name, self._order
-            self._started = await workers.start(*where, test and test.ranks, lazily=lazily)
+            self._started = await workers.start(*where, test, lazily=lazily)
             if self._imports:
                 self._send(Import(self._imports))
             self._shared.workers.update(self._processes)
@@ -156,7 +159,7 @@ class WorkerHandle:
         await self._follow(attempt, orders)
         attempt.had_company = self._reservations.had_company(self._lane)
         self._reservations.release(self._lane)
-        if self._imports:
+        if self._imports or test.rerun:
             return attempt
         if is_new and (attempt.ending is None or attempt.ending.cause != "lost-parent"):
             worked = attempt.phase is not None or attempt.ending is None
@@ -174,6 +177,19 @@ class WorkerHandle:
             if not (attempt := await self.attempt(test, [order])).judge().done:
                 break
         return attempt
+
+    async def lacks(self, tests: list[Test]) -> list[bool]:
+        """Say of each test whether this worker's files are known to be without it."""
+        processes = (await self._start(tests[0])).processes
+        self._send(Find([test.address for test in tests]))
+        processes[0].limit_time(time_to_import(self._shared.settings.timeout))
+        while not isinstance(answer := await tasks.receive(processes[0]), Found | Ending):
+            pass
+        for process in processes:
+            process.end()
+            await tasks.ended(process)
+        self.forget()
+        return answer.is_absent if isinstance(answer, Found) else [False] * len(tests)
 
     async def tear_down(self, upcoming: Address | None) -> Attempt:
         rest = Attempt(self.last.test, self.last.config, self.last.worker_name, phase="teardown")
@@ -246,7 +262,7 @@ class WorkerHandle:
         results = self._shared.results
         results.sessions += 1
         self._unsaved, self.remembering = 0, finished.remembering
-        if is_first_rank:
+        if is_first_rank and not results.is_aside:
             self._shared.machines.nodes.down(self._name, finished.workeroutput)
         if finished.status:
             results.wanted_status = max(results.wanted_status, finished.status)

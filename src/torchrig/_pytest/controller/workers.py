@@ -16,15 +16,24 @@ from torchrig._process.process import Process, time_to_import
 from torchrig._process.serving import StopServing
 from torchrig._pytest.compat import xdist
 from torchrig._pytest.controller.collector_handle import CollectorHandle
-from torchrig._pytest.controller.launcher import SESSION, Launcher
+from torchrig._pytest.controller.launcher import SESSION, Launcher, job_for
 from torchrig._pytest.controller.ranks.meeting import Meeting
 from torchrig._pytest.controller.settings import threads_for
-from torchrig._pytest.messages import Collected, Configure, Identity, Prepare, Rank, Role, Serve
+from torchrig._pytest.messages import (
+    Collected,
+    Configure,
+    Identity,
+    Launch,
+    Prepare,
+    Rank,
+    Role,
+    Serve,
+)
 from torchrig._pytest.options import Settings
 from torchrig._records.run import RunRecord
 from torchrig._records.status import FORKS, StartMethod
 from torchrig._report.terminal.summary import START_METHODS
-from torchrig._schedule.events import Ranks
+from torchrig._schedule.events import Ranks, Rerun, Test
 from torchrig._schedule.starting import Choice, Patience, Unsafe
 
 
@@ -36,6 +45,13 @@ class Started(NamedTuple):
     meeting: Meeting | None
 
 
+class Baseline(NamedTuple):
+    """How pytest starts on another commit, or with a `starter` in another environment."""
+
+    launch: Launch
+    starter: Starter | None = None
+
+
 class Workers:
     """It serves every lane on one machine. Its launcher's lane may get the collector itself."""
 
@@ -44,6 +60,8 @@ class Workers:
     ) -> None:
         self._launcher, self.settings, self._record = launcher, settings, record
         self._has_devices = bool(visible)
+        self.launch = launcher.launch
+        self.baselines: list[Baseline] = []
         self.collected = Collected()
         self._has_collected = self._has_chosen = False
         self._serials = itertools.count()
@@ -116,7 +134,8 @@ class Workers:
     def _on_torch(self, importing: TorchImport) -> None:
         """With devices, forking after collection is seldom safe, so prepare the next method."""
         self._importing = importing
-        if self._has_devices and self.starter.choice.method in FORKS and self._spare is None:
+        is_needed = self._has_devices or self.settings.against is not None
+        if is_needed and self.starter.choice.method in FORKS and self._spare is None:
             self._spare = ForkServer.spawn(self.starter.site, importing, [SESSION])
 
     async def _choose_start_method(self) -> None:
@@ -125,7 +144,8 @@ class Workers:
             starter.tell(Unsafe(FORKS, collected.hazard))
         if starter.choice.method is StartMethod.AFTER_COLLECTION:
             await starter.warm_up()
-        if starter.choice.method is not StartMethod.AFTER_TORCH and self._spare is not None:
+        is_needed = starter.choice.method is StartMethod.AFTER_TORCH or self.settings.against
+        if not is_needed and self._spare is not None:
             self._spare.process.end()
             self._spare = None
         self._record.start, self._record.start_reason = starter.choice.method, starter.choice.reason
@@ -155,16 +175,35 @@ class Workers:
         self._spare = None
         return made
 
-    def _job(self, configuration: Configure, method: StartMethod, *, lazily: bool = False) -> Job:
+    def _job(
+        self, configuration: Configure, method: StartMethod, rerun: Rerun | None, *, lazily: bool
+    ) -> Job:
+        identity = configuration.identity._replace(seed=rerun and rerun.seed)
         if method is StartMethod.AFTER_COLLECTION:
-            return Job([configuration.identity])
+            return Job([identity])
         # A hook at the end should see all the items, unless each test would pay for that.
         is_whole = self.collected.needs_whole_sessions and self.settings.isolate == "worker"
         is_whole |= bool(self.settings.ranks)  # Any import may be a collective.
         lazily |= method is StartMethod.AFTER_TORCH and not is_whole
-        job = self._launcher.job(Role.LAZY_WORKER if lazily else Role.WORKER)
-        orders = job, Prepare(self.settings, {}), configuration, configuration.identity
-        return Job(orders, confirms=True)
+        launch = self._launcher.launch
+        if rerun is not None:
+            launch = launch if rerun.baseline is None else self.baselines[rerun.baseline].launch
+            launch = launch._replace(seed=rerun.seed)
+        job = job_for(launch, Role.LAZY_WORKER if lazily else Role.WORKER)
+        orders = (
+            job,
+            Prepare(self.settings, {}),
+            configuration._replace(identity=identity),
+            identity,
+        )
+        # Another commit may not load at all, and that is no fault of the start method.
+        return Job(orders, confirms=not (rerun and rerun.imports_again))
+
+    def _starter_for(self, rerun: Rerun | None, *, lazily: bool) -> Starter:
+        if rerun and rerun.baseline is not None and (own := self.baselines[rerun.baseline].starter):
+            return own
+        is_lazy_already = rerun and self.starter.choice.method is StartMethod.AFTER_TORCH
+        return self._lazy_starter if lazily and not is_lazy_already else self.starter
 
     @cached_property
     def _lazy_starter(self) -> Starter:
@@ -194,16 +233,15 @@ class Workers:
         return configurations
 
     async def start(
-        self, lane: int, name: int, order: Sequence[str], ranks: Ranks | None, *, lazily: bool
+        self, lane: int, name: int, order: Sequence[str], test: Test | None, *, lazily: bool
     ) -> Started:
-        """`order` is that of its devices, if it is to have its own."""
-        collector, needs, size = (
-            self.collector,
-            self._needs(name, order),
-            ranks.size if ranks else 1,
-        )
+        """Start what `test` needs. `order` is that of its devices, if it is to have its own."""
+        ranks, rerun = (test.ranks, test.rerun) if test else (None, None)
+        lazily |= bool(rerun and rerun.imports_again)
+        collector, needs = self.collector, self._needs(name, order)
+        size = ranks.size if ranks else 1
         self._record.workers_started += size
-        is_free = collector.is_free and not (lazily or order or self.starter.is_warming)
+        is_free = collector.is_free and not (lazily or rerun or order or self.starter.is_warming)
         is_free &= lane == name == self._launcher.lane and bool(ranks) == bool(self.settings.ranks)
         is_free &= not any(each.ending for each in collector.processes)
         meeting = ranks and (self._meeting if is_free else self._new_meeting(size))
@@ -221,7 +259,7 @@ class Workers:
 
         def job(method: StartMethod, rank: int) -> Job:
             method = StartMethod.AFTER_TORCH if lazily else method
-            return self._job(configurations[rank], method, lazily=lazily)
+            return self._job(configurations[rank], method, rerun, lazily=lazily)
 
         # Under the marker, a conftest is imported with no such variables, however workers start.
         lasting = meeting if self.settings.ranks else None
@@ -229,7 +267,7 @@ class Workers:
             needs._replace(env={**needs.env, **(lasting.variables(n) if lasting else {})})
             for n in range(size)
         ]
-        group = await (self._lazy_starter if lazily else self.starter).start_group(job, each)
+        group = await self._starter_for(rerun, lazily=lazily).start_group(job, each)
         for worker in group if ranks else ():
             worker.process.group = ()  # From here on they are ended only once they have been heard.
         return Started([worker.process for worker in group], group[0].choice, meeting)

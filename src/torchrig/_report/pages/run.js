@@ -3,9 +3,15 @@ const { columns, rows } = data.tests;
 const WORKER = columns.indexOf("worker"), TIME = columns.indexOf("time");
 const ran = rows.filter(row => row.start !== null);
 
-for (const name of ["failures", "leaks"]) {
+for (const name of ["failures", "leaks", "tolerances"]) {
   byId(`${name}-section`).hidden = !data[name].rows.length;
   showTable(byId(name), data[name], { opened: data[name].rows.slice(0, 1) });
+}
+
+const closest = data.tolerances.rows.slice(0, 2 * MOST_RANKED);
+if (closest.length) {
+  barChart(byId("shares"), closest, row => Math.min(row.keys[1], 2), { range: [0, 2] });
+  Plotly.relayout(byId("shares"), { shapes: [{ type: "line", x0: 1, x1: 1, yref: "paper", y0: 0, y1: 1, line: { color: RED } }] });
 }
 
 // A trace draws all its tests as one broken line, which stays quick however many there are.

@@ -4,7 +4,7 @@ from torchrig._records.leaks import by_device, explanation
 from torchrig._records.run import RunRecord, TestRecord
 from torchrig._records.units import counted, format_duration, format_size
 from torchrig._report.pages.page import Table, render
-from torchrig._report.terminal import memory, summary
+from torchrig._report.terminal import explanations, memory, summary
 from torchrig._report.text import harmless
 
 
@@ -22,10 +22,11 @@ def _evidence(test: TestRecord) -> str:
 
 
 def _failures(record: RunRecord) -> Table:
-    table = Table(["test", "outcome", "phase", "message"], [])
+    table = Table(["test", "outcome", "phase", "message", *["change"] * bool(record.baseline)], [])
     for name, outcome, failure, test in record.latest_failures():
         phase = failure.phase if test else "collection"
         cells = [name, outcome, phase, summary.first_line(failure.message)]
+        cells += [explanations.change_of(test)] * bool(record.baseline)
         table.add(
             cells, {}, outcome, evidence=_evidence(test) if test else harmless(failure.details)
         )
@@ -43,6 +44,30 @@ def _leaks(record: RunRecord) -> Table:
                 check.verdict,
                 evidence=harmless(explanation(check.kept)),
             )
+    return table
+
+
+def _tolerances(record: RunRecord) -> Table:
+    table = Table(
+        ["line", "used", "median", "rtol", "atol", "remark", "test"],
+        ["used", "median", "rtol", "atol"],
+    )
+    for each in record.tolerances:
+        is_close = each.used > explanations.CLOSE_TO_FAILING
+        tone = (
+            "vacuous"
+            if each.vacuous
+            else "failed"
+            if each.used > 1
+            else "close"
+            if is_close
+            else "ok"
+        )
+        median = "" if each.median is None else explanations.share(each.median)
+        remark = "zeros would pass too" if each.vacuous else explanations.advice(each)
+        cells = [explanations.share(each.used), median, f"{each.rtol:g}", f"{each.atol:g}"]
+        keys = {"used": each.used, "median": each.median, "rtol": each.rtol, "atol": each.atol}
+        table.add([each.line, *cells, remark, each.test], keys, tone)
     return table
 
 
@@ -71,6 +96,8 @@ def page(record: RunRecord) -> str:
         f"Python {record.python}" + (f", torch {record.torch}" if record.torch else ""),
         record.started,
     ]
-    notes = [*record.faults, *record.notes, *list(memory.leaks(record))[:1]]
+    notes = [explanations.against(record), *record.faults, *record.notes]
+    notes = [*filter(None, notes), *list(memory.leaks(record))[:1], *explanations.seeds(record)]
     data = {"failures": _failures(record), "leaks": _leaks(record), "tests": _tests(record)}
+    data["tolerances"] = _tolerances(record)
     return render("run", summary.heading(record), facts, notes, data)

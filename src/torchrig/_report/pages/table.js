@@ -2,7 +2,7 @@ const RED = "#c62f3e", GREEN = "#17794a", AMBER = "#a86500", BLUE = "#2563b8", G
 const TONES = new Map([
   [RED, ["slower", "newly fails", "failed", "error", "crashed", "timeout", "out-of-memory", "leaked"]],
   [GREEN, ["faster", "passed", "ok"]],
-  [AMBER, ["inconclusive", "flaky", "not-run", "not-confirmed"]],
+  [AMBER, ["inconclusive", "flaky", "not-run", "not-confirmed", "close", "vacuous"]],
 ].flatMap(([colour, tones]) => tones.map(tone => [tone, colour])));
 const colourOf = tone => TONES.get(tone) ?? GREY;
 const byId = id => document.getElementById(id);

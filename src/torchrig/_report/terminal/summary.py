@@ -13,7 +13,7 @@ from torchrig._records import account
 from torchrig._records.run import FAILURES, Outcome, RunRecord, TestRecord
 from torchrig._records.status import StartMethod
 from torchrig._records.units import counted, format_duration, some_of
-from torchrig._report.terminal import memory
+from torchrig._report.terminal import explanations, memory
 
 _LISTED = 5
 _MOST_WEIGHED = 20
@@ -88,6 +88,7 @@ def _may_have_collided(test: TestRecord, record: RunRecord) -> bool:
 
 def _ways_to_repeat(record: RunRecord, saved_as: str | None) -> Iterator[str]:
     failed = [test for test in record.tests if test.outcome in FAILURES and test.failures]
+    failed.sort(key=lambda test: test.change == "fails-alike")
     if not failed:
         return
     command = (failed[0].blame and failed[0].blame.command) or failed[0].reproduce
@@ -124,6 +125,9 @@ def summary(record: RunRecord, hungriest: int, saved_as: str | None = None) -> I
     yield from memory.hungriest(record, hungriest)
     yield from _blame(record)
     yield from _traces(record)
+    yield from explanations.seeds(record)
+    yield from explanations.tolerances(record)
+    yield from explanations.changes(record)
     yield from record.notes
     yield from (f"ERROR: {fault}" for fault in record.faults)
     yield from _ways_to_repeat(record, saved_as)
@@ -144,6 +148,8 @@ def totals(record: RunRecord) -> str:
 def heading(record: RunRecord) -> str:
     """The totals, after the verdict wherever they alone would not show it."""
     verdict = account.verdict(record)
+    if verdict == "passed" and account.has_only_old_failures(record):
+        verdict = "no new failure"
     is_shown = verdict == "failed" and any(test.outcome in FAILURES for test in record.tests)
     return f"Tests{'' if is_shown or verdict == 'passed' else f' ({verdict})'}: {totals(record)}"
 

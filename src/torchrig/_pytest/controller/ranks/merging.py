@@ -119,6 +119,8 @@ def _done(dones: Sequence[Done]) -> Done:
         leak=min(leaks, key=lambda each: _WORST_LEAKS_FIRST.index(each.verdict), default=None),
         fails_alone=any(each.fails_alone for each in dones),
         usage=_usage(usages) if usages else None,
+        draws=max((each.draws for each in dones if each.draws is not None), default=None),
+        shares=[share for each in dones for share in each.shares],
     )
 
 
@@ -130,6 +132,7 @@ def _adopt(heard: Sequence[Heard], rank: int, into: Attempt) -> None:
     into.warnings = list(dict.fromkeys(warned for each in attempts for warned in each.warnings))
     into.remarks = [remark for each in attempts for remark in each.remarks]
     into.stop = own.stop or next((each.stop for each in attempts if each.stop), None)
+    into.tainted = next(filter(None, (each.tainted for each in attempts)), "")
     into.is_importing, into.gave_up = own.is_importing, own.gave_up
     if len(dones := [each.done for each in attempts if each.done]) == len(heard):
         into.done = _done(dones)

@@ -1,0 +1,189 @@
+"""Noticing whether code draws random numbers, and whether the run's seed decides them.
+
+A draw shows as a change of state, so each generator is looked at just before it is seeded or
+restored, and at the end.
+"""
+
+import _random
+import contextlib
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torchrig import _patches
+from torchrig._probes.imports import after_import
+from torchrig._probes.installed import is_installed
+from torchrig._probes.leaks.census import unobserved
+from torchrig._probes.profiling.compilers import hide_from_dynamo
+from torchrig._records.status import Draws
+
+
+@dataclass
+class _Stream:
+    """One global generator."""
+
+    read: Callable[[], int]
+    prepare: Callable[[], object] = bool
+    state: int = 0
+    varies: bool = True
+    """Its state comes from the run's seed."""
+
+
+def _caller(depth: int) -> Any:
+    frame: Any = sys._getframe(depth + 1)
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "random", "torch.random"):
+        frame = frame.f_back
+    return frame
+
+
+def _digest(tensor: Any) -> int:
+    with unobserved():
+        return hash(bytes(tensor.tolist()))
+
+
+class DrawWatch:
+    """It must be told of the run's own seeding."""
+
+    def __init__(self) -> None:
+        self._streams = {"random": _Stream(lambda: hash(random.getstate()[1]))}
+        self._varying: set[int] = set()
+        self._found, self._is_ours = Draws.NOTHING, False
+        for name in _patches.RANDOM.names:
+            method = self._around(getattr(_random.Random, name), self._of_random, name)
+            _patches.RANDOM.force(_random.Random, **{name: method})
+        after_import("numpy.random", self._watch_numpy)
+        after_import("torch", self._watch_torch)
+        os.register_at_fork(before=self._vary)  # What a child draws is not seen.
+
+    def _vary(self) -> None:
+        self._found = Draws.VARYING
+
+    def _look(self, stream: _Stream) -> None:
+        if (state := stream.read()) != stream.state and stream.state:
+            self._found = max(self._found, Draws.VARYING if stream.varies else Draws.FIXED)
+        stream.state = state
+
+    def take(self) -> Draws:
+        """Say what has been drawn since the last time."""
+        for stream in list(self._streams.values()):
+            self._look(stream)
+        found, self._found = self._found, Draws.NOTHING
+        return found
+
+    @contextlib.contextmanager
+    def seeding(self, *, restores: bool = False) -> Iterator[None]:
+        """Within this, generators get the run's own seed, or a state that they have had."""
+        found, self._is_ours = self.take(), True
+        try:
+            yield
+        finally:
+            self._found, self._is_ours = found, False
+            for stream in list(self._streams.values()):
+                stream.prepare()
+                if (state := stream.read()) != stream.state:
+                    stream.state, stream.varies = state, not restores or state in self._varying
+                    self._varying.update([state] * stream.varies)
+
+    def _of_random(self, generator: object) -> _Stream | None:
+        return self._streams["random"] if generator is random.seed.__self__ else None  # type: ignore[attr-defined]
+
+    def _of_torch(self, generator: Any) -> _Stream | None:
+        torch = sys.modules["torch"]
+        if generator is torch.default_generator:
+            return self._streams["torch"]
+        if not any(generator is each for each in torch.cuda.default_generators):
+            return None
+        stream = _Stream(lambda: hash((generator.initial_seed(), generator.get_offset())))
+        return self._streams.setdefault(str(generator.device), stream)
+
+    def _around(self, method: Any, find: Callable[[Any], _Stream | None], name: str) -> Any:
+        restores = "state" in name
+
+        def watched(generator: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if self._is_ours:
+                return method(generator, *args, **kwargs)
+            stream, caller = find(generator), _caller(0)
+            is_entropy = not restores and next(iter((*args, *kwargs.values())), None) is None
+            if stream is None:
+                is_copy = name == "set_state" and args and _digest(args[0]) in self._varying
+                if is_copy or (is_entropy and not is_installed(caller.f_code.co_filename)):
+                    self._vary()
+                return method(generator, *args, **kwargs)
+            self._look(stream)
+            result = method(generator, *args, **kwargs)
+            stream.state = stream.read()
+            by_plugin = caller.f_globals.get("__name__") == "pytest_randomly"
+            is_again = (
+                str(getattr(generator, "device", "cpu")) != "cpu" and self._streams["torch"].varies
+            )
+            stream.varies = is_entropy or by_plugin or is_again or stream.state in self._varying
+            if stream.varies:
+                self._varying.add(stream.state)
+            return result
+
+        hide_from_dynamo(watched, with_callees=True)
+        return watched
+
+    def _watch_torch(self) -> None:
+        torch = sys.modules["torch"]
+        kind, initial_seed = torch.Generator, torch.Generator.initial_seed
+        with self.seeding():
+            self._streams["torch"] = _Stream(lambda: _digest(torch.default_generator.get_state()))
+
+        def told(generator: Any) -> int:
+            is_users = not str(_caller(0).f_globals.get("__name__")).startswith("torchrig.")
+            if is_users and (stream := self._of_torch(generator)) and stream.varies:
+                self._vary()
+            return int(initial_seed(generator))
+
+        hide_from_dynamo(told, with_callees=True)
+        names = ("manual_seed", "seed", "set_state")
+        methods = {name: self._around(getattr(kind, name), self._of_torch, name) for name in names}
+        _patches.GENERATOR.force(kind, **methods, initial_seed=told)
+
+    def _watch_numpy(self) -> None:
+        module = sys.modules["numpy.random"]
+        plain, bits = module.MT19937, module.bit_generator.randbits
+
+        def read() -> int:
+            state = module.get_bit_generator().state["state"]
+            return hash(
+                tuple(
+                    each.tobytes() if hasattr(each, "tobytes") else each for each in state.values()
+                )
+            )
+
+        stream = self._streams["numpy"] = _Stream(read)
+        around = partial(
+            self._around, find=lambda each: stream if each is module.get_bit_generator() else None
+        )
+
+        class MT19937(plain):  # type: ignore[misc,valid-type]
+            """NumPy's global generator calls these two as it is seeded or restored."""
+
+            _legacy_seeding = around(plain._legacy_seeding, name="seed")
+            state = property(plain.state.__get__, around(plain.state.__set__, name="state"))
+
+            def __reduce__(self) -> Any:
+                (copy := plain(0)).state = self.state
+                return copy.__reduce__()
+
+        def take_over() -> None:
+            if type(usual := module.get_bit_generator()) is plain and usual._seed_seq is not None:
+                plain.state.__set__(ours := MT19937(0), usual.state)
+                module.set_bit_generator(ours)
+
+        stream.prepare = take_over
+        with self.seeding():
+            pass
+
+        def entropy(count: int) -> object:
+            self._vary()
+            return bits(count)
+
+        _patches.ENTROPY.put(module.bit_generator, randbits=entropy)

@@ -1,0 +1,153 @@
+"""`--seeds`: holding a test's report back until it has run under each seed that can differ."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchrig._pytest.controller.attempt import Verdict
+from torchrig._pytest.controller.reruns import aside
+from torchrig._pytest.controller.results import Result, failure_of
+from torchrig._pytest.controller.worker_handle import Shared
+from torchrig._records.run import FAILURES, SeedsTried
+from torchrig._records.status import Draws
+from torchrig._records.units import counted, some_of
+from torchrig._report.terminal.summary import first_line
+from torchrig._schedule.changes import ABSENT, Tried
+from torchrig._schedule.events import Rerun, Test
+
+_MOST_SEEDS_NAMED = 10
+
+
+@dataclass
+class _Tally:
+    """One test's runs so far."""
+
+    shown: Result
+    """That of the lowest seed that failed or, with none, the first."""
+    awaited: int
+    run: int = 1
+    failed: dict[int, Tried] = field(default_factory=dict)
+    repeats: bool | None = None
+
+
+class SeedSearch:
+    """The run's own seed comes first, and shows which tests draw anything."""
+
+    def __init__(self, shared: Shared) -> None:
+        self._shared, self._seed = shared, shared.settings.seed
+        self._tests, self._results = shared.dispatcher.tests, shared.results
+        self._tallies: dict[int, _Tally] = {}
+        shared.results.hold = self._hear_first
+
+    def _hear_first(self, index: int, result: Result) -> None:
+        record, own = result.record, Draws.VARYING if result.draws is None else result.draws
+        has_run = record.outcome != "skipped" or own is not Draws.NOTHING
+        draws = max(own, self._tests[index].drawn_at_import) if has_run else own
+        tally = self._tallies[index] = _Tally(result, self._shared.settings.seeds - 1)
+        if record.outcome in FAILURES:
+            tally.failed[self._seed] = result.tried
+        if draws is not Draws.VARYING or record.outcome == "leaked":
+            word: Any = draws.name.lower()
+            record.seeds = SeedsTried(1, list(tally.failed), word)
+            del self._tallies[index]
+            result.release(index)
+
+    def _under(self, index: int, seed: int, *, alone: bool = False) -> Test:
+        test = self._tests[index]._replace(leaks=())
+        return aside.again(test, Rerun(seed, test.drawn_at_import is Draws.VARYING), alone=alone)
+
+    def finish(self) -> None:
+        seeds = range(self._seed + 1, self._seed + self._shared.settings.seeds)
+        runs = [(index, seed) for seed in seeds for index in sorted(self._tallies)]
+        if not self._shared.is_stopping():
+            tests = [self._under(*each) for each in runs]
+            others = aside.run(self._shared, tests, lambda n, result: self._hear(*runs[n], result))
+            self._results.shares += others.shares
+            for fault in others.record.faults:
+                self._results.note(fault, True)
+            self._repeat_failures()
+
+    def _hear(self, index: int, seed: int, result: Result) -> None:
+        tally, tried = self._tallies[index], result.tried
+        tally.awaited -= 1
+        tally.run += tried.why_not_run != ABSENT  # Its id may hold a value that it drew.
+        if result.record.outcome in FAILURES and tried.why_not_run != ABSENT:
+            if seed < min(tally.failed, default=seed + 1):
+                tally.shown = result
+            tally.failed[seed] = tried
+        elif result.record.outcome == "flaky" and not tally.failed:
+            tally.shown = result
+        if not (tally.awaited or tally.failed):
+            self._report(index)
+
+    def _repeat_failures(self) -> None:
+        """Run the first failing seed again alone, and also the run's own seed if that passed."""
+        runs = [
+            (i, s)
+            for i, t in self._tallies.items()
+            if t.failed
+            for s in {min(t.failed), self._seed}
+        ]
+        found = aside.try_each(self._shared, [self._under(*each, alone=True) for each in runs])
+        for (index, seed), tried in zip(runs, found, strict=True):
+            tally = self._tallies[index]
+            if seed in tally.failed:
+                tally.repeats = (
+                    tried.failure is not None and tried.cause == tally.failed[seed].cause
+                )
+        for (index, seed), tried in zip(runs, found, strict=True):
+            if seed not in (tally := self._tallies[index]).failed and tried.failure is not None:
+                tally.repeats = False
+
+    def release_all(self) -> None:
+        for index in sorted(self._tallies):
+            self._report(index)
+
+    def _report(self, index: int) -> None:
+        tally, record = self._tallies.pop(index), self._results.record.tests[index]
+        shown, report = tally.shown.record, tally.shown.failed_report
+        record.outcome, record.failures, record.reproduce = (
+            shown.outcome,
+            shown.failures,
+            shown.reproduce,
+        )
+        record.seeds = SeedsTried(tally.run, sorted(tally.failed), repeats=tally.repeats)
+        if tally.failed and report is not None:
+            self._results.failures[index] = tally.failed[min(tally.failed)]
+            was = failure_of(report)
+            share = f"{len(tally.failed)} of {counted(tally.run, 'seed')}"
+            headline = f"failed under {share}: {first_line(was.message)}"
+            details = [_by_line(tally), was.details]
+            details += [f"reproduce: {record.reproduce}"] * (
+                not isinstance(report.longrepr, Verdict)
+            )
+            rank = was.rank if isinstance(was.rank, int) else None
+            report.longrepr = Verdict(
+                self._tests[index], was.outcome, headline, *details, rank=rank
+            )  # type: ignore[assignment]
+            record.failures = [
+                failure_of(report) if each == was else each for each in record.failures
+            ]
+        tally.shown.release(index)
+
+
+def _by_line(tally: _Tally) -> str:
+    groups: dict[str, list[int]] = defaultdict(list)
+    for seed, (failure, cause, why_not_run) in sorted(tally.failed.items()):
+        what = cause.exception or (failure.outcome if failure else why_not_run)
+        groups[f"{cause.line} {what}".strip()].append(seed)
+    lines = [
+        f"{len(seeds)} at {where}: --seed {some_of(seeds, _MOST_SEEDS_NAMED)}"
+        for where, seeds in groups.items()
+    ]
+    if tally.repeats and len(tally.failed) == tally.run > 1:
+        lines.append("It failed under every seed, so the seed is not the cause.")
+    elif tally.repeats:
+        lines.append(
+            f"The seed decides it: seed {min(tally.failed)} failed again, with the test alone."
+        )
+    elif tally.repeats is not None:
+        lines.append(
+            "Something other than the seed decides it: alone, the same seed gave another result."
+        )
+    return "\n".join(lines)
