@@ -79,9 +79,8 @@ def findings(rounds: int) -> None:
         )
         record = json.loads(file.read_text())
         varying = sum(test["seeds"]["run"] > 1 for test in record["tests"])
-        print(
-            f"{name}: {varying} of {len(record['tests'])} tests drew, in {record['duration_s']:.0f} s"
-        )
+        tests, seconds = len(record["tests"]), record["duration_s"]
+        print(f"{name}: {varying} of {tests} tests drew, in {seconds:.0f} s", flush=True)
         for test in record["tests"]:
             if test["seeds"]["failed"]:
                 print(f"  {test['id']}: {test['seeds']}")

@@ -17,8 +17,10 @@ def test_the_first_bad_commit_is_always_among_the_suspects_and_alone_without_ski
             draw.sample(range(size), draw.choice([0, size // 3])),
         )
         search = Bisection(parents)
-        while (commit := search.next()) is not None:
-            search.is_bad[commit] = None if int(commit) in skipped else int(commit) >= culprit
+        rounds = 0
+        while commits := search.next(draw.randint(1, 3)):
+            rounds += 1
+            search.is_bad |= {c: None if int(c) in skipped else int(c) >= culprit for c in commits}
         assert str(culprit) in search.suspects
         assert set(map(int, search.suspects[:-1])) <= set(skipped)
-        assert skipped or len(search.is_bad) <= math.ceil(math.log2(size))
+        assert skipped or rounds <= math.ceil(math.log2(size))

@@ -13,7 +13,7 @@ class Bisection:
     is_bad: dict[str, bool | None] = field(default_factory=dict)
     """None for a commit that could not be tried."""
 
-    def _ancestors(self, commits: Iterable[str]) -> set[str]:
+    def _reached_from(self, commits: Iterable[str]) -> set[str]:
         found, pending = set(), list(commits)
         while pending:
             if (commit := pending.pop()) in self.parents and commit not in found:
@@ -25,8 +25,8 @@ class Bisection:
     def suspects(self) -> list[str]:
         """Those that may be the first bad one. The last of them is bad."""
         first = next((each for each in self.parents if self.is_bad.get(each)), [*self.parents][-1])
-        good = self._ancestors(each for each, is_bad in self.is_bad.items() if is_bad is False)
-        left = self._ancestors([first]) - good
+        good = self._reached_from(each for each, is_bad in self.is_bad.items() if is_bad is False)
+        left = self._reached_from([first]) - good
         return [each for each in self.parents if each in left]
 
     @property
@@ -34,8 +34,9 @@ class Bisection:
         suspects = self.suspects
         return sorted({parent for each in suspects for parent in self.parents[each]} - {*suspects})
 
-    def next(self) -> str | None:
+    def next(self, count: int = 1) -> set[str]:
+        """Pick up to `count` that cut the suspects into equal parts."""
         suspects = self.suspects[:-1]
-        untried = [(n, each) for n, each in enumerate(suspects) if each not in self.is_bad]
-        middle = (len(suspects) - 1) / 2
-        return min(untried, key=lambda each: abs(each[0] - middle))[1] if untried else None
+        untried = [n for n, each in enumerate(suspects) if each not in self.is_bad]
+        cuts = [(len(suspects) + 1) * part / (count + 1) - 1 for part in range(1, count + 1)]
+        return {suspects[min(untried, key=lambda n: abs(n - cut))] for cut in cuts if untried}

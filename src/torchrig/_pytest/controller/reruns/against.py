@@ -121,7 +121,8 @@ class Comparison:
         if not parents or history.has_uncommitted_changes(self._baselines.tree):
             parents[_UNCOMMITTED] = [*parents][-1:] or [history.head(self._baselines.tree)]
         searches = {index: Bisection(parents) for index in indices}
-        while wanted := {search.next() for search in searches.values()} - {None}:
+        count = max(1, self._shared.settings.jobs // (len(searches) or 1))  # For idle lanes.
+        while wanted := {commit for search in searches.values() for commit in search.next(count)}:
             # Each commit that one failure wants serves every failure that suspects it.
             runs = [
                 (commit, index)
