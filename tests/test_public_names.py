@@ -14,7 +14,7 @@ from torchrig._cli.main import cli
 from torchrig._probes.profiling import counting, tracing
 from torchrig._pytest import marker
 from torchrig._pytest.options import OPTIONS
-from torchrig._records import trace_memory, trace_spans
+from torchrig._records.traces import trace_memory, trace_spans
 
 LISTED = Path(__file__).with_name("public_names.txt").read_text().splitlines()
 # Their classes are private, but users get hold of them.

@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from torchrig._records import trace_file, trace_memory
 from torchrig._records.reading import UnreadableError
-from torchrig._records.trace_spans import Spans
+from torchrig._records.traces import trace_file, trace_memory
+from torchrig._records.traces.trace_spans import Spans
 
 
 def span(name, ts, dur, cat="cpu_op", pid=1):

@@ -6,8 +6,9 @@ import msgspec
 import pytest
 from projects import ROOT
 
-from torchrig._records import reading, timings, trace_file, trace_memory
-from torchrig._records.trace_spans import Spans
+from torchrig._records import reading, timings
+from torchrig._records.traces import trace_file, trace_memory
+from torchrig._records.traces.trace_spans import Spans
 
 SAMPLES = ROOT / "tests" / "samples"
 

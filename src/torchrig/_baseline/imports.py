@@ -18,13 +18,13 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
+from torchrig._probes import start_up
 from torchrig._probes.installed import is_installed
 from torchrig._process.git import GitError, git
 
 EXTENSIONS_VARIABLE = "TORCH_EXTENSIONS_DIR"
 _BENCHMARKS = re.compile(r"bench(es|marks?|marking)?([_-].*)?", re.IGNORECASE)
 CHILDRENS_VARIABLE = "TORCHRIG_CODE_PATHS"
-_START_UP = Path(__file__).with_name("start_up")
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,7 @@ class CodePaths:
             sys.meta_path.insert(0, _Redirect(self, file))
         if self.tree is not None:  # In both versions, so that both pay for it.
             os.environ[CHILDRENS_VARIABLE] = json.dumps([str(file), self.tree, self.copy])
-            earlier = filter(None, [os.environ.get("PYTHONPATH")])
-            os.environ["PYTHONPATH"] = os.pathsep.join([str(_START_UP), *earlier])
+            start_up.reach_children()
 
 
 def install_in_child() -> None:

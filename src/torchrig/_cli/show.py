@@ -13,8 +13,8 @@ from torchrig._records.status import FAILED, FINE
 
 
 def _show_trace(file: Path, html: Path | None) -> None:
-    from torchrig._records import trace_file, trace_memory
-    from torchrig._records.trace_spans import Spans
+    from torchrig._records.traces import trace_file, trace_memory
+    from torchrig._records.traces.trace_spans import Spans
     from torchrig._report.terminal import trace_summary
 
     gc.disable()  # Millions of objects, in no cycle.
@@ -64,10 +64,24 @@ def _show_records(files: tuple[Path, ...], outputs: dict[str, Any]) -> int:
     return FINE
 
 
+def _merge_stores(files: tuple[Path, ...], into: Path) -> int:
+    from torchrig._records import store
+
+    merged = store.Store()
+    for file in (*files, *[into] * into.exists()):
+        merged.add(store.read(file))
+    store.write(merged, into)
+    print(f"Written to {into}, with the passes of {len(merged.tests)} tests")
+    return FINE
+
+
 @click.command()
 @click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--timings", type=JSON, help="Write the durations, for --timings.")
 @click.option("--json", type=JSON, help="Write the merged record.")
+@click.option(
+    "--store", type=JSON, help="Merge the files, which are stores of --changed, into this."
+)
 @report_options
 def show(files: tuple[Path, ...], **outputs: Any) -> int:
     """Show a saved run or any PyTorch trace, in the terminal or as a page.
@@ -81,8 +95,10 @@ def show(files: tuple[Path, ...], **outputs: Any) -> int:
       torchrig show shard-*.json --timings timings.json
       torchrig show step.json.gz
     """
-    from torchrig._records.trace_file import NotATraceError
+    from torchrig._records.traces.trace_file import NotATraceError
 
+    if (merged := outputs.pop("store")) is not None:
+        return _merge_stores(files, merged)
     keep_inputs(files, outputs)
     if len(files) == 1 and not any(outputs[name] for name in ("markdown", "timings", "json")):
         try:

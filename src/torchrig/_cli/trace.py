@@ -77,7 +77,7 @@ def trace(script: Path, args: tuple[str, ...], output: Path) -> int:
       torchrig trace -o step.json train.py --flag-of-the-script
     """
     from torchrig._probes.profiling import tracing
-    from torchrig._records import trace_file
+    from torchrig._records.traces import trace_file
     from torchrig._report.terminal import trace_summary
 
     keep_inputs([script], {"output": output})

@@ -13,6 +13,7 @@ from torchrig._process.fork.packages import ImportedPackages
 from torchrig._pytest.options import Settings
 from torchrig._records.devices import Room
 from torchrig._records.ending import Cause
+from torchrig._records.inputs import Recorded
 from torchrig._records.leaks import Place
 from torchrig._schedule.events import Address, Ranks, Test
 
@@ -90,6 +91,8 @@ class Configure(NamedTuple):
     """What the controller's own hooks have added."""
     varying: frozenset[str]
     """The keys of `workerinput` that differ between lanes."""
+    unchanged_files: frozenset[str] = frozenset()
+    """They have nothing to run, and are not to be imported."""
 
 
 class Serve(NamedTuple):
@@ -186,6 +189,11 @@ class Collected:
     """The test files, in the order of their import."""
     parameters: str = ""
     """See `Shard.parameters`."""
+    is_in_order: bool = False
+    """The likeliest to fail have been put first."""
+    recorded: Recorded | None = None
+    by_file: dict[str, list[Address]] = field(default_factory=dict)
+    """Under `--changed`, the tests of each file that was imported without error, in every shard."""
 
 
 class Again(NamedTuple):

@@ -144,6 +144,8 @@ class Settings:
     shard: "Shard | None" = _option(None, "I/N", parse_shard, "Run the I-th of N parts, I from 1.")
     timings: "Timings | None" = _file(timings_file, "Durations to split and schedule by.")
     plan: bool = _flag("Print the schedule and its predicted time; run nothing.")
+    changed: bool = _flag("Leave out the tests that passed, and whose inputs are as they were.")
+    store: Path | None = _file(output_file, "Where --changed keeps those inputs.")
     watch: bool = _flag("Run again whenever a file is saved, last failures first.")
     ray: str | None = _option(None, "ADDRESS", str, "Run on a Ray cluster.")
     traces: Path | None = _option(None, "DIR", output_folder, "Write a trace of each test's call.")

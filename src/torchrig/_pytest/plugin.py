@@ -16,7 +16,7 @@ from torchrig._pytest.options import CHILD, OPTIONS, WATCHER
 _CONTROLLER = "torchrig-controller"
 _NEED_WORKERS = (
     *("leaks", "timeout", "max-memory", "isolate", "blame", "hungriest", "ranks"),
-    *("seeds", "tolerances", "against", "against-python", "bisect"),
+    *("seeds", "tolerances", "against", "against-python", "bisect", "changed"),
     *("shard", "plan", "watch", "ray", "traces", "json", "html"),
 )
 _NEED_A_WORKER = {"crashes": "it crashes its process", "ranks": "it runs on several ranks"}
@@ -107,7 +107,7 @@ def pytest_load_initial_conftests(
         options = parser.parse_known_args(args)
     # So early that the collector imports the conftests while this process does.
     _take_control(early_config, options)
-    if getattr(early_config.pluginmanager.get_plugin(_CONTROLLER), "has_lasting_ranks", False):
+    if getattr(early_config.pluginmanager.get_plugin(_CONTROLLER), "needs_no_conftest", False):
         from torchrig._pytest.compat.private import leave_conftests_out
 
         leave_conftests_out(early_config, parser, args)

@@ -58,6 +58,9 @@ def merge_tests(records: Sequence[RunRecord]) -> tuple[RunRecord, list[str]]:
     ]
     own = [Counter(steady(test.id) for test in record.tests) for record in records]
     ran = Counter(steady(test.id) for test in tests if test.outcome != "not-run")
+    for given, record in zip(own, records, strict=True):
+        given.update(map(steady, record.unchanged))
+        ran.update(map(steady, record.unchanged))
     problems = list(_problems([record.shard for record in records], own, ran, "test"))
     errors = {error.id: error for record in records for error in record.collection_errors}
     firsts = accumulate((len(record.tests) for record in records), initial=0)
@@ -72,6 +75,7 @@ def merge_tests(records: Sequence[RunRecord]) -> tuple[RunRecord, list[str]]:
         ],
         shard=None,
         tolerances=_merge_tolerances([each for record in records for each in record.tolerances]),
+        unchanged=[name for record in records for name in record.unchanged],
         tests=tests,
         collection_errors=list(errors.values()),
         notes=[*dict.fromkeys(note for record in records for note in record.notes), *problems],

@@ -32,6 +32,10 @@ class NewerFormatError(UnreadableError):
     """A later torchrig wrote the file."""
 
 
+class ForeignFormatError(UnreadableError):
+    """The file is sound, and of another kind."""
+
+
 def read_text(path: Path, largest: int = LARGEST_RECORD) -> str:
     """Return a JSON file's text, less any character that a cut has split."""
     try:

@@ -28,7 +28,7 @@ FAILURES: frozenset[Outcome] = frozenset(
 )
 LEFT_OUT_WHEN_EMPTY = (
     *("faults", "paths", "sequences", "gpus", "device_bytes", "picking_devices"),
-    *("tolerances", "baseline"),
+    *("tolerances", "baseline", "unchanged"),
 )
 Change = Literal["newly-fails", "fails-differently", "added", "unknown", "fails-alike"]
 BlameVerdict = Literal["order", "fails-alone", "sometimes"]
@@ -144,6 +144,8 @@ class RunRecord(msgspec.Struct, kw_only=True):
     """The arguments that name tests, each with its path from the root folder."""
     sequences: list[list[int]] = []
     """For each worker, the positions in `tests` of those that it ran, in its order."""
+    unchanged: list[str] = []
+    """The tests that `--changed` left out."""
     baseline: str = ""
     tolerances: list[Tolerance] = []
     collection_errors: list[CollectionError] = []

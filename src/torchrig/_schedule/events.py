@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from torchrig._records.devices import Usage
 from torchrig._records.ending import Ending
+from torchrig._records.inputs import Input, Recorded
 from torchrig._records.leaks import LeakCheck, Place
 from torchrig._records.status import Draws, StartMethod
 from torchrig._schedule.bundles import Placement
@@ -113,6 +114,8 @@ class Done(NamedTuple):
     """Of the devices, where there are any."""
     draws: Draws | None = None
     shares: Sequence[Share] = ()
+    inputs: frozenset[Input] = frozenset()
+    recorded: Sequence[Recorded] = ()
 
 
 class Stop(NamedTuple):

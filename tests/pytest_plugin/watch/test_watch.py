@@ -78,7 +78,7 @@ def test_conftests_configuration_new_folders_and_a_save_in_mid_run(project, watc
     project.write("conftest.py", "")
     assert "1 passed" in running.next_run()
     project.tests("def test_new(): pass", "new/deep/test_new.py")
-    assert "2 passed" in running.next_run()
+    assert "1 passed, 1 unchanged" in running.next_run()
     project.write("pytest.ini", "[pytest]\npython_functions = check_*")
     project.wait_for("hanging")
     project.tests("def check_new(): pass", "new/deep/test_new.py")

@@ -27,6 +27,20 @@ def count() -> int:
     return found.value
 
 
+def names() -> list[str]:
+    """Each device's product name, where NVML gives it."""
+    found = [""] * count()
+    with contextlib.suppress(OSError, AttributeError):
+        nvml, handle, name = ctypes.CDLL(_NAME), ctypes.c_void_p(), ctypes.create_string_buffer(96)
+        nvml.nvmlInit_v2()
+        for index in range(len(found)):
+            nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle))
+            nvml.nvmlDeviceGetName(handle, name, len(name))
+            found[index] = name.value.decode()
+        nvml.nvmlShutdown()
+    return found
+
+
 @functools.cache
 def _open(bus_id: str) -> tuple[ctypes.CDLL, ctypes.c_void_p]:
     nvml, handle = ctypes.CDLL(_NAME), ctypes.c_void_p()

@@ -21,7 +21,7 @@ import msgspec
 from torchrig import _patches
 from torchrig._probes import devices
 from torchrig._probes.profiling.compilers import hide_from_dynamo
-from torchrig._records import trace_file
+from torchrig._records.traces import trace_file
 
 _QUIET = "KINETO_LOG_LEVEL"  # Without it, each start and stop prints a line.
 _USERS = "another profiler {}, and torch's profilers do not nest"

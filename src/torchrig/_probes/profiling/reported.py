@@ -11,7 +11,7 @@ from time import time_ns
 from typing import Any, NamedTuple, TypeVar
 
 from torchrig._probes.profiling.compilers import hide_from_dynamo
-from torchrig._records.trace_file import DEVICE_TYPES
+from torchrig._records.traces.trace_file import DEVICE_TYPES
 
 _BUILT_IN = ("compile.", "inductor.", "nnc.", "sdpa.", "conv.", "cuda.")
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 
 from torchrig._probes.profiling.profiler import Stretch
-from torchrig._records import trace_file
+from torchrig._records.traces import trace_file
 
 _SDPA = "aten::_scaled_dot_product_"
 _OPERATORS_OF = {

@@ -19,10 +19,10 @@ from torchrig._probes import allocator, machine
 from torchrig._probes.imports import after_import
 from torchrig._probes.profiling import late_start, module_spans, reported
 from torchrig._probes.profiling.profiler import Listener, ProfilerError
-from torchrig._records import trace_file, trace_memory
 from torchrig._records.files import output_file, printable, replace_file
-from torchrig._records.trace_memory import Allocation, Pool
-from torchrig._records.trace_spans import Module, Spans
+from torchrig._records.traces import trace_file, trace_memory
+from torchrig._records.traces.trace_memory import Allocation, Pool
+from torchrig._records.traces.trace_spans import Module, Spans
 from torchrig._records.units import some_of
 
 Json = dict[str, Any]

@@ -62,8 +62,10 @@ class Catalogue:
         self._by_values: dict[object, list[pytest.Item]] = {}
         self._announced_at, self._pid = 0.0, os.getpid()
         self._announces = launch.role is Role.COLLECTOR
+        self.unchanged_files: frozenset[str] = frozenset()
         self.files: dict[str, None] = {}
         self._errors: dict[str, str] = {}
+        self.broken: set[str] = set()
         self.import_seconds: dict[str, float] = {}
         self.addresses: dict[pytest.Item, Address] = {}
 
@@ -109,6 +111,8 @@ class Catalogue:
             vars(report)["rig_fault"] = True
         if report.outcome != "passed":
             self._errors[_file_of(collector)] = report.longreprtext
+        if report.failed:
+            self.broken.add(_file_of(collector))
         return report
 
     def _announce(self, nodeids: list[str]) -> None:
@@ -127,6 +131,8 @@ class Catalogue:
     ) -> pytest.CollectReport | None:
         if (evidence := self._launch.broken.get(collector.nodeid)) is not None:
             return pytest.CollectReport(collector.nodeid, "failed", evidence, None, rig_fault=True)
+        if isinstance(collector, pytest.File) and _file_of(collector) in self.unchanged_files:
+            return pytest.CollectReport(collector.nodeid, "passed", None, [])
         if self._lazy and isinstance(collector, pytest.File):
             self._put_off.setdefault(_file_of(collector), []).append(collector)
             return pytest.CollectReport(collector.nodeid, "passed", None, [])

@@ -25,6 +25,7 @@ from torchrig._pytest.child.identity_watch import IdentityWatch
 from torchrig._pytest.compat import dependency, end_hooks, peers, private, xdist
 from torchrig._pytest.messages import Collected, Identity
 from torchrig._pytest.options import DEFAULT_TIMEOUT, Settings
+from torchrig._records.inputs import Recorded
 from torchrig._records.shards import steady
 from torchrig._schedule.bundles import Bond, Placement
 from torchrig._schedule.events import Ranks, Stop, Test
@@ -80,6 +81,7 @@ class Collector:
             self._remembered = set(remembered)
             self._spans_files = bool(remembered) and dependency.spans_files(session.items)
             self._collected.tests = [self._describe(item) for item in session.items]
+            self._list_by_file()
             self._keep_to_shard(session)
         except pytest.UsageError as error:
             self._link.send(pytest.UsageError(*map(str, error.args)))
@@ -88,6 +90,15 @@ class Collector:
             self._link.send(Stop("exit", stop.msg, stop.returncode))
             raise
         return result
+
+    def _list_by_file(self) -> None:
+        catalogue = self._catalogue
+        if self._settings.changed:
+            sound = catalogue.files.keys() - catalogue.broken - catalogue.unchanged_files
+            by_file = self._collected.by_file
+            by_file |= {file: [] for file in catalogue.files if file in sound}
+            for test in self._collected.tests:
+                by_file.get(test.address.file, []).append(test.address)
 
     def _keep_to_shard(self, session: pytest.Session) -> None:
         if (shard := self._settings.shard) is not None:
@@ -170,8 +181,9 @@ class Collector:
             else None
         )
 
-    def report(self, session: pytest.Session, reporter: Any) -> None:
+    def report(self, session: pytest.Session, reporter: Any, recorded: Recorded | None) -> None:
         config, collected = session.config, self._collected
+        collected.recorded = recorded
         self.watch.stop()
         self._describe_devices(session)
         if self._settings.jobs == 1:

@@ -131,6 +131,12 @@ class Child:
         settings = self._settings
         importlib.invalidate_caches()  # In a watch, that may have been a long wait.
         self._worker = Worker(self._link, settings, self._catalogue, self._seeds, self._code)
+        if settings.changed and self._code is None:
+            from torchrig._pytest.child.inputs import Inputs
+
+            is_measured = bool(getattr(early_config.known_args_namespace, "cov_source", None))
+            self._worker.inputs = Inputs(leaves_trace=is_measured)
+            early_config.pluginmanager.register(self._worker.inputs)
         if settings.seeds:
             from torchrig._probes.draws import DrawWatch
 
@@ -152,6 +158,7 @@ class Child:
         order: Configure = self._link.receive()
         self._identity = identity = order.identity
         os.environ.update(order.env)
+        self._catalogue.unchanged_files = order.unchanged_files
         workerinput = identity.workerinput
         if identity.seed is not None and workerinput["randomly_seed"] == self._settings.seed:
             workerinput["randomly_seed"] = identity.seed
@@ -201,7 +208,10 @@ class Child:
         self.collected = True
         self._worker.save_imported_lines(session.config)
         if self._collector is not None:
-            self._collector.report(session, self._reporter)
+            inputs = self._worker.inputs
+            self._collector.report(
+                session, self._reporter, inputs.recorder.take() if inputs else None
+            )
         else:
             self._link.send(None)  # It has started.
         self._worker.install(session)

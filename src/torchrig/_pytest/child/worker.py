@@ -47,6 +47,7 @@ from torchrig._schedule.events import Address, Done, Run, Stop
 
 if TYPE_CHECKING:
     from torchrig._baseline.imports import CodePaths
+    from torchrig._pytest.child.inputs import Inputs
     from torchrig._pytest.child.leak_watch import LeakWatch
     from torchrig._pytest.child.ranks.rank import Rank
     from torchrig._pytest.child.tolerances import Tolerances
@@ -74,6 +75,7 @@ class Worker:
         code: "CodePaths | None",
     ) -> None:
         self._code = code
+        self.inputs: Inputs | None = None
         self._tolerances: Tolerances | None = None
         self._fixture_names: set[str] = set()
         self._link = link
@@ -138,6 +140,9 @@ class Worker:
             self._config.pluginmanager.register(self._devices)
         if identity.rank is not None:
             self._become_rank(identity, identity.rank.number)
+        if self.inputs is not None:
+            folder = str(identity.basetemp.parent) if identity.basetemp else None
+            self.inputs.recorder.follow_children(folder)
         self._modules = len(sys.modules)
         self._meter = Meter()
         self._coverage.save()
@@ -288,8 +293,12 @@ class Worker:
                 self._link.send(Tainted(why))
 
     def _run_protocol(self, item: pytest.Item, upcoming: pytest.Item | None, keep: bool) -> None:
-        with private.keeping_shared_fixtures(item) if keep else contextlib.nullcontext():
+        keeping = private.keeping_shared_fixtures(item) if keep else contextlib.nullcontext()
+        with keeping, self._recording(item):
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=upcoming)
+
+    def _recording(self, item: pytest.Item) -> contextlib.AbstractContextManager[None]:
+        return self.inputs.running(item) if self.inputs else contextlib.nullcontext()
 
     def _thaw_for_explicit_collection(self, phase: str, info: dict[str, int]) -> None:
         """A test that calls gc.collect() expects it to free old cycles too, even frozen ones."""
@@ -314,7 +323,9 @@ class Worker:
 
     def _unwind(self, address: Address | None) -> None:
         assert self._item is not None
-        self._post(private.tear_down(self._item, self._find_upcoming(address)))
+        upcoming = self._find_upcoming(address)
+        with self._recording(self._item):
+            self._post(private.tear_down(self._item, upcoming))
         self._finish(None)
 
     def _post_stops(self) -> bool:
@@ -348,7 +359,11 @@ class Worker:
         seconds = self._fixtures.take_seconds()
         draws = self._seeds.drawn_by_test(lambda fixture: fixture.argname in self._fixture_names)
         shares = self._tolerances.take() if self._tolerances else ()
-        self._link.send(Done(*state, *usage, seconds, leak, fails_alone, on_devices, draws, shares))
+        done = Done(*state, *usage, seconds, leak, fails_alone, on_devices, draws, shares)
+        if self.inputs is not None:
+            recorded = list(filter(None, [self.inputs.recorder.take()]))
+            done = done._replace(inputs=self.inputs.take(), recorded=recorded)
+        self._link.send(done)
 
     def _report_late_thread(self, item: pytest.Item) -> None:
         """pytest would leave it to the next test, which differs by schedule and may excuse it."""

@@ -36,6 +36,12 @@ def configured_value(config: pytest.Config, name: str) -> object:
         return config._inicfg[name].value
 
 
+def configuration(config: Any) -> dict[str, object]:
+    """All that the configuration file sets."""
+    values = config._inicfg if hasattr(config, "_inicfg") else config.inicfg
+    return {name: getattr(each, "value", each) for name, each in values.items()}
+
+
 def add_short_option(parser: pytest.Parser, *names: str, **attributes: Any) -> None:
     """Add an option with a lower-case short name, which pytest reserves for itself."""
     parser.getgroup("torchrig")._addoption(*names, **attributes)
@@ -96,6 +102,14 @@ def own_descriptors(config: pytest.Config) -> list[int]:
         numbers.append(capturing.in_.targetfd_save)
     dumps = config.stash.get(fault_handler_stderr_fd_key, None)
     return numbers if dumps is None else [*numbers, dumps]
+
+
+def cache_folder(config: pytest.Config) -> Path:
+    """It is needed before pytest's own cache is set up."""
+    named = configuration(config).get("cache_dir", ".pytest_cache")
+    with contextlib.suppress(ValueError):  # The cache's plugin is off.
+        named = config.getini("cache_dir")
+    return config.rootpath / os.path.expandvars(os.path.expanduser(str(named)))
 
 
 def cleanups(config: Any) -> list[object]:
@@ -298,9 +312,9 @@ def listing(reporter: Any, items: Sequence[pytest.Item]) -> str:
     return text.getvalue()
 
 
-def count_in_last_line(reporter: Any, words: str) -> None:
-    if reporter is not None:
-        reporter._add_stats(words, [SimpleNamespace(nodeid="", when=None)])
+def count_in_last_line(reporter: Any, words: str, count: int = 1) -> None:
+    if reporter is not None and count:
+        reporter._add_stats(words, [SimpleNamespace(nodeid="", when=None)] * count)
 
 
 def announce_collection(reporter: Any, selected: int, deselected: Sequence[object]) -> None:

@@ -13,7 +13,14 @@ from torchrig._schedule.events import Test
 
 _OURS = {f"--{option.name}" for option in OPTIONS}
 # These would overwrite this run's reports, or choose other tests.
-_DROPPED = {"--rig", "--rig-blame", "--rig-bisect", "--rig-watch", "--rig-no-watch"}
+_DROPPED = {
+    "--rig",
+    "--rig-blame",
+    "--rig-bisect",
+    "--rig-changed",
+    "--rig-watch",
+    "--rig-no-watch",
+}
 _DROPPED |= {"--lf", "--last-failed", "--ff", "--failed-first", "--sw", "--stepwise"}
 _DROPPED_WITH_VALUE = {"--junitxml", "--junit-xml"} | {
     f"--rig-{name}"
@@ -28,6 +35,7 @@ _DROPPED_WITH_VALUE = {"--junitxml", "--junit-xml"} | {
         "retries",
         "only",
         "seeds",
+        "store",
         "against",
         "against-python",
     )

@@ -6,7 +6,7 @@ import gc
 import os
 import sys
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +29,7 @@ from torchrig._pytest.controller.worker_handle import Shared
 from torchrig._pytest.messages import Collected
 from torchrig._pytest.options import HEAD_START, REPLAY, WATCHER
 from torchrig._records import account
+from torchrig._records.ending import Ending
 from torchrig._records.files import printable
 from torchrig._records.status import FAILED, FINE, INTERRUPTED, NOTHING_RAN, StartMethod
 from torchrig._records.units import counted
@@ -73,8 +74,16 @@ class Controller:
         peers.before_conftests(
             config, plans=settings.plan or config.pluginmanager.has_plugin(REPLAY), is_child=False
         )
-        self.has_lasting_ranks = bool(settings.ranks)
-        """Its conftests may then wait for other ranks as they load, and so must not load here."""
+        self._store = settings.store or private.cache_folder(config) / "d/torchrig/store.json"
+        self._selection = None
+        if settings.changed:
+            from torchrig._pytest.controller.changed.selection import Selection
+
+            is_watched = config.pluginmanager.has_plugin(WATCHER)
+            self._selection = Selection(config, settings, self._store, is_watched=is_watched)
+        self._is_idle = self._selection is not None and self._selection.has_nothing_to_run
+        self.needs_no_conftest = bool(settings.ranks) or self._is_idle
+        """One might wait for other ranks as it loads, or import torch for nothing."""
         self._started = time.time()
         self._given, self._options = given, options
         self._record = new_record(config, vars(settings))
@@ -82,7 +91,10 @@ class Controller:
         self._hub = machines.hub
         self._interrupts = Interrupts(self._hub.interrupt)
         config.add_cleanup(self._interrupts.close)
-        machines.prepare(settings, self._record)
+        if self._is_idle:
+            machines.close()
+        else:
+            machines.prepare(settings, self._record)
         self._baselines = None
         if settings.against is not None or settings.against_python is not None:
             from torchrig._pytest.controller.reruns.baselines import Baselines
@@ -93,6 +105,7 @@ class Controller:
         self._importing.enter_context(rare_collections())
         config.add_cleanup(self._importing.close)
         self._collected = Collected()
+        self._shared: Shared | None = None
         self._blocking_errors = self._owed = self._wanted_status = 0
         self._env_before_hooks = dict(os.environ)
 
@@ -106,7 +119,8 @@ class Controller:
         if self._config.pluginmanager.has_plugin(WATCHER):
             config.option.failedfirst = True
         peers.share_seed(config, self._settings.seed)
-        if (jobs := xdist.jobs_asked_of_hooks(config)) not in (None, self._settings.jobs):
+        jobs = None if self._is_idle else xdist.jobs_asked_of_hooks(config)
+        if jobs not in (None, self._settings.jobs):
             self._settings = resolve(self._options, self._given, self._machines.slots, jobs)
             self._record.jobs = self._settings.jobs
             self._machines.prepare_again(self._settings)
@@ -146,6 +160,10 @@ class Controller:
         covering.before_collection(self._config)
         before = self._env_before_hooks
         added = {name: value for name, value in os.environ.items() if before.get(name) != value}
+        if self._is_idle:
+            return self._report_collection(session, Collected(), {})
+        if self._selection is not None:
+            self._machines.of(0).unchanged_files = self._selection.unchanged_files
         self._machines.configure(self._config, added)
         if self._reporter is not None:
             self._reporter.pytest_collection()
@@ -156,17 +174,33 @@ class Controller:
         if self._replay is not None:
             failures, self._tests = self._replay.choose(collected.tests, self._settings.jobs)
             collected = replace(collected, tests=failures)
-        self._collected = collected
         self._machines.nodes.collected([test.id for test in collected.tests])
         if (observer := self._config.pluginmanager.get_plugin(WATCHER)) is not None:
             observer.on_collected(self._config, collected)
-        self._blocking_errors = report_collection(
-            session, collected, self._record, self._machines.of(0).collector.faults
-        )
+        return self._report_collection(session, collected, self._machines.of(0).collector.faults)
+
+    def _report_collection(
+        self, session: pytest.Session, collected: Collected, faults: Mapping[str, Ending]
+    ) -> bool:
+        if (selection := self._selection) is not None:
+            collected = selection.choose(collected, self._record)
+            self._tests = collected.tests
+            if selection.trouble:
+                collected.lines.append(f"torchrig: every test runs, because {selection.trouble}")
+            elif self._config.option.verbose > 0:
+                collected.lines += [f"{name}: {why.text}" for name, why in selection.reasons]
+            if covering.is_measured(self._config) and self._record.unchanged:
+                self._record.notes.append(
+                    "The coverage is partial, since --changed left tests out."
+                )
+        self._collected = collected
+        self._blocking_errors = report_collection(session, collected, self._record, faults)
         return True
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        if self._is_idle:
+            return True
         option, tests = self._config.option, self._collected.tests
         known = known_timings(self._config, self._settings, self._collected)
         gpus = Gpus(self._settings, self._collected, known)
@@ -184,7 +218,7 @@ class Controller:
         dispatcher.ends_together = self._collected.needs_whole_sessions
         dispatcher.has_spare_ids = self._machines.nodes.has_spare_ids and not gpus.picks
         dispatcher.has_devices = bool(self._collected.devices and not settings.ray)
-        shared = Shared(session, settings, self._machines, results, dispatcher, gpus)
+        self._shared = shared = Shared(session, settings, self._machines, results, dispatcher, gpus)
         if self._replay is not None:
             dispatcher.earlier, shared.names = self._replay.earlier, self._replay.names
         only_looks = settings.plan or option.collectonly or getattr(option, "setuponly", False)
@@ -285,6 +319,7 @@ class Controller:
         status: int = pytest.ExitCode.INTERNAL_ERROR
         try:
             self._settle(session)
+            self._keep_inputs()
             self._machines.close()
             yield
             status = session.exitstatus
@@ -297,8 +332,9 @@ class Controller:
     def _settle(self, session: pytest.Session) -> None:
         """Decide the exit status, and show it to every reporter. A hook may yet overrule it."""
         record, status = self._record, int(session.exitstatus)
-        if status == NOTHING_RAN and self._collected.elsewhere:
-            status = FINE  # An empty shard.
+        if status == NOTHING_RAN and (self._collected.elsewhere or record.unchanged):
+            status = FINE  # An empty shard, or nothing changed.
+        private.count_in_last_line(self._reporter, "unchanged", len(record.unchanged))
         if self._replay is not None:
             record.notes += self._replay.remarks(record)
             status = NOTHING_RAN if status == FINE and self._replay.gone else status
@@ -311,6 +347,20 @@ class Controller:
             private.count_in_last_line(self._reporter, "failed outside a test")
         if status not in (FINE, NOTHING_RAN) and not account.has_failures(record):
             private.add_error_to_junit(self._config, "run", summary.heading(record))
+
+    def _keep_inputs(self) -> None:
+        record, shared, tests = self._record, self._shared, self._collected.tests
+        if shared is not None and self._selection is not None:
+            if not (self._config.option.collectonly or self._settings.plan) and (
+                self._owed or not tests
+            ):
+                record.notes += self._selection.save(
+                    tests, record, shared.results.inputs, shared.recorded
+                )
+        elif any(test.failures for test in record.tests) and self._store.exists():
+            from torchrig._pytest.controller.changed.selection import add_failures
+
+            add_failures(self._store, tests, record)
 
     def _save_for_replay(self) -> str | None:
         """Name the record of a run with failures. With no --json, keep one in pytest's cache."""

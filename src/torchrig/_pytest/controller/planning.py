@@ -46,7 +46,9 @@ class History:
         if self._path is None or not latest.tests:
             return
         timings.add_run(history, latest)
-        self._forget_the_gone(history, {*(test.id for test in record.tests), *collected.deselected})
+        self._forget_the_gone(
+            history, {*(test.id for test in record.tests), *collected.deselected, *record.unchanged}
+        )
         with contextlib.suppress(OSError):
             timings.write(history, self._path)
 
@@ -101,6 +103,7 @@ class Plan:
         self._costs = costs.of_tests(collected.tests, known, imports=collected.hazard is not None)
         has_an_order = ("failedfirst", "newfirst", "stepwise", "stepwise_skip", "stepwise_reset")
         reorders = not any(getattr(config.option, name, False) for name in has_an_order)
+        reorders &= not collected.is_in_order
         self._bundles = bundles.pack(self._placements, self._costs, self._jobs, reorders=reorders)
 
     def queue(self) -> queue.Queue:

@@ -17,6 +17,7 @@ from torchrig._pytest.controller.command import Command
 from torchrig._pytest.messages import Collected, Remark
 from torchrig._records.ending import Ending
 from torchrig._records.files import printable
+from torchrig._records.inputs import Input
 from torchrig._records.leaks import LeakCheck, explanation
 from torchrig._records.run import CollectionError, Failure, Outcome, RunRecord, TestRecord
 from torchrig._records.status import Draws
@@ -53,6 +54,8 @@ class Results:
         """If set, it gets each finished result, whose reports wait for `Result.release`."""
         self.is_aside = False
         """Its tests are reruns, whose warnings and properties have been reported once."""
+        self.inputs: dict[int, frozenset[Input]] = {}
+        self._alike: dict[frozenset[Input], frozenset[Input]] = {}
         self.failures: dict[int, Tried] = {}
         self.shares: list[tuple[str, Share]] = []
         self.command = Command(config, record.seed)
@@ -73,6 +76,11 @@ class Results:
         ):  # With nothing to interleave, show the test while it runs.
             result.announce()
         return result
+
+    def add_inputs(self, index: int, inputs: frozenset[Input]) -> None:
+        if inputs:
+            inputs |= self.inputs.get(index, frozenset())
+            self.inputs[index] = self._alike.setdefault(inputs, inputs)
 
     def note(self, text: str, is_fault: bool = False) -> None:
         """Each worker may say the same."""
@@ -193,6 +201,7 @@ class Result:
             self._record.fixtures_s, self._record.session_fixtures_s = done.fixtures_s
             self._results.shares += [(self._record.id, share) for share in done.shares]
             self.draws = done.draws
+            self._results.add_inputs(self._index, done.inputs)
             self._record.pollution = list(map(printable, done.pollution))
             self._record.peak_bytes, self._record.resident_before = done.peaks, done.resident_before
             if (usage := done.usage) is not None:
@@ -230,6 +239,7 @@ class Result:
             return
         late, held = rest.reports[-1], self._teardown
         if rest.done is not None:
+            self._results.add_inputs(self._index, rest.done.inputs)
             self._record.fixtures_s += rest.done.fixtures_s[0]
             self._record.session_fixtures_s += rest.done.fixtures_s[1]
         if held is None or (late.failed and not held.failed):

@@ -34,9 +34,9 @@ _NOT_IN_A_REPLAY: tuple[str, ...] = (
     "plan",
     "retries",
 )
-_NOT_IN_A_REPLAY += ("against", "against-python", "bisect")
+_NOT_IN_A_REPLAY += ("against", "against-python", "bisect", "changed", "store")
 _NEVER_TOGETHER = (
-    *((name, "ray") for name in ("ranks", "against", "against-python")),
+    *((name, "ray") for name in ("ranks", "against", "against-python", "changed")),
     ("against", "against-python"),
 )
 _OWN_SECTION = re.compile(rb"^[ \t]*\[(tool[.:])?torchrig[].]", re.MULTILINE)
@@ -115,7 +115,7 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
             files["junitxml"] = output_file(os.path.expandvars(junit), ".xml")
         except (ValueError, OSError) as error:
             errors.append(f"--junitxml: {error}")
-    files |= {name: given.get(name) for name in ("json", "html", "debug_log", "traces")}
+    files |= {name: given.get(name) for name in ("json", "html", "debug_log", "traces", "store")}
     files["log_file"] = Path(log) if (log := getattr(options, "log_file", None)) else None
     try:
         keep_apart(inputs, {f"--{k.replace('_', '-')}": v for k, v in files.items()})
@@ -126,7 +126,7 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
         raise pytest.UsageError(errors[0])
     _refuse_own_section(config)
     for pair in _NEVER_TOGETHER:
-        if given.keys() >= {name.replace("-", "_") for name in pair}:
+        if all(given.get(name.replace("-", "_")) for name in pair):
             raise pytest.UsageError("--{} and --{} cannot be used together".format(*pair))
     if given.get("bisect") and "against" not in given:
         raise pytest.UsageError("--bisect needs a commit that was good; add --against REF")

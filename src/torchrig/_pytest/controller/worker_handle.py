@@ -32,6 +32,7 @@ from torchrig._pytest.messages import (
 from torchrig._pytest.options import DEFAULT_TIMEOUT, WATCHER, Settings
 from torchrig._records.devices import Usage
 from torchrig._records.ending import Ending
+from torchrig._records.inputs import Recorded
 from torchrig._records.status import StartMethod
 from torchrig._schedule import starting
 from torchrig._schedule.dispatcher import Dispatcher
@@ -57,6 +58,7 @@ class Shared:
     running: dict[int, tuple[Test, float]] = field(default_factory=dict)
     """By lane: the test that is under way, and since when."""
     remembered: list[tuple[Address, dict[str, str]]] = field(default_factory=list)
+    recorded: list[Recorded] = field(default_factory=list)
     owed: int | None = None
     """After a test has ended the run, how many come before it."""
     names: dict[int, int] = field(default_factory=dict)
@@ -225,6 +227,8 @@ class WorkerHandle:
                 self._take_finished(attempt.finished)
         if attempt.done is not None and attempt.done.usage is not None:
             self._take_usage(attempt.test, attempt.done.usage)
+        if attempt.done is not None:
+            shared.recorded += attempt.done.recorded
         imported = attempt.done.imported if attempt.done else []
         if attempt.phase is not None:
             shared.machines.of(self._lane).starter.note_imports(imported)

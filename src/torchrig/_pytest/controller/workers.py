@@ -61,6 +61,7 @@ class Workers:
         self._launcher, self.settings, self._record = launcher, settings, record
         self._has_devices = bool(visible)
         self.launch = launcher.launch
+        self.unchanged_files: frozenset[str] = frozenset()
         self.baselines: list[Baseline] = []
         self.collected = Collected()
         self._has_collected = self._has_chosen = False
@@ -118,7 +119,9 @@ class Workers:
         identity = Identity(
             self._nodes.workerinput(name), env, *folders, self.settings, collected.rooms, unspread
         )
-        return Configure(identity, {**self._added_env, **env}, self._nodes.varying())
+        return Configure(
+            identity, {**self._added_env, **env}, self._nodes.varying(), self.unchanged_files
+        )
 
     async def get_ready(self, *, to_run: bool) -> None:
         if not self._has_collected:

@@ -1,7 +1,6 @@
 """Noticing a person's saves, and telling them from the files that the suite itself writes."""
 
 import contextlib
-import glob
 import importlib.metadata
 import importlib.util
 import json
@@ -17,6 +16,7 @@ from urllib.request import url2pathname
 
 from torchrig._probes.installed import is_installed
 from torchrig._process.fork.packages import Stamp, stamps
+from torchrig._pytest.project_files import is_projects_folder
 from torchrig._records.files import is_our_output
 
 _CODE = (".py", ".so", ".pyd", ".dylib")
@@ -24,7 +24,6 @@ _CONFIGURATION = (
     *("conftest.py", "pyproject.toml", "setup.cfg", "tox.ini"),
     *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
 )
-_IGNORED_FOLDERS = ("__pycache__", "node_modules", "site-packages")
 _LEAST_PAUSE, _TIME_TO_SETTLE = 0.02, 0.01
 _REST_FOR_A_LOOK, _REST_FOR_A_WALK = 10, 20  # Times as long as the last one took.
 # A person often saves one source file during run after run, and seldom a data file.
@@ -48,28 +47,13 @@ def project_roots() -> set[Path]:
     return {root for root in roots if not is_installed(root)}
 
 
-def forget_bytecode(path: Path) -> None:
-    """Python and pytest trust a cached file whose source has the same size and second."""
-    if path.suffix == ".py":
-        folder = Path(importlib.util.cache_from_source(str(path))).parent
-        for cached in folder.glob(f"{glob.escape(path.stem)}.*.pyc"):
-            with contextlib.suppress(OSError):
-                cached.unlink()
-
-
 def _stamps_below(folder: str) -> Iterator[tuple[str, Stamp]]:
     with contextlib.suppress(OSError):
         entries = list(os.scandir(folder))
         yield from stamps(each.path for each in entries if not each.is_dir()).items()
         for each in entries:
-            if each.is_dir(follow_symlinks=False) and _is_wanted(each):
+            if each.is_dir(follow_symlinks=False) and is_projects_folder(each):
                 yield from _stamps_below(each.path)
-
-
-def _is_wanted(folder: os.DirEntry[str]) -> bool:
-    if folder.name.startswith(".") or folder.name in _IGNORED_FOLDERS:
-        return False
-    return not any(os.path.exists(Path(folder, sign)) for sign in ("pyvenv.cfg", "conda-meta"))
 
 
 class Saves:

@@ -22,6 +22,7 @@ from torchrig._pytest import file_log
 from torchrig._pytest.controller import launcher
 from torchrig._pytest.messages import WatchedRun
 from torchrig._pytest.options import HEAD_START
+from torchrig._pytest.project_files import forget_bytecode
 from torchrig._pytest.watch import saves
 from torchrig._pytest.watch.saves import Edits
 from torchrig._records.ending import Ending
@@ -49,7 +50,7 @@ class _Watch:
 
     def __init__(self, args: list[str], seed: int, hub: Hub, log: Path) -> None:
         cut = args.index("--") if "--" in args else len(args)
-        self._args = [*args[:cut], "--rig-no-watch", *args[cut:]]
+        self._args = ["--rig-changed", *args[:cut], "--rig-no-watch", *args[cut:]]
         self._seed, self._hub = seed, hub
         site = launcher.seeded(launcher.here(hub), seed)
         site = replace(site, env={**site.env, file_log.VARIABLE: str(log)})
@@ -98,7 +99,7 @@ class _Watch:
         if standby is not None:
             self._end(standby)
         for path in saved:  # Again, since the one that stood by may have written some.
-            saves.forget_bytecode(path)
+            forget_bytecode(path)
         run = self._prepare_run()
         run.send(None)
         return run
@@ -171,7 +172,7 @@ class _Watch:
                 _say("waiting for a save; Ctrl-C ends the watch")
                 saved = self._await_save()
             for path in saved:
-                saves.forget_bytecode(path)
+                forget_bytecode(path)
             print()
             _say(f"{some_of(sorted(map(os.path.relpath, saved)), 1)} changed")
             run = self._start_run(standby, saved)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from torchrig._records.trace_memory import Pool
-from torchrig._records.trace_spans import Spans
+from torchrig._records.traces.trace_memory import Pool
+from torchrig._records.traces.trace_spans import Spans
 from torchrig._records.units import format_size
 from torchrig._report.pages.page import Table, render
 from torchrig._report.terminal import trace_summary

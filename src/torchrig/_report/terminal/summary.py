@@ -140,6 +140,7 @@ def first_line(text: str) -> str:
 def totals(record: RunRecord) -> str:
     outcomes = Counter(test.outcome for test in record.tests)
     parts = [f"{outcomes[name]} {name}" for name in get_args(Outcome) if name in outcomes]
+    parts += [f"{len(record.unchanged)} unchanged"] * bool(record.unchanged)
     if record.collection_errors:
         parts.append(counted(len(record.collection_errors), "collection error"))
     return (", ".join(parts) or "none") + ("" if record.complete else " (not the whole run)")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple
 from typing import Any
 
-from torchrig._records.trace_memory import Allocation, Pool
-from torchrig._records.trace_spans import Spans
+from torchrig._records.traces.trace_memory import Allocation, Pool
+from torchrig._records.traces.trace_spans import Spans
 from torchrig._records.units import counted, format_duration, format_size
 from torchrig._report.text import aligned, harmless
 

@@ -120,6 +120,8 @@ def _done(dones: Sequence[Done]) -> Done:
         fails_alone=any(each.fails_alone for each in dones),
         usage=_usage(usages) if usages else None,
         draws=max((each.draws for each in dones if each.draws is not None), default=None),
+        inputs=frozenset().union(*(each.inputs for each in dones)),
+        recorded=[part for each in dones for part in each.recorded],
         shares=[share for each in dones for share in each.shares],
     )
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from torchrig._records.trace_file import DEVICE_TYPES, Args
-from torchrig._records.trace_spans import Context, Spans
+from torchrig._records.traces.trace_file import DEVICE_TYPES, Args
+from torchrig._records.traces.trace_spans import Context, Spans
 
 _DEVICE_NAMES = {number: name for name, number in DEVICE_TYPES.items()}
 

@@ -13,4 +13,7 @@ if __name__ == "sitecustomize":
         importlib.import_module(__name__)
     sys.modules.setdefault(__name__, _ours)
     with contextlib.suppress(ModuleNotFoundError):  # It is another environment's Python.
-        importlib.import_module("torchrig._baseline.imports").install_in_child()
+        if "TORCHRIG_CODE_PATHS" in os.environ:
+            importlib.import_module("torchrig._baseline.imports").install_in_child()
+        if "TORCHRIG_INPUTS_LOG" in os.environ:
+            importlib.import_module("torchrig._probes.inputs.children").record_here()

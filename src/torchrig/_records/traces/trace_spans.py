@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torchrig._records.trace_file import CHILDREN, MEMORY, MODULE, Event
+from torchrig._records.traces.trace_file import CHILDREN, MEMORY, MODULE, Event
 
 _OPERATOR_KINDS = frozenset({"cpu_op", "Operator", "cpu_instant_event", ""})
 _BACKWARD = "autograd::engine::evaluate_function: "

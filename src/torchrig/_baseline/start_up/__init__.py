@@ -1,1 +1,0 @@
-"""On the path of the interpreters that a compared case starts."""

@@ -1,0 +1,1 @@
+"""Recording what code, files and variables each test depends on."""

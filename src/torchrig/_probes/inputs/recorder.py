@@ -1,0 +1,211 @@
+"""Putting each input down to the import, the fixture or the test that was running."""
+
+import contextlib
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType, ModuleType
+from typing import Any
+
+from torchrig._probes import machine
+from torchrig._probes.inputs import children, hooks, memos
+from torchrig._probes.installed import file_of, is_installed
+from torchrig._records.inputs import Input, Kind, Recorded
+
+_EXTENSIONS = (".so", ".pyd", ".dylib", ".dll")
+_COMPILERS, _CHILDREN = ("compilers",), ("children",)
+# Libraries look at these, which differ from machine to machine and say nothing of a test.
+AMBIENT = (
+    *("PATH", "HOME", "USER", "LOGNAME", "LNAME", "PWD", "OLDPWD", "SHELL", "SHLVL"),
+    *("TMP", "TEMP", "_"),
+    *("TERM", "COLUMNS", "LINES", "HOSTNAME", "XDG_", "GITHUB_", "RUNNER_", "SLURM_", "SSH_"),
+    *("PYTEST_", "PYTHONPATH", "TORCHRIG_", "VIRTUAL_ENV", "COV"),
+)
+
+
+@dataclass
+class Scope:
+    """What one import, fixture or test has depended on."""
+
+    file: str | None = None
+    codes: dict[int, CodeType] = field(default_factory=dict)
+    inputs: set[Input] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)
+    uses: set[object] = field(default_factory=set)
+    """Each stands for something that keeps results, and that it has both used and added to."""
+
+    def everything(self) -> set[Input]:
+        codes = (code for code in list(self.codes.values()) if code.co_name != "<module>")
+        return self.inputs | {Input(Kind.FUNCTION, c.co_filename, c.co_firstlineno) for c in codes}
+
+
+class Recorder:
+    """The listener of one process, and of the workers that are forked from it."""
+
+    def __init__(self, *, leaves_trace: bool) -> None:
+        self._scopes = [Scope("")]
+        self._codes = self._scopes[0].codes
+        self._unsent: dict[str, set[Input]] = defaultdict(set)
+        self._sent: set[Input] = set()
+        self._modules: dict[str, ModuleType] = {}
+        self._new_modules: dict[str, str] = {}
+        self._names_seen: set[str] = set()
+        self._caches: dict[Any, tuple[int, int]] = {}
+        self._outlines: dict[str, list[tuple[str, object]]] = {}
+        self._kept: dict[object, set[Input]] = defaultdict(set)
+        """The inputs of the results that each cache or variable holds."""
+        self._log: children.Log | None = None
+        self._writer: children.Writer | None = None
+        self._launched = 0
+        self._find_modules()
+        self._scopes[0].inputs |= {Input(Kind.SOURCE, file) for file in self._modules}
+        self._hooks = hooks.Hooks(self, leaves_trace=leaves_trace)
+        os.register_at_fork(after_in_child=self._on_fork)
+
+    def follow_children(self, folder: str | None) -> None:
+        """Until now, a fork has been a worker."""
+        self._log = children.Log(folder)
+
+    def _on_fork(self) -> None:
+        if self._log is not None:
+            self._writer = children.Writer(self._log.path)
+
+    def ran(self, code: CodeType) -> None:
+        if self._writer is None:
+            self._codes[id(code)] = code
+        else:
+            self._writer.ran(code)
+
+    def read(self, what: Input, *, by_project: bool) -> None:
+        scope = self._scopes[-1]
+        if what.kind is Kind.VARIABLE and not by_project:
+            if not what.name.startswith(AMBIENT):  # A library may read it only once.
+                self._scopes[0].inputs.add(what)
+        elif self._writer is not None:
+            self._writer.read(what, by_project=True)
+        elif what.kind is Kind.FILE and what.name.endswith(_EXTENSIONS):
+            self._scopes[0].inputs.add(what)  # It stays loaded.
+        elif (by_project or scope.file is None) and what.name not in scope.written:
+            scope.inputs.add(what)
+
+    def wrote(self, path: str) -> None:
+        self._scopes[-1].written.add(path)
+
+    def used_a_compiler(self) -> None:
+        self._scopes[-1].uses.add(_COMPILERS)
+
+    def started_python(self) -> None:
+        if self._writer is not None:
+            self._writer.started_python()
+        elif self._log is None:
+            self.read(Input(Kind.UNSEEN, "it starts Python as it is imported"), by_project=True)
+        else:
+            self._launched += 1
+
+    def begin_import(self, file: str) -> None:
+        if self._writer is not None:
+            self._writer.begin_import(file)
+            return
+        self._scopes[-1].inputs.add(Input(Kind.MODULE, file))
+        self._push(Scope(file))
+
+    def end_import(self, file: str) -> None:
+        if self._writer is None and any(scope.file == file for scope in self._scopes):
+            while self._pop().file != file:  # An import that raised has had no end.
+                pass
+
+    def _push(self, scope: Scope) -> None:
+        self._scopes.append(scope)
+        self._codes = scope.codes
+
+    def _pop(self) -> Scope:
+        scope = self._scopes.pop()
+        self._codes = self._scopes[-1].codes
+        scope.inputs = scope.everything()
+        self._pass_results_on(scope)
+        if scope.file is not None:
+            self._unsent[scope.file] |= scope.inputs
+        return scope
+
+    @contextlib.contextmanager
+    def scope(self, file: str | None = None) -> Iterator[Scope]:
+        """Its `inputs` are whole once it has ended."""
+        self._hooks.resume()
+        has_children = self._log is not None and bool(machine.children(os.getpid()))
+        self._push(scope := Scope(file, uses={_CHILDREN} if has_children else set()))
+        try:
+            yield scope
+        finally:
+            while self._scopes[-1] is not scope:
+                self._pop()
+            self._hear_children(scope)
+            self._pop()
+
+    def _hear_children(self, scope: Scope) -> None:
+        if self._log is None or self._writer is not None:
+            return
+        inputs, spare = self._log.take()
+        if self._launched > spare:
+            inputs.add(Input(Kind.UNSEEN, "it starts a Python that could not be followed"))
+        self._launched = 0
+        scope.inputs |= {each for each in inputs if each.name not in scope.written}
+        if _CHILDREN in scope.uses:  # One that lasts tells of each input only once.
+            scope.uses.remove(_CHILDREN)
+            scope.inputs |= self._kept[_CHILDREN]
+        self._kept[_CHILDREN] |= {each for each in inputs if each.kind is not Kind.UNSEEN}
+
+    def _find_modules(self) -> None:
+        if len(sys.modules) == len(self._names_seen):
+            return
+        modules = dict(sys.modules)
+        for name in modules.keys() - self._names_seen:
+            file = file_of(modules[name]) or ""
+            if hooks.is_own(file) or (file.endswith(_EXTENSIONS) and not is_installed(file)):
+                self._modules[file], self._new_modules[name] = modules[name], file
+        self._names_seen = set(modules)
+
+    def _pass_results_on(self, scope: Scope) -> None:
+        """A cache's hit runs no code, so it stands for all that ran when the cache was filled."""
+        self._find_modules()
+        used, filled = set(scope.uses), set(scope.uses)
+        if (module := self._modules.get(scope.file or "")) is not None:
+            self._caches |= {c: (0, 0) for c in memos.caches_in(module) if c not in self._caches}
+            self._outlines[str(scope.file)] = memos.outlines(memos.variables(module))
+        for cache, before in self._caches.items():
+            if (now := cache.cache_info()[:2]) != before:
+                used.add(cache)
+                filled.update([cache] * (now[1] != before[1] or now[0] < before[0]))
+                # An enclosing scope may have done it, and so looks again.
+                self._caches[cache] = now if len(self._scopes) == 1 else before
+        codes = list(scope.codes.values())
+        for file in {code.co_filename for code in codes} & self._modules.keys() - {scope.file}:
+            old = self._outlines.get(file)
+            new = memos.outlines(memos.variables(self._modules[file]))
+            if old is not None and new != old:
+                filled |= {name for name, _ in set(new) - set(old)}
+            if len(self._scopes) == 1 or old is None:
+                self._outlines[file] = new
+        used |= {
+            name for code in codes for name in (code.co_name, *code.co_names)
+        } & self._kept.keys()
+        for each in used & self._kept.keys():
+            scope.inputs |= self._kept[each]
+        for each in filled:
+            self._kept[each] |= scope.inputs
+
+    def take(self) -> Recorded | None:
+        """Return what is new, apart from the inputs of tests and fixtures."""
+        self._find_modules()
+        if new := self._scopes[0].everything() - self._sent:
+            self._sent |= new
+            self._unsent[""] |= new
+        if not (self._unsent or self._new_modules):
+            return None
+        by_file = {file: frozenset(inputs) for file, inputs in self._unsent.items()}
+        modules, self._new_modules, self._unsent = self._new_modules, {}, defaultdict(set)
+        folders = [os.path.abspath(each) for each in map(str, sys.path)]
+        return Recorded(
+            by_file, modules, [each for each in folders if hooks.is_own(os.path.join(each, "a.py"))]
+        )

@@ -1,0 +1,1 @@
+"""`--changed`: choosing tests by what has changed since they passed."""

@@ -1,0 +1,1 @@
+"""Reading a trace: its events, its spans and its memory."""
