@@ -61,6 +61,9 @@ TESTS = """
     def test_own_files(tmp_path):
         (tmp_path / "x").write_text("x")
         (tmp_path / "x").read_text()
+    def test_traced():
+        sys.settrace(None)
+        lib.other()
     def test_spawn(): run("spawn", lib.in_spawn)
 """
 
@@ -97,7 +100,7 @@ def test_each_edit_selects_the_tests_that_it_reaches(project):
     )
     assert selected(project) == set()
     for name, old, new, reached in [
-        ("lib.py", "return 2", "return 0", {"other"}),
+        ("lib.py", "return 2", "return 0", {"other", "traced"}),
         ("lib.py", "n=3", "n=0", {"default"}),
         ("lib.py", "n=4", "n=0", {"signature"}),
         ("lib.py", "return 5", "return 0", {"cached[a]", "cached[b]"}),

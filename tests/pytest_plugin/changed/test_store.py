@@ -1,7 +1,9 @@
 """What `--changed` runs, reports and keeps."""
 
 import json
+import os
 import shutil
+import sys
 
 import pytest
 from projects import ROOT
@@ -73,6 +75,7 @@ def test_shards_stores_merge_and_serve_in_another_checkout(project):
     for number in (1, 2):
         project.rig("--changed", f"--shard={number}/2", f"--store=s{number}.json").assert_passed(2)
     assert project.run("torchrig", "show", "s1.json", "s2.json", "--store=all.json").status == 0
+    assert os.path.dirname(sys.executable) not in (project.path / "all.json").read_text()
     other = shutil.copytree(project.path, project.scratch / "other")
     run = project.rig("--changed", "--store=all.json", cwd=other)
     assert (run.status, run.last_line) == (0, "4 unchanged")

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
+from functools import partial
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
@@ -113,7 +114,8 @@ class Hooks:
         }
         if not self._monitor():
             self._monitoring = None
-            self._handlers[f"sys.set{self._slot}"] = self._on_displaced
+            self._handlers["sys.settrace"] = partial(self._on_displaced, "trace", "profile")
+            self._handlers["sys.setprofile"] = partial(self._on_displaced, "profile", "trace")
             self._hear = self._make_tracer()
             getattr(threading, f"set{self._slot}")(self._hear)
         self.resume()
@@ -122,8 +124,9 @@ class Hooks:
 
     def resume(self) -> None:
         """Call this between tests, in case one has put its own function in the place of ours."""
-        if not self._monitoring and getattr(sys, f"get{self._slot}")() is not self._hear:
-            getattr(sys, f"set{self._slot}")(self._hear)
+        for slot in () if self._monitoring else ("trace", "profile"):
+            if (getattr(sys, f"get{slot}")() is self._hear) != (slot == self._slot):
+                getattr(sys, f"set{slot}")(self._hear if slot == self._slot else None)
 
     def _monitor(self) -> bool:
         watch, listener = self._monitoring, self._listener
@@ -275,9 +278,14 @@ class Hooks:
     def _unseen(self, why: str) -> None:
         self._listener.read(Input(Kind.UNSEEN, why), by_project=True)
 
-    def _on_displaced(self, frame: FrameType) -> None:
-        if _module(frame) not in ("threading", __name__):
-            self._unseen(f"it calls sys.set{self._slot}")
+    def _on_displaced(self, slot: str, other: str, frame: FrameType) -> None:
+        """doctest and some compilers take one of Python's two places, so move to the other."""
+        if _module(frame) == __name__ or getattr(sys, f"get{slot}")() is not self._hear:
+            return
+        if getattr(sys, f"get{other}")() in (None, self._hear):
+            getattr(sys, f"set{other}")(self._hear)
+        else:
+            self._unseen("it sets both a trace function and a profile function")
 
     def _on_connect(self, frame: FrameType, _: object, address: object) -> None:
         is_pytests = any(_module(each).startswith("pytest_") for each in (frame, _reader(frame)))

@@ -5,11 +5,14 @@ import contextlib
 import functools
 import os
 import re
+import sys
+import sysconfig
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import torchrig
 from torchrig._pytest.controller.changed.digests import Digests
 from torchrig._records.files import printable
 from torchrig._records.inputs import Input, Kind, Recorded
@@ -17,6 +20,11 @@ from torchrig._records.store import Group
 
 _OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/lib", "/run/", "/bin/", "/sbin/")
 _OF_TOOLS = re.compile(r"__pycache__|\.(pytest_cache|hypothesis|coverage|triton)|torchinductor_")
+# These are on the import path, and lie elsewhere on another machine.
+_OF_PYTHON = (
+    *(os.path.join(each, "") for each in (sysconfig.get_path("scripts"), *torchrig.__path__)),
+    *(each for each in sys.path if re.search(r"python\d+t?\.zip$", each)),
+)
 _READ_NATIVELY = (
     *(".pt", ".pth", ".safetensors", ".onnx", ".bin", ".h5", ".hdf5", ".parquet", ".arrow", ".db"),
     *(".png", ".jpg", ".jpeg", ".wav", ".flac", ".mp3", ".mp4", ".model", ".csv", ".json"),
@@ -66,7 +74,7 @@ class Resolver:
         return False
 
     def _is_of_no_account(self, name: str, kind: Kind) -> bool:
-        if _OF_TOOLS.search(name):
+        if _OF_TOOLS.search(name) or str(self._root / name).startswith(_OF_PYTHON):
             return True
         if not os.path.isabs(name):
             return False

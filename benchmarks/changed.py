@@ -1,0 +1,168 @@
+"""What `--changed` misses and costs, beside the full run and pytest-testmon.
+
+python benchmarks/changed.py [PART...] [--rounds N]
+"""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import xml.etree.ElementTree as ET
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import breakages
+import suites
+from harness import CACHE, PYTEST, TORCHRIG, Suite, alternating, report, run_parts
+
+COUNTS = {"einops": 45, "pytorch_optimizer": 35, "torchkbnufft": 20}
+ALIKE = ["--continue-on-collection-errors", "--tb=no", "--timeout=20"]
+FULL = [*PYTEST, "-n2", *ALIKE]
+OURS = [*TORCHRIG, "-j2", "--changed", "--store=state/store.json", *ALIKE]
+# It selects nothing beside -k unless it is forced to.
+TESTMON = [*FULL, "--testmon", "--testmon-forceselect"]
+MANY = """
+import pytest, mylib
+
+@pytest.mark.parametrize("n", range(100))
+def test_it(n):
+    mylib.work()
+"""
+
+
+def _copy(name: str, folder: str) -> Suite:
+    real = Suite.real(name)
+    root = shutil.copytree(real.cwd, Path(folder, name))
+    env = {key: value.replace(real.cwd, str(root)) for key, value in real.env.items()}
+    (root / "state").mkdir()
+    return Suite(str(root), env | {"TESTMON_DATAFILE": str(root / "state/testmon")}, real.args)
+
+
+def _run(suite: Suite, command: list[str]) -> tuple[float, set[str], set[str]]:
+    """Return the seconds taken, the tests that ran, and those that failed."""
+    (junit := Path(suite.cwd).with_name("junit.xml")).unlink(missing_ok=True)
+    start = time.perf_counter()
+    words = [*command, f"--junitxml={junit}", *suite.args]
+    subprocess.run(words, cwd=suite.cwd, env=suite.env, capture_output=True)
+    seconds = time.perf_counter() - start
+    cases = {
+        f"{case.get('classname')}.{case.get('name')}": {part.tag for part in case}
+        for case in (ET.parse(junit).iter("testcase") if junit.exists() else ())
+    }
+    return (
+        seconds,
+        set(cases),
+        {name for name, tags in cases.items() if tags & {"failure", "error"}},
+    )
+
+
+def _failures(name: str, root: Path, drawn: list[breakages.Breakage]) -> list[set[str]]:
+    """What plain pytest fails under each edit. These runs are not timed, so two go at once."""
+
+    def under(breakage: breakages.Breakage) -> set[str]:
+        with tempfile.TemporaryDirectory() as folder:
+            suite = _copy(name, folder)
+            Path(suite.cwd, breakage.path.relative_to(root)).write_bytes(breakage.content)
+            return _run(suite, [*PYTEST, *ALIKE])[2]
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(under, drawn))
+
+
+def _break(name: str, folder: str, count: int) -> list[tuple[float, float]]:
+    suite, totals, ratios = _copy(name, folder), Counter[str](), []
+    plugin = suites.install("pytest-testmon==2.4.2", sys.executable, CACHE)
+    path = os.pathsep.join([suite.env["PYTHONPATH"], str(plugin)])
+    tools = {
+        "torchrig": (suite, OURS),
+        "testmon": (replace(suite, env=suite.env | {"PYTHONPATH": path}), TESTMON),
+    }
+    root, lines, recorded = Path(suite.cwd), Path(folder, "lines.json"), Path(folder, "recorded")
+    _, _, always = _run(suite, [*FULL, f"--cov={name}", f"--cov-report=json:{lines}"])
+    for tool in tools.values():
+        _run(*tool)
+    whole, *idle = alternating(
+        3, *(lambda t=t: _run(*t)[0] for t in [(suite, FULL), *tools.values()])
+    )
+    for label, seconds in zip(tools, idle, strict=True):
+        report(f"{name}, no edit: {label} / pytest -n2", seconds, whole)
+    shutil.copytree(root / "state", recorded)
+    source = root / name
+    drawn = breakages.draw(root, lines, seed=0)
+    drawn = [each for each in drawn if not each.path.is_relative_to(source / "tests")][:count]
+    for (kind, file, line, content), failed in zip(
+        drawn, _failures(name, root, drawn), strict=True
+    ):
+        shutil.rmtree(root / "state")
+        shutil.copytree(recorded, root / "state")
+        sound = file.read_bytes()
+        file.write_bytes(content)
+        failed, times = failed - always, []
+        totals.update({kind: 1, "broke a test": bool(failed), "failures": len(failed)})
+        for label, tool in tools.items():
+            seconds, ran, _ = _run(*tool)
+            times.append(seconds / whole)
+            if missed := failed - ran:
+                totals.update({f"{label} missed edits": 1, f"{label} missed tests": len(missed)})
+                where = f"{file.relative_to(root)}:{line}"
+                print(f"  {label} missed {len(missed)} for a {kind} at {where}: {min(missed)}")
+        ratios.append((times[0], times[1]))
+        file.write_bytes(sound)
+    print(f"{name}: {dict(totals)}", flush=True)
+    return ratios
+
+
+def misses(rounds: int) -> None:
+    """Each edit starts from what the tools recorded of the sound code, and is run once."""
+    ratios: dict[str, list[tuple[float, float]]] = {}
+    for name, count in COUNTS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            ratios[name] = _break(name, folder, count)
+    for name, pairs in (ratios | {"all": [p for each in ratios.values() for p in each]}).items():
+        ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+        print(f"{name}, the median edit over pytest -n2: torchrig {ours:.2f}, testmon {theirs:.2f}")
+
+
+def recording(rounds: int) -> None:
+    plain = [*TORCHRIG, "-j2", "--seed=0"]
+    recorded = [*plain, "--changed", "--store=state/store.json"]
+    for name in COUNTS:
+        with tempfile.TemporaryDirectory() as folder:
+            suite = _copy(name, folder)
+            is_same = suite.outcomes(plain) == suite.outcomes(recorded)
+
+            def afresh(suite: Suite = suite) -> float:
+                Path(suite.cwd, "state/store.json").unlink()
+                return suite.seconds(recorded)
+
+            times = alternating(rounds, afresh, partial(suite.seconds, plain))
+        report(f"recording / not, {name}, the same outcomes: {is_same}", *times)
+
+
+def scale(rounds: int) -> None:
+    """Files of 100 tests."""
+    figures = []
+    for files in (1, 100, 1000):
+        with tempfile.TemporaryDirectory() as folder:
+            suite = Suite.made(Path(folder), "")
+            Path(folder, "mylib.py").write_text("def work(): pass\n")
+            for number in range(files):
+                Path(folder, f"test_{number}.py").write_text(MANY)
+            command = [*TORCHRIG, "-j2", "--changed", "--store=store.json"]
+            suite.seconds(command)
+            (seconds,) = alternating(rounds, partial(suite.seconds, command))
+            figures.append((seconds, Path(folder, "store.json").stat().st_size / 1e6))
+    least, small, large = figures
+    report("a run with no edit, 100,000 / 10,000 tests", large[0], small[0])
+    report("less that of 100 tests", large[0] - least[0], small[0] - least[0])
+    report("the store", large[1], small[1], "MB")
+
+
+if __name__ == "__main__":
+    run_parts(str(__doc__), misses, recording, scale)
