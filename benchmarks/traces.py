@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import harness
@@ -38,19 +39,20 @@ def recording(file):
             with torchrig.trace(file, model=model):
                 step()
 
-        def theirs(step=step):
-            with torch.profiler.profile(profile_memory=True) as profile:
+        def theirs(step=step, with_stack=False):
+            with torch.profiler.profile(profile_memory=True, with_stack=with_stack) as profile:
                 step()
             profile.export_chrome_trace(str(file))
 
-        times = {ours: [], theirs: []}
+        times = {ours: [], theirs: [], partial(theirs, with_stack=True): []}
         for number in range(ROUNDS + 2):
             for side in list(times)[:: 1 if number % 2 else -1]:
                 start = time.perf_counter()
                 side()
                 times[side].append(time.perf_counter() - start)
-        medians = (statistics.median(each[2:]) for each in times.values())
-        harness.report(f"a traced step of width {width} / torch.profiler", *medians)
+        traced, *peers = (statistics.median(each[2:]) for each in times.values())
+        for label, peer in zip(("torch.profiler", "with stacks"), peers, strict=True):
+            harness.report(f"a traced step of width {width} / {label}", traced, peer)
 
 
 def cost(*command):

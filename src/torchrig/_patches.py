@@ -105,6 +105,8 @@ WRITER = Patch("_pytest._io:TerminalWriter", "flush")
 """A write for each quick test costs much. One before each of the controller's waits is enough."""
 HOOK = Patch("pluggy:HookImpl", "function")
 """A hook that workers have run on what their tests left must not run again on nothing."""
+OPTIONAL_HOOK = Patch("pluggy:HookImpl", "optionalhook")
+"""A conftest's hooks for pytest-benchmark would be refused when torchrig stands in for it."""
 RERUNFAILURES = Patch("pytest_rerunfailures", "works_with_current_xdist")
 """In a worker it logs failed attempts only if it finds xdist, whose job torchrig does."""
 RERUN_COUNTS = Patch("pytest_rerunfailures", "failures_db")

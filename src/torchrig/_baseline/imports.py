@@ -24,6 +24,7 @@ from torchrig._process.git import GitError, git
 
 EXTENSIONS_VARIABLE = "TORCH_EXTENSIONS_DIR"
 _BENCHMARKS = re.compile(r"bench(es|marks?|marking)?([_-].*)?", re.IGNORECASE)
+_TESTS = re.compile(rf"{_BENCHMARKS.pattern}|tests?(_.*)?|.*_test", re.IGNORECASE)
 CHILDRENS_VARIABLE = "TORCHRIG_CODE_PATHS"
 
 
@@ -68,7 +69,8 @@ class CodePaths:
         """Return what belongs to the benchmarks, and so is the working tree's in both versions."""
         top = Path(self.tree or Path.cwd())
         below = (each for each in file.parents if not top.is_relative_to(each))
-        return next((each for each in below if _BENCHMARKS.fullmatch(each.name)), file)
+        names = _TESTS if _TESTS.fullmatch(file.stem) else _BENCHMARKS
+        return next((each for each in below if names.fullmatch(each.name)), file)
 
     def install(self, file: Path, folders: Sequence[Path]) -> None:
         added = list(map(str, [*folders, *self.source_roots(file)]))
@@ -80,6 +82,11 @@ class CodePaths:
         if self.tree is not None:  # In both versions, so that both pay for it.
             os.environ[CHILDRENS_VARIABLE] = json.dumps([str(file), self.tree, self.copy])
             start_up.reach_children()
+
+
+def come_first() -> None:
+    """pytest puts a finder of its own in front, which would look for tests in the ref's copy."""
+    sys.meta_path.sort(key=lambda each: not isinstance(each, _Redirect))
 
 
 def install_in_child() -> None:
@@ -127,7 +134,9 @@ class _Redirect:
         usual = self._usual(name, None if path is None else in_tree)
         has_file = usual is not None and usual.has_location
         file = self._within_project(str(usual and usual.origin)) if has_file else None
-        if file is not None and (self._tree / file).is_relative_to(self._shared):
+        if file and (
+            file.name == "conftest.py" or (self._tree / file).is_relative_to(self._shared)
+        ):
             return usual
         if file is not None and (self._copy / file).is_file():
             return importlib.util.spec_from_file_location(name, self._copy / file)

@@ -5,8 +5,10 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torchrig._bench.api import Benchmark, Row
 from torchrig._bench.plan import BadInputError, Selection
@@ -17,6 +19,29 @@ from torchrig._records.files import printable
 _GIVEN = ("device", "mode")
 _LONGEST_VALUE = 60
 Key = tuple[str, str, str, str]
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """A call whose blocks have a fixed length, and untimed work around each."""
+
+    call: Callable[[], object]
+    around: Callable[[], AbstractContextManager[object]]
+    length: int
+    warm_ups: int
+
+
+Measure = Callable[[object], tuple[object, list[float]]]
+"""Takes what to time, and returns its first result and this process's times."""
+
+
+@dataclass(frozen=True)
+class Test:
+    """A case that a test hands over half-way, and checks afterwards."""
+
+    info: CaseInfo
+    run: Callable[[Measure], dict[str, Any]]
+    """Returns the test's `extra_info`."""
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """What the controller and a benchmark file's processes say to each other."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchrig._baseline.imports import CodePaths
 from torchrig._baseline.loaded import Loaded
 from torchrig._bench.plan import Method, Selection
-from torchrig._records.bench import ProcessSamples, Status, Torch
+from torchrig._records.bench import OperatorUse, ProcessSamples, Status, Torch
 
 
 class BenchFile(NamedTuple):
@@ -23,14 +24,16 @@ class Order(NamedTuple):
     left_out: frozenset[str]
     paced: bool = False
     """It says when it is Ready, and then times a block for each Turn that it is sent."""
+    settling_s: Mapping[str, float] | None = None
+    """How long each variant took to settle in the last process. With None, it finds that out."""
+    profiles: bool = False
+    """It lists the operators of each block, and times nothing."""
 
 
 class Ready(NamedTuple):
     blocks: dict[str, tuple[int, float]]
     """For each variant: the calls in a block, and the seconds of a call."""
     core: "Core"
-    crowded: bool
-    """Its threads had to share their cores while it warmed up."""
 
 
 class Core(NamedTuple):
@@ -42,7 +45,14 @@ class Turn(NamedTuple):
     length: int
     core: Core
     """Where the other version ran. The cores of a shared machine differ from moment to moment."""
-    crowded: bool
+
+
+class Profile(NamedTuple):
+    """The outermost operators of one block, by name."""
+
+    operators: dict[str, OperatorUse]
+    outside_s: float | None
+    """None where a device does the work, and the time outside operators is its own."""
 
 
 class Trying(NamedTuple):
@@ -69,6 +79,11 @@ class Sample:
     flops: float | None = None
     bytes: float | None = None
     warnings: list[str] = field(default_factory=list)
+    settling_s: float = 0.0
+    held_up: list[float] = field(default_factory=list)
+    """For each block, the share of its time that its threads waited for a core."""
+    profiles: list[Profile] = field(default_factory=list)
+    extra_info: dict[str, Any] = field(default_factory=dict)
 
 
 class Tried(NamedTuple):

@@ -51,6 +51,8 @@ class Selection:
     devices: tuple[str, ...] = ()
     modes: tuple[str, ...] = ()
     compilers: tuple[str, ...] = ()
+    only: str | None = None
+    """One case's id."""
     # For operator_benchmark files alone.
     operators: tuple[str, ...] = ()
     first_letters: frozenset[str] = frozenset()
@@ -59,7 +61,7 @@ class Selection:
     jit: bool = False
 
     def wants_id(self, case_id: str) -> bool:
-        return keyword_matcher(self.keyword)(case_id)
+        return self.only in (None, case_id) and keyword_matcher(self.keyword)(case_id)
 
     def wants_device(self, device: str) -> bool:
         return not self.devices or bool({device, device.partition(":")[0]} & {*self.devices})
@@ -84,6 +86,7 @@ class Method:
     warmup_calls: int | None = None
     least_measured: float = 0
     traces: str | None = None
+    bisects: bool = False
 
     def environment(self) -> dict[str, str]:
         # One hash seed, so that cases made from sets come in one order in every process.

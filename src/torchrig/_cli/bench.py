@@ -82,6 +82,7 @@ def _operator_options(command: Any) -> Any:
 )
 @click.option("--against", metavar="REF", help="Compare with the code at a git ref.")
 @click.option("--against-python", metavar="PATH", help="Compare with another environment.")
+@click.option("--bisect/--no-bisect", help="With --against, find the commits that made it slower.")
 @click.option("--noise/--no-noise", help="Find the smallest change that this machine can detect.")
 @margin_option
 @click.option("--shard", type=Parsed("I/N", parse_shard), help="Run the I-th of N parts.")
@@ -110,8 +111,9 @@ def _operator_options(command: Any) -> Any:
 def bench(**options: Any) -> int:
     """Time benchmarks, each case in fresh processes.
 
-    A folder is searched for bench_*.py; the default is benchmarks/. A file of PyTorch's
-    operator_benchmark runs as it is, and its flags, such as --tag-filter and --use-jit, work too.
+    A folder is searched for bench_*.py and for pytest-benchmark files; the default is benchmarks/.
+    A file of PyTorch's operator_benchmark runs as it is, and its flags, such as --tag-filter and
+    --use-jit, work too.
 
     \b
     Example:

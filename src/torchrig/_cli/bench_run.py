@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import torchrig
-from torchrig._baseline import versions
+from torchrig._baseline import history, versions
 from torchrig._baseline.versions import RefusedError, Version
 from torchrig._bench.api import MODES
 from torchrig._bench.controller.run import OnCase, Run, commit_of, describe_machine, find_files
@@ -72,6 +72,7 @@ def _method(options: dict[str, Any]) -> Method:
         comparing_budget=usual.comparing_budget if budget is None else budget,
         margin=options["margin"],
         traces=options["traces"] and str(options["traces"]),
+        bisects=options["bisect"],
         fewest_processes=max(usual.fewest_processes, options["num_runs"] or 0),
         block_length=max(0, options["iterations"] or 0) or None,
         warmup_calls=None if warmup == -1 else warmup,
@@ -89,8 +90,14 @@ def _versions(
         raise BadInputError(f"{first} and {second} cannot be used together")
     if options["check"] and options["traces"]:
         raise BadInputError("--check and --traces cannot be used together")
+    if options["bisect"] and options["against"] is None:
+        raise BadInputError("--bisect needs a commit that was good; add --against REF")
+    if options["bisect"] and options["ray"] is not None:
+        raise BadInputError("--bisect and --ray cannot be used together")
     if options["against"] is not None:
         ours, theirs = versions.against_ref(options["against"], file, ours, scratch)
+        if options["bisect"]:  # A shallow clone is refused before any timing.
+            history.since(Path(str(ours.code.tree)), str(theirs.commit))
         label = printable(theirs.label)
         return [ours, theirs], Comparison(kind="ref", baseline=label, commit=theirs.commit)
     if options["against_python"] is not None:
@@ -168,7 +175,8 @@ def _run(options: dict[str, Any], scratch: Path) -> int:
         typed = (word for word in options["arguments"] if word not in map(str, options["paths"]))
         cause = f"matches {' '.join(typed)}"
         if selection == Selection():
-            cause = "is declared with @torchrig.benchmark, or tagged short for operator_benchmark"
+            cause = "is declared with @torchrig.benchmark, uses the benchmark fixture, "
+            cause += "or is tagged short for operator_benchmark"
         click.echo(f"ERROR: no case in {where} {cause}", err=True)
         return NOTHING_RAN
     return status

@@ -5,10 +5,12 @@ import ctypes
 import os
 import sys
 import threading
+from io import FileIO
+from pathlib import Path
 
 from torchrig._probes import forking
 
-_PREEMPTIONS_IN_A_CROWD = 3
+_MOST_THREADS_WATCHED = 256
 _sched_getcpu = ctypes.CDLL(None).sched_getcpu if sys.platform == "linux" else None
 
 
@@ -26,6 +28,27 @@ def _openmp_helpers(size: int) -> set[int]:
     return members - {threading.get_native_id()}
 
 
+class Waits:
+    """How long the threads that exist now have been ready to run, and kept off the cores."""
+
+    def __init__(self) -> None:
+        self._files: list[FileIO] = []
+        for path in sorted(Path("/proc/self/task").glob("*/schedstat"))[:_MOST_THREADS_WATCHED]:
+            with contextlib.suppress(OSError):
+                self._files.append(FileIO(path))
+
+    def seconds(self) -> float:
+        total = 0
+        for file in self._files:
+            with contextlib.suppress(OSError, IndexError):  # The thread has ended.
+                total += int(os.pread(file.fileno(), 100, 0).split()[1])
+        return total * 1e-9
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
+
+
 class CoreChoice:
     """Keeps OpenMP's helpers off the calling thread's core.
 
@@ -40,18 +63,7 @@ class CoreChoice:
         torch = sys.modules.get("torch")
         if torch is not None and 1 < (size := torch.get_num_threads()) <= len(self._allowed):
             self._helpers = _openmp_helpers(size)
-        self._preemptions = 0
         self.take(None)
-
-    def is_crowded(self) -> bool:
-        """Say whether other work has taken cores from a team of threads since the last call."""
-        if not self._helpers:
-            return False
-        import resource
-
-        before = self._preemptions
-        self._preemptions = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
-        return self._preemptions - before >= _PREEMPTIONS_IN_A_CROWD
 
     def take(self, core: int | None) -> None:
         """Move to a core, or stay. Not pinned, or any thread started from here would be too."""

@@ -1,8 +1,9 @@
 """The record of a benchmark run, as `--json` stores it."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from torchrig._records.shards import Shard
 
@@ -68,6 +69,38 @@ class Baseline(msgspec.Struct, kw_only=True):
     processes: list[ProcessSamples] = []
 
 
+class OperatorUse(msgspec.Struct):
+    """One operator's part in one call of a case."""
+
+    calls: float = 0
+    shapes: list[str] = []
+    seconds: float = 0.0
+
+
+class OperatorChange(msgspec.Struct):
+    name: str
+    baseline: OperatorUse
+    current: OperatorUse
+
+
+class Explanation(msgspec.Struct):
+    """What differs between the versions of a slower or faster case."""
+
+    operators: list[OperatorChange]
+    python_s: float | None = None
+    """The change in the time outside operators, where that is most of the whole."""
+
+
+class Step(msgspec.Struct):
+    """A commit that made a case slower."""
+
+    commit: str | None
+    """None for the uncommitted changes, or where some commits could not be tried."""
+    title: str
+    ratio: float | None
+    """Over the commit before it. None if the two could not be told apart."""
+
+
 class Result(CaseInfo, kw_only=True):
     """How one variant of one case went."""
 
@@ -98,6 +131,10 @@ class Result(CaseInfo, kw_only=True):
     baseline: Baseline | None = None
     warnings: list[str] = []
     processes: list[ProcessSamples] = []
+    extra_info: dict[str, Any] | UnsetType = UNSET
+    explanation: Explanation | UnsetType = UNSET
+    first_bad_commit: str | UnsetType = UNSET
+    steps: list[Step] | UnsetType = UNSET
 
     @property
     def is_failure(self) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from torchrig._records import account
 from torchrig._records.bench import BenchRecord
 from torchrig._records.run import RunRecord
-from torchrig._report.terminal import bench_table, explanations, summary
+from torchrig._report.terminal import bench_table, causes, explanations, summary
 from torchrig._report.text import harmless
 
 # GitHub takes 65,536 characters. Three parts share them: what changed, the notes, and the rest.
@@ -59,7 +59,8 @@ def _benchmarks(record: BenchRecord) -> Iterator[str]:
     yield f"{_text(bench_table.totals(record))}\n"
     yield from _table(titles, [row for _, row in sorted(notable, key=lambda each: each[0])])
     failures = [f"{each.label}: {each.message}" for each in record.results if each.is_failure]
-    notes = [*record.errors, *failures, *bench_table.notes(record)]
+    why = [f"{each.label}: {line}" for each in record.results for line in causes.lines(each)]
+    notes = [*record.errors, *failures, *why, *bench_table.notes(record)]
     yield from _within_room(f"- {_text(note)}" for note in notes)
     if rest:
         yield f"\n<details><summary>{len(rest)} same or inconclusive</summary>\n"
@@ -77,7 +78,7 @@ def _tests(record: RunRecord) -> Iterator[str]:
         [
             _text(name),
             outcome,
-            _text(summary.first_line(failure.message)),
+            _text("; ".join(summary.messages(test.failures if test else [failure]))),
             _text(explanations.change_of(test)),
         ]
         for name, outcome, failure, test in record.latest_failures()

@@ -1,5 +1,6 @@
 """What is timed, and what is said about it. No test here judges a real duration."""
 
+import math
 import random
 import statistics
 
@@ -7,6 +8,7 @@ import pytest
 from projects import ROOT
 
 from torchrig._bench.child import timing
+from torchrig._bench.child.workloads import Prepared
 from torchrig._bench.plan import Method
 from torchrig._bench.stats.estimates import Estimate, estimate, verdict
 
@@ -41,9 +43,45 @@ def test_warm_up_outlasts_a_slow_start_and_fits_the_block(monkeypatch):
         clock["cost"] = max(1e-5, clock["cost"] * 0.9)
 
     monkeypatch.setattr(timing, "perf_counter", lambda: clock["now"])
-    watch = timing.Stopwatch(call, "cpu", Method())
+    watch = timing.Stopwatch(Prepared(call), "cpu", Method())
     watch.warm_up(5e-3)
     assert (watch.block(), watch.length) == (pytest.approx(1e-5), 100)
+
+
+@pytest.mark.parametrize(
+    ("cost", "has_settled", "settling_s"),
+    [
+        (lambda now: 2e-3, True, 0),
+        (lambda now: 2e-3 + 2e-3 * max(0, 1 - now / 3), True, 3.2),
+        (lambda now: 2e-3 + 2e-3 * math.exp(-now), True, 4.5),
+        (lambda now: 4e-3 - 1e-4 * now, False, 12),
+    ],
+)
+def test_a_call_is_watched_until_it_settles(monkeypatch, cost, has_settled, settling_s):
+    clock = [0.0]
+
+    def call():
+        clock[0] += cost(clock[0])
+
+    monkeypatch.setattr(timing, "perf_counter", lambda: clock[0])
+    watch = timing.Stopwatch(Prepared(call), "cpu", Method())
+    assert watch.warm_up(cost(0), None) == pytest.approx(settling_s, rel=0.3)
+    assert watch.has_settled == has_settled
+    assert not has_settled or watch.block() == pytest.approx(2e-3, rel=0.01)
+
+
+def test_a_block_that_waited_for_a_core_is_taken_again(monkeypatch):
+    monkeypatch.setattr(timing, "perf_counter", lambda: 0.0)
+
+    class Waits:
+        readings = iter([0, 5, 5, 9, 9, 9])
+
+        def seconds(self):
+            return next(self.readings)
+
+    calls = []
+    watch = timing.Stopwatch(Prepared(lambda: calls.append(1)), "cpu", Method())
+    assert (watch.clear_block(Waits())[1], len(calls)) == (0, 3)
 
 
 def test_modes_variants_and_memory(project):

@@ -3,7 +3,6 @@
 import csv
 import itertools
 import os
-import subprocess
 import sys
 import sysconfig
 import venv
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from records import bench_record, result, save
+from repositories import commit, git
 
 QUICK, SLOW = "def work(): return sum(range(100))", "def work(): return sum(range(20_000))"
 USES_IT = """
@@ -18,18 +18,6 @@ USES_IT = """
     @benchmark()
     def case(): return ops.work
 """
-
-
-def git(project, *words, folder=""):
-    settings = ["-c", "user.name=test", "-c", "user.email=none", "-c", "protocol.file.allow=always"]
-    command = ["git", "-C", project.path / folder, *settings, *words]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
-
-def commit(project, folder=""):
-    project.write(Path(folder, ".gitignore"), "*.so\n_version.py\nnotes.jsonl\nenv\n.pytest_cache")
-    for words in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "Change"]):
-        git(project, *words, folder=folder)
 
 
 def library(project, ops, root=""):

@@ -134,3 +134,22 @@ def test_saved_runs_do_not_take_a_change_in_every_case_for_drift():
     draw = random.Random(8)
     compared = saved.compare(saved_run(draw, [0] * 30), saved_run(draw, [0.8] * 30), "old", MARGIN)
     assert {each.verdict for each in compared.results} == {"slower"}
+
+
+def test_a_verdict_that_waiting_for_a_core_accounts_for_is_refused():
+    def judged(ratio, new, old):
+        figures = [math.log(ratio) + each for each in (0, 0.001, -0.001, 0.002) * 4]
+        return looks.judge(figures, 1, MARGIN).unless_held_up(new, old)
+
+    assert judged(0.032, 0.0, 0.97).verdict == judged(1.5, 0.4, 0.0).verdict == "inconclusive"
+    assert judged(1.0, 0.9, 0.9).verdict == "inconclusive"
+    assert (judged(1.5, 0.4, 0.4).verdict, judged(9, 0.3, 0).verdict) == ("slower", "slower")
+    assert not looks.Budget(2.5).buys_another_look([judged(0.032, 0.0, 0.97)], 4, 0.1)
+
+
+def test_an_early_case_borrows_what_later_ones_are_likely_to_save():
+    budget, unclear = looks.Budget(2.5), looks.judge([0.1, -0.1] * 12, 1, MARGIN)
+    budget.cases_to_come = 5
+    assert budget.buys_another_look([unclear], 24, 2.4)
+    budget.pay(9)
+    assert not budget.buys_another_look([unclear], 4, 0.4)

@@ -18,8 +18,10 @@ def visit(browser):
     """Open a file offline. The test fails if the page raises, or asks for anything else."""
     context, faults = browser.new_context(offline=True), []
 
-    def open_page(path):
+    def open_page(path, width=1280, theme="light"):
         page = context.new_page()
+        page.set_viewport_size({"width": width, "height": 720})
+        page.emulate_media(color_scheme=theme)
         page.on("pageerror", faults.append)
         page.on("dialog", faults.append)
         page.on("console", lambda message: message.type == "error" and faults.append(message.text))

@@ -158,8 +158,10 @@ def test_a_memory_timeline(project, visit):
     assert page.locator("#alive tr.row td").all_text_contents() == [
         "1 MB",
         "1",
+        "other",
         "b.c",
         "(no operator)",
+        "",
     ]
     highest = "Math.max(...document.getElementById('timeline').data.flatMap(trace => trace.y))"
     assert page.evaluate(highest) == 10**6

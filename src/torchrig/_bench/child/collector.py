@@ -7,18 +7,18 @@ import itertools
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from pathlib import Path
 from types import ModuleType
 
 from torchrig._baseline import imports, loaded
 from torchrig._bench import api, cases
-from torchrig._bench.adapters import operator_cases
-from torchrig._bench.cases import Case
+from torchrig._bench.adapters import operator_cases, pytest_source
+from torchrig._bench.cases import Case, Test
 from torchrig._bench.child import timing
 from torchrig._bench.child.worker import Worker
 from torchrig._bench.messages import BenchFile, Order
-from torchrig._bench.plan import BadInputError
+from torchrig._bench.plan import BadInputError, Selection
 from torchrig._probes.imports import after_import, before_import
 from torchrig._probes.leaks import census
 from torchrig._probes.seeds import Seeds
@@ -68,12 +68,13 @@ class _File:
             after_import("torch", census.cpu_counter)
         if method.threads:
             after_import("torch", lambda: sys.modules["torch"].set_num_threads(method.threads))
+        self._tests: Callable[[Selection], Iterable[Test]] = lambda _: ()
         with rare_collections(), self.seeds.importing(os.path.relpath(path)):
             self._import(file.code)
         self._declared = [each for each in api.REGISTERED if each.file == str(path)]
         self.upcoming = self._cases()
-        self.current: Case | None = None
-        self.passed_over: dict[cases.Key, Case] = {}
+        self.current: Case | Test | None = None
+        self.passed_over: dict[cases.Key, Case | Test] = {}
 
     def _import(self, code: imports.CodePaths) -> None:
         packages = list(
@@ -82,6 +83,11 @@ class _File:
         # As with `python FILE` and with `python -m PACKAGE.FILE`, from any folder above it.
         folders = [Path.cwd(), *self.path.parents[: len(packages) + 1][::-1]]
         code.install(self.path, folders if packages else folders[::-1])
+        if pytest_source.is_for_pytest(self.path):
+            from torchrig._bench.adapters.pytest_cases import Session
+
+            self._tests = Session(self.path, self.method, imports.come_first).cases
+            return
         sys.modules["operator_benchmark"] = _OperatorBenchmark("operator_benchmark")
         name = ".".join([*(each.name for each in reversed(packages)), self.path.stem])
         name = f"{name}_benchmarks" if name in sys.modules else name
@@ -92,10 +98,11 @@ class _File:
         sys.argv = [str(self.path)]
         loader.exec_module(module)
 
-    def _cases(self) -> Iterator[Case]:
+    def _cases(self) -> Iterator[Case | Test]:
         for declared in self._declared:
             yield from cases.expand(declared, self._selection)
         yield from operator_cases.expand(self._selection)
+        yield from self._tests(self._selection)
 
     def survey(self) -> int | None:
         """Count the cases and look for faults in them, if that uses nothing up."""

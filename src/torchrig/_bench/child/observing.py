@@ -1,15 +1,21 @@
-"""What one call allocates and which path it takes, seen outside any timed loop."""
+"""A call's memory, code path and operators, seen outside any timed loop."""
 
 import sys
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from itertools import accumulate
+from time import perf_counter
 
-from torchrig._bench.messages import Sample
+from torchrig._bench.child.workloads import Prepared
+from torchrig._bench.messages import Profile, Sample
 from torchrig._probes import devices
 from torchrig._probes.profiling import reported
 from torchrig._probes.profiling.counting import Counts
-from torchrig._probes.profiling.profiler import Listener
+from torchrig._probes.profiling.profiler import Listener, Stretch
+from torchrig._records.bench import OperatorUse
 
+_MOST_PROFILED_CALLS = 20
+_BACKWARD = "autograd::engine::evaluate_function: "
 _NOT_A_PATH = ("cuda.", "compile.frames", "compile.graph_breaks", "inductor.cache_hits")
 
 
@@ -44,3 +50,38 @@ def observe(call: Callable[[], object], sample: Sample) -> str | None:
         peaks[f"{accelerator.kind}:{index}"] = accelerator.peak(index) - size
     sample.peak_bytes, sample.path = peaks, {name: n for name, n in path.items() if n}
     return missed
+
+
+def _outermost(stretch: Stretch) -> Iterator[tuple[str, str, float]]:
+    """Yield each such operator's name, shapes and seconds."""
+    busy_until: dict[int, int] = defaultdict(int)
+    for start, end, name, event in stretch.calls:
+        is_operator = event.device_type().name == "CPU" and not event.is_user_annotation()
+        if is_operator and start >= busy_until[thread := event.start_thread_id()]:
+            busy_until[thread] = end
+            shapes = " ".join(str(each).replace(" ", "") for each in event.shapes() if each)
+            yield name.removeprefix(_BACKWARD), shapes, (end - start) * 1e-9
+
+
+def profile(prepared: Prepared, length: int) -> Profile | None:
+    """Return None if the case has a profiler of its own."""
+    calls, listener = min(length, _MOST_PROFILED_CALLS), Listener(shapes=True, yields=True)
+    with prepared.round():
+        if "torch" in sys.modules:
+            listener.start()
+        started = perf_counter()
+        for _ in range(calls):
+            prepared.call()
+        seconds = perf_counter() - started
+        listener.stop()
+    uses: dict[str, OperatorUse] = defaultdict(OperatorUse)
+    for name, shapes, taken in (each for part in listener.take() for each in _outermost(part)):
+        use = uses[name]
+        use.calls, use.seconds = use.calls + 1, use.seconds + taken / calls
+        use.shapes += [shapes] * bool(shapes and shapes not in use.shapes)
+    for use in uses.values():
+        use.calls /= calls
+    outside = seconds / calls - sum(each.seconds for each in uses.values())
+    return (
+        None if listener.lost else Profile(dict(uses), None if devices.current.used() else outside)
+    )

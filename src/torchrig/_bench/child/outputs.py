@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrig._bench.child.workloads import Prepared
-from torchrig._probes.leaks.census import tensors_in
+from torchrig._probes.tensors import tensors_in
 
 
 class WrongError(Exception):

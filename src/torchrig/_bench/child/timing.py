@@ -6,19 +6,24 @@ import statistics
 import sys
 import timeit
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 
+from torchrig._bench.child.workloads import Prepared
 from torchrig._bench.plan import Method
-from torchrig._probes import devices
+from torchrig._bench.stats import settling
+from torchrig._probes import cores, devices
 
 _BLOCK_SECONDS = 0.001
 _LEAST_WARMUP_SECONDS = 0.006
 _MOST_WARMUP_SECONDS = 1.0
 _STILL_IMPROVING = 0.95
 _WINDOW = 3
-_SPELL_SECONDS = 0.01
-_BLOCKS_IN_A_SPELL = 4
+_FIRST_WATCH_SECONDS, _LONGEST_WATCH_SECONDS = 0.1, 12.0
+_NOTICEABLE_WARMUP_SECONDS = 0.03
+_SECONDS_FOR_RETAKES = 0.02
+_CLEAR = 0.02
 _FEW_FAULTS = 16
 _MOST_BLOCKS_FOR_HEAP = 16
 _MOST_SECONDS_FOR_HEAP = 0.1
@@ -66,55 +71,96 @@ def yardstick() -> float:
 class Stopwatch:
     """Times one call. Make it after the call has run once, when its devices are known."""
 
-    def __init__(self, call: Callable[[], object], device: str, method: Method) -> None:
-        self._call, self._is_on_cpu = call, device == "cpu"
+    def __init__(
+        self, prepared: Prepared, device: str, method: Method, stay: Callable[[], object] = object
+    ) -> None:
+        """`stay` is called before each block, to keep the threads on their cores."""
+        if (rounds := prepared.rounds) is not None:
+            method = replace(method, block_length=rounds.length, warmup_calls=0)
+        self._prepared, self._is_on_cpu, self._stay = prepared, device == "cpu", stay
         self._method = method
         self.length = method.block_length or 1
         self.per_call = _BLOCK_SECONDS
+        self.has_settled = True
+        self._history: list[tuple[float, float]] = []
         wait = waiter(device)
 
         def settled_clock() -> float:
             wait()
             return perf_counter()
 
-        self._timer = timeit.Timer(call, timer=settled_clock)
+        self._timer = timeit.Timer(prepared.call, timer=settled_clock)
 
     def block(self) -> float:
         """Return the mean seconds of a call, over one block."""
-        return self._timer.timeit(self.length) / self.length
+        with self._prepared.round():
+            return self._timer.timeit(self.length) / self.length
 
-    def clear_spell(self, before_block: Callable[[], object]) -> float:
-        """Time short blocks over several time slices, to catch some with every thread running."""
-        calls, times, end = max(1, self.length // 3), list[float](), perf_counter() + _SPELL_SECONDS
-        while len(times) < _BLOCKS_IN_A_SPELL or perf_counter() < end:
-            before_block()
-            times.append(self._timer.timeit(calls) / calls)
-        return sorted(times)[len(times) // 8]
+    def clear_block(self, waits: cores.Waits) -> tuple[float, float]:
+        """Take a block again while its threads wait for a core. Give its time and that share."""
+        tries, end = [], perf_counter() + _SECONDS_FOR_RETAKES
+        while True:
+            self._stay()
+            with self._prepared.round():
+                before = waits.seconds()
+                seconds = max(self._timer.timeit(self.length), 1e-12)
+                share = min(max(waits.seconds() - before, 0) / seconds, 1)
+            if share < _CLEAR:
+                return seconds / self.length, share
+            tries.append((seconds / self.length, share))
+            if perf_counter() >= end:
+                return min(tries)
 
     def wake(self) -> None:
         """After a pause, wake the threads and refill the caches. A long call needs none."""
-        if self.length > 1:
+        if self.length > 1 and self._prepared.rounds is None:
             self._timer.timeit(max(1, self.length // 8))
 
-    def warm_up(self, first_call: float, before_block: Callable[[], object] = object) -> None:
-        """Run until blocks stop getting quicker, and fit their length to the call as it does."""
-        fixed_calls, times, started = self._method.warmup_calls, [first_call], perf_counter()
-        self.per_call = first_call
-        if fixed_calls:
+    def warm_up(self, first_call: float, settling_s: float | None = 0.0) -> float:
+        """Return how long the call took to settle. Unless told that, watch it for as long."""
+        self.per_call, self._started = first_call, perf_counter()
+        for _ in range(rounds.warm_ups if (rounds := self._prepared.rounds) else 0):
+            self.block()
+        if fixed_calls := self._method.warmup_calls:
             self._timer.timeit(fixed_calls)
-        if fixed_calls is not None and self._method.block_length:
-            return
+        if fixed_calls is None or not self._method.block_length:
+            self._warm_briefly(first_call)
+        if fixed_calls is not None or settling_s == 0:
+            return 0.0
+        self._warm_until(settling_s or _FIRST_WATCH_SECONDS)
+        longest = min(_LONGEST_WATCH_SECONDS, self._method.timeout / 4 or _LONGEST_WATCH_SECONDS)
+        while settling_s is None and self.has_settled and settling.is_falling(self._history):
+            self.has_settled = (watched := self._history[-1][0]) < longest
+            self._warm_until(min(2 * watched, longest))
+        if not self.has_settled:
+            return self._history[-1][0]
+        needed = settling.seconds_to_settle(self._history)
+        return (settling_s or needed) if needed > _NOTICEABLE_WARMUP_SECONDS else 0.0
+
+    def _warm_until(self, seconds: float) -> None:
+        while self._history[-1][0] < seconds:
+            self._warm_block()
+
+    def _warm_block(self) -> float:
+        """It also fits the block's length to the call."""
+        self._stay()
+        time = self.block()
+        self._history.append((perf_counter() - self._started, time))
+        latest = min(each for _, each in self._history[-_WINDOW:])  # One may have been held up.
+        self.per_call = max(latest, 1e-9)
+        if not self._method.block_length:
+            self.length = min(max(1, round(_BLOCK_SECONDS / self.per_call)), 10 * self.length)
+        return time
+
+    def _warm_briefly(self, first_call: float) -> None:
+        """Run until one block is no quicker than the last few."""
+        times = [first_call]
         quiet = 0
         while True:
-            before_block()
             faults = _page_faults()
-            times.append(self.block())
+            times.append(self._warm_block())
             faults = _page_faults() - faults
-            self.per_call = max(min(times[-_WINDOW:]), 1e-9)  # One block may have been held up.
-            fitting = max(1, round(_BLOCK_SECONDS / self.per_call))
-            if not self._method.block_length:
-                self.length = min(fitting, 10 * self.length)
-            spent = perf_counter() - started
+            spent = perf_counter() - self._started
             if spent >= _MOST_WARMUP_SECONDS:
                 return
             # A young heap takes fresh pages for a dozen calls, at a steady cost that then ends.
@@ -129,8 +175,11 @@ class Stopwatch:
     def device_times(self, seconds: float, per_call: float) -> list[float]:
         """Time single calls on the accelerators in use, with cold caches; the busiest counts."""
         count = min(_MOST_COLD_CALLS, max(_WINDOW, round(seconds / per_call)))
+        if self._prepared.rounds is not None:
+            return []
         timers = filter(None, map(devices.current.cold_timer, self._devices()))
-        return max((time_calls(self._call, count) for time_calls in timers), key=sum, default=[])
+        call = self._prepared.call
+        return max((time_calls(call, count) for time_calls in timers), key=sum, default=[])
 
     def _devices(self) -> list[int]:
         """A CPU case may have a context that its call has nothing to do with."""
@@ -139,5 +188,5 @@ class Stopwatch:
             return used
         for index in used:
             cuda.reset_peak(index)
-        self._call()
+        self._prepared.call()
         return list(filter(cuda.peak, used))

@@ -13,7 +13,7 @@ from typing import Any
 
 from torchrig._baseline.loaded import loaded
 from torchrig._bench.api import Model
-from torchrig._bench.cases import Case
+from torchrig._bench.cases import Case, Test
 from torchrig._bench.child import observing, outputs, timing, workloads
 from torchrig._bench.child.inputs import Inputs
 from torchrig._bench.child.outputs import Answer, WrongError
@@ -33,6 +33,7 @@ from torchrig._records.leaks import EVERYWHERE, by_device, explanation, total_by
 _SAMPLING_SECONDS = 0.025
 _FEWEST_BLOCKS = 3
 _NOT_APART = "it was not checked apart from what earlier variants wrote"
+_UNSETTLED = "it was still getting quicker after {:.0f} s, so its time has not settled"
 _RECOMPILED = "it recompiled while being timed; TORCH_LOGS=recompiles says why"
 
 
@@ -45,7 +46,9 @@ def _is_out_of_memory(error: BaseException) -> bool:
 class Worker:
     """Runs every variant of one case, and blames each failure on the right one."""
 
-    def __init__(self, case: Case, order: Order, method: Method, seeds: Seeds, link: Link) -> None:
+    def __init__(
+        self, case: Case | Test, order: Order, method: Method, seeds: Seeds, link: Link
+    ) -> None:
         self._case = case
         self._order = order
         self._method = method
@@ -56,6 +59,7 @@ class Worker:
         self._variants: list[str] = []
         self.mode = order.mode or "forward"
         self.also_trains = False
+        self._set_up_s = 0.0
         self.samples: dict[str, Sample] = {}
 
     @contextlib.contextmanager
@@ -72,21 +76,22 @@ class Worker:
             elif isinstance(error, WrongError | BadInputError):
                 message, details = str(error), ""
             for variant in variants:
-                self.samples[variant] = Sample(status, message, details)
+                if self.samples.get(variant, Sample()).status == "ok":
+                    self.samples[variant] = Sample(status, message, details)
 
     def run(self) -> Tried:
         known, order, build = len(sys.modules), self._order, None
-        started, set_up_s = perf_counter(), 0.0
+        self._started = perf_counter()
         if (missing := devices.why_unavailable(self._case.info.device)) is not None:
             self.samples[""] = Sample("skipped", missing)
+        elif isinstance(self._case, Test):
+            self._run_test(self._case)
         elif self._method.check:
-            self._check()
+            self._check(self._case)
         else:
             timing.shift_heap()
             self._cores = cores.CoreChoice()
-            ready = self._first_calls()
-            set_up_s = perf_counter() - started
-            self._time(ready)
+            self._time(self._first_calls(self._case))
         if order.first and (torch := sys.modules.get("torch")):
             facts = torch.version.git_version, torch.version.cuda, torch.get_num_threads()
             build = Torch(str(torch.__version__), *facts)
@@ -96,23 +101,43 @@ class Worker:
         used = devices.current.used()
         visible = devices.current.visible() if used else []
         gpus = [name for index, name in enumerate(visible) if index in used]
-        return Tried(self.also_trains, self.samples, imported, build, names, code, gpus, set_up_s)
+        rest = imported, build, names, code, gpus, self._set_up_s
+        return Tried(self.also_trains, self.samples, *rest)
 
-    def _set_up(self) -> dict[str, Any]:
+    def _run_test(self, test: Test) -> None:
+        def measure(made: object) -> tuple[object, list[float]]:
+            self._cores, results = cores.CoreChoice(), list[object]()
+            ready = self._first_calls(Case(test.info, lambda _: made), results.append)
+            if not self._method.check:
+                self._time(ready)
+            if self.samples[""].status != "ok":
+                raise WrongError(self.samples[""].message)
+            self._link.send(Trying("", self._variants, self.mode))
+            return results[0], self.samples[""].timings.times_s
+
+        timing.shift_heap()
         with self._blaming(""):
             self._reseed()
-            made = workloads.variants_of(self._case, self._case.set_up(self._order.mode))
+            extra_info = test.run(measure)
+            self.samples[""].extra_info = extra_info
+
+    def _set_up(self, case: Case) -> dict[str, Any]:
+        with self._blaming(""):
+            self._reseed()
+            made = workloads.variants_of(case, case.set_up(self._order.mode))
             self._variants = list(made)
             if not self._order.mode and isinstance(first := made[self._variants[0]], Model):
                 self.mode, self.also_trains = "eval", first.loss is not None
             return {name: each for name, each in made.items() if name not in self._order.left_out}
         return {}
 
-    def _first_calls(self) -> dict[str, Prepared]:
+    def _first_calls(
+        self, case: Case, keep: Callable[[object], object] = id
+    ) -> dict[str, Prepared]:
         """Run each variant once, and return those that work and agree with the first."""
         ready: dict[str, Prepared] = {}
         expected: Answer | None = None
-        variants = self._set_up()
+        variants = self._set_up(case)
         compares = self._order.first and len(self._variants) > 1
         inputs = Inputs(variants.values() if compares else ())
         for name, made in variants.items():
@@ -120,24 +145,26 @@ class Worker:
                 inputs.restore()
                 self._reseed()
                 compilations, started = compilers.compilations(), perf_counter()
-                prepared = workloads.prepare(self._case, made, self.mode)
-                workloads.refuse_unrun(result := prepared.call())
-                waiter(self._case.info.device)()
+                prepared = workloads.prepare(case, made, self.mode)
+                with prepared.round():
+                    workloads.refuse_unrun(result := prepared.call())
+                    waiter(case.info.device)()
+                keep(result)
                 self.samples[name] = Sample(
                     first_call=perf_counter() - started,
                     compiled=compilers.compilations() > compilations,
                     flops=prepared.flops,
                     bytes=prepared.bytes,
                 )
-                # Operator files feed operators anything, and move tensors, on purpose.
-                if self._method.check and self._case.info.operator_case is None:
+                # Operator files feed operators anything, and a test checks its own result.
+                if self._method.check and case is self._case and case.info.operator_case is None:
                     for output in (result, prepared.output):
                         outputs.inspect(output, self._case.info.device)
                 if compares:
                     if name == self._variants[0]:
                         expected = Answer.of(prepared, result)
                     else:
-                        self._compare(name, Answer.of(prepared, result), expected)
+                        self._compare(case, name, Answer.of(prepared, result), expected)
                         if inputs.why_not is not None:
                             self.samples[name].warnings.append(
                                 f"{_NOT_APART}, since {inputs.why_not}"
@@ -145,8 +172,8 @@ class Worker:
                 ready[name] = prepared
         return ready
 
-    def _compare(self, name: str, answer: Answer, expected: Answer | None) -> None:
-        baseline, case = self._variants[0], self._case
+    def _compare(self, case: Case, name: str, answer: Answer, expected: Answer | None) -> None:
+        baseline = self._variants[0]
         if expected is None:
             raise NotImplementedError(f"there is no result from {baseline!r} to check it against")
         if answer.output is None and expected.output is None:
@@ -155,10 +182,10 @@ class Worker:
         elif (difference := answer.disagreement(expected, case.rtol, case.atol)) is not None:
             raise WrongError(f"disagrees with {baseline!r}: {difference}")
 
-    def _check(self) -> None:
+    def _check(self, case: Case) -> None:
         take_census = partial(census.Census, EVERYWHERE)
         before = take_census()
-        if passed := list(self._first_calls()):
+        if passed := list(self._first_calls(case)):
             with self._blaming(*passed):
                 blocks = take_census().newer_than(before)
                 found = holders.find(blocks, {}, may_unfreeze=True)
@@ -171,19 +198,25 @@ class Worker:
 
     def _time(self, ready: dict[str, Prepared]) -> None:
         watches: dict[str, Stopwatch] = {}
-        self._cores.is_crowded()
+        self._set_up_s, known = perf_counter() - self._started, self._order.settling_s
+        stay = partial(self._cores.take, None)
         for name, prepared in ready.items():
             with self._blaming(name):
-                watch = Stopwatch(prepared.call, self._case.info.device, self._method)
-                watch.warm_up(self.samples[name].first_call, partial(self._cores.take, None))
+                sample = self.samples[name]
+                watch = Stopwatch(prepared, self._case.info.device, self._method, stay)
+                settling_s = None if known is None else known.get(name, 0.0)
+                sample.settling_s = watch.warm_up(sample.first_call, settling_s)
+                sample.warnings += [_UNSETTLED.format(sample.settling_s)] * (not watch.has_settled)
                 watches[name] = watch
         if not watches:
             return
-        with self._blaming(*watches):
+        with self._blaming(*watches), contextlib.closing(cores.Waits()) as self._waits:
             if self._order.paced:
-                self._take_turns(watches)
+                self._take_turns(watches, ready)
             else:
                 self._sample(watches)
+        if self._order.profiles:
+            return
         yardstick = timing.yardstick()
         for name, watch in watches.items():
             if (sample := self.samples[name]).status == "ok":
@@ -206,27 +239,28 @@ class Worker:
             rounds += 1
             shuffle(names)
             for name in names:
-                self._cores.take(None)
-                self._time_block(name, watches[name].block)
+                self._time_block(name, watches[name])
 
-    def _take_turns(self, watches: dict[str, Stopwatch]) -> None:
+    def _take_turns(self, watches: dict[str, Stopwatch], ready: dict[str, Prepared]) -> None:
         blocks = {name: (watch.length, watch.per_call) for name, watch in watches.items()}
-        self._link.send_and_pause(Ready(blocks, Core(cores.current()), self._cores.is_crowded()))
+        self._link.send_and_pause(Ready(blocks, Core(cores.current())))
         while (turn := self._link.receive()) is not None:
             self._cores.take(turn.core.number)
             watch = watches[turn.variant]
             watch.length = turn.length
-            if turn.crowded:
-                stay = partial(self._cores.take, None)
-                self._time_block(turn.variant, partial(watch.clear_spell, stay))
+            watch.wake()
+            if self._order.profiles:
+                profile = observing.profile(ready[turn.variant], turn.length)
+                self.samples[turn.variant].profiles += [profile] if profile else []
             else:
-                watch.wake()
-                self._time_block(turn.variant, watch.block)
+                self._time_block(turn.variant, watch)
             self._link.send_and_pause(Core(cores.current()))
 
-    def _time_block(self, name: str, block: Callable[[], float]) -> None:
+    def _time_block(self, name: str, watch: Stopwatch) -> None:
         sample, compilations = self.samples[name], compilers.compilations()
-        sample.timings.times_s.append(block())
+        seconds, held_up = watch.clear_block(self._waits)
+        sample.timings.times_s.append(seconds)
+        sample.held_up.append(held_up)
         if compilers.compilations() > compilations and _RECOMPILED not in sample.warnings:
             sample.warnings.append(_RECOMPILED)
 
@@ -235,11 +269,14 @@ class Worker:
             info, warnings = self._case.info, self.samples[variant].warnings
             label = " ".join([info.id, variant, info.device, self.mode, info.compiler])
             file = Path(folder, tracing.file_name(label, info.location.rpartition(":")[0]))
-            with tracing.quietly(file, lambda why: warnings.append(f"it has no trace: {why}")):
+            traced = tracing.quietly(file, lambda why: warnings.append(f"it has no trace: {why}"))
+            with prepared.round(), traced:
                 prepared.call()
 
     def _observe(self, prepared: Prepared, sample: Sample) -> None:
-        if (missed := observing.observe(prepared.call, sample)) is not None:
+        with prepared.round():
+            missed = observing.observe(prepared.call, sample)
+        if missed is not None:
             sample.warnings.append(f"its path and its CPU memory were not seen: {missed}")
             return
         asked = self._case.info.compiler not in ("eager", "jit")

@@ -3,15 +3,16 @@
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from torchrig import _patches
 from torchrig._bench.api import Model, Workload
-from torchrig._bench.cases import Case
+from torchrig._bench.cases import Case, Rounds
 from torchrig._bench.plan import BadInputError
-from torchrig._probes.leaks.census import tensors_in
+from torchrig._probes.tensors import tensors_in
 
 
 @dataclass
@@ -25,6 +26,11 @@ class Prepared:
     """In backward mode, the tensors whose gradients `call` returns."""
     output: Any = None
     """In backward mode, what is being differentiated."""
+    rounds: Rounds | None = None
+
+    def round(self) -> AbstractContextManager[object]:
+        """Every run of calls goes inside this."""
+        return nullcontext() if self.rounds is None else self.rounds.around()
 
 
 def _torch() -> Any:
@@ -37,7 +43,7 @@ def variants_of(case: Case, made: object) -> dict[str, Any]:
         {str(name): each for name, each in made.items()} if isinstance(made, dict) else {"": made}
     )
     for name, each in (variants or {"": made}).items():
-        if not (callable(each) or isinstance(each, Workload | Model)):
+        if not (callable(each) or isinstance(each, Workload | Model | Rounds)):
             what = "None" if each is None else f"a {type(each).__name__}"
             raise BadInputError(
                 f"{case.info.location}: {case.info.name}() returned {what}"
@@ -54,6 +60,8 @@ def prepare(case: Case, made: Any, mode: str) -> Prepared:
         is_plain = compiler in ("eager", "jit")
         return function if is_plain else _torch().compile(function, backend=compiler)
 
+    if isinstance(made, Rounds):
+        return Prepared(made.call, rounds=made)
     if isinstance(made, Model):
         if mode not in ("eval", "train"):
             raise NotImplementedError(f"a Model's modes are eval and train, not {mode}")

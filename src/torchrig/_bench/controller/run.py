@@ -16,6 +16,8 @@ import psutil
 from torchrig._baseline.imports import CodePaths
 from torchrig._baseline.versions import Version
 from torchrig._bench import cases
+from torchrig._bench.adapters import pytest_source
+from torchrig._bench.controller.bisecting import Bisector
 from torchrig._bench.controller.collectors import Collectors, WarmStarts
 from torchrig._bench.controller.sharding import Share
 from torchrig._bench.controller.sweep import Sweep
@@ -32,6 +34,10 @@ OnCase = Callable[[CaseInfo, int, int | None], object]
 """Hears of each case as it starts, with its number and its file's count."""
 
 
+def _holds_benchmarks(path: Path) -> bool:
+    return fnmatch.fnmatch(path.name, "bench_*.py") or pytest_source.may_hold_cases(path)
+
+
 def find_files(paths: Sequence[Path]) -> list[Path]:
     files: list[Path] = []
     for path in paths:
@@ -41,9 +47,11 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
         for folder, below, names in os.walk(path):
             visible = (name for name in below if not name.startswith("."))
             below[:] = sorted(n for n in visible if not Path(folder, n, "pyvenv.cfg").exists())
-            found += (Path(folder, name) for name in sorted(fnmatch.filter(names, "bench_*.py")))
+            found += filter(_holds_benchmarks, (Path(folder, name) for name in sorted(names)))
         if not found:
-            raise BadInputError(f"{path} holds no bench_*.py; name other files one by one")
+            raise BadInputError(
+                f"{path} holds no bench_*.py or pytest-benchmark file; name other files one by one"
+            )
         files += found
     return list(dict.fromkeys(file.resolve() for file in files))
 
@@ -136,13 +144,16 @@ class Run:
                     self._seen |= share.taken_by(file.path)
                     continue
                 sweep = Sweep(collectors := Collectors(warm, versions, file), file, record, budget)
+                bisector = Bisector(warm, versions, file, record) if self.method.bisects else None
                 try:
                     count = collectors.open(record)
                     for number, info in enumerate(map(self._unique, collectors.cases())):
                         if share is None or share.has(info):
                             on_case(info, number, count)
                             part = looks.share_of_case(number, count) / len(self.files)
-                            yield from _timed(sweep.measure(info, part))
+                            budget.cases_to_come = (count or 0) and count - number - 1
+                            found = _timed(sweep.measure(info, part))
+                            yield from map(bisector.blame, found) if bisector else found
                 except BadInputError as error:
                     self.on_error(str(error))
                 collectors.close()

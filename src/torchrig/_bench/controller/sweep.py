@@ -7,6 +7,7 @@ from pathlib import Path
 from time import monotonic
 
 from torchrig._baseline.proof import Proof, refuse_extensions
+from torchrig._bench.compare import operators
 from torchrig._bench.compare.changes import beside
 from torchrig._bench.controller import turns
 from torchrig._bench.controller.collectors import BASELINE, CURRENT, Collectors
@@ -52,7 +53,32 @@ class Sweep:
             if is_paired or gathered[CURRENT].rivals:
                 self._budget.pay(spent)
             results = partial(self._compared, gathered) if is_paired else gathered[CURRENT].results
-            yield from results(share / len(modes))
+            found = list(results(share / len(modes)))
+            if self._record.comparison is not None and self._record.comparison.kind != "noise":
+                self._explain(found, mode, gathered)
+            yield from found
+
+    def _explain(self, results: list[Result], mode: str, gathered: dict[int, Gathered]) -> None:
+        """One more pair runs under the profiler. Whatever befalls it, the verdicts stand."""
+        if not (changed := [each for each in results if each.verdict in ("slower", "faster")]):
+            return
+        collectors = self._collectors.ready_for(0, saves_memory=self._is_apart)
+        orders = {
+            n: each.order(mode, paced=True)._replace(profiles=True) for n, each in gathered.items()
+        }
+        starts = [partial(collectors[which].start, orders[which]) for which in (CURRENT, BASELINE)]
+        workers = (turns.run_apart if self._is_apart else turns.run_pair)(starts)
+        tried = [worker.outcome for worker in workers if isinstance(worker.outcome, Tried)]
+        for result in changed:
+            runs = [
+                sample.profiles
+                for each in tried
+                for name, sample in each.samples.items()
+                if printable(name) == result.variant and sample.profiles
+            ]
+            if len(runs) == 2 and result.ratio and result.median_s:
+                change_s = result.median_s * (1 - 1 / result.ratio)
+                result.explanation = operators.explain(runs[0], runs[1], change_s)
 
     def _wants_more(self, gathered: dict[int, Gathered], spent: float, share: float) -> bool:
         if self._record.comparison is None:

@@ -57,7 +57,7 @@ def run_apart(starters: Sequence[Callable[[], WorkerHandle]]) -> list[WorkerHand
         for variant, (length, seconds) in ready.blocks.items():
             for _ in range(rounds.setdefault(variant, _rounds(length * seconds))):
                 if not worker.is_over:
-                    _take(worker, Turn(variant, length, ready.core, False))
+                    _take(worker, Turn(variant, length, ready.core))
         if not worker.is_over:
             _take(worker, None)
     return [workers[number] for number in sorted(workers)]
@@ -76,13 +76,10 @@ def _alternate(variant: str, workers: list[tuple[WorkerHandle, Ready]]) -> None:
         lengths = [min(lengths)] * len(workers)
     longest = max(length * seconds for length, (_, seconds) in zip(lengths, blocks, strict=True))
     rounds = _rounds(longest)
-    # A long call spans many time slices, and has no clear spell to find.
-    if crowded := longest < _SECONDS_FOR_ROUNDS / 2 and any(ready.crowded for _, ready in workers):
-        rounds = _FEWEST_ROUNDS
     directions = [1, -1] * (rounds // 2)
     _shuffle(directions)
     core = workers[-1][1].core
     for direction in directions:
         for (worker, _), length in list(zip(workers, lengths, strict=True))[::direction]:
             if not worker.is_over:
-                core = _take(worker, Turn(variant, length, core, crowded)) or core
+                core = _take(worker, Turn(variant, length, core)) or core

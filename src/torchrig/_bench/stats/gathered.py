@@ -20,6 +20,7 @@ from torchrig._report.terminal.bench_table import NOISY
 _TIGHT = 0.01
 _NOISY = 0.15
 _MOST_PROCESSES = 100
+_KEPT_OFF = "its threads waited for a core for much of the time; try fewer --threads"
 
 
 def _died(ending: Ending) -> Sample:
@@ -66,7 +67,8 @@ class Gathered:
         return min((len(self._good.get(name, ())) for name in self.running), default=0)
 
     def order(self, mode: str, *, paced: bool = False) -> Order:
-        return Order(mode, not self._good, frozenset(self._ended), paced)
+        known = {name: each[-1].settling_s for name, each in self._good.items() if each}
+        return Order(mode, not self._good, frozenset(self._ended), paced, known or None)
 
     def take(
         self, trying: Trying | None, outcome: Tried | Ending, mode: str, timings: bool
@@ -98,6 +100,10 @@ class Gathered:
     def _medians(self, name: str) -> list[float]:
         return list(map(statistics.median, self._times(name)))
 
+    def _held_up(self, name: str) -> float:
+        """The share of its time that the usual block waited for a core."""
+        return statistics.median(share for each in self._good[name] for share in each.held_up)
+
     def judge(
         self, old: "Gathered", pairs: dict[str, str], share: float, families: int | None = None
     ) -> dict[str, Judgement]:
@@ -105,7 +111,8 @@ class Gathered:
         judgements, margin = {}, self._method.margin
         for name, other in pairs.items():
             figures = list(map(looks.log_ratio, self._times(name), old._times(other)))
-            judgements[name] = looks.judge(figures, share / len(pairs), margin, families)
+            found = looks.judge(figures, share / len(pairs), margin, families)
+            judgements[name] = found.unless_held_up(self._held_up(name), old._held_up(other))
         return judgements
 
     def _judge_rivals(self, share: float) -> dict[str, Judgement]:
@@ -167,3 +174,7 @@ class Gathered:
         result.flops_per_s = first.flops and float(first.flops) / time.middle
         result.bytes_per_s = first.bytes and float(first.bytes) / time.middle
         result.warnings = list(dict.fromkeys(text for each in samples for text in each.warnings))
+        if self._held_up(name) > looks.HELD_UP:
+            result.warnings.append(_KEPT_OFF)
+        if first.extra_info:
+            result.extra_info = first.extra_info

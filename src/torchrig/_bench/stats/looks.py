@@ -16,6 +16,7 @@ from torchrig._records.bench import Result, Verdict
 LOOKS = (4, 8, 12, 16, 24, 40, 64, 96)
 _MOST_BUDGETS_FOR_A_CASE = 4
 _LEANING = 0.75
+HELD_UP = 0.25
 _CASES_EXPECTED = 20
 _NINE_IN_TEN = 1.282
 
@@ -46,6 +47,19 @@ class Judgement(NamedTuple):
     """The change, as a fraction, that this many pairs would tell from none 9 times in 10."""
     looks_changed: bool
     """Most pairs lean the same way, by more than the margin, whatever the verdict."""
+    is_refused: bool = False
+    """Waiting for a core may account for it, and more pairs would not help."""
+
+    def unless_held_up(self, new: float, old: float) -> "Judgement":
+        """Take the shares of their time that each version waited for a core."""
+        if self.verdict == "same":
+            is_refused = min(new, old) > HELD_UP
+        elif self.verdict == "inconclusive" or abs(new - old) < HELD_UP:
+            is_refused = False
+        else:
+            by_waiting = math.log(max(1 - old, 0.001) / max(1 - new, 0.001))
+            is_refused = by_waiting / math.log(self.ratio.middle) > 0.5 or max(new, old) > 0.9
+        return self._replace(verdict="inconclusive", is_refused=True) if is_refused else self
 
     def enter_in(self, result: Result) -> None:
         result.ratio, result.ratio_low, result.ratio_high = self.ratio
@@ -83,20 +97,26 @@ class Budget:
     def __init__(self, budget: float, *, saves: bool = True) -> None:
         self._budget = budget
         self._saves = saves
-        self._saved = 0.0
+        self._saved, self._cases = 0.0, 0
+        self.cases_to_come = 0
 
     def buys_another_look(self, judgements: Sequence[Judgement], pairs: int, spent: float) -> bool:
         undecided = [
-            each for each in judgements if each.verdict == "inconclusive" or not self._saves
+            each
+            for each in judgements
+            if (each.verdict == "inconclusive" and not each.is_refused) or not self._saves
         ]
         if not undecided or pairs >= LOOKS[-1]:
             return False
         most = _MOST_BUDGETS_FOR_A_CASE * self._budget
         # A case that looks changed may borrow from the cases to come.
         borrows = self._saves and any(each.looks_changed for each in undecided)
-        allowed = most if borrows else min(most, self._saved + self._budget)
+        # Any other may borrow what those are likely to save, going by the cases so far.
+        likely = max(0, self._saved + self._budget / 2) / (self._cases + 1) * self.cases_to_come
+        allowed = most if borrows else min(most, self._saved + self._budget + likely * self._saves)
         return spent * LOOKS[LOOKS.index(pairs) + 1] / pairs <= allowed
 
     def pay(self, spent: float) -> None:
         if self._saves:  # A case that is slow by nature does not starve the rest.
+            self._cases += 1
             self._saved += self._budget - min(spent, _MOST_BUDGETS_FOR_A_CASE * self._budget)

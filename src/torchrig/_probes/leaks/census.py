@@ -13,7 +13,6 @@ import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import Any
 
 from torchrig._probes import devices
@@ -126,13 +125,6 @@ def tensor_types() -> set[type]:
         found.add(kind := pending.pop())
         pending += type.__subclasses__(kind)
     return found
-
-
-def tensors_in(value: object) -> list[Any]:
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return [value]
-    items = list(value.values()) if isinstance(value, Mapping) else value
-    return [*chain.from_iterable(map(tensors_in, items))] if isinstance(items, list | tuple) else []
 
 
 def memory_of(value: Any) -> Iterator[tuple[Address, Block]]:

@@ -52,6 +52,7 @@ class Screen:
         self._places, self._bare = places, bare
         self._grown: Counter[str] = Counter()
         self._by_fixtures: Counter[str] = Counter()
+        self._fixtures: list[str] = []
         self._excused: set[Address] = set()
         census.collect_garbage()
         gc.freeze()
@@ -69,7 +70,7 @@ class Screen:
         return change
 
     @contextlib.contextmanager
-    def excusing(self) -> Iterator[None]:
+    def excusing(self, fixture: str) -> Iterator[None]:
         """Leave out what a shared fixture's set-up or teardown does in the middle of a test."""
         if not self._places:
             yield
@@ -83,6 +84,7 @@ class Screen:
             for device in devices.in_use():
                 del grown[census.outside_allocator(device)]
             self._by_fixtures += grown
+            self._fixtures += [fixture] * bool(grown)
             new = census.scan(gc.get_objects(), self._places).keys() - earlier.keys()
             self._excused |= new
             self.sightings += bool(grown or new)
@@ -109,7 +111,7 @@ class Screen:
         if suspect:
             return LeakCheck("not-confirmed", dict(+self._grown), runs=1)
         if sizes := dict(self._by_fixtures):
-            return LeakCheck("retained-once", sizes, runs=1, reason="by a shared fixture")
+            return LeakCheck("retained-once", sizes, runs=1, reason=f"by {some_of(self._fixtures)}")
         return LeakCheck("clean", runs=1)
 
     def abandon(self) -> None:
@@ -117,13 +119,18 @@ class Screen:
         census.pause()
 
 
-def repeat(step: Callable[[], object], take_census: Callable[[], Census]) -> LeakCheck:
+def repeat(
+    step: Callable[[], object],
+    take_census: Callable[[], Census],
+    find_holders: Callable[[Collection[Address]], Mapping[Address, Holder]] | None = None,
+) -> LeakCheck:
     """Run `step` until its growth has stopped, or has gone on long enough to be a leak.
 
     Growth is in bytes or in the number of blocks: a cache of one, whose size varies, can hide
     a leak from the first, and a tensor that is replaced by a larger one from the second.
     """
-    started, first = monotonic(), take_census().totals()
+    started, start = monotonic(), take_census()
+    first = start.totals()
     step()
     last, runs, disturbed = take_census(), 1, 0
     in_bytes = in_blocks = Counter[str]()  # The growth that every run since the first has shown.
@@ -145,7 +152,11 @@ def repeat(step: Callable[[], object], take_census: Callable[[], Census]) -> Lea
             # The driver's figure also moves with other processes, and with each new kernel.
             grown = last.totals() - first
             retained = {name: size for name, size in grown.items() if name not in last.driver}
-            return LeakCheck("retained-once" if retained else "clean", retained, runs)
+            if not retained or find_holders is None:
+                return LeakCheck("retained-once" if retained else "clean", retained, runs)
+            kept = group(blocks := last.newer_than(start), find_holders(blocks), {})
+            names = list(dict.fromkeys(each.holder for each in kept)) or [holders.UNSEEN]
+            return LeakCheck("retained-once", retained, runs, kept, f"by {some_of(names, 2)}")
     if last.driver and not devices.current.has_statistics():
         for device in list(in_bytes):  # The same tensors again.
             del in_bytes[census.outside_allocator(device)]

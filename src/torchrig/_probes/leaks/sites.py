@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 from torchrig import _patches
 from torchrig._probes.installed import short_path
-from torchrig._probes.leaks.census import Address, Block, memory_of, tensors_in, unobserved
+from torchrig._probes.leaks.census import Address, Block, memory_of, unobserved
 from torchrig._probes.profiling import reported
+from torchrig._probes.tensors import tensors_in
 
 _PLUMBING = frozenset({"torch", "torchrig", "pytest", "_pytest", "pluggy"})
 

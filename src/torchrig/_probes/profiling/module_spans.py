@@ -4,16 +4,20 @@ import functools
 import sys
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from threading import get_native_id
 from time import time_ns
-from types import MethodType
+from types import FrameType, MethodType
 from typing import Any, NamedTuple
 
 from torchrig import _patches
+from torchrig._probes.profiling import kinds, lines
 from torchrig._probes.profiling.compilers import hide_from_dynamo
+from torchrig._records.files import printable
 
 _COMPILED_CHILD = "_orig_mod"
 _SCRIPTED = ("RecursiveScriptModule", "TracedModule")
+_TORCHS_CALLERS = ("_call_impl", "inner")
 _HOOK = "_compiled_call_impl"
 
 
@@ -34,6 +38,9 @@ class Recorder:
         self._kinds: Counter[str] = Counter()
         self._has_model = False
         self.spans: list[Span] = []
+        self.kinds = kinds.Marks()
+        self.lines: list[lines.Mark] | None = None
+        self._depth = 0
         if model is not None:
             self._learn(model, is_model=True)
 
@@ -53,16 +60,48 @@ class Recorder:
             name = ".".join(parts if is_model and parts else [kind, *parts])
             if not self._knows(module):
                 self._known[id(module)] = weakref.ref(module), name, kind if is_model else None
+                self.kinds.of_modules([(module, printable(name))])
 
     def _knows(self, module: Any) -> bool:
         return id(module) in self._known and self._known[id(module)][0]() is module
 
-    def learn(self, module: Any) -> None:
+    def begin(self, module: Any, given: object) -> None:
         is_a_compilers = self._has_model and type(module).__name__ == "GraphModule"
         if not self._knows(module) and not is_a_compilers:
             self._learn(module, is_model=not self._has_model and bool(module._modules))
+        if not self._depth:
+            self.kinds.of_inputs(given)
+        self._depth += 1
+
+    def begin_forward(self, frame: FrameType) -> Callable[[], None] | None:
+        """A `forward` that is called straight, and not by torch. Return what ends its span."""
+        code, caller = frame.f_code, frame.f_back
+        is_torchs = (
+            caller
+            and caller.f_code.co_name in _TORCHS_CALLERS
+            and caller.f_globals.get("__name__") == "torch.nn.modules.module"
+        )
+        if (
+            is_torchs
+            or not code.co_argcount
+            or code.co_filename.startswith("<eval")
+            or _is_compiling()
+        ):
+            return None
+        module, *given = map(frame.f_locals.get, code.co_varnames[: code.co_argcount])
+        if not isinstance(module, sys.modules["torch"].nn.Module) or "_modules" not in vars(module):
+            return None
+        self.begin(module, given)
+        start = time_ns()
+        return lambda: self.add(module, start, time_ns())
+
+    def saw_optimizer(self, optimizer: Any, *, is_stepping: bool) -> None:
+        self.kinds.note_optimizer(optimizer)
+        if is_stepping:
+            self.kinds.of_optimizers()
 
     def add(self, module: Any, start: int, end: int) -> None:
+        self._depth -= 1
         if self._knows(module):
             _, name, root = self._known[id(module)]
             self.spans.append(Span(name, root, get_native_id(), start, end))
@@ -72,8 +111,13 @@ class Recorder:
         _recorders.append(self)
         hook = property(_get_hook, _set_hook)
         _patches.MODULE.put(sys.modules["torch"].nn.Module, _compiled_call_impl=hook)
+        self._hears_lines = lines.start(self)
 
     def stop(self) -> None:
+        self.lines = lines.stop(self) if self._hears_lines else None
+        alive = ((known(), name) for known, name, _ in self._known.values())
+        self.kinds.of_modules((each, printable(name)) for each, name in alive if each is not None)
+        self.kinds.of_optimizers()
         _recorders.remove(self)
         if not _recorders:
             _patches.MODULE.put(sys.modules["torch"].nn.Module, _compiled_call_impl=None)
@@ -96,7 +140,7 @@ def _call(module: Any, /, *args: object, **kwargs: object) -> object:
     __tracebackhide__ = True
     recorders = _recorders.copy()
     for each in recorders:
-        each.learn(module)
+        each.begin(module, (args, kwargs))
     start = time_ns()
     try:
         return (vars(module).get(_HOOK) or module._call_impl)(*args, **kwargs)
@@ -112,5 +156,5 @@ def _install_once() -> None:
     _is_compiling = sys.modules["torch"].compiler.is_compiling
     hide_from_dynamo(_call, with_callees=False)
     hide_from_dynamo(_get_hook, with_callees=True)
-    hide_from_dynamo(Recorder.learn, with_callees=True)
+    hide_from_dynamo(Recorder.begin, with_callees=True)
     hide_from_dynamo(Recorder.add, with_callees=True)

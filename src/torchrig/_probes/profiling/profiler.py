@@ -95,10 +95,15 @@ class Listener:
     """One user of the profiler, which gets every stretch from its start to its stop."""
 
     def __init__(
-        self, *, memory: bool = False, devices: bool = False, yields: bool = False
+        self,
+        *,
+        memory: bool = False,
+        devices: bool = False,
+        shapes: bool = False,
+        yields: bool = False,
     ) -> None:
         """One that `yields` makes way for the user's own profiler; others make that an error."""
-        self.memory, self.devices, self.yields = memory, devices, yields
+        self.memory, self.devices, self.shapes, self.yields = memory, devices, shapes, yields
         self.lost: str | None = None
         """Why it has missed events, if it has."""
         self._stretches: list[Stretch] = []
@@ -170,6 +175,7 @@ class _Owner:
         profile = module.profile(
             use_kineto=True,
             profile_memory=any(each.memory for each in listeners),
+            record_shapes=any(each.shapes for each in listeners),
             use_device="cuda" if on_devices else None,
         )
         is_ours = _QUIET not in os.environ

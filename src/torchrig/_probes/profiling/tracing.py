@@ -1,8 +1,10 @@
 """`torchrig.trace()` and `--traces`: the profiler's trace, with modules, backends and memory."""
 
 import contextlib
+import functools
 import gzip
 import hashlib
+import itertools
 import os
 import re
 import sys
@@ -17,10 +19,12 @@ import psutil
 
 from torchrig._probes import allocator, machine
 from torchrig._probes.imports import after_import
+from torchrig._probes.installed import short_path
 from torchrig._probes.profiling import late_start, module_spans, reported
 from torchrig._probes.profiling.profiler import Listener, ProfilerError
 from torchrig._records.files import output_file, printable, replace_file
 from torchrig._records.traces import trace_file, trace_memory
+from torchrig._records.traces.trace_file import Args, Event
 from torchrig._records.traces.trace_memory import Allocation, Pool
 from torchrig._records.traces.trace_spans import Module, Spans
 from torchrig._records.units import some_of
@@ -98,16 +102,30 @@ class Trace:
         base = int(bytes(parts[0]["baseTimeNanoseconds"]))
         arrays = [part.pop("traceEvents") for part in parts]
         arrays.append(msgspec.Raw(msgspec.json.encode(self._own_events(base))))
-        spans = Spans(event for array in arrays for event in trace_file.decode(array))
+        events = (event for array in arrays for event in trace_file.decode(array))
+        spans = Spans(itertools.chain(events, self._line_marks(base)))
         self._outcome = spans, (pools := trace_memory.replay(spans))
         if self._path is not None:
-            arrays.append(msgspec.Raw(msgspec.json.encode(_derived_events(spans, pools))))
+            more = [*_used_lines(spans), *_derived_events(spans, pools)]
+            arrays.append(msgspec.Raw(msgspec.json.encode(more)))
             insides = filter(None, (bytes(array).strip()[1:-1].strip() for array in arrays))
             whole: Json = {"torchrigVersion": trace_file.VERSION, **parts[0]}
             whole["traceName"] = printable(self._path.name)
             whole["traceEvents"] = msgspec.Raw(b"[\n" + b",\n".join(insides) + b"\n]")
             data = msgspec.json.encode(whole) + b"\n"
             replace_file(self._path, gzip.compress(data, 3) if self._path.suffix == ".gz" else data)
+
+    def _line_marks(self, base: int) -> Iterator[Event]:
+        """Only those that an allocation needs are written."""
+
+        @functools.cache
+        def args(file: str | None, number: int) -> Args:
+            return Args(line=file and printable(f"{short_path(file)}:{number}"))
+
+        where = os.getpid(), threading.get_native_id()
+        for time, code, number in self._recorder.lines or ():
+            at, file = (time - base) / 1000, code and code.co_filename
+            yield Event("i", "torchrig", trace_file.LINE, *where, at, 0.0, args(file, number))
 
     def _own_events(self, base: int) -> list[Json]:
         process = os.getpid()
@@ -126,6 +144,14 @@ class Trace:
         if (seconds := _seconds_of_children() - self._children_s) >= _LEAST_CHILDRENS_SECONDS:
             used = {"CPU milliseconds": round(seconds * 1000)}
             events.append(event("torchrig", trace_file.CHILDREN, process, time_ns(), 0, used))
+        if self._recorder.lines is None:
+            events.append(event("torchrig", trace_file.NO_LINES, process, time_ns(), 0, {}))
+        events += [
+            event(
+                "torchrig", trace_file.KINDS, threading.get_native_id(), time, 0, {"Blocks": blocks}
+            )
+            for time, blocks in self._recorder.kinds.taken
+        ]
         for report in self._reports:
             if isinstance(report, reported.Ran):
                 backend, operator, thread, start, end = report
@@ -170,6 +196,12 @@ class Trace:
         modules = _Modules((spans := self._found[0]).modules)
         modules.root = spans.root
         return modules
+
+
+def _used_lines(spans: Spans) -> Iterator[Json]:
+    for each in spans.used_lines.values():
+        where = {key: getattr(each, key) for key in ("ph", "cat", "name", "pid", "tid", "ts")}
+        yield {**where, "s": "t", "args": {"Line": each.args and each.args.line}}
 
 
 def _derived_events(spans: Spans, pools: list[Pool]) -> list[Json]:

@@ -10,7 +10,7 @@ import pytest
 
 from torchrig._probes.allocator import UnprovedError
 from torchrig._probes.imports import after_import
-from torchrig._probes.leaks import census, growth
+from torchrig._probes.leaks import census, growth, holders
 from torchrig._pytest.child.device_watch import DeviceWatch
 from torchrig._pytest.compat import peers, private
 from torchrig._pytest.messages import Confirm
@@ -88,7 +88,11 @@ class LeakWatch:
     ) -> Confirmed:
         take_census, outcomes = partial(census.Census, order.leaks), order.outcomes
         try:
-            check = growth.repeat(step, take_census)
+            check = growth.repeat(
+                step,
+                take_census,
+                lambda blocks: holders.find(blocks, self._fixtures, may_unfreeze=True),
+            )
             if check.verdict == "leaked":
                 named = self._fixtures.copy
                 check = growth.explain(check, step, take_census, named=named, disposable=True)
@@ -120,6 +124,6 @@ class LeakWatch:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._noting_failure())
             with self._noting_failure():
-                stack.enter_context(screen.excusing())
+                stack.enter_context(screen.excusing(f"the shared {name}"))
             value = self._fixtures[name] = yield
         return value

@@ -21,6 +21,9 @@ LARGEST_TRACE = 4 * 10**9
 VERSION = 1
 MEMORY = "[memory]"
 CHILDREN = "[child processes]"
+LINE = "[line]"
+KINDS = "[kinds]"
+NO_LINES = "[no lines]"
 MODULE = "module"
 DEVICE_TYPES = {"cpu": 0, "cuda": 1, "hip": 6, "xla": 9, "xpu": 12, "mps": 13, "privateuseone": 20}
 _TOO_LARGE = f"holds more than the limit of {format_size(LARGEST_TRACE)}"
@@ -45,6 +48,9 @@ class Args(msgspec.Struct, gc=False):
     device_id: int = field(default=-1, name="Device Id")
     root: str | None = field(default=None, name="Root module")
     children_ms: int = field(default=0, name="CPU milliseconds")
+    line: str | None = field(default=None, name="Line")
+    blocks: tuple[tuple[int, str, str | None], ...] = field(default=(), name="Blocks")
+    """Each one's address and kind, and the module that it belongs to."""
 
 
 class Event(msgspec.Struct, gc=False):

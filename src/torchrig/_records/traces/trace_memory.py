@@ -2,13 +2,17 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 import msgspec
 
-from torchrig._records.traces.trace_file import DEVICE_TYPES, Args
-from torchrig._records.traces.trace_spans import Context, Spans
+from torchrig._records.traces.trace_file import DEVICE_TYPES, KINDS, Args
+from torchrig._records.traces.trace_spans import Phase, Scope, Spans
 
 _DEVICE_NAMES = {number: name for name, number in DEVICE_TYPES.items()}
+Kind = Literal["parameter", "gradient", "optimizer", "activation", "input", "other"]
+_KINDS: dict[str, Kind] = {name: name for name in get_args(Kind)}
+_OUTLASTING: dict[Phase, Kind] = {"backward": "gradient", "optimizer": "optimizer"}
 
 
 class Allocation(msgspec.Struct, gc=False):
@@ -19,6 +23,8 @@ class Allocation(msgspec.Struct, gc=False):
     backward: bool
     time_s: float
     """Since the trace's first event."""
+    line: str | None = None
+    kind: Kind = "other"
 
 
 @dataclass
@@ -59,14 +65,57 @@ def _new_pool(process: int | str, args: Args) -> Pool:
     return Pool(name, process, 0 if name == "cpu" else max(0, args.total - args.bytes))
 
 
+class _Kinds:
+    """A block's kind comes from its phase and its life, unless the trace has a mark for it."""
+
+    def __init__(self, spans: Spans) -> None:
+        self._spans = spans
+        self._pending: dict[int, tuple[Allocation, float, Kind]] = {}
+        """Blocks that will be of this kind if they outlast that time."""
+        self._has_gradient_marks = False
+
+    def allocated(
+        self, block: Allocation, process: int | str, time: float, own: Phase | None
+    ) -> None:
+        if (around := self._spans.phase_at(process, time)) is None:
+            return
+        if (phase := own or around.phase) != "optimizer":
+            block.kind = "activation"
+        if phase in _OUTLASTING:
+            self._pending[id(block)] = block, around.end, _OUTLASTING[phase]
+
+    def freed(self, block: Allocation, time: float) -> None:
+        if (pending := self._pending.pop(id(block), None)) and time > pending[1]:
+            block.kind = pending[2]
+
+    def mark(self, block: Allocation, name: str, module: str | None) -> None:
+        if (kind := _KINDS.get(name, "other")) != "input" or block.module is None:
+            self._pending.pop(id(block), None)
+            self._has_gradient_marks |= kind == "gradient"
+            block.kind = kind
+            block.module = block.module or module
+
+    def finish(self) -> None:
+        """A workspace that a library makes in the first backward pass stays for good too."""
+        for block, _, kind in self._pending.values():
+            block.kind = "other" if kind == "gradient" and self._has_gradient_marks else kind
+
+
 def replay(spans: Spans) -> list[Pool]:
     """Return the pools, and add what they allocated to the spans' modules and operators."""
     pools: dict[object, Pool] = {}
-    allocated: Counter[Context] = Counter()
+    allocated: Counter[tuple[Scope | None, str | None]] = Counter()
+    kinds = _Kinds(spans)
     spans.memory.sort(key=lambda each: each[0].ts)
     for event, context in spans.memory:
         args, time = event.args, event.ts
         assert args is not None
+        if event.name == KINDS:
+            for address, kind, owner in args.blocks:
+                for each in pools.values():
+                    if each.process == event.pid and address in each.live:
+                        kinds.mark(each.live[address], kind, owner)
+            continue
         key = event.pid, args.backend, args.device_type, args.device_id
         if (pool := pools.get(key)) is None:
             pool = pools[key] = _new_pool(event.pid, args)
@@ -78,20 +127,23 @@ def replay(spans: Spans) -> list[Pool]:
         if (old := pool.live.pop(args.address, None)) is not None:
             pool.level -= old.bytes
             pool.steps.append((time, -old.bytes, old))
+            kinds.freed(old, time)
         elif size < 0:
             pool.unmatched_frees += 1
         if size > 0:
-            scope, operator, backward = context
+            scope, operator, backward, phase, _ = context
             module, since = scope and scope.name, (time - spans.start) * 1e-6
             block = pool.live[args.address] = Allocation(
-                pool.name, size, module, operator, backward, since
+                pool.name, size, module, operator, backward, since, spans.line_of(time, context)
             )
-            allocated[context] += size
+            kinds.allocated(block, event.pid, time, phase)
+            allocated[scope, operator] += size
             pool.level += size
             if pool.level > pool.peak:
                 pool.peak, pool.peak_step = pool.level, len(pool.steps)
             pool.steps.append((time, size, block))
-    for (scope, operator, _), size in allocated.items():
+    kinds.finish()
+    for (scope, operator), size in allocated.items():
         for name in scope.within if scope else ():
             spans.modules[name].allocated_bytes += size
         if operator is not None:

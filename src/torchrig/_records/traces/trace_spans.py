@@ -5,15 +5,25 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from torchrig._records.traces.trace_file import CHILDREN, MEMORY, MODULE, Event
+from torchrig._records.traces.trace_file import (
+    CHILDREN,
+    KINDS,
+    LINE,
+    MEMORY,
+    MODULE,
+    NO_LINES,
+    Event,
+)
 
 _OPERATOR_KINDS = frozenset({"cpu_op", "Operator", "cpu_instant_event", ""})
 _BACKWARD = "autograd::engine::evaluate_function: "
 _PYTORCHS_MODULE = "nn.Module: "
 _OPTIMIZER = "Optimizer.step#"
 _NAMED_SPANS = (_PYTORCHS_MODULE, _OPTIMIZER)
+_INSTANTS = frozenset({MEMORY, CHILDREN, KINDS, NO_LINES})
+Phase = Literal["forward", "backward", "optimizer"]
 Thread = tuple[int | str, int | str]
 
 
@@ -46,9 +56,27 @@ class Context(NamedTuple):
     operator: str | None = None
     """The outermost since the module began, unless a backend names its own."""
     backward: bool = False
+    phase: Phase | None = None
+    line: Event | None = None
+    """In backward work, the mark of the forward line that caused it."""
 
 
-def _by_thread(events: Iterable[Event]) -> dict[Thread, list[Event]]:
+class Interval(NamedTuple):
+    """One forward pass, backward pass or step of an optimizer."""
+
+    start: float
+    end: float
+    phase: Phase
+
+
+class _Forward(NamedTuple):
+    """The operator that made one node of autograd's graph."""
+
+    scope: Scope | None = None
+    event: Event | None = None
+
+
+def _by_thread(events: Iterable[Event], lines: list[Event]) -> dict[Thread, list[Event]]:
     threads: dict[Thread, list[Event]] = defaultdict(list)
     begun: dict[Thread, list[Event]] = defaultdict(list)
     for event in events:
@@ -65,12 +93,27 @@ def _by_thread(events: Iterable[Event]) -> dict[Thread, list[Event]]:
             is_named = event.name.startswith(_NAMED_SPANS) and not kind.startswith("gpu_")
             if kind in _OPERATOR_KINDS or kind == MODULE or is_named:
                 threads[event.pid, event.tid].append(event)
-        elif event.name in (MEMORY, CHILDREN) and event.args is not None:
+        elif event.name == LINE:
+            lines.append(event)
+        elif event.name in _INSTANTS and event.args is not None:
             event.dur = -1.0  # So that it sorts after a span that begins with it.
             threads[event.pid, event.tid].append(event)
     for each in threads.values():
         each.sort(key=lambda event: (event.ts, -event.dur))
     return threads
+
+
+def _joined(pieces: list[Interval]) -> list[Interval]:
+    """What lies inside a piece, as an optimizer's closure does, is a part of it."""
+    whole: list[Interval] = []
+    for piece in sorted(pieces):
+        if whole and piece.end <= whole[-1].end:
+            continue
+        if whole and piece.phase == whole[-1].phase != "optimizer":
+            whole[-1] = whole[-1]._replace(end=piece.end)
+        else:
+            whole.append(piece)
+    return whole
 
 
 class Spans:
@@ -88,9 +131,16 @@ class Spans:
         self.start, self.end = math.inf, -math.inf
         self._scopes: dict[tuple[Scope | None, str], Scope] = {}
         self._in_forward: dict[str, Scope] = {}
-        self._forward: dict[tuple[int | str, int], Scope | None] = {}
+        self._forward: dict[tuple[int | str, int], _Forward] = {}
         self._running: dict[int | str, tuple[list[float], list[Scope | None]]] = {}
-        threads = _by_thread(events)
+        self.lacks_lines = False
+        self.used_lines: dict[float, Event] = {}
+        """The marks that some allocation has needed."""
+        self._pieces: dict[int | str, list[Interval]] = defaultdict(list)
+        self._lines: list[Event] = []
+        threads = _by_thread(events, self._lines)
+        self._lines.sort(key=lambda each: each.ts)
+        self._line_times = [each.ts for each in self._lines]
         modules = {
             thread: sum(each.cat == MODULE or each.cat == "python_function" for each in spans)
             for thread, spans in threads.items()
@@ -98,6 +148,21 @@ class Spans:
         # Other threads work for the modules of the first, and look them up in what it leaves.
         for thread in sorted(threads, key=lambda each: (-modules[each], threads[each][0].ts)):
             self._walk(thread[0], threads[thread])
+        self.phases = {process: _joined(each) for process, each in self._pieces.items()}
+
+    def _line_at(self, time: float) -> Event | None:
+        return self._lines[at - 1] if (at := bisect.bisect(self._line_times, time)) else None
+
+    def line_of(self, time: float, context: Context) -> str | None:
+        if (mark := context.line or self._line_at(time)) is None or mark.args is None:
+            return None
+        self.used_lines[mark.ts] = mark
+        return mark.args.line
+
+    def phase_at(self, process: int | str, time: float) -> Interval | None:
+        phases = self.phases.get(process, [])
+        at = bisect.bisect(phases, (time, math.inf))
+        return phases[at - 1] if at and time <= phases[at - 1].end else None
 
     def _scope(self, outer: Scope | None, event: Event) -> Scope:
         if (scope := self._scopes.get((outer, event.name))) is None:
@@ -130,15 +195,21 @@ class Spans:
                 self.modules[name].backward_s += event.dur * 1e-6
             else:
                 self.modules[name].forward_s += event.dur * 1e-6
-        return Context(scope, None, outer.backward)
+        return Context(
+            scope, None, outer.backward, "backward" if outer.backward else "forward", outer.line
+        )
 
-    def _enter_backward(self, event: Event, outer: Context, scope: Scope | None) -> Context:
+    def _enter_backward(self, event: Event, outer: Context, forward: _Forward) -> Context:
+        scope, cause = forward
+        line = outer.line or (cause and self._line_at(cause.ts + cause.dur / 2))
+        if cause is not None and not outer.backward and (scope is None or not scope.within):
+            self._pieces[event.pid].append(Interval(cause.ts, cause.ts + cause.dur, "forward"))
         if scope is not None:
             self.lent.append((event, scope.name, True))
             counted = outer.scope.within if outer.backward and outer.scope else frozenset()
             for name in scope.within - counted:
                 self.modules[name].backward_s += event.dur * 1e-6
-        return Context(scope, event.name.removeprefix(_BACKWARD), True)
+        return Context(scope, event.name.removeprefix(_BACKWARD), True, "backward", line)
 
     def _running_at(self, process: int | str, time: float) -> Scope | None:
         times, scopes = self._running[process]
@@ -149,7 +220,7 @@ class Spans:
         times, scopes = self._running.setdefault(process, ([-math.inf], [None]))
         forward, memory, operators = self._forward, self.memory, self.operators
         stack: list[tuple[float, Context]] = []
-        end, context, latest_backward = math.inf, Context(), None
+        end, context, latest_backward = math.inf, Context(), _Forward()
         for event in [*events, Event(ts=math.inf)]:
             time, args = event.ts, event.args
             while stack and (time > end or (time == end and event.dur > 0)):
@@ -161,6 +232,8 @@ class Spans:
             if event.dur < 0:
                 if event.name == CHILDREN and args is not None:
                     self.children_s += args.children_ms / 1000
+                elif event.name == NO_LINES:
+                    self.lacks_lines = True
                 elif not is_first and not stack:
                     memory.append((event, Context(self._running_at(process, time))))
                 else:
@@ -168,18 +241,20 @@ class Spans:
                 continue
             name, sequence = event.name, -1 if args is None else args.sequence
             if name.startswith(_OPTIMIZER):  # It owns what it allocates, but is no module.
-                entered = Context(Scope(name.removeprefix(_OPTIMIZER), frozenset()))
+                entered = Context(
+                    Scope(name.removeprefix(_OPTIMIZER), frozenset()), phase="optimizer"
+                )
             elif event.cat not in _OPERATOR_KINDS:
                 entered = self._enter_module(event, context)
             elif name.startswith(_BACKWARD):
                 # AccumulateGrad has no number, and runs straight after the node that feeds it.
                 if sequence >= 0:
-                    latest_backward = forward.get((process, sequence))
+                    latest_backward = forward.get((process, sequence), _Forward())
                 entered = self._enter_backward(event, context, latest_backward)
             else:
                 is_forward = sequence >= 0 and not (context.backward and name == context.operator)
                 if is_forward and (is_first or (process, sequence) not in forward):
-                    forward[process, sequence] = context.scope
+                    forward[process, sequence] = _Forward(context.scope, event)
                 backend = args and args.backend
                 if (context.operator is not None and not backend) or not name:
                     continue
@@ -187,9 +262,9 @@ class Spans:
                 if backend and not is_first and not stack:
                     scope = self._running_at(process, time)
                     self.lent += [(event, scope.name, False)] if scope else []
-                entered = Context(
-                    scope, f"{backend}::{name}" if backend else name, context.backward
-                )
+                entered = Context(scope, f"{backend}::{name}" if backend else name, *context[2:])
+            if entered.phase is not None and context.phase is None:
+                self._pieces[process].append(Interval(time, time + event.dur, entered.phase))
             if entered.operator is not None:
                 totals = operators[entered.operator]
                 totals.calls += 1

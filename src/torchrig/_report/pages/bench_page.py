@@ -1,11 +1,14 @@
 """The page for a benchmark run or a comparison."""
 
 import statistics
+from collections import Counter
+
+import msgspec
 
 from torchrig._records import account
 from torchrig._records.bench import Baseline, BenchRecord, Result
-from torchrig._report.pages.page import Table, render
-from torchrig._report.terminal import bench_table
+from torchrig._report.pages.page import Table, legible, render
+from torchrig._report.terminal import bench_table, causes
 from torchrig._report.text import harmless
 
 
@@ -21,24 +24,41 @@ def _times(of: Result | Baseline | None) -> dict[str, object] | None:
 
 
 def _evidence(result: Result) -> str:
-    parts = [result.message, result.details, *result.warnings]
+    parts = [result.message, result.details, "\n".join(causes.lines(result)), *result.warnings]
+    if isinstance(result.extra_info, dict):
+        parts.append("\n".join(f"{name}: {value}" for name, value in result.extra_info.items()))
     if (old := result.baseline) is not None and old.status != "ok":
         parts += [f"On the baseline, {old.status}: {old.message}", old.details]
-    return harmless("\n\n".join(filter(None, parts)))
+    return legible("\n\n".join(filter(None, parts)))
+
+
+def _file(result: Result) -> str:
+    return result.location.rpartition(":")[0]
+
+
+def _urgency(result: Result) -> int:
+    if result.change in ("newly-fails", "newly-skips"):
+        return 0
+    return 1 if result.verdict == "slower" else 2
 
 
 def page(record: BenchRecord) -> str:
     columns = bench_table.columns(record)
     table = Table(list(columns), list(bench_table.FIGURES))
-    for result, *cells in zip(record.results, *columns.values(), strict=True):
+    rows = list(zip(record.results, *columns.values(), strict=True))
+    homes = Counter(name for name, _ in {(each.name, _file(each)) for each in record.results})
+    for result, *cells in sorted(rows, key=lambda row: _urgency(row[0])):
         table.add(
             cells,
             {title: bench_table.figure(result, title) for title in bench_table.FIGURES},
             bench_table.conclusion(result) or result.status,
             label=harmless(result.label),
-            name=harmless(result.name),
+            name=harmless(result.name + f" in {_file(result)}" * (homes[result.name] > 1)),
+            variant=harmless(result.variant),
+            failed=result.status if result.is_failure else "",
+            isNew=_urgency(result) == 0,
             params=result.params,
-            setting=harmless(result.label.removeprefix(result.id).strip()),
+            setting=harmless(msgspec.structs.replace(result, id="", variant="").label),
             ratio=result.ratio and [result.ratio, result.ratio_low, result.ratio_high],
             ours=_times(result),
             theirs=_times(result.baseline),

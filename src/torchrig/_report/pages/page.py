@@ -1,5 +1,6 @@
 """One self-contained page. Its data travels as JSON, and its scripts put it in as text."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,13 @@ import msgspec
 from plotly.offline import get_plotlyjs
 
 from torchrig._report.text import harmless
+
+_COLOURS = re.compile(r"\x1b\[[0-9;:]*[mK]")
+
+
+def legible(text: str) -> str:
+    """A terminal's colours are left out, and its other control characters are spelled out."""
+    return harmless(_COLOURS.sub("", text))
 
 
 @dataclass
@@ -25,7 +33,7 @@ class Table:
     ) -> None:
         """`keys` are what the figures sort by. `tone` colours the row, and can be filtered on."""
         order = [keys.get(title) for title in self.columns]
-        self.rows.append({"cells": list(map(harmless, cells)), "keys": order, "tone": tone, **more})
+        self.rows.append({"cells": list(map(legible, cells)), "keys": order, "tone": tone, **more})
 
 
 def render(kind: str, title: str, facts: Iterable[str], notes: Iterable[str], data: object) -> str:
@@ -35,7 +43,7 @@ def render(kind: str, title: str, facts: Iterable[str], notes: Iterable[str], da
     return jinja.get_template(f"{kind}.html").render(
         title=harmless(title),
         facts=list(map(harmless, filter(None, facts))),
-        notes=list(map(harmless, notes)),
+        notes=list(map(legible, notes)),
         # With no "<", nothing in it can end the script element.
         data=msgspec.json.encode(data).decode().replace("<", "\\u003c"),
         plotly=get_plotlyjs(),

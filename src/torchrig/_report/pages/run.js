@@ -3,14 +3,14 @@ const { columns, rows } = data.tests;
 const WORKER = columns.indexOf("worker"), TIME = columns.indexOf("time");
 const ran = rows.filter(row => row.start !== null);
 
-for (const name of ["failures", "leaks", "tolerances"]) {
+for (const name of ["failures", "pollution", "leaks", "tolerances"]) {
   byId(`${name}-section`).hidden = !data[name].rows.length;
-  showTable(byId(name), data[name], { opened: data[name].rows.slice(0, 1) });
+  showTable(byId(name), data[name], { opened: name === "pollution" ? [] : data[name].rows.slice(0, 1) });
 }
 
 const closest = data.tolerances.rows.slice(0, 2 * MOST_RANKED);
 if (closest.length) {
-  barChart(byId("shares"), closest, row => Math.min(row.keys[1], 2), { range: [0, 2] });
+  barChart(byId("shares"), closest, 1, { range: [0, 2] });
   Plotly.relayout(byId("shares"), { shapes: [{ type: "line", x0: 1, x1: 1, yref: "paper", y0: 0, y1: 1, line: { color: RED } }] });
 }
 
@@ -22,7 +22,7 @@ const segments = [...groupBy(ran, row => row.tone)].sort((a, b) => b[1].length -
   marker: { symbol: "line-ns", size: 16, line: { color: colourOf(tone), width: 1.5 } },
   x: group.flatMap(row => [row.start, row.start + row.keys[TIME], null]),
   y: group.flatMap(row => Array(3).fill(workers.indexOf(row.cells[WORKER]))),
-  hovertext: group.flatMap(row => Array(3).fill(`${plain(row.cells[0], 120)}: ${row.cells[TIME]}`)),
+  hovertext: group.flatMap(row => Array(3).fill(`${wrapped(row.cells[0])}<br>${row.cells[TIME]}`)),
 }));
 chart(byId("timeline"), segments, {
   height: 110 + 28 * workers.length, showlegend: true, legend: { orientation: "h", y: 1, yanchor: "bottom" },
@@ -41,6 +41,6 @@ const rankings = data.tests.figures.map(title => {
 for (const [place, column] of rankings) {
   const top = ran.filter(row => row.keys[column] !== null).sort((a, b) => b.keys[column] - a.keys[column]);
   const unit = column === TIME ? SECONDS : { ...SECONDS, ticksuffix: "B" };
-  barChart(place, top.slice(0, MOST_RANKED), row => row.keys[column], unit);
+  barChart(place, top.slice(0, MOST_RANKED), column, unit);
 }
 showTable(byId("tests"), data.tests);

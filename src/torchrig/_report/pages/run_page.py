@@ -3,7 +3,7 @@
 from torchrig._records.leaks import by_device, explanation
 from torchrig._records.run import RunRecord, TestRecord
 from torchrig._records.units import counted, format_duration, format_size
-from torchrig._report.pages.page import Table, render
+from torchrig._report.pages.page import Table, legible, render
 from torchrig._report.terminal import explanations, memory, summary
 from torchrig._report.text import harmless
 
@@ -12,24 +12,30 @@ def _evidence(test: TestRecord) -> str:
     parts = [test.reason]
     for failure in test.failures:
         parts += [failure.details, failure.output]
-    if test.reproduce and not any(test.reproduce in part for part in parts):
-        parts.append(f"reproduce: {test.reproduce}")
     if test.pollution:
         parts.append(f"left behind: {'; '.join(test.pollution)}")
     if test.blame is not None and test.blame.culprits:
         parts.append(f"fails after {' and '.join(test.blame.culprits)}: {test.blame.command}")
-    return harmless("\n\n".join(filter(None, parts)))
+    return legible("\n\n".join(filter(None, parts)))
 
 
 def _failures(record: RunRecord) -> Table:
     table = Table(["test", "outcome", "phase", "message", *["change"] * bool(record.baseline)], [])
     for name, outcome, failure, test in record.latest_failures():
-        phase = failure.phase if test else "collection"
-        cells = [name, outcome, phase, summary.first_line(failure.message)]
+        failures = test.failures if test else [failure]
+        phases = ", ".join(dict.fromkeys(each.phase for each in failures)) if test else "collection"
+        cells = [name, outcome, phases, "\n".join(summary.messages(failures))]
         cells += [explanations.change_of(test)] * bool(record.baseline)
-        table.add(
-            cells, {}, outcome, evidence=_evidence(test) if test else harmless(failure.details)
-        )
+        evidence = _evidence(test) if test else legible(f"{failure.details}\n\n{failure.output}")
+        table.add(cells, {}, outcome, evidence=evidence, command=test and harmless(test.reproduce))
+    return table
+
+
+def _pollution(record: RunRecord) -> Table:
+    table = Table(["test", "left behind"], [])
+    for test in record.tests:
+        if test.pollution:
+            table.add([test.id, "\n".join(test.pollution)], {}, evidence=_evidence(test))
     return table
 
 
@@ -85,6 +91,7 @@ def _tests(record: RunRecord) -> Table:
             test.outcome,
             start=test.started_s,
             evidence=_evidence(test),
+            command=harmless(test.reproduce),
         )
     return table
 
@@ -99,5 +106,5 @@ def page(record: RunRecord) -> str:
     notes = [explanations.against(record), *record.faults, *record.notes]
     notes = [*filter(None, notes), *list(memory.leaks(record))[:1], *explanations.seeds(record)]
     data = {"failures": _failures(record), "leaks": _leaks(record), "tests": _tests(record)}
-    data["tolerances"] = _tolerances(record)
+    data |= {"tolerances": _tolerances(record), "pollution": _pollution(record)}
     return render("run", summary.heading(record), facts, notes, data)

@@ -1,6 +1,9 @@
-const RED = "#c62f3e", GREEN = "#17794a", AMBER = "#a86500", BLUE = "#2563b8", GREY = "#66707d";
+const darkness = matchMedia("(prefers-color-scheme: dark)");
+darkness.onchange = () => location.reload();  // The charts take their colours only once.
+const [RED, GREEN, AMBER, BLUE, GREY, INK, PAPER, FAINT] = ["red", "green", "amber", "blue", "faint", "ink", "paper", "line"]
+  .map(name => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim());
 const TONES = new Map([
-  [RED, ["slower", "newly fails", "failed", "error", "crashed", "timeout", "out-of-memory", "leaked"]],
+  [RED, ["slower", "newly fails", "runs on baseline only", "failed", "error", "crashed", "timeout", "out-of-memory", "leaked"]],
   [GREEN, ["faster", "passed", "ok"]],
   [AMBER, ["inconclusive", "flaky", "not-run", "not-confirmed", "close", "vacuous"]],
 ].flatMap(([colour, tones]) => tones.map(tone => [tone, colour])));
@@ -13,6 +16,16 @@ function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);
   return made;
+}
+
+function copyable(command) {
+  const text = element("code", {}, command), button = element("button", {}, "Copy");
+  button.onclick = () => {
+    getSelection().selectAllChildren(text);
+    // Unlike navigator.clipboard, this works wherever the page is served from.
+    button.textContent = document.execCommand("copy") ? "Copied" : "Press Ctrl+C";
+  };
+  return element("div", { className: "command" }, button, text);
 }
 
 // A table that filters and sorts all its rows, and draws one page of them.
@@ -66,21 +79,29 @@ function showTable(place, { columns, figures, rows }, options = {}) {
 
   function drawRow(row) {
     const cells = row.cells.map((text, column) => element(
-      "td", { className: isFigure[column] ? "figure" : text === row.tone ? "toned" : "" }, text,
+      "td", { className: isFigure[column] ? "figure" : text === row.tone ? "toned" : "" }, element("div", {}, text),
     ));
-    const line = element("tr", { className: "row", tabIndex: 0 }, ...cells);
-    const detail = element("td", { colSpan: columns.length }), below = element("tr", {}, detail);
+    const line = element("tr", { className: row.isNew ? "row new" : "row", tabIndex: 0 }, ...cells);
+    const detail = element("div", { className: "detail" });
+    const below = element("tr", {}, element("td", { colSpan: columns.length }, detail));
     line.style.setProperty("--tone", colourOf(row.tone));
     body.append(line, below);
     function fill() {
-      detail.replaceChildren(...(open.has(row) && row.evidence ? [element("pre", {}, row.evidence)] : []));
+      detail.replaceChildren();
+      if (open.has(row) && row.command) detail.append(copyable(row.command));
+      if (open.has(row) && row.evidence) detail.append(element("pre", { tabIndex: 0 }, row.evidence));
       below.hidden = !open.has(row);
       if (open.has(row)) onOpen?.(row, detail);
       below.hidden = !detail.firstChild;
       line.ariaExpanded = !below.hidden;
     }
-    line.onclick = () => { open.delete(row) || open.add(row); fill(); };
-    line.onkeydown = event => event.key === "Enter" && line.onclick();
+    const toggle = () => { open.delete(row) || open.add(row); fill(); };
+    line.addEventListener("click", () => line.contains(getSelection().anchorNode) && !getSelection().isCollapsed || toggle());
+    line.addEventListener("keydown", event => {
+      if (event.key !== "Enter" && event.key !== " ") return;
+      event.preventDefault();
+      toggle();
+    });
     fill();
   }
 

@@ -1,12 +1,35 @@
-const COLUMNS = 700, OUTSIDE = "outside any module", OTHERS = "other modules";
-const timeline = byId("timeline"), depth = byId("depth"), device = byId("device");
+const COLUMNS = 700, MOST_PHASES = 90, OUTSIDE = "(outside any module)", OTHERS = "all others";
+const KINDS = ["parameter", "gradient", "optimizer", "activation", "input", "other"];
+const PHASES = { forward: PALETTE[0], backward: PALETTE[1], optimizer: PALETTE[2] };
+const timeline = byId("timeline"), depth = byId("depth"), device = byId("device"), stacking = byId("stacking");
 let pool, view = null;
 
-const cutTo = (name, parts) => name === null ? OUTSIDE : name.split(".").slice(0, parts).join(".");
+const owners = () => pool.labels.map(([module, kind, line]) => ({
+  module: module ? module.split(".").slice(0, Math.max(1, depth.value)).join(".") : OUTSIDE, kind, line: line ?? "(no line)",
+}));
 
-// Give a band to each of the modules that ever hold the most, and one more to all the others.
+function showTotals() {
+  const held = owners().map(owner => ({ ...owner, bytes: 0 }));
+  for (let step = 0; step <= pool.peak.step; step++) held[pool.owners[step]].bytes += pool.changes[step];
+  const alive = held.filter(each => each.bytes), sum = some => some.reduce((total, each) => total + each.bytes, 0), whole = sum(alive);
+  const kinds = KINDS.filter(kind => alive.some(each => each.kind === kind));
+  for (const [titles, parts] of [[["module"], kinds], [["kind"], []], [["line", "module"], []]]) {
+    const rows = [...groupBy(alive, each => JSON.stringify(titles.map(title => each[title]))).values()].map(group => {
+      const names = titles.map(title => group[0][title]), bytes = sum(group);
+      const sizes = parts.map(kind => sum(group.filter(each => each.kind === kind)));
+      return {
+        bytes, keys: [...names.map(() => null), bytes, bytes, ...sizes],
+        cells: [...names, sizeOf(bytes), `${Math.round(100 * bytes / whole)}%`, ...sizes.map(size => size ? sizeOf(size) : "")],
+      };
+    }).sort((a, b) => b.bytes - a.bytes);
+    const figures = ["bytes", "share", ...parts];
+    showTable(byId(`by-${titles[0]}`), { columns: [...titles, ...figures], figures, rows }, { rowsInPage: 10 });
+  }
+}
+
+// Give a band to each of those that ever hold the most, and one more to all the others.
 function bands() {
-  const names = pool.modules.map(name => cutTo(name, Math.max(1, depth.value)));
+  const names = owners().map(owner => owner[stacking.value]);
   const level = new Map(), most = new Map();
   pool.changes.forEach((change, step) => {
     const name = names[pool.owners[step]], now = (level.get(name) ?? 0) + change;
@@ -41,21 +64,28 @@ function sample({ bandOf, labels }, from, to) {
 function draw() {
   const range = view ?? [0, pool.times.at(-1) * 1.02 || 1], stack = bands(), points = sample(stack, ...range);
   const traces = stack.labels.map((label, band) => {
-    const color = PALETTE[band] ?? "#b6bcc6";
+    const color = PALETTE[stacking.value === "kind" ? KINDS.indexOf(label) : band] ?? "#b6bcc6";
     return {
       name: plain(label), stackgroup: "all", mode: "lines", line: { shape: "hv", width: 0, color }, fillcolor: color,
-      hoveron: "points+fills", hoverinfo: "name+y",
+      hoverinfo: "text", hovertext: points.map(point => `${wrapped(label)}: ${sizeOf(point.levels[band])}`),
       // Stacking needs times that differ.
       x: points.map((point, number) => point.time + number * 1e-9), y: points.map(point => point.levels[band]),
     };
   });
   const at = pool.times[pool.peak.step], isInView = range[0] <= at && at <= range[1];
+  const phases = pool.phases.filter(([start, end]) => end >= range[0] && start <= range[1]).slice(0, MOST_PHASES)
+    .map(([start, end, name]) => ({ x0: Math.max(start, range[0]), x1: Math.min(end, range[1]), name }));
+  const strips = phases.map(({ x0, x1, name }) => ({
+    type: "rect", x0, x1, yref: "paper", y0: 1, y1: 1.05, line: { width: 0 }, fillcolor: PHASES[name], opacity: 0.35,
+    label: { text: (x1 - x0) / (range[1] - range[0]) * timeline.clientWidth > 80 ? name : "", font: { size: 11 } },
+  }));
+  const peak = { type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1.05, line: { width: 1.5, dash: "dot", color: INK } };
   return chart(timeline, traces, {
-    height: 420, showlegend: true, margin: { t: 36, r: 16, b: 40, l: 56 },
-    xaxis: { range: [...range], ticksuffix: " ms" },
+    height: 440, showlegend: true, margin: { t: 56, r: 16, b: 40, l: 56 }, hovermode: "x unified",
+    xaxis: { range: [...range], ticksuffix: " ms", hoverformat: ".3f" },
     yaxis: { ticksuffix: "B", exponentformat: "SI", minexponent: 0, fixedrange: true, rangemode: "tozero" },
-    shapes: isInView ? [{ type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1, line: { width: 1.5, dash: "dot" } }] : [],
-    annotations: isInView ? [{ x: at, yref: "paper", y: 1, yanchor: "bottom", showarrow: false, text: `peak: ${pool.peak.size}` }] : [],
+    shapes: isInView ? [...strips, peak] : strips,
+    annotations: isInView ? [{ x: at, yref: "paper", y: 1.05, yanchor: "bottom", showarrow: false, text: `peak: ${pool.peak.size}` }] : [],
   });
 }
 
@@ -63,8 +93,8 @@ function choose() {
   pool = data.pools[device.selectedIndex];
   view = null;
   byId("headline").textContent = pool.headline;
-  const variety = parts => new Set(pool.modules.map(name => cutTo(name, parts))).size;
-  depth.value = [1, 2, 3, 4, 5, 6].find(parts => variety(parts) >= Math.min(6, variety(Infinity))) ?? 6;
+  depth.value = pool.depth;
+  showTotals();
   showTable(byId("alive"), pool.alive, { rowsInPage: 15 });
   showTable(byId("kept"), pool.kept, { rowsInPage: 15 });
   return draw();
@@ -74,7 +104,8 @@ byId("memory").hidden = !data.pools.length;
 device.hidden = data.pools.length < 2;
 for (const { name } of data.pools) device.add(new Option(name));
 device.onchange = choose;
-depth.onchange = draw;
+depth.oninput = () => { showTotals(); draw(); };
+stacking.onchange = draw;
 if (data.pools.length) choose().then(() => {
   const show = range => { view = range; draw(); };
   timeline.on("plotly_doubleclick", () => show(null));

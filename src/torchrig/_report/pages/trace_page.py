@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torchrig._records.traces.trace_memory import Pool
+from torchrig._records.traces.trace_memory import Allocation, Pool
 from torchrig._records.traces.trace_spans import Spans
 from torchrig._records.units import format_size
 from torchrig._report.pages.page import Table, render
@@ -19,17 +19,27 @@ def _table(columns: Sequence[str], rows: list[Row]) -> Table:
 
 
 def _pool(pool: Pool, spans: Spans) -> dict[str, object]:
-    numbers: dict[str | None, int] = {}
-    owners = [numbers.setdefault(block.module, len(numbers)) for *_, block in pool.steps]
+    numbers: dict[tuple[str | None, ...], int] = {}
+
+    def number(block: Allocation) -> int:
+        return numbers.setdefault((block.module, block.kind, block.line), len(numbers))
+
+    def since_start(time: float) -> float:
+        return round((time - spans.start) / 1000, 6)
+
+    owners, alive = [number(block) for *_, block in pool.steps], pool.alive_at_peak()
+    phases = spans.phases.get(pool.process, [])
     return {
         "name": harmless(pool.name),
         "headline": harmless(trace_summary.peak(pool, spans)),
         "peak": {"step": pool.peak_step, "size": format_size(pool.peak)},
-        "times": [round((time - spans.start) / 1000, 6) for time, *_ in pool.steps],
+        "times": [since_start(time) for time, *_ in pool.steps],
         "changes": [change for _, change, _ in pool.steps],
         "owners": owners,
-        "modules": [name and harmless(name) for name in numbers],
-        "alive": _table(BLOCK_COLUMNS, block_rows(pool.alive_at_peak())),
+        "labels": [[each and harmless(each) for each in label] for label in numbers],
+        "depth": trace_summary.telling_depth(alive),
+        "phases": [[since_start(start), since_start(end), name] for start, end, name in phases],
+        "alive": _table(BLOCK_COLUMNS, block_rows(alive)),
         "kept": _table(BLOCK_COLUMNS, block_rows(pool.live.values())),
     }
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from torchrig._records.bench import BenchRecord, Change, Result, Torch
 from torchrig._records.units import counted, format_duration, format_size, some_of
+from torchrig._report.terminal import causes
 from torchrig._report.text import aligned, harmless
 
 NOISY = "noisy; raise --budget, try --threads 1, or stop other work on the machine"
@@ -165,12 +166,15 @@ def totals(record: BenchRecord) -> str:
 
 
 def remarks(record: BenchRecord) -> Iterator[str]:
-    """Yield each failure with its evidence, then the notes, then the totals."""
+    """Yield each failure with its evidence and each change with its causes, then the rest."""
     for result in record.results:
         if result.is_failure:
             yield harmless(f"\n{result.status.upper()} {result.label}: {result.message}")
             if result.details:
                 yield harmless(textwrap.indent(result.details.rstrip(), "  "))
+        elif found := list(causes.lines(result)):
+            yield harmless(f"\n{result.label} is {result.verdict}:")
+            yield from (harmless(f"  {line}") for line in found)
     yield ""
     yield from map(harmless, notes(record))
     yield harmless(f"{heading(record)}: " if record.comparison else "") + totals(record)

@@ -47,7 +47,8 @@ def leaks(record: RunRecord) -> Iterator[str]:
     for verdict in ("kept-by-torch", "retained-once"):
         by_size = sorted(checks[verdict], key=lambda each: -sum(each[1].bytes.values()))
         for test_id, check in by_size[:_LARGEST]:
-            how = f" per run, in {check.kept[0].holder}" if check.kept else f" {check.reason}"
+            is_each_run = verdict == "kept-by-torch" and check.kept
+            how = f" per run, in {check.kept[0].holder}" if is_each_run else f" {check.reason}"
             yield f"  {_WORDS[verdict]}: {test_id}: {by_device(check.bytes)}{how}".rstrip()
 
 

@@ -6,11 +6,11 @@ import re
 import shlex
 import textwrap
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import get_args
 
 from torchrig._records import account
-from torchrig._records.run import FAILURES, Outcome, RunRecord, TestRecord
+from torchrig._records.run import FAILURES, Failure, Outcome, RunRecord, TestRecord
 from torchrig._records.status import StartMethod
 from torchrig._records.units import counted, format_duration, some_of
 from torchrig._report.terminal import explanations, memory
@@ -135,6 +135,13 @@ def summary(record: RunRecord, hungriest: int, saved_as: str | None = None) -> I
 
 def first_line(text: str) -> str:
     return text.strip().partition("\n")[0]
+
+
+def messages(failures: Iterable[Failure]) -> list[str]:
+    """The first line of each, with its phase if they differ in that."""
+    found = dict.fromkeys((each.phase, first_line(each.message)) for each in failures)
+    is_mixed = len({phase for phase, _ in found}) > 1
+    return [f"{phase}: {text}" if is_mixed else text for phase, text in found]
 
 
 def totals(record: RunRecord) -> str:

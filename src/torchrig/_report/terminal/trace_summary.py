@@ -1,6 +1,6 @@
 """A trace in the terminal."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple
 from typing import Any
@@ -11,11 +11,19 @@ from torchrig._records.units import counted, format_duration, format_size
 from torchrig._report.text import aligned, harmless
 
 _MOST_ROWS = 10
-BLOCK_COLUMNS = ("bytes", "blocks", "module", "operator")
+_MOST_TOTALS, _FEW_MODULES = 6, 6
+_PHASES = {
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "optimizer": "the optimizer's step",
+}
+OUTSIDE, NO_LINE = "(outside any module)", "(no line)"
+BLOCK_COLUMNS = ("bytes", "blocks", "kind", "module", "operator", "line")
 MODULE_COLUMNS = ("module", "calls", "forward", "backward", "allocated")
 OPERATOR_COLUMNS = ("operator", "calls", "time", "allocated")
 FIGURES: dict[str, Callable[[Any], str]] = {
     **dict.fromkeys(("bytes", "allocated"), format_size),
+    "share": "{:.0%}".format,
     **dict.fromkeys(("blocks", "calls"), lambda count: str(count or "")),
     **dict.fromkeys(("forward", "backward", "time"), lambda s: format_duration(s) if s else ""),
 }
@@ -30,11 +38,40 @@ def _row(columns: Sequence[str], *values: Any) -> Row:
 
 
 def block_rows(blocks: Iterable[Allocation]) -> list[Row]:
-    sizes: dict[tuple[str, str], list[int]] = defaultdict(list)
+    sizes: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for block in blocks:
-        sizes[block.module or "", block.operator or "(no operator)"].append(block.bytes)
+        owner = block.module or OUTSIDE, block.operator or "(no operator)", block.line or ""
+        sizes[(block.kind, *owner)].append(block.bytes)
     by_size = sorted(sizes.items(), key=lambda each: -sum(each[1]))
     return [_row(BLOCK_COLUMNS, sum(each), len(each), *owner) for owner, each in by_size]
+
+
+def _cut(module: str | None, depth: int) -> str:
+    return ".".join(module.split(".")[:depth]) if module else OUTSIDE
+
+
+def telling_depth(blocks: Sequence[Allocation]) -> int:
+    """The fewest parts of the modules' paths that tell several of them apart."""
+    names = {each.module for each in blocks}
+    enough = min(_FEW_MODULES, len(names))
+    return next((n for n in range(1, 20) if len({_cut(each, n) for each in names}) >= enough), 20)
+
+
+def _totals(blocks: Sequence[Allocation]) -> Iterator[str]:
+    depth, whole = telling_depth(blocks), sum(each.bytes for each in blocks)
+    keys: dict[str, Callable[[Allocation], str]] = {
+        "kind": lambda block: block.kind,
+        "module": lambda block: _cut(block.module, depth),
+        "line": lambda block: block.line or NO_LINE,
+    }
+    for title, key in keys.items():
+        sizes, columns = Counter[str](), ("bytes", "share", title)
+        for block in blocks:
+            sizes[key(block)] += block.bytes
+        if sizes.keys() - {OUTSIDE, NO_LINE}:
+            rows = [_row(columns, size, size / whole, name) for name, size in sizes.most_common()]
+            yield from _rows(columns, rows, _MOST_TOTALS)
+            yield ""
 
 
 def module_rows(spans: Spans) -> list[Row]:
@@ -58,7 +95,10 @@ def extent(spans: Spans) -> str:
 def peak(pool: Pool, spans: Spans) -> str:
     text = f"Peak on {pool.name}: {format_size(pool.peak)}"
     if pool.steps:
-        text += f" at {format_duration((pool.steps[pool.peak_step][0] - spans.start) * 1e-6)}"
+        time = pool.steps[pool.peak_step][0]
+        text += f" at {format_duration((time - spans.start) * 1e-6)}"
+        if (around := spans.phase_at(pool.process, time)) is not None:
+            text += f", in {_PHASES[around.phase]}"
     if pool.before:
         text += f", above {format_size(pool.before)} from before"
     if pool.most_reserved >= pool.peak > 0:  # The CPU reports only mapped files as reserved.
@@ -81,28 +121,37 @@ def notes(spans: Spans, pools: list[Pool]) -> Iterator[str]:
         )
     if not spans.modules:
         yield "It names no modules: none was called, or torch.profiler ran without with_stack=True."
+    if spans.lacks_lines:
+        yield "It has no lines, since a debugger or coverage held Python's trace function."
     for pool in pools:
         if pool.unmatched_frees:
             frees = counted(pool.unmatched_frees, "free")
             yield f"On {pool.name}, {frees} of memory from before the trace is left out."
 
 
+def _rows(columns: Sequence[str], rows: list[Row], most: int = _MOST_ROWS) -> Iterator[str]:
+    cells = [[" ".join(harmless(cell).split()) for cell in row] for row, _ in rows[:most]]
+    by_title = zip(columns, zip(*cells, strict=True), strict=True)
+    filled = {title: each for title, each in by_title if any(each)}
+    yield from (f"  {line}" for line in aligned(filled, FIGURES))
+    if len(rows) > most:
+        yield f"  and {len(rows) - most} more"
+
+
 def _table(title: str, columns: Sequence[str], rows: list[Row]) -> Iterator[str]:
     if rows:
-        cells = [[" ".join(harmless(cell).split()) for cell in row] for row, _ in rows[:_MOST_ROWS]]
-        by_title = dict(zip(columns, zip(*cells, strict=True), strict=True))
         yield f"\n{harmless(title)}"
-        yield from (f"  {line}" for line in aligned(by_title, FIGURES))
-        if len(rows) > _MOST_ROWS:
-            yield f"  and {len(rows) - _MOST_ROWS} more"
+        yield from _rows(columns, rows)
 
 
 def summary(spans: Spans, pools: list[Pool]) -> Iterator[str]:
     yield f"A trace of {extent(spans)}."
     yield from map(harmless, notes(spans, pools))
     for pool in pools:
-        alive = block_rows(pool.alive_at_peak())
-        yield from _table(f"{peak(pool, spans)}. Alive then:", BLOCK_COLUMNS, alive)
+        if alive := pool.alive_at_peak():
+            yield harmless(f"\n{peak(pool, spans)}. Alive then:")
+            yield from _totals(alive)
+            yield from _rows(BLOCK_COLUMNS, block_rows(alive))
         title = f"Never freed on {pool.name}: {format_size(pool.level)} was still alive at the end"
         yield from _table(title, BLOCK_COLUMNS, block_rows(pool.live.values()))
     yield from _table("Modules, with those inside them:", MODULE_COLUMNS, module_rows(spans))

@@ -1,0 +1,116 @@
+"""Finding the commits that made a case slower, by the same paired test."""
+
+import contextlib
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from torchrig._baseline import history, versions
+from torchrig._baseline.versions import RefusedError, Version
+from torchrig._bench import cases
+from torchrig._bench.controller.collectors import BASELINE, CURRENT, Collectors, WarmStarts
+from torchrig._bench.controller.sweep import Sweep
+from torchrig._bench.messages import BenchFile
+from torchrig._bench.plan import BadInputError
+from torchrig._bench.stats.looks import Budget
+from torchrig._records.bench import BenchRecord, Comparison, Result, Step
+from torchrig._records.files import printable
+from torchrig._records.units import some_of
+from torchrig._schedule.bisecting import Bisection
+
+_UNCOMMITTED = "the uncommitted changes"
+_MOST_STEPS = 5
+_MOST_UNTRIED = 6
+_SHARE_OF_A_TRY = 1 / 8
+
+
+class Bisector:
+    """For the cases of one file. Each commit runs today's benchmarks."""
+
+    def __init__(
+        self, warm: WarmStarts, both: Sequence[Version], file: BenchFile, record: BenchRecord
+    ) -> None:
+        self._warm, self._ours, self._record = warm, both[CURRENT], record
+        self._file = file._replace(method=replace(file.method, traces=None))
+        self._tree, self._base = Path(str(self._ours.code.tree)), str(both[BASELINE].commit)
+        self._last = [history.head(self._tree)]
+        self._last += [_UNCOMMITTED] * history.has_uncommitted_changes(self._tree)
+
+    def _version(self, commit: str, scratch: Path) -> Version:
+        if commit == _UNCOMMITTED:
+            return self._ours
+        (copy := scratch / "code").mkdir(parents=True)
+        versions.export(self._tree, commit, copy, scratch / "index")
+        return versions.in_tree_and_copy(self._ours, self._tree, copy, commit, commit)[1]
+
+    def _compare(self, case: Result, new: str, old: str) -> Result | None:
+        """Return None if the case does not run at both."""
+        only = case.id.rpartition("#")[0] if case.operator_case and "#" in case.id else case.id
+        file = self._file._replace(selection=replace(self._file.selection, only=only))
+        unproved = Comparison(
+            kind="noise", baseline=old
+        )  # Two commits may well load the same code.
+        record = msgspec.structs.replace(self._record, comparison=unproved, notes=[])
+        with tempfile.TemporaryDirectory(prefix="torchrig-") as name:
+            scratch = Path(name).resolve()
+            both = [self._version(new, scratch / "new"), self._version(old, scratch / "old")]
+            collectors = Collectors(self._warm, both, file)
+            with contextlib.closing(collectors), contextlib.suppress(BadInputError, RefusedError):
+                budget = Budget(2 * file.method.comparing_budget)
+                sweep = Sweep(collectors, file, record, budget)
+                collectors.open(record)
+                for info in collectors.cases():
+                    if cases.key(info)[1:] in {
+                        (case.device, m, case.compiler) for m in (case.mode, "")
+                    }:
+                        for found in sweep.measure(info, _SHARE_OF_A_TRY):
+                            if found.identity[1:] == case.identity[1:] and found.verdict:
+                                return found
+        return None
+
+    def _is_slower(self, case: Result, commit: str, base: str) -> bool | None:
+        if (found := self._compare(case, commit, base)) is None:
+            return None
+        if found.verdict != "inconclusive":
+            return found.verdict == "slower"
+        # It has at most a small part of the slowdown, and a later step will say so.
+        return False if (found.ratio or 1) - 1 < ((case.ratio or 1) - 1) / 3 else None
+
+    def _title(self, commit: str) -> str:
+        return commit if commit == _UNCOMMITTED else printable(history.title(self._tree, commit))
+
+    def _first_step(self, case: Result, base: str) -> tuple[Step, str] | None:
+        """Return it with the first commit that is known to be slower than `base`."""
+        parents = history.since(self._tree, base)
+        if self._last[1:]:
+            parents[_UNCOMMITTED] = self._last[:1]
+        if not parents:
+            return None
+        search = Bisection(parents)
+        while (tries := search.next()) and [*search.is_bad.values()].count(None) < _MOST_UNTRIED:
+            search.is_bad |= {each: self._is_slower(case, each, base) for each in tries}
+        *others, first = search.suspects
+        if others:
+            titles = some_of([self._title(each) for each in search.suspects])
+            return Step(None, f"one of {titles}, which could not be told apart", None), first
+        before = (parents[first] or [base])[0]
+        is_whole = (first, before) == (self._last[-1], base) and base == self._base
+        alone = case if is_whole else self._compare(case, first, before)
+        ratio = alone.ratio if alone and alone.verdict == "slower" else None
+        return Step(None if first == _UNCOMMITTED else first, self._title(first), ratio), first
+
+    def blame(self, case: Result) -> Result:
+        steps, base = list[Step](), self._base
+        while case.verdict == "slower" and (found := self._first_step(case, base)):
+            steps.append(found[0])
+            if (base := found[1]) == self._last[-1] or len(steps) == _MOST_STEPS:
+                break
+            rest = self._compare(case, self._last[-1], base)
+            if rest is None or rest.verdict != "slower":
+                break
+        if steps:
+            case.steps, case.first_bad_commit = steps, steps[0].commit or msgspec.UNSET
+        return case
