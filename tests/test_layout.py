@@ -17,7 +17,7 @@ RETIRED = (
 NOT_OURS = (
     r"fork[-_ ]?server|(collected|torch)-template|(?<=\.)keeper|`keeper`|keeper: Literal|get_template"
     r"|target=|target: object|target_(value|is_directory)|\"_target\"|usual\.origin|\"origins?\""
-    r"|cov_master_host|origin/main"
+    r"|cov_master_host|origin/main|target: Callable|target\(\*"
 )
 
 

@@ -11,7 +11,7 @@ for (const name of ["failures", "pollution", "leaks", "tolerances"]) {
 const closest = data.tolerances.rows.slice(0, 2 * MOST_RANKED);
 if (closest.length) {
   barChart(byId("shares"), closest, 1, { range: [0, 2] });
-  Plotly.relayout(byId("shares"), { shapes: [{ type: "line", x0: 1, x1: 1, yref: "paper", y0: 0, y1: 1, line: { color: RED } }] });
+  Plotly.relayout(byId("shares"), { shapes: [{ type: "line", x0: 1, x1: 1, yref: "paper", y0: 0, y1: 1, line: { color: INK } }] });
 }
 
 // A trace draws all its tests as one broken line, which stays quick however many there are.

@@ -66,7 +66,7 @@ function draw() {
   const traces = stack.labels.map((label, band) => {
     const color = PALETTE[stacking.value === "kind" ? KINDS.indexOf(label) : band] ?? "#b6bcc6";
     return {
-      name: plain(label), stackgroup: "all", mode: "lines", line: { shape: "hv", width: 0, color }, fillcolor: color,
+      name: plain(label), stackgroup: "all", mode: "lines", line: { shape: "hv", width: 1, color }, fillcolor: color,
       hoverinfo: "text", hovertext: points.map(point => `${wrapped(label)}: ${sizeOf(point.levels[band])}`),
       // Stacking needs times that differ.
       x: points.map((point, number) => point.time + number * 1e-9), y: points.map(point => point.levels[band]),
@@ -85,7 +85,7 @@ function draw() {
     xaxis: { range: [...range], ticksuffix: " ms", hoverformat: ".3f" },
     yaxis: { ticksuffix: "B", exponentformat: "SI", minexponent: 0, fixedrange: true, rangemode: "tozero" },
     shapes: isInView ? [...strips, peak] : strips,
-    annotations: isInView ? [{ x: at, yref: "paper", y: 1.05, yanchor: "bottom", showarrow: false, text: `peak: ${pool.peak.size}` }] : [],
+    annotations: isInView ? [{ x: at, yref: "paper", y: 1.05, yanchor: "bottom", xanchor: at > (range[0] + range[1]) / 2 ? "right" : "left", showarrow: false, text: `peak: ${pool.peak.size}` }] : [],
   });
 }
 
