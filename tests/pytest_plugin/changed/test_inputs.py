@@ -7,7 +7,7 @@ LIB = """
     LIMIT = 1
     def plain(): return 1
     def other(): return 2
-    def with_default(n=3): return n
+    def with_default(n=3, pair=(-1, 2)): return n
     def inspected(n=4): return n
     def helper(): return 5
     @functools.cache
@@ -102,6 +102,7 @@ def test_each_edit_selects_the_tests_that_it_reaches(project):
     for name, old, new, reached in [
         ("lib.py", "return 2", "return 0", {"other", "traced"}),
         ("lib.py", "n=3", "n=0", {"default"}),
+        ("lib.py", "(-1, 2)", "(1, 2)", {"default"}),
         ("lib.py", "n=4", "n=0", {"signature"}),
         ("lib.py", "return 5", "return 0", {"cached[a]", "cached[b]"}),
         ("lib.py", "return 6", "return 0", {"memo[a]", "memo[b]"}),

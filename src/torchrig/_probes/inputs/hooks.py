@@ -179,6 +179,9 @@ class Hooks:
     def _on_library(self, role: _Role, frame: FrameType) -> bool:
         """Say whether this function is of interest."""
         if role is _Role.COMPILER:
+            # dynamo's file also has the wrappers that turn it off, which every optimizer uses.
+            if "_dynamo" in frame.f_code.co_filename and frame.f_code.co_name != "compile_wrapper":
+                return False
             self._listener.used_a_compiler()
         elif (name := frame.f_code.co_name) in ("__getitem__", "__iter__"):
             reader, caller = _reader(frame), frame.f_back

@@ -1,7 +1,8 @@
 """Noticing a result being kept for later, so that its inputs can pass to whoever uses it."""
 
 import functools
-from collections.abc import Iterable, Iterator
+import gc
+from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -9,6 +10,8 @@ _CACHE = type(functools.cache(id))
 _SIZED = (dict, list, tuple, set)
 _DEEPEST = 2
 _MOST_ITEMS = 50
+_MOST_WRAPPERS = 10
+_INERT = frozenset({type, ModuleType, str, int, float})
 
 
 def _unwrapped(value: Any) -> Any:
@@ -17,21 +20,35 @@ def _unwrapped(value: Any) -> Any:
     return value.fget if kind is property else value
 
 
-def variables(module: ModuleType) -> Iterator[tuple[str, Any]]:
-    """A module's own, and those of the classes that it defines."""
-    for name, value in list(vars(module).items()):
-        if not name.startswith("__"):
-            yield name, value
-            if issubclass(type(value), type) and vars(value).get("__module__") == module.__name__:
-                yield from ((n, _unwrapped(v)) for n, v in list(vars(value).items()))
+class Variables:
+    """A module's own, and those of the classes that it defines, as they were last seen."""
 
+    def __init__(self, module: ModuleType) -> None:
+        classes = [each for each in list(vars(module).values()) if issubclass(type(each), type)]
+        own = [each for each in classes if vars(each).get("__module__") == module.__name__]
+        self._places: list[tuple[Mapping[str, Any], dict[str, object]]] = [
+            (vars(each), {}) for each in (module, *own)
+        ]
+        self.changed({name for place, _ in self._places for name in list(place)}, remember=True)
 
-def caches_in(module: ModuleType) -> Iterator[Any]:
-    for _, value in variables(module):
-        while type(value) is FunctionType and "__wrapped__" in vars(value):
-            value = vars(value)["__wrapped__"]
-        if type(value) is _CACHE:
-            yield value
+    def caches(self) -> Iterator[Any]:
+        for value in [_unwrapped(each) for place, _ in self._places for each in place.values()]:
+            while type(value) is FunctionType and "__wrapped__" in vars(value):
+                value = vars(value)["__wrapped__"]
+            if type(value) is _CACHE:
+                yield value
+
+    def changed(self, names: set[str], *, remember: bool) -> set[str]:
+        """Code that fills a variable names it, so only `names` are looked at."""
+        found = set()
+        for place, before in self._places:
+            for name in names.intersection(place):
+                value = None if name.startswith("__") else _unwrapped(place.get(name))
+                now = id(value) if type(value) in _INERT else outline(value)
+                if now != before.get(name, id(None)):
+                    found.add(name)
+                    before.update({name: now} if remember else {})
+        return found
 
 
 def outline(value: Any, depth: int = _DEEPEST) -> object:
@@ -42,23 +59,27 @@ def outline(value: Any, depth: int = _DEEPEST) -> object:
         if sized is set or not depth or size > _MOST_ITEMS:
             return id(value), size
         inside = list(dict.values(value) if sized is dict else sized.__iter__(value))
-    elif kind is FunctionType and depth:
-        cells = (cell for cell in value.__closure__ or () if repr(cell)[-6:] != "empty>")
-        inside = [*vars(value).values(), *(cell.cell_contents for cell in cells)]
+    elif kind is FunctionType:
+        return _of_function(value, depth)
     elif depth and kind.__dictoffset__ and not issubclass(kind, type | ModuleType):
         inside = list(object.__getattribute__(value, "__dict__").values())
     return id(value), *[outline(each, depth - 1) for each in inside]
 
 
-def outlines(named: Iterable[tuple[str, Any]]) -> list[tuple[str, object]]:
-    is_inert = (type, ModuleType, str, int, float)
-    return [
-        (
-            name,
-            id(value)
-            if type(value) in is_inert
-            or (type(value) is FunctionType and not (value.__closure__ or vars(value)))
-            else outline(value),
-        )
-        for name, value in named
-    ]
+def _of_function(function: Any, depth: int) -> object:
+    """A wrapper that keeps nothing, like the one that torch puts round `step`, changes nothing."""
+    kept = []
+    for _ in range(_MOST_WRAPPERS):
+        own = vars(function)
+        inner = own.get("__wrapped__")
+        held = [each for each in own.values() if each is not True]
+        held += (each for cell in function.__closure__ or () for each in gc.get_referents(cell))
+        kept += [each for each in held if each is not inner]
+        if type(inner) is not FunctionType:
+            break
+        function = inner
+    return (
+        (id(function), *[outline(each, depth - 1) for each in kept])
+        if kept and depth
+        else id(function)
+    )

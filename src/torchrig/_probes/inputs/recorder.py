@@ -53,7 +53,7 @@ class Recorder:
         self._new_modules: dict[str, str] = {}
         self._names_seen: set[str] = set()
         self._caches: dict[Any, tuple[int, int]] = {}
-        self._outlines: dict[str, list[tuple[str, object]]] = {}
+        self._variables: dict[str, memos.Variables] = {}
         self._kept: dict[object, set[Input]] = defaultdict(set)
         """The inputs of the results that each cache or variable holds."""
         self._log: children.Log | None = None
@@ -171,8 +171,8 @@ class Recorder:
         self._find_modules()
         used, filled = set(scope.uses), set(scope.uses)
         if (module := self._modules.get(scope.file or "")) is not None:
-            self._caches |= {c: (0, 0) for c in memos.caches_in(module) if c not in self._caches}
-            self._outlines[str(scope.file)] = memos.outlines(memos.variables(module))
+            self._variables[str(scope.file)] = variables = memos.Variables(module)
+            self._caches |= {c: (0, 0) for c in variables.caches() if c not in self._caches}
         for cache, before in self._caches.items():
             if (now := cache.cache_info()[:2]) != before:
                 used.add(cache)
@@ -180,16 +180,13 @@ class Recorder:
                 # An enclosing scope may have done it, and so looks again.
                 self._caches[cache] = now if len(self._scopes) == 1 else before
         codes = list(scope.codes.values())
+        names = {code.co_name for code in codes}.union(*(code.co_names for code in codes))
         for file in {code.co_filename for code in codes} & self._modules.keys() - {scope.file}:
-            old = self._outlines.get(file)
-            new = memos.outlines(memos.variables(self._modules[file]))
-            if old is not None and new != old:
-                filled |= {name for name, _ in set(new) - set(old)}
-            if len(self._scopes) == 1 or old is None:
-                self._outlines[file] = new
-        used |= {
-            name for code in codes for name in (code.co_name, *code.co_names)
-        } & self._kept.keys()
+            if file in self._variables:
+                filled |= self._variables[file].changed(names, remember=len(self._scopes) == 1)
+            else:
+                self._variables[file] = memos.Variables(self._modules[file])
+        used |= names & self._kept.keys()
         for each in used & self._kept.keys():
             scope.inputs |= self._kept[each]
         for each in filled:

@@ -15,6 +15,7 @@ _IMPORTS_BY_NAME = re.compile(
     rb"import_module|__import__|sys\.modules|resolve_name|importorskip\(\w"
 )
 _TYPE_COMMENT = re.compile(rb"#\s*type:\s*(?!ignore)(\S.*)")  # TorchScript reads these.
+_OF_LITERALS = (ast.Constant, ast.Tuple, ast.List, ast.Load, ast.UnaryOp, ast.USub)
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -71,13 +72,17 @@ def _functions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, _Function
             )
 
 
+def _is_literal(node: ast.expr) -> bool:
+    return all(isinstance(each, _OF_LITERALS) for each in ast.walk(node))
+
+
 def _hollow(function: _Function) -> None:
     """Leave what an import runs or can show. A plain default matters only to a call."""
     function.body = function.body[:1] if ast.get_docstring(function, clean=False) else []
     defaults: Any
     for defaults in (function.args.defaults, function.args.kw_defaults):
         defaults[:] = [
-            ast.Constant(...) if isinstance(each, ast.Constant) else each for each in defaults
+            ast.Constant(...) if each and _is_literal(each) else each for each in defaults
         ]
 
 
