@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import os
+import platform
+import struct
 import sys
 import threading
 from io import FileIO
@@ -11,6 +13,8 @@ from pathlib import Path
 from torchrig._probes import forking
 
 _MOST_THREADS_WATCHED = 256
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
+_ATTRIBUTES = struct.Struct("IIQiIQQQ")
 _sched_getcpu = ctypes.CDLL(None).sched_getcpu if sys.platform == "linux" else None
 
 
@@ -33,6 +37,7 @@ class Waits:
 
     def __init__(self) -> None:
         self._files: list[FileIO] = []
+        self._slice_s = 0.0
         for path in sorted(Path("/proc/self/task").glob("*/schedstat"))[:_MOST_THREADS_WATCHED]:
             with contextlib.suppress(OSError):
                 self._files.append(FileIO(path))
@@ -43,6 +48,20 @@ class Waits:
             with contextlib.suppress(OSError, IndexError):  # The thread has ended.
                 total += int(os.pread(file.fileno(), 100, 0).split()[1])
         return total * 1e-9
+
+    def ask_for_slices(self, seconds: float) -> None:
+        """From Linux 6.12 a thread may have fewer and longer turns, though no larger a share."""
+        number = _SCHED_SETATTR.get(platform.machine())
+        for file in self._files if number and seconds > self._slice_s else ():
+            thread = int(Path(str(file.name)).parent.name)
+            with contextlib.suppress(OSError):
+                if os.sched_getscheduler(thread) == os.SCHED_OTHER:
+                    nice = os.getpriority(os.PRIO_PROCESS, thread)
+                    asked = _ATTRIBUTES.pack(
+                        _ATTRIBUTES.size, 0, 0, nice, 0, int(seconds * 1e9), 0, 0
+                    )
+                    ctypes.CDLL(None).syscall(number, thread, asked, 0)
+        self._slice_s = max(self._slice_s, seconds)
 
     def close(self) -> None:
         for file in self._files:

@@ -79,6 +79,8 @@ def test_a_block_that_waited_for_a_core_is_taken_again(monkeypatch):
         def seconds(self):
             return next(self.readings)
 
+        def ask_for_slices(self, seconds): ...
+
     calls = []
     watch = timing.Stopwatch(Prepared(lambda: calls.append(1)), "cpu", Method())
     assert (watch.clear_block(Waits())[1], len(calls)) == (0, 3)

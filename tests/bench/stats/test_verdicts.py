@@ -152,4 +152,5 @@ def test_an_early_case_borrows_what_later_ones_are_likely_to_save():
     budget.cases_to_come = 5
     assert budget.buys_another_look([unclear], 24, 2.4)
     budget.pay(9)
-    assert not budget.buys_another_look([unclear], 4, 0.4)
+    assert budget.buys_another_look([unclear], 4, 0.4)
+    assert not budget.buys_another_look([unclear], 4, 1.2)

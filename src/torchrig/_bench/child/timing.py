@@ -24,6 +24,7 @@ _FIRST_WATCH_SECONDS, _LONGEST_WATCH_SECONDS = 0.1, 12.0
 _NOTICEABLE_WARMUP_SECONDS = 0.03
 _SECONDS_FOR_RETAKES = 0.02
 _CLEAR = 0.02
+_SHORTEST_SLICE, _BLOCKS_IN_A_SLICE = 0.008, 4
 _FEW_FAULTS = 16
 _MOST_BLOCKS_FOR_HEAP = 16
 _MOST_SECONDS_FOR_HEAP = 0.1
@@ -107,6 +108,9 @@ class Stopwatch:
                 share = min(max(waits.seconds() - before, 0) / seconds, 1)
             if share < _CLEAR:
                 return seconds / self.length, share
+            waits.ask_for_slices(
+                max(_SHORTEST_SLICE, _BLOCKS_IN_A_SLICE * self.length * self.per_call)
+            )
             tries.append((seconds / self.length, share))
             if perf_counter() >= end:
                 return min(tries)

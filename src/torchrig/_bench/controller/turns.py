@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Any
 
 from torchrig._bench.controller.handles import WorkerHandle
@@ -10,6 +11,7 @@ from torchrig._bench.messages import Ready, Turn
 _ROUNDS = 12
 _FEWEST_ROUNDS = 4
 _SECONDS_FOR_ROUNDS = 0.04
+_LONGEST_ALTERNATION = 0.1
 _ALIKE = 2
 _shuffle = random.SystemRandom().shuffle
 
@@ -75,11 +77,14 @@ def _alternate(variant: str, workers: list[tuple[WorkerHandle, Ready]]) -> None:
     if max(lengths) <= _ALIKE * min(lengths):  # So that a block's fixed cost weighs the same.
         lengths = [min(lengths)] * len(workers)
     longest = max(length * seconds for length, (_, seconds) in zip(lengths, blocks, strict=True))
-    rounds = _rounds(longest)
-    directions = [1, -1] * (rounds // 2)
-    _shuffle(directions)
-    core = workers[-1][1].core
-    for direction in directions:
+    core, end = workers[-1][1].core, monotonic() + _LONGEST_ALTERNATION
+    for number in range(_rounds(longest) // 2 * 2):
+        if number % 2 == 0:
+            # On a busy machine each turn waits for a core, and more pairs tell more than rounds.
+            if number >= _FEWEST_ROUNDS and monotonic() > end:
+                break
+            _shuffle(directions := [1, -1])
+        direction = directions[number % 2]
         for (worker, _), length in list(zip(workers, lengths, strict=True))[::direction]:
             if not worker.is_over:
                 core = _take(worker, Turn(variant, length, core)) or core

@@ -15,6 +15,7 @@ from torchrig._records.bench import Result, Verdict
 
 LOOKS = (4, 8, 12, 16, 24, 40, 64, 96)
 _MOST_BUDGETS_FOR_A_CASE = 4
+_IN_DEBT = 0.75
 _LEANING = 0.75
 HELD_UP = 0.25
 _CASES_EXPECTED = 20
@@ -113,7 +114,8 @@ class Budget:
         borrows = self._saves and any(each.looks_changed for each in undecided)
         # Any other may borrow what those are likely to save, going by the cases so far.
         likely = max(0, self._saved + self._budget / 2) / (self._cases + 1) * self.cases_to_come
-        allowed = most if borrows else min(most, self._saved + self._budget + likely * self._saves)
+        own = max(self._budget + self._saved + likely * self._saves, _IN_DEBT * self._budget)
+        allowed = most if borrows else min(most, own)
         return spent * LOOKS[LOOKS.index(pairs) + 1] / pairs <= allowed
 
     def pay(self, spent: float) -> None:

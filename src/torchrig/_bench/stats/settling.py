@@ -12,14 +12,14 @@ _STEADY_FALL, _SUDDEN_FALL, _WORTH_WAITING_FOR, _SETTLED = 0.999, 0.9, 0.97, 1.0
 
 
 def _levels(history: History, parts: int) -> list[tuple[float, float]]:
-    """Give the end and the usual time of each of some equal stretches."""
+    """Give the end of each of some equal stretches, and the time of its quicker blocks."""
     if len(history) < _PARTS * _FEWEST_IN_A_PART:
         return []
     stretches = itertools.groupby(
         history, lambda each: int(each[0] / history[-1][0] * parts - 1e-9)
     )
     groups = [list(group) for _, group in stretches]
-    return [(each[-1][0], statistics.median(time for _, time in each)) for each in groups]
+    return [(each[-1][0], sorted(time for _, time in each)[len(each) // 4]) for each in groups]
 
 
 def is_falling(history: History) -> bool:
