@@ -28,7 +28,8 @@ def lost(stored, opened, path=""):
 
 
 @pytest.mark.parametrize(
-    "name", ["test-run-1.json", "bench-run-1.json", "comparison-1.json", "timings-1.json"]
+    "name",
+    sorted(each.name for each in SAMPLES.iterdir() if not each.name.startswith(("trace", "store"))),
 )
 def test_every_stored_value_is_read(name):
     path = SAMPLES / name
@@ -52,6 +53,13 @@ def test_the_trace_keeps_its_modules_and_its_backend():
         ("test-run-1.json", "a failure: torchrig test -j1"),
         ("bench-run-1.json", "1 ok, 1 skipped"),
         ("comparison-1.json", "Against main"),
+        ("comparison-1-causes.json", "it slowed down in 2 steps"),
+        ("test-run-1-causes.json", "the first bad commit is e8c8d29"),
+        ("test-run-1-unchanged.json", "4 unchanged"),
+        (
+            "trace-1-lines.json",
+            "205 kB       1  input       (outside any module)  aten::ones       train.py:5",
+        ),
         ("trace-1.json", "Peak on npu: 1.02 kB"),
     ],
 )

@@ -124,8 +124,8 @@ def test_the_stored_sample_opens():
     from torchrig._records import store
 
     found = store.read(ROOT / "tests" / "samples" / "store-1.json")
-    assert "healthy/test_model.py" in found.outlines
-    assert all(entries[0].groups for entries in found.tests.values())
+    assert "scale" in found.outlines["ops.py"].functions
+    assert [len(entries[0].groups) for entries in found.tests.values()] == [4] * 4
 
 
 def test_coverage_is_said_to_be_partial(project):
