@@ -75,7 +75,7 @@ def _failures(name: str, root: Path, drawn: list[breakages.Breakage]) -> list[se
         return list(pool.map(under, drawn))
 
 
-def _break(name: str, folder: str, count: int) -> list[tuple[float, float]]:
+def _break(name: str, folder: str, count: int, names: list[str]) -> list[list[float]]:
     suite, totals, ratios = _copy(name, folder), Counter[str](), []
     plugin = suites.install("pytest-testmon==2.4.2", sys.executable, CACHE)
     path = os.pathsep.join([suite.env["PYTHONPATH"], str(plugin)])
@@ -83,6 +83,7 @@ def _break(name: str, folder: str, count: int) -> list[tuple[float, float]]:
         "torchrig": (suite, OURS),
         "testmon": (replace(suite, env=suite.env | {"PYTHONPATH": path}), TESTMON),
     }
+    tools = {each: tools[each] for each in names}
     root, lines, recorded = Path(suite.cwd), Path(folder, "lines.json"), Path(folder, "recorded")
     _, _, always = _run(suite, [*FULL, f"--cov={name}", f"--cov-report=json:{lines}"])
     for tool in tools.values():
@@ -112,21 +113,26 @@ def _break(name: str, folder: str, count: int) -> list[tuple[float, float]]:
                 totals.update({f"{label} missed edits": 1, f"{label} missed tests": len(missed)})
                 where = f"{file.relative_to(root)}:{line}"
                 print(f"  {label} missed {len(missed)} for a {kind} at {where}: {min(missed)}")
-        ratios.append((times[0], times[1]))
+        ratios.append(times)
         file.write_bytes(sound)
     print(f"{name}: {dict(totals)}", flush=True)
     return ratios
 
 
-def misses(rounds: int) -> None:
+def misses(rounds: int, names: tuple[str, ...] = ("torchrig", "testmon")) -> None:
     """Each edit starts from what the tools recorded of the sound code, and is run once."""
-    ratios: dict[str, list[tuple[float, float]]] = {}
+    ratios: dict[str, list[list[float]]] = {}
     for name, count in COUNTS.items():
         with tempfile.TemporaryDirectory() as folder:
-            ratios[name] = _break(name, folder, count)
+            ratios[name] = _break(name, folder, count, list(names))
     for name, pairs in (ratios | {"all": [p for each in ratios.values() for p in each]}).items():
-        ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-        print(f"{name}, the median edit over pytest -n2: torchrig {ours:.2f}, testmon {theirs:.2f}")
+        for tool, each in zip(names, zip(*pairs, strict=True), strict=True):
+            quartiles = ", ".join(f"{value:.2f}" for value in statistics.quantiles(each))
+            print(f"{name}, quartiles of {tool}'s time over pytest -n2: {quartiles}")
+
+
+def own_misses(rounds: int) -> None:
+    misses(rounds, ("torchrig",))
 
 
 def recording(rounds: int) -> None:
@@ -165,4 +171,4 @@ def scale(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(str(__doc__), misses, recording, scale)
+    run_parts(str(__doc__), misses, own_misses, recording, scale)

@@ -131,7 +131,7 @@ def test_tracing_a_script_and_showing_pytorchs_own_traces(project):
                 net(torch.ones(1, 500)).sum().backward()
             profile.export_chrome_trace(f"{name}.json")
     """)
-    assert "1 MB 2 Sequential_0.Linear_0 AddmmBackward0" in " ".join(
+    assert "1 MB 2 gradient Sequential_0.Linear_0 AddmmBackward0" in " ".join(
         project.run("torchrig", "show", "full.json").output.split()
     )
     assert "profile_memory=True" in project.run("torchrig", "show", "bare.json").output

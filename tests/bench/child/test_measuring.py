@@ -236,4 +236,4 @@ def test_the_examples_pass_their_check(project):
     run = project.bench(
         ROOT / "examples" / "benchmarks", "--check", "--device=cpu", "-k", "not language"
     )
-    assert (run.status, list(run.statuses.values())) == (0, ["ok"] * 12)
+    assert (run.status, list(run.statuses.values())) == (0, ["ok"] * 14)

@@ -111,7 +111,7 @@ def test_each_failing_seed_repeats_its_failure(project, source, flags):
 
 def test_a_failure_by_something_else_and_a_crash(project):
     project.tests("""
-        import random
+        import random, torch
         def test_once():
             random.random()
             assert not first_time()
@@ -119,7 +119,6 @@ def test_a_failure_by_something_else_and_a_crash(project):
             if random.random() < 0.5: segfault()
         @pytest.mark.rig(ranks=2, backend="gloo")
         def test_ranks():
-            import torch
             assert random.random() < 0.7
     """)
     run = project.rig("--seeds=8", "--seed=0", "-j2")

@@ -49,9 +49,10 @@ def test_a_comparison_of_ten_thousand_cases(project, visit):
         "1 to 50 of 10003",
     )
     assert page.locator("#ratios .point").count() == 30
+    page.select_option("#benchmark", "op")
     assert page.locator("#sweeps .js-plotly-plot").count() == 2
     page.get_by_role("button", name="Next").click()
-    assert first_cells(page, "cases")[0] == "op[n=1,copy=5]"
+    assert first_cells(page, "cases")[0] == "op[n=256,copy=4]"
     page.get_by_role("button", name="median").click()
     assert first_cells(page, "cases")[0].startswith("op[n=512,")
     page.get_by_role("searchbox").fill("N=64, copy=999")
@@ -158,7 +159,7 @@ def test_a_memory_timeline(project, visit):
     assert page.locator("#alive tr.row td").all_text_contents() == [
         "1 MB",
         "1",
-        "other",
+        "activation",
         "b.c",
         "(no operator)",
         "",

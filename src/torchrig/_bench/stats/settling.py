@@ -8,7 +8,7 @@ History = Sequence[tuple[float, float]]
 """For each block: the seconds since the warm-up began, and the seconds of a call."""
 _PARTS = 4
 _FEWEST_IN_A_PART = 2
-_STEADY_FALL, _SUDDEN_FALL, _WORTH_WAITING_FOR, _SETTLED = 0.999, 0.9, 0.97, 1.01
+_STEADY_FALL, _SUDDEN_FALL, _WORTH_WAITING_FOR, _SETTLED = 0.01, 0.9, 0.97, 1.01
 
 
 def _levels(history: History, parts: int) -> list[tuple[float, float]]:
@@ -28,7 +28,8 @@ def is_falling(history: History) -> bool:
         return False
     is_steady = all(a > b for a, b in itertools.pairwise(levels))
     is_sudden = levels[-1] < _SUDDEN_FALL * min(levels[:2])
-    return is_sudden or (is_steady and levels[-1] < _STEADY_FALL * levels[1])
+    least = _STEADY_FALL * min(history[-1][0], 1)  # A short watch sees little of a slow fall.
+    return is_sudden or (is_steady and levels[-1] < (1 - least) * levels[1])
 
 
 def seconds_to_settle(history: History) -> float:

@@ -15,7 +15,7 @@ import torchrig
 from torchrig._probes import devices, machine
 from torchrig._pytest.compat import private
 from torchrig._pytest.compat.xdist import jobs_asked_of_xdist
-from torchrig._pytest.options import ISOLATIONS, OPTIONS, REPLAY, Option, Settings
+from torchrig._pytest.options import ISOLATIONS, OPTIONS, REPLAY, WATCHER, Option, Settings
 from torchrig._records.files import keep_apart, output_file, printable
 from torchrig._records.run import RunRecord
 from torchrig._records.shards import Shard
@@ -125,6 +125,8 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
     if errors:
         raise pytest.UsageError(errors[0])
     _refuse_own_section(config)
+    if "ray" in given and config.pluginmanager.has_plugin(WATCHER):
+        given.pop("changed", None)  # The watch has added it.
     for pair in _NEVER_TOGETHER:
         if all(given.get(name.replace("-", "_")) for name in pair):
             raise pytest.UsageError("--{} and --{} cannot be used together".format(*pair))
