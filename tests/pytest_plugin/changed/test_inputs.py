@@ -191,6 +191,57 @@ def test_what_torch_reads_and_python_never_runs(project, flags):
         assert "eager" not in found
 
 
+def test_results_kept_in_any_kind_of_object_are_followed(project):
+    project.write(
+        "lib.py",
+        """
+        import collections, functools, threading, typing
+        T = typing.TypeVar("T")
+        class Proxy:
+            @property
+            def __dict__(self): raise SystemExit
+            def __getattr__(self, name): raise SystemExit
+        class Slotted: __slots__ = ("kept",)
+        class Owner:
+            def __init__(self): self.get = functools.cache(lambda: third())
+        def first(): return 1
+        def second(): return 2
+        def third(): return 3
+        def fourth(): return 4
+        PROXY, SLOTTED, QUEUE, OWNER = Proxy(), Slotted(), collections.deque(), Owner()
+        LOCAL = threading.local()
+        def slot():
+            if not hasattr(SLOTTED, "kept"): SLOTTED.kept = first()
+        def queue(): QUEUE or QUEUE.append(second())
+        def inner_cache(): OWNER.get()
+        def local():
+            if not hasattr(LOCAL, "kept"): LOCAL.kept = fourth()
+        """,
+    )
+    kinds = ["slot", "queue", "inner_cache", "local"]
+    project.tests(f"""
+        import lib
+        @pytest.mark.parametrize("kind", {kinds * 2})
+        def test_it(kind): getattr(lib, kind)()
+    """)
+    selected(project)
+    for number, kind in enumerate(kinds, 1):
+        edit(project, "lib.py", f"return {number}", "return 0")
+        assert selected(project) == {f"it[{kind}0]", f"it[{kind}1]"}
+
+
+def test_a_fault_in_recording_costs_the_test_its_excuse_and_not_its_pass(project):
+    project.write("lib.py", "def work(): pass")
+    project.tests("""
+        import lib
+        from torchrig._probes.inputs import memos
+        def test_it():
+            memos.Variables.changed = None
+            lib.work()
+    """)
+    assert selected(project) == selected(project) == {"it"}
+
+
 def test_what_cannot_be_followed_always_runs_and_says_why(project):
     project.write("state.txt", "")
     project.tests("""

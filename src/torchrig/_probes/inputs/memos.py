@@ -2,12 +2,13 @@
 
 import functools
 import gc
+from collections import deque
 from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
 _CACHE = type(functools.cache(id))
-_SIZED = (dict, list, tuple, set)
+_SIZED = (dict, list, tuple, set, deque)
 _DEEPEST = 2
 _MOST_ITEMS = 50
 _MOST_WRAPPERS = 10
@@ -61,9 +62,17 @@ def outline(value: Any, depth: int = _DEEPEST) -> object:
         inside = list(dict.values(value) if sized is dict else sized.__iter__(value))
     elif kind is FunctionType:
         return _of_function(value, depth)
-    elif depth and kind.__dictoffset__ and not issubclass(kind, type | ModuleType):
-        inside = list(object.__getattribute__(value, "__dict__").values())
+    elif kind is _CACHE:  # One that is a variable itself is followed more closely, by `caches`.
+        return id(value), depth < _DEEPEST and value.cache_info().misses
+    elif depth and not issubclass(kind, type | ModuleType):
+        inside = _attributes(value)
     return id(value), *[outline(each, depth - 1) for each in inside]
+
+
+def _attributes(value: Any) -> list[Any]:
+    """From the collector, since `__dict__` lacks slots, and may be missing or be a proxy's code."""
+    held = [each for each in gc.get_referents(value) if each is not type(value)]
+    return list(held[0].values()) if len(held) == 1 and type(held[0]) is dict else held
 
 
 def _of_function(function: Any, depth: int) -> object:

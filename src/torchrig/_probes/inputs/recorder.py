@@ -124,7 +124,11 @@ class Recorder:
         scope = self._scopes.pop()
         self._codes = self._scopes[-1].codes
         scope.inputs = scope.everything()
-        self._pass_results_on(scope)
+        try:
+            self._pass_results_on(scope)
+        except Exception as error:  # It would be raised in the user's import, or fail their test.
+            why = f"what it keeps could not be looked at ({type(error).__name__})"
+            scope.inputs.add(Input(Kind.UNSEEN, why))
         if scope.file is not None:
             self._unsent[scope.file] |= scope.inputs
         return scope
