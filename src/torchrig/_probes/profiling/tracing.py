@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import gzip
 import hashlib
 import itertools
@@ -47,6 +48,18 @@ def _seconds_of_children() -> float:
     return seconds
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Reading a trace makes many objects and no cycle."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class _Modules(dict[str, Module]):
     """The modules that ran, by path."""
 
@@ -90,7 +103,8 @@ class Trace:
         self._stack.close()
         stretches = self._listener.take()
         if self._listener.lost is None:
-            self._finish([dict(each.export) for each in stretches])
+            with _collector_paused():
+                self._finish([dict(each.export) for each in stretches])
         elif kind is None:
             raise ProfilerError(f"the trace was lost: {self._listener.lost}")
 
@@ -108,11 +122,9 @@ class Trace:
         if self._path is not None:
             more = [*_used_lines(spans), *_derived_events(spans, pools)]
             arrays.append(msgspec.Raw(msgspec.json.encode(more)))
-            insides = filter(None, (bytes(array).strip()[1:-1].strip() for array in arrays))
             whole: Json = {"torchrigVersion": trace_file.VERSION, **parts[0]}
             whole["traceName"] = printable(self._path.name)
-            whole["traceEvents"] = msgspec.Raw(b"[\n" + b",\n".join(insides) + b"\n]")
-            data = msgspec.json.encode(whole) + b"\n"
+            data = _with_events(whole, arrays)
             replace_file(self._path, gzip.compress(data, 3) if self._path.suffix == ".gz" else data)
 
     def _line_marks(self, base: int) -> Iterator[Event]:
@@ -198,6 +210,16 @@ class Trace:
         return modules
 
 
+def _with_events(whole: Json, arrays: list[Any]) -> bytes:
+    """The profiler's events are most of the file, and are copied once and not encoded again."""
+    pieces: list[bytes | memoryview] = []
+    for array in arrays:
+        if re.match(rb"\[\s*\{", view := memoryview(array)):
+            pieces += [b",\n", view[1:-1]]
+    head = msgspec.json.encode(whole).removesuffix(b"}")
+    return b"".join([head, b',"traceEvents":[\n', *pieces[1:], b"\n]}\n"])
+
+
 def _used_lines(spans: Spans) -> Iterator[Json]:
     for each in spans.used_lines.values():
         where = {key: getattr(each, key) for key in ("ph", "cat", "name", "pid", "tid", "ts")}
@@ -211,7 +233,10 @@ def _derived_events(spans: Spans, pools: list[Pool]) -> list[Json]:
             "ph": "X",
             "cat": "module_backward" if is_backward else "module_backend",
             "name": module,
-            **{key: getattr(event, key) for key in ("pid", "tid", "ts", "dur")},
+            "pid": event.pid,
+            "tid": event.tid,
+            "ts": event.ts,
+            "dur": event.dur,
         }
         for event, module, is_backward in spans.lent
     ]

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from torchrig._records.traces.trace_file import (
@@ -99,7 +100,8 @@ def _by_thread(events: Iterable[Event], lines: list[Event]) -> dict[Thread, list
             event.dur = -1.0  # So that it sorts after a span that begins with it.
             threads[event.pid, event.tid].append(event)
     for each in threads.values():
-        each.sort(key=lambda event: (event.ts, -event.dur))
+        each.sort(key=attrgetter("dur"), reverse=True)
+        each.sort(key=attrgetter("ts"))
     return threads
 
 
@@ -142,7 +144,7 @@ class Spans:
         self._lines.sort(key=lambda each: each.ts)
         self._line_times = [each.ts for each in self._lines]
         modules = {
-            thread: sum(each.cat == MODULE or each.cat == "python_function" for each in spans)
+            thread: len([each for each in spans if each.cat in (MODULE, "python_function")])
             for thread, spans in threads.items()
         }
         # Other threads work for the modules of the first, and look them up in what it leaves.
