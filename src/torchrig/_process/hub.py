@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -33,6 +33,8 @@ class Hub:
         self.keep_floods_in: Path | None = None
         self.live: list[Process] = []
         self.before_waiting: Callable[[], object] = bool
+        self.spare_work: Iterator[object] = iter(())
+        """Short steps that `wait` takes, one at a time, in place of blocking."""
         self._selector = selectors.DefaultSelector()
         self._interest: dict[Process, int] = {}
         self._woken, self._wake = socket.socketpair()
@@ -103,6 +105,8 @@ class Hub:
         """Block until something happens to a process, or the monotonic clock reads `until`."""
         self.before_waiting()
         now = monotonic()
+        if next(self.spare_work, None) is not None:
+            until = now
         for process in self.live:
             if is_unheard := now < process.unheard_until and not process.channel.has_unsent:
                 until = min(until, process.unheard_until)

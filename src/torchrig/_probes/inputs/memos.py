@@ -4,7 +4,7 @@ import functools
 import gc
 from collections import deque
 from collections.abc import Iterator, Mapping
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, NoneType
 from typing import Any
 
 _CACHE = type(functools.cache(id))
@@ -12,7 +12,7 @@ _SIZED = (dict, list, tuple, set, deque)
 _DEEPEST = 2
 _MOST_ITEMS = 50
 _MOST_WRAPPERS = 10
-_INERT = frozenset({type, ModuleType, str, int, float})
+_INERT = frozenset({type, ModuleType, str, int, float, bool, NoneType})
 
 
 def _unwrapped(value: Any) -> Any:
@@ -45,8 +45,7 @@ class Variables:
         for place, before in self._places:
             for name in names.intersection(place):
                 value = None if name.startswith("__") else _unwrapped(place.get(name))
-                now = id(value) if type(value) in _INERT else outline(value)
-                if now != before.get(name, id(None)):
+                if (now := outline(value)) != before.get(name, id(None)):
                     found.add(name)
                     before.update({name: now} if remember else {})
         return found
@@ -55,13 +54,16 @@ class Variables:
 def outline(value: Any, depth: int = _DEEPEST) -> object:
     """It changes when a container or an object gains something. No code of the value's runs."""
     kind, inside = type(value), list[Any]()
-    if sized := next((each for each in _SIZED if issubclass(kind, each)), None):
+    if kind in _INERT:
+        return id(value)
+    if issubclass(kind, _SIZED):
+        sized = next(each for each in _SIZED if issubclass(kind, each))
         size = sized.__len__(value)
         if sized is set or not depth or size > _MOST_ITEMS:
             return id(value), size
         inside = list(dict.values(value) if sized is dict else sized.__iter__(value))
     elif kind is FunctionType:
-        return _of_function(value, depth)
+        return _of_function(value, depth) if value.__closure__ or value.__dict__ else id(value)
     elif kind is _CACHE:  # One that is a variable itself is followed more closely, by `caches`.
         return id(value), depth < _DEEPEST and value.cache_info().misses
     elif depth and not issubclass(kind, type | ModuleType):

@@ -164,11 +164,14 @@ class Controller:
             return self._report_collection(session, Collected(), {})
         if self._selection is not None:
             self._machines.of(0).unchanged_files = self._selection.unchanged_files
+            if self._settings.jobs > 1:
+                self._hub.spare_work = self._selection.read_ahead()
         self._machines.configure(self._config, added)
         if self._reporter is not None:
             self._reporter.pytest_collection()
         with self._watching():
             tasks.run(self._hub, self._machines.ready(0, bool, to_run=False))
+        self._hub.spare_work = iter(())
         collected = self._machines.of(0).collected
         self._tests = collected.tests
         if self._replay is not None:

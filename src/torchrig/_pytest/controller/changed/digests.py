@@ -24,6 +24,7 @@ _NOT_LISTED = re.compile(
     r"__pycache__|\.(pytest_cache|hypothesis|coverage.*|.*\.lock|.*\.swp)|.*(\.pyc|~)"
 )
 _CHUNK = 1 << 20
+_LARGEST_READ_AHEAD = 200_000
 
 
 class Digests:
@@ -38,6 +39,7 @@ class Digests:
     ) -> None:
         self.root, self._facts, self._variables, self.known = root, facts, variables, known
         self.outlines: dict[str, Outline | None] = {}
+        self._read_ahead: dict[str, Outline] = {}
         self.of = functools.cache(self._of)
         self.first_change = functools.cache(self._first_change)
 
@@ -57,9 +59,22 @@ class Digests:
                 if known is None or known.content != digest(source):
                     if known is not None:  # Or a quick edit could pass, with the old code.
                         forget_bytecode(self.root / name)
-                    known = outline(source, holds_tests=bool(_TEST_FILE.search(name)))
+                    known = self._read_ahead.get(name)
+                    if known is None or known.content != digest(source):
+                        known = outline(source, holds_tests=bool(_TEST_FILE.search(name)))
                 self.outlines[name] = known
         return self.outlines[name]
+
+    def read_ahead(self) -> Iterator[str]:
+        """Outline one source at each step, in case the run turns out to need it."""
+        for name in (each for paths in self.by_name.values() for each in paths):
+            with contextlib.suppress(OSError):
+                path = self.root / name
+                is_source = name.endswith(".py") and path.is_file()
+                if is_source and path.stat().st_size <= _LARGEST_READ_AHEAD:
+                    holds_tests = bool(_TEST_FILE.search(name))
+                    self._read_ahead[name] = outline(path.read_bytes(), holds_tests=holds_tests)
+                    yield name
 
     @functools.cached_property
     def by_name(self) -> dict[str, list[str]]:

@@ -89,6 +89,10 @@ class Selection:
     def unchanged_files(self) -> frozenset[str]:
         return frozenset(self._skipped)
 
+    def read_ahead(self) -> Iterator[str]:
+        """A first run has every source to outline, and a free core while torch is imported."""
+        return iter(()) if self._store.outlines else self._digests.read_ahead()
+
     def _valid(self, entries: Iterable[Known]) -> list[Known]:
         return [each for each in entries if not any(map(self._digests.first_change, each.groups))]
 
