@@ -21,12 +21,14 @@ import breakages
 import suites
 from harness import CACHE, PYTEST, TORCHRIG, Suite, alternating, report, run_parts
 
+Shares = tuple[float, float]
 COUNTS = {"einops": 45, "pytorch_optimizer": 35, "torchkbnufft": 20}
 ALIKE = ["--continue-on-collection-errors", "--tb=no", "--timeout=20"]
 FULL = [*PYTEST, "-n2", *ALIKE]
 OURS = [*TORCHRIG, "-j2", "--changed", "--store=state/store.json", *ALIKE]
 # It selects nothing beside -k unless it is forced to.
 TESTMON = [*FULL, "--testmon", "--testmon-forceselect"]
+MEASURES = ("time over pytest -n2", "share of the tests")
 MANY = """
 import pytest, mylib
 
@@ -75,7 +77,7 @@ def _failures(name: str, root: Path, drawn: list[breakages.Breakage]) -> list[se
         return list(pool.map(under, drawn))
 
 
-def _break(name: str, folder: str, count: int, names: list[str]) -> list[list[float]]:
+def _break(name: str, folder: str, count: int, names: list[str]) -> list[list[Shares]]:
     suite, totals, ratios = _copy(name, folder), Counter[str](), []
     plugin = suites.install("pytest-testmon==2.4.2", sys.executable, CACHE)
     path = os.pathsep.join([suite.env["PYTHONPATH"], str(plugin)])
@@ -85,7 +87,7 @@ def _break(name: str, folder: str, count: int, names: list[str]) -> list[list[fl
     }
     tools = {each: tools[each] for each in names}
     root, lines, recorded = Path(suite.cwd), Path(folder, "lines.json"), Path(folder, "recorded")
-    _, _, always = _run(suite, [*FULL, f"--cov={name}", f"--cov-report=json:{lines}"])
+    _, every, always = _run(suite, [*FULL, f"--cov={name}", f"--cov-report=json:{lines}"])
     for tool in tools.values():
         _run(*tool)
     whole, *idle = alternating(
@@ -108,7 +110,7 @@ def _break(name: str, folder: str, count: int, names: list[str]) -> list[list[fl
         totals.update({kind: 1, "broke a test": bool(failed), "failures": len(failed)})
         for label, tool in tools.items():
             seconds, ran, _ = _run(*tool)
-            times.append(seconds / whole)
+            times.append((seconds / whole, len(ran) / len(every)))
             if missed := failed - ran:
                 totals.update({f"{label} missed edits": 1, f"{label} missed tests": len(missed)})
                 where = f"{file.relative_to(root)}:{line}"
@@ -121,14 +123,15 @@ def _break(name: str, folder: str, count: int, names: list[str]) -> list[list[fl
 
 def misses(rounds: int, names: tuple[str, ...] = ("torchrig", "testmon")) -> None:
     """Each edit starts from what the tools recorded of the sound code, and is run once."""
-    ratios: dict[str, list[list[float]]] = {}
+    ratios: dict[str, list[list[Shares]]] = {}
     for name, count in COUNTS.items():
         with tempfile.TemporaryDirectory() as folder:
             ratios[name] = _break(name, folder, count, list(names))
     for name, pairs in (ratios | {"all": [p for each in ratios.values() for p in each]}).items():
         for tool, each in zip(names, zip(*pairs, strict=True), strict=True):
-            quartiles = ", ".join(f"{value:.2f}" for value in statistics.quantiles(each))
-            print(f"{name}, quartiles of {tool}'s time over pytest -n2: {quartiles}")
+            for what, values in zip(MEASURES, zip(*each, strict=True), strict=True):
+                quartiles = ", ".join(f"{value:.2f}" for value in statistics.quantiles(values))
+                print(f"{name}, quartiles of {tool}'s {what}: {quartiles}")
 
 
 def own_misses(rounds: int) -> None:
