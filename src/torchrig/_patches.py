@@ -47,7 +47,7 @@ FINALIZERS = Patch("weakref:finalize", "_registered_with_atexit")
 """A fork drops its parent's exit handlers, so weakref must register its own again."""
 FINALIZER = Patch("weakref:finalize._Info", "atexit")
 """An exiting fork must not run its parent's finalizers, which remove temporary folders."""
-STAT = Patch("os", "stat", "access")
+STAT = Patch("os", "stat", "access", "readlink")
 """No audit event tells of a path that is looked for and not found."""
 THREAD = Patch("threading:Thread", "start", "run")
 """A dispatch mode holds on one thread, and a leak's line is wanted from new threads too."""

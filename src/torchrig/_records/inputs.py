@@ -11,6 +11,7 @@ class Kind(str, Enum):
     SIGNATURE = "signature"  # Of a function that was only inspected.
     MODULE = "module"  # All of a file but the insides of its functions.
     SOURCE = "source"  # All of a file but its comments and layout.
+    IMPORT = "import"  # A dotted name. It is stored as the modules and paths that it leads to.
     FILE = "file"
     PATH = "path"  # Whether it is a file, a folder or missing.
     FOLDER = "folder"
@@ -39,3 +40,11 @@ class Recorded(NamedTuple):
 
 
 ALL_VARIABLES = "*"
+# Libraries look at these, which differ from machine to machine and say nothing of a test.
+AMBIENT = (
+    *("PATH", "HOME", "USER", "LOGNAME", "LNAME", "PWD", "OLDPWD", "SHELL", "SHLVL"),
+    *("TMP", "TEMP", "_"),
+    *("TERM", "COLUMNS", "LINES", "HOSTNAME", "XDG_", "GITHUB_", "RUNNER_", "SLURM_", "SSH_"),
+    *("PYTEST_", "PYTHONPATH", "TORCHRIG_", "VIRTUAL_ENV", "COV"),
+)
+EXTENSIONS = (".so", ".pyd", ".dylib", ".dll")

@@ -1,6 +1,7 @@
 """`--changed` sees each kind of input, and nothing else."""
 
 import pytest
+from edits import edit, selected
 
 LIB = """
     import functools, os, pathlib
@@ -66,18 +67,6 @@ TESTS = """
         lib.other()
     def test_spawn(): run("spawn", lib.in_spawn)
 """
-
-
-def edit(project, name, old, new):
-    path = project.path / name
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
-
-
-def selected(project, *flags):
-    run = project.rig("--changed", "-j1", *flags)
-    assert run.status == 0, run.output
-    return {name.removeprefix("test_") for name in run.tests}
 
 
 def test_each_edit_selects_the_tests_that_it_reaches(project):

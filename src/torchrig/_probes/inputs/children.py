@@ -9,7 +9,7 @@ from types import CodeType
 
 from torchrig._probes import start_up
 from torchrig._probes.inputs.hooks import Hooks
-from torchrig._records.inputs import Input, Kind
+from torchrig._records.inputs import AMBIENT, Input, Kind
 
 _VARIABLE = "TORCHRIG_INPUTS_LOG"
 _STARTED, _LAUNCHED = "started", "launched"
@@ -31,7 +31,12 @@ class Writer:
         self.read(Input(Kind.FUNCTION, code.co_filename, code.co_firstlineno), by_project=True)
 
     def read(self, what: Input, *, by_project: bool) -> None:
-        if by_project and what not in self._seen and what.name not in self._seen:
+        is_ambient = what.kind is Kind.VARIABLE and what.name.startswith(AMBIENT)
+        if (
+            (by_project or not is_ambient)
+            and what not in self._seen
+            and what.name not in self._seen
+        ):
             self._seen.add(what)
             name = os.path.abspath(what.name) if isinstance(what.within, int) else what.name
             self._write(what.kind.value, name, what.within)

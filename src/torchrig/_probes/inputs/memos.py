@@ -63,7 +63,7 @@ def outline(value: Any, depth: int = _DEEPEST) -> object:
             return id(value), size
         inside = list(dict.values(value) if sized is dict else sized.__iter__(value))
     elif kind is FunctionType:
-        return _of_function(value, depth) if value.__closure__ or value.__dict__ else id(value)
+        return _of_function(value, depth)
     elif kind is _CACHE:  # One that is a variable itself is followed more closely, by `caches`.
         return id(value), depth < _DEEPEST and value.cache_info().misses
     elif depth and not issubclass(kind, type | ModuleType):
@@ -85,6 +85,7 @@ def _of_function(function: Any, depth: int) -> object:
         inner = own.get("__wrapped__")
         held = [each for each in own.values() if each is not True]
         held += (each for cell in function.__closure__ or () for each in gc.get_referents(cell))
+        held += (each for each in function.__defaults__ or () if type(each) in (dict, list, set))
         kept += [each for each in held if each is not inner]
         if type(inner) is not FunctionType:
             break

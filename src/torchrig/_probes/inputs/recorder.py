@@ -4,25 +4,18 @@ import contextlib
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, ModuleType
 from typing import Any
 
 from torchrig._probes import machine
 from torchrig._probes.inputs import children, hooks, memos
+from torchrig._probes.inputs.callers import is_own
 from torchrig._probes.installed import file_of, is_installed
-from torchrig._records.inputs import Input, Kind, Recorded
+from torchrig._records.inputs import AMBIENT, EXTENSIONS, Input, Kind, Recorded
 
-_EXTENSIONS = (".so", ".pyd", ".dylib", ".dll")
 _COMPILERS, _CHILDREN = ("compilers",), ("children",)
-# Libraries look at these, which differ from machine to machine and say nothing of a test.
-AMBIENT = (
-    *("PATH", "HOME", "USER", "LOGNAME", "LNAME", "PWD", "OLDPWD", "SHELL", "SHLVL"),
-    *("TMP", "TEMP", "_"),
-    *("TERM", "COLUMNS", "LINES", "HOSTNAME", "XDG_", "GITHUB_", "RUNNER_", "SLURM_", "SSH_"),
-    *("PYTEST_", "PYTHONPATH", "TORCHRIG_", "VIRTUAL_ENV", "COV"),
-)
 
 
 @dataclass
@@ -85,7 +78,7 @@ class Recorder:
                 self._scopes[0].inputs.add(what)
         elif self._writer is not None:
             self._writer.read(what, by_project=True)
-        elif what.kind is Kind.FILE and what.name.endswith(_EXTENSIONS):
+        elif what.kind is Kind.FILE and what.name.endswith(EXTENSIONS):
             self._scopes[0].inputs.add(what)  # It stays loaded.
         elif (by_project or scope.file is None) and what.name not in scope.written:
             scope.inputs.add(what)
@@ -166,7 +159,7 @@ class Recorder:
         modules = dict(sys.modules)
         for name in modules.keys() - self._names_seen:
             file = file_of(modules[name]) or ""
-            if hooks.is_own(file) or (file.endswith(_EXTENSIONS) and not is_installed(file)):
+            if is_own(file) or (file.endswith(EXTENSIONS) and not is_installed(file)):
                 self._modules[file], self._new_modules[name] = modules[name], file
         self._names_seen = set(modules)
 
@@ -196,6 +189,10 @@ class Recorder:
         for each in filled:
             self._kept[each] |= scope.inputs
 
+    def add_to_files(self, files: Iterable[str], inputs: set[Input]) -> None:
+        for file in files:
+            self._unsent[file] |= inputs
+
     def take(self) -> Recorded | None:
         """Return what is new, apart from the inputs of tests and fixtures."""
         self._find_modules()
@@ -208,5 +205,5 @@ class Recorder:
         modules, self._new_modules, self._unsent = self._new_modules, {}, defaultdict(set)
         folders = [os.path.abspath(each) for each in map(str, sys.path)]
         return Recorded(
-            by_file, modules, [each for each in folders if hooks.is_own(os.path.join(each, "a.py"))]
+            by_file, modules, [each for each in folders if is_own(os.path.join(each, "a.py"))]
         )

@@ -10,15 +10,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from torchrig._probes.inputs.recorder import AMBIENT
 from torchrig._pytest.controller.changed.outlines import digest, outline
 from torchrig._pytest.project_files import forget_bytecode, is_projects_folder
-from torchrig._records.inputs import ALL_VARIABLES, Input, Kind
+from torchrig._records.files import printable
+from torchrig._records.inputs import ALL_VARIABLES, AMBIENT, EXTENSIONS, Input, Kind
 from torchrig._records.store import Group, Outline
 
 TEST_FILES = Input(Kind.RUN, "the list of files")
+ALL_FILES = Input(Kind.RUN, "the list of all files")
+BUILT = Input(Kind.RUN, "the list of built extensions and entry points")
 MISSING = ""
-_MAY_HOLD_TESTS = (".py", ".rst", ".txt", ".md", ".ipynb", ".yaml", ".yml")
+MAY_HOLD_TESTS = (".py", ".rst", ".txt", ".md", ".ipynb", ".yaml", ".yml")
 _TEST_FILE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test)\.py$")
 _NOT_LISTED = re.compile(
     r"__pycache__|\.(pytest_cache|hypothesis|coverage.*|.*\.lock|.*\.swp)|.*(\.pyc|~)"
@@ -106,11 +108,9 @@ class Digests:
             case Kind.FILE:
                 return self._of_file(self.root / name)
             case Kind.PATH:
-                return (
-                    "folder"
-                    if os.path.isdir(self.root / name)
-                    else "file" * os.path.exists(self.root / name)
-                )
+                path = self.root / name
+                target = printable(os.readlink(path)) if os.path.islink(path) else ""
+                return ("folder" if os.path.isdir(path) else "file" * os.path.exists(path)) + target
             case Kind.FOLDER:
                 return digest(ascii(self.listed(name)))
             case Kind.NAMED:
@@ -136,16 +136,10 @@ class Digests:
                 return digest(self._variables[name]) if name in self._variables else MISSING
             case Kind.UNSEEN:
                 return MISSING
-            case Kind.RUN if what == TEST_FILES:
-                return digest(
-                    ascii(
-                        sorted(
-                            paths
-                            for file, paths in self.by_name.items()
-                            if file.endswith(_MAY_HOLD_TESTS)
-                        )
-                    )
-                )
+            case Kind.RUN if what in (TEST_FILES, ALL_FILES):
+                return self._of_names(MAY_HOLD_TESTS if what == TEST_FILES else ("",))
+            case Kind.RUN if what == BUILT:
+                return self._of_names(EXTENSIONS) + self.of(Input(Kind.NAMED, "entry_points.txt"))
             case Kind.RUN:
                 return digest(ascii(self._facts.get(name)))
         if (found := self.outline(name)) is None:
@@ -154,6 +148,10 @@ class Digests:
             whole, signature, _ = found.functions.get(str(within), (MISSING, MISSING, ()))
             return whole if kind is Kind.FUNCTION else signature
         return found.module if kind is Kind.MODULE else found.source
+
+    def _of_names(self, endings: tuple[str, ...]) -> str:
+        found = (paths for file, paths in self.by_name.items() if file.endswith(endings))
+        return digest(ascii(sorted(found)))
 
     def _of_file(self, path: Path) -> str:
         with contextlib.suppress(OSError, ValueError):

@@ -83,6 +83,7 @@ def _packages() -> Iterator[str]:
             with contextlib.suppress(OSError):
                 source = (found / "direct_url.json").read_text()
             if '"editable": true' in source:  # Its code is followed as the project's.
+                yield from (each.read_text() for each in found.glob("entry_points.txt"))
                 continue
             yield found.name
             if source:  # It may be built again under the same version.

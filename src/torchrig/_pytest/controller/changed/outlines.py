@@ -11,9 +11,7 @@ from typing import Any
 from torchrig._records.store import Outline
 
 _FILE_NAME = re.compile(r"[^\s*?{}%]*?([\w.-]+\.(?!pyc?$)[a-z]\w{0,11})")
-_IMPORTS_BY_NAME = re.compile(
-    rb"import_module|__import__|sys\.modules|resolve_name|importorskip\(\w"
-)
+_IMPORTS_BY_NAME = re.compile(rb"import_module|__import__|sys\.modules|resolve_name")
 _TYPE_COMMENT = re.compile(rb"#\s*type:\s*(?!ignore)(\S.*)")  # TorchScript reads these.
 _OF_LITERALS = (ast.Constant, ast.Tuple, ast.List, ast.Load, ast.UnaryOp, ast.USub)
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -89,15 +87,19 @@ def _hollow(function: _Function) -> None:
 def outline(source: bytes, *, holds_tests: bool) -> Outline:
     content = digest(source)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             compile(tree := ast.parse(source), "", "exec", dont_inherit=True)
-        return _outline(tree, source, content, holds_tests)
+        # An import gives these, whichever function they are in, and a project may make them errors.
+        warned = sorted(str(each.message) for each in caught)
+        return _outline(tree, source, content, holds_tests, warned)
     except (SyntaxError, ValueError, RecursionError):
         return Outline(content, content, content, {}, [], [], [], False)
 
 
-def _outline(tree: ast.Module, source: bytes, content: str, holds_tests: bool) -> Outline:
+def _outline(
+    tree: ast.Module, source: bytes, content: str, holds_tests: bool, warned: list[str]
+) -> Outline:
     imports, lines = set[str](), []
     parts: dict[str, list[tuple[_Reader, _Reader]]] = defaultdict(list)
     for name, function in list(_functions(tree)):
@@ -114,7 +116,8 @@ def _outline(tree: ast.Module, source: bytes, content: str, holds_tests: bool) -
         for name, each in parts.items()
     }
     body = [each for each in tree.body if not (holds_tests and _is_plain_test(each))]
-    module = _Reader(imports, body, [each.strip() for each in _TYPE_COMMENT.findall(source)])
+    types = [each.strip() for each in _TYPE_COMMENT.findall(source)]
+    module = _Reader(imports, body, [*types, *warned])
     whole = digest(repr((module.digest, functions)))
     by_name = bool(_IMPORTS_BY_NAME.search(source))
     return Outline(

@@ -13,13 +13,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torchrig
-from torchrig._pytest.controller.changed.digests import Digests
+from torchrig._pytest.controller.changed.digests import BUILT, Digests
 from torchrig._records.files import printable
 from torchrig._records.inputs import Input, Kind, Recorded
 from torchrig._records.store import Group
 
 _OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/lib", "/run/", "/bin/", "/sbin/")
-_OF_TOOLS = re.compile(r"__pycache__|\.(pytest_cache|hypothesis|coverage|triton)|torchinductor_")
+_OF_TOOLS = re.compile(
+    r"(^|/)(__pycache__|\.(pytest_cache|hypothesis|triton|coverage(\.[^/]*)?))(/|$)"
+    r"|^/.*/torchinductor_"
+)
 # These are on the import path, and lie elsewhere on another machine.
 _OF_PYTHON = (
     *(os.path.join(each, "") for each in (sysconfig.get_path("scripts"), *torchrig.__path__)),
@@ -34,6 +37,10 @@ _ABOUT_FILES = (Kind.FILE, Kind.PATH, Kind.FOLDER)
 
 class UnseenError(Exception):
     """Some inputs cannot be kept, for the reason given."""
+
+
+def _loaded(file: str) -> Input:
+    return Input(Kind.MODULE if file.endswith(".py") else Kind.FILE, file)
 
 
 class Resolver:
@@ -53,8 +60,12 @@ class Resolver:
             self._files |= {name: self._name(file) for name, file in modules.items()}
             self._folders.update(map(self._name, folders))
         self._names = {file: name for name, file in self._files.items()}
+        self._inside: dict[str, list[str]] = defaultdict(list)
+        for name, file in self._files.items():
+            if "." in name and not os.path.basename(file).startswith("test"):
+                self._inside[name.rpartition(".")[0]].append(file)
         self._everywhere = frozenset(
-            {*self._by_file.pop("", ()), *(Input(Kind.RUN, each) for each in facts)}
+            {*self._by_file.pop("", ()), BUILT, *(Input(Kind.RUN, each) for each in facts)}
         )
         self._stored = functools.cache(self._store)
         self._module = functools.cache(self._of_module)
@@ -90,6 +101,9 @@ class Resolver:
         kind, name, within = what
         if kind in (Kind.VARIABLE, Kind.RUN, Kind.NAMED, Kind.UNSEEN):
             yield what._replace(name=printable(name))
+        elif kind is Kind.IMPORT:
+            for each in self._importing(name.split(".")):
+                yield from self._resolve(each)
         elif kind in _ABOUT_FILES:
             if not self._is_of_no_account(name := self._name(name), kind):
                 yield Input(kind, name)
@@ -150,6 +164,23 @@ class Resolver:
         group = frozenset(pair for pair in pairs if pair[0].kind is not Kind.MODULE)
         return self._alike.setdefault(group, group), modules
 
+    def _importing(self, parts: list[str]) -> Iterator[Input]:
+        folders = self._folders
+        for depth, part in enumerate(parts, start=1):
+            # A file that appears here later would be imported.
+            yield from (
+                Input(Kind.PATH, f"{folder}/{part}{end}")
+                for folder in folders
+                for end in ("", ".py")
+                if part.isidentifier()
+            )
+            found = self._files.get(".".join(parts[:depth]))
+            if part == "*":  # `__all__` may name modules.
+                yield from map(_loaded, self._inside.get(".".join(parts[:-1]), ()))
+            elif found is not None:
+                yield _loaded(found)
+            folders = {os.path.dirname(found)} if found and found.endswith("__init__.py") else set()
+
     def _imports(self, file: str) -> Iterator[Input]:
         """Python runs a module once, so what else imports it can be told only from the source."""
         outline, own = self._digests.outline(file), self._names.get(file, "")
@@ -157,20 +188,7 @@ class Resolver:
         for written in (*(outline.imports if outline else ()), own):
             level = len(written) - len(rest := written.lstrip("."))
             parts = [*(package[: len(package) + 1 - level] if level else ()), *rest.split(".")]
-            folders = self._folders
-            for depth, part in enumerate(parts, start=1):
-                # A file that appears here later would be imported.
-                yield from (
-                    Input(Kind.PATH, f"{folder}/{part}{end}")
-                    for folder in folders
-                    for end in ("", ".py")
-                    if part.isidentifier()
-                )
-                if (found := self._files.get(".".join(parts[:depth]))) is not None:
-                    yield Input(Kind.MODULE if found.endswith(".py") else Kind.FILE, found)
-                folders = (
-                    {os.path.dirname(found)} if found and found.endswith("__init__.py") else set()
-                )
+            yield from self._importing(parts)
         if outline is not None and outline.imports_by_name:
             yield from (
                 Input(Kind.MODULE, each)

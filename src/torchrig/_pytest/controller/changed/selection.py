@@ -10,7 +10,14 @@ from pathlib import Path
 import pytest
 
 from torchrig._pytest.controller.changed import facts
-from torchrig._pytest.controller.changed.digests import MISSING, TEST_FILES, Digests
+from torchrig._pytest.controller.changed.digests import (
+    ALL_FILES,
+    BUILT,
+    MAY_HOLD_TESTS,
+    MISSING,
+    TEST_FILES,
+    Digests,
+)
 from torchrig._pytest.controller.changed.outlines import digest
 from torchrig._pytest.controller.changed.resolving import Resolver, UnseenError
 from torchrig._pytest.messages import Collected
@@ -71,7 +78,7 @@ class Selection:
         self._digests = Digests(config.rootpath, self._facts, variables, self._store.outlines)
         for name in self._store.outlines:
             self._digests.outline(name)
-        self._digests.of(TEST_FILES)  # As it is before the collection.
+        self._digests.of(BUILT)  # So that the files are listed before the collection.
         self._filters = digest(ascii(invocation.filters))
         self._run = digest(ascii((invocation.filters, invocation.paths)))
         self._lists_files = invocation.takes_whole_files
@@ -187,7 +194,14 @@ class Selection:
                     Known(now, groups, tuple(map(key, addresses)))
                 ]
         if collected.files and not any(each["outcome"] == "failed" for each in collected.reports):
-            listing = frozenset([(TEST_FILES, self._digests.of(TEST_FILES))])
+            takes_any_file = not all(
+                each.endswith(MAY_HOLD_TESTS) for each in collected.files
+            ) or any(
+                each and "pytest_collect_file" in each.functions
+                for each in self._digests.outlines.values()
+            )
+            files = ALL_FILES if takes_any_file else TEST_FILES
+            listing = frozenset([(files, self._digests.of(files))])
             with contextlib.suppress(UnseenError):
                 groups = (listing, *resolver.groups(collected.files[0], frozenset())[2:3])
                 latest.runs[self._run] = [Known(now, groups, tuple(collected.files))]

@@ -1,0 +1,13 @@
+"""Editing a project, and seeing what `--changed` then runs."""
+
+
+def edit(project, name, old, new):
+    path = project.path / name
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def selected(project, *flags):
+    run = project.rig("--changed", "-j1", *flags)
+    assert run.status == 0, run.output
+    return {name.removeprefix("test_") for name in run.tests}
