@@ -9,6 +9,7 @@ import socket
 import stat
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from torchrig._probes import devices, native_threads
@@ -41,6 +42,16 @@ def prepare_to_fork() -> None:
     for runtime in openmp_runtimes(len(sys.modules)):
         with contextlib.suppress(AttributeError):
             runtime.omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+
+@contextlib.contextmanager
+def keeping_thread_count() -> Iterator[None]:
+    """Fork inside this. LLVM's OpenMP, which conda's torch has, starts afresh in a fork."""
+    count = getattr(torch := sys.modules.get("torch"), "get_num_threads", int)
+    before = count()
+    yield
+    if torch and count() != before:
+        torch.set_num_threads(before)
 
 
 def open_streams() -> dict[int, str]:

@@ -13,9 +13,10 @@ from torchrig._probes.imports import after_import, before_import
 _TASKS = Path("/proc/self/task")
 _NEEDLESS = (b"jemalloc_bg_thd",)
 _CODE = re.compile(rb"^(\w+)-(\w+) r-xp \S+ \S+ \S+ +(/.*)$", re.MULTILINE)
-_RUNTIMES = ("libc.", "libc-", "libpthread", "libstdc++", "libc++", "ld-")
-# `torch.set_num_threads` starts a pool there, which each fork makes again for itself.
-_TORCHS = "libtorch_cpu.so"
+# These start no thread for themselves. MKL works on OpenMP's, and leaves addresses on their stacks.
+_RUNTIMES = ("libc.", "libc-", "libpthread", "libstdc++", "libc++", "ld-", "libmkl")
+# Each fork makes these pools again for itself: torch's own, and LLVM's or Intel's OpenMP.
+_MADE_AGAIN = ("libtorch_cpu.so", "libomp", "libiomp")
 _STACK_BYTES = 512
 _TIME_TO_SETTLE = 0.3
 _excused: set[str] = set()
@@ -64,6 +65,7 @@ def hazard() -> str | None:
     deadline = monotonic() + _TIME_TO_SETTLE  # One may be ending, or spinning before it waits.
     while None in (libraries := set(map(_library_of, others()))) and monotonic() < deadline:
         sleep(0.002)
-    for library in libraries - {_TORCHS}:
-        return f"a native thread was started by {library or 'a library'}"
+    for library in libraries:
+        if not (library or "").startswith(_MADE_AGAIN):
+            return f"a native thread was started by {library or 'a library'}"
     return None

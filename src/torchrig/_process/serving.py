@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from torchrig._probes.forking import prepare_to_fork, use_huge_pages
+from torchrig._probes.forking import keeping_thread_count, prepare_to_fork, use_huge_pages
 from torchrig._process import tree
 from torchrig._process.link import Link, flush_streams
 
@@ -52,7 +52,7 @@ def fork() -> int:
     """Fork into a session of its own. Returns the pid, and 0 in the fork."""
     flush_streams()
     prepare_to_fork()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), keeping_thread_count():
         warnings.simplefilter("ignore")  # About native threads; a throwaway fork judges those.
         pid = os.fork()
     if not pid:

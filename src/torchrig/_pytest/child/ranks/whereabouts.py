@@ -151,7 +151,7 @@ class Watch:
         if not (frames.keys() <= services and (is_idle or is_still)):
             return self._last
         collectives, is_on_device = recorder.read()
-        polls = _module(stack[0]) == _C10D and stack[0].f_code.co_name in _POLL_THE_STORE
+        polls = any(_module(f) == _C10D and f.f_code.co_name in _POLL_THE_STORE for f in stack[:2])
         if is_idle or _may_time_out(stack):
             state = State.RETURNED if is_idle and not is_busy else State.RUNNING
         elif (polls or not has_moved) and not is_busy and _waits_for_ranks(stack[0], collectives):
