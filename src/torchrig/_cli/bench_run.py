@@ -172,7 +172,8 @@ def _run(options: dict[str, Any], scratch: Path) -> int:
             click.echo(f"ERROR: {gap}", err=True)
     if not found and not errors and not run.elsewhere:
         where = ", ".join(map(str, options["paths"]))
-        typed = (word for word in options["arguments"] if word not in map(str, options["paths"]))
+        no_filters = {"--list", *map(str, options["paths"])}
+        typed = (word for word in options["arguments"] if word not in no_filters)
         cause = f"matches {' '.join(typed)}"
         if selection == Selection():
             cause = "is declared with @torchrig.benchmark, uses the benchmark fixture, "

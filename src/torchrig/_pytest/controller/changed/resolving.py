@@ -148,7 +148,7 @@ class Resolver:
             ]
         elif kind is Kind.NAMED:
             paths = self._digests.by_name.get(name, [])
-        elif kind is Kind.PATH and (self._root / name).is_dir():
+        elif kind in (Kind.PATH, Kind.FILE) and (self._root / name).is_dir():
             paths = []
         new = next(filter(self._is_new, paths), None)
         return (
