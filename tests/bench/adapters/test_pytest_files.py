@@ -44,6 +44,7 @@ def test_the_cases_are_those_of_pytest_benchmark(project, is_installed):
     project.tests(CONFTEST, "benchmarks/conftest.py")
     project.tests(TESTS, "benchmarks/ops_test.py")
     if is_installed:
+        pytest.importorskip("pytest_benchmark", "5.2", "its pedantic has no teardown")
         project.run("pytest", "-p", "benchmark", "--benchmark-max-time=0.001", "--benchmark-json=j")
         theirs = [
             each["fullname"] for each in json.loads((project.path / "j").read_text())["benchmarks"]

@@ -100,6 +100,7 @@ def test_pytest_forked(project):
     assert len(set(project.notes())) == 2
 
 
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="the table is of the newest plugins")
 def test_the_manual_has_the_table():
     tried = {name: each[-1] for name, each in PLUGINS.items()}
     tried["pytest-forked"] = "Each marked test gets a worker of its own."
