@@ -121,3 +121,20 @@ def test_in_shards_against_a_ref_from_inside_the_package(project):
         found |= (run := project.bench("mylib", *flags)).results
         assert (run.status, len(run.results)) == (1, 1), run.output
     assert [each["verdict"] for each in found.values()] == ["slower"] * 2
+
+
+def test_versions_that_share_a_file_run_in_turn_and_a_rare_failure_stands(project):
+    project.tests("""
+        def test_shares(benchmark):
+            open("shared", "w").close()
+            benchmark(int)
+            os.unlink("shared")
+        def test_rare(benchmark):
+            benchmark(int)
+            assert not first_time()
+    """)
+    results = project.bench("test_it.py", "--noise").results
+    shares, rare = (results[f"test_it.py::test_{name}"] for name in ("shares", "rare"))
+    assert (shares["status"], shares["baseline"]["status"]) == ("ok", "ok")
+    assert any("passes alone" in each for each in shares["warnings"])
+    assert {rare["status"], rare["baseline"]["status"]} == {"ok", "failed"}

@@ -11,6 +11,7 @@ from torchrig._bench.compare import operators
 from torchrig._bench.compare.changes import beside
 from torchrig._bench.controller import turns
 from torchrig._bench.controller.collectors import BASELINE, CURRENT, Collectors
+from torchrig._bench.controller.handles import WorkerHandle
 from torchrig._bench.messages import BenchFile, Tried
 from torchrig._bench.stats import looks
 from torchrig._bench.stats.gathered import Gathered
@@ -21,8 +22,25 @@ from torchrig._records.bench import BenchRecord, CaseInfo, Result
 from torchrig._records.files import printable
 from torchrig._records.units import format_size
 
-_APART = "the two versions did not fit in memory together, so each ran to its end in turn"
+_NO_ROOM = "the two versions did not fit in memory together, so each ran to its end in turn"
+_DISTURB = (
+    "it fails beside the other version's process and passes alone, as when both use one file, "
+    "so each ran to its end in turn"
+)
 _SHARE_OF_A_CONTEXT = 0.9
+
+
+def _failures(workers: list[WorkerHandle]) -> set[tuple[int, str]]:
+    """By worker and variant. A process that has ended early has a failure of its own."""
+    return {
+        (number, name)
+        for number, worker in enumerate(workers)
+        for name in (
+            [name for name, each in worker.outcome.samples.items() if each.status == "failed"]
+            if isinstance(worker.outcome, Tried)
+            else ["*"]
+        )
+    }
 
 
 class Sweep:
@@ -34,14 +52,15 @@ class Sweep:
         self._collectors, self._record, self._budget = collectors, record, budget
         self._file, self._method = Path(file.path), file.method
         self._gpus: set[str] = set()
-        self._is_apart = False
+        self._apart = ""
+        """Why the two versions do not run together, if they do not."""
 
     def measure(self, info: CaseInfo, share: float) -> Iterator[Result]:
         """`share` is this case's part of the suite's error rate."""
         modes, is_paired = [info.mode], self._record.comparison is not None
         for mode in modes:
             gathered = {which: Gathered(info, self._method) for which in self._collectors.present}
-            spent, self._is_apart = 0.0, False
+            spent, self._apart = 0.0, ""
             for number in itertools.count():
                 wants_more = self._wants_more(gathered, spent, share / len(modes))
                 debug_log.note("controller", "decision", info.label, f"{wants_more=}")
@@ -62,12 +81,12 @@ class Sweep:
         """One more pair runs under the profiler. Whatever befalls it, the verdicts stand."""
         if not (changed := [each for each in results if each.verdict in ("slower", "faster")]):
             return
-        collectors = self._collectors.ready_for(0, saves_memory=self._is_apart)
+        collectors = self._collectors.ready_for(0, saves_memory=self._apart == _NO_ROOM)
         orders = {
             n: each.order(mode, paced=True)._replace(profiles=True) for n, each in gathered.items()
         }
         starts = [partial(collectors[which].start, orders[which]) for which in (CURRENT, BASELINE)]
-        workers = (turns.run_apart if self._is_apart else turns.run_pair)(starts)
+        workers = (turns.run_apart if self._apart else turns.run_pair)(starts)
         tried = [worker.outcome for worker in workers if isinstance(worker.outcome, Tried)]
         for result in changed:
             runs = [
@@ -92,19 +111,26 @@ class Sweep:
     def _run_workers(self, number: int, mode: str, gathered: dict[int, Gathered]) -> float:
         """Run one for each version, and return the seconds taken, less imports and contexts."""
         paced = self._record.comparison is not None
-        collectors = self._collectors.ready_for(number, saves_memory=self._is_apart)
+        collectors = self._collectors.ready_for(number, saves_memory=self._apart == _NO_ROOM)
         starts = {
             which: partial(collector.start, gathered[which].order(mode, paced=paced))
             for which, collector in collectors.items()
             if gathered[which].running
         }
         started = monotonic()
-        workers = (turns.run_apart if self._is_apart else turns.run_pair)(list(starts.values()))
+        workers = (turns.run_apart if self._apart else turns.run_pair)(list(starts.values()))
         spent = monotonic() - started - sum(worker.seconds_on_contexts for worker in workers)
         tried = [worker.outcome for worker in workers if isinstance(worker.outcome, Tried)]
-        if len(workers) > 1 and not self._is_apart and any(t.ran_out_of_memory for t in tried):
-            self._is_apart = True
-            return self._run_workers(number, mode, gathered)
+        if len(workers) > 1 and not self._apart:
+            if any(each.ran_out_of_memory for each in tried):
+                self._apart = _NO_ROOM
+            elif len(tried) == len(workers) and (failed := _failures(workers)):
+                # One that passes both times fails only now and then, and that failure stands.
+                alone = _failures(turns.run_apart(list(starts.values())))
+                if alone < failed and alone < _failures(turns.run_pair(list(starts.values()))):
+                    self._apart = _DISTURB
+            if self._apart:
+                return self._run_workers(number, mode, gathered)
         for which, worker in zip(starts, workers, strict=True):
             gathered[which].take(worker.trying, worker.outcome, mode, len(tried) == len(workers))
             if isinstance(worker.outcome, Tried):
@@ -161,7 +187,7 @@ class Sweep:
             result = beside(found.get(CURRENT), found.get(BASELINE), self._method.margin)
             if (judgement := judgements.get(name)) is not None:
                 judgement.enter_in(result)
-                result.warnings += [_APART] * self._is_apart
+                result.warnings += filter(None, [self._apart])
                 if proof is not None:
                     result.warnings += map(printable, proof.warnings())
                     is_false_comfort = result.verdict == "same" and proof.hides_a_change
