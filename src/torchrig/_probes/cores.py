@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import platform
 import struct
@@ -35,9 +36,10 @@ def _openmp_helpers(size: int) -> set[int]:
 class Waits:
     """How long the threads that exist now have been ready to run, and kept off the cores."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_team: bool = True) -> None:
         self._files: list[FileIO] = []
-        self._slice_s = 0.0
+        # Longer turns help threads that wait for each other, and only make a lone one noisier.
+        self._slice_s = 0.0 if is_team else math.inf
         for path in sorted(Path("/proc/self/task").glob("*/schedstat"))[:_MOST_THREADS_WATCHED]:
             with contextlib.suppress(OSError):
                 self._files.append(FileIO(path))
@@ -83,6 +85,10 @@ class CoreChoice:
         if torch is not None and 1 < (size := torch.get_num_threads()) <= len(self._allowed):
             self._helpers = _openmp_helpers(size)
         self.take(None)
+
+    @property
+    def is_team(self) -> bool:
+        return bool(self._helpers)
 
     def take(self, core: int | None) -> None:
         """Move to a core, or stay. Not pinned, or any thread started from here would be too."""

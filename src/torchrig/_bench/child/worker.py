@@ -210,7 +210,8 @@ class Worker:
                 watches[name] = watch
         if not watches:
             return
-        with self._blaming(*watches), contextlib.closing(cores.Waits()) as self._waits:
+        self._waits = cores.Waits(is_team=self._cores.is_team)
+        with self._blaming(*watches), contextlib.closing(self._waits):
             if self._order.paced:
                 self._take_turns(watches, ready)
             else:
