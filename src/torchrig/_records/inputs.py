@@ -11,7 +11,7 @@ class Kind(str, Enum):
     SIGNATURE = "signature"  # Of a function that was only inspected.
     MODULE = "module"  # All of a file but the insides of its functions.
     SOURCE = "source"  # All of a file but its comments and layout.
-    IMPORT = "import"  # A dotted name. It is stored as the modules and paths that it leads to.
+    IMPORT = "import"  # A dotted name. It is stored as the modules and paths behind it.
     FILE = "file"
     PATH = "path"  # Whether it is a file, a folder or missing.
     FOLDER = "folder"

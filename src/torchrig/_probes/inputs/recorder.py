@@ -127,10 +127,13 @@ class Recorder:
         return scope
 
     @contextlib.contextmanager
-    def scope(self, file: str | None = None) -> Iterator[Scope]:
-        """Its `inputs` are whole once it has ended."""
+    def scope(self, file: str | None = None, *, is_apart: bool = False) -> Iterator[Scope]:
+        """Its `inputs` are whole once it has ended. One apart lacks what children did before."""
         self._hooks.resume()
-        has_children = self._log is not None and bool(machine.children(os.getpid()))
+        if is_apart:
+            self._hear_children(self._scopes[-1])
+        may_use_children = self._log is not None and not is_apart
+        has_children = may_use_children and bool(machine.children(os.getpid()))
         self._push(scope := Scope(file, uses={_CHILDREN} if has_children else set()))
         try:
             yield scope

@@ -77,7 +77,7 @@ class Inputs:
     @contextlib.contextmanager
     def _tearing_down(self, shared: _Shared) -> Iterator[None]:
         """The tests that need it have been reported, and the one that is ending may not use it."""
-        with self.recorder.scope() as scope:
+        with self.recorder.scope(is_apart=True) as scope:
             yield
         self.recorder.add_to_files(shared.files, scope.inputs)
         self._found |= scope.inputs

@@ -109,8 +109,8 @@ class Digests:
                 return self._of_file(self.root / name)
             case Kind.PATH:
                 path = self.root / name
-                target = printable(os.readlink(path)) if os.path.islink(path) else ""
-                return ("folder" if os.path.isdir(path) else "file" * os.path.exists(path)) + target
+                link = printable(os.readlink(path)) if os.path.islink(path) else ""
+                return ("folder" if os.path.isdir(path) else "file" * os.path.exists(path)) + link
             case Kind.FOLDER:
                 return digest(ascii(self.listed(name)))
             case Kind.NAMED:

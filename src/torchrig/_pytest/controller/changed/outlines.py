@@ -14,6 +14,7 @@ _FILE_NAME = re.compile(r"[^\s*?{}%]*?([\w.-]+\.(?!pyc?$)[a-z]\w{0,11})")
 _IMPORTS_BY_NAME = re.compile(rb"import_module|__import__|sys\.modules|resolve_name")
 _TYPE_COMMENT = re.compile(rb"#\s*type:\s*(?!ignore)(\S.*)")  # TorchScript reads these.
 _OF_LITERALS = (ast.Constant, ast.Tuple, ast.List, ast.Load, ast.UnaryOp, ast.USub)
+_NAME = "<outlined>"
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -89,9 +90,9 @@ def outline(source: bytes, *, holds_tests: bool) -> Outline:
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            compile(tree := ast.parse(source), "", "exec", dont_inherit=True)
+            compile(tree := ast.parse(source, _NAME), _NAME, "exec", dont_inherit=True)
         # An import gives these, whichever function they are in, and a project may make them errors.
-        warned = sorted(str(each.message) for each in caught)
+        warned = sorted(str(each.message) for each in caught if each.filename == _NAME)
         return _outline(tree, source, content, holds_tests, warned)
     except (SyntaxError, ValueError, RecursionError):
         return Outline(content, content, content, {}, [], [], [], False)
