@@ -2,11 +2,11 @@
 
 import inspect
 import os
-from collections.abc import Iterator
 from enum import Enum, auto
 from types import FrameType
 
 import torchrig
+from torchrig._probes.frames import module_of, stack_from
 from torchrig._probes.installed import is_installed
 
 _OURS = os.path.dirname(torchrig.__file__) + os.sep
@@ -53,19 +53,9 @@ def is_own(file: str) -> bool:
     return roles[file] is Role.OWN
 
 
-def stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
 def reader_of(frame: FrameType) -> FrameType:
     """The frame that wanted it, above the standard library's wrappers."""
-    for each in stack(frame):
+    for each in stack_from(frame):
         name = module_of(each)
         if name.partition(".")[0] not in _GO_BETWEENS and not name.endswith("identity_watch"):
             return each

@@ -9,7 +9,8 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from torchrig import _patches
-from torchrig._probes.inputs.callers import Role, module_of, roles
+from torchrig._probes.frames import module_of
+from torchrig._probes.inputs.callers import Role, roles
 from torchrig._probes.inputs.reads import Listener, Reads
 from torchrig._probes.profiling.compilers import hide_from_dynamo
 

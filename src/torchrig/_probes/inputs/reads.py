@@ -9,7 +9,8 @@ from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
-from torchrig._probes.inputs.callers import Role, is_own, module_of, reader_of, stack
+from torchrig._probes.frames import module_of, stack_from
+from torchrig._probes.inputs.callers import Role, is_own, reader_of
 from torchrig._probes.installed import is_installed
 from torchrig._records.inputs import ALL_VARIABLES, Input, Kind
 
@@ -35,11 +36,11 @@ class Listener(Protocol):
 
 
 def _is_for_the_project(frame: FrameType) -> bool:
-    return any(is_own(each.f_code.co_filename) for each in stack(frame))
+    return any(is_own(each.f_code.co_filename) for each in stack_from(frame))
 
 
 def _between(frame: FrameType, reader: FrameType) -> list[FrameType]:
-    return list(iter(stack(frame).__next__, reader))
+    return list(iter(stack_from(frame).__next__, reader))
 
 
 class Reads:

@@ -7,10 +7,11 @@ import dis
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType, FrameType
 
 from torchrig._probes import devices
+from torchrig._probes.frames import stack_from
 from torchrig._probes.installed import is_installed
 
 _OPERATORS = ("_VariableFunctionsClass.", "TensorBase.", "Tensor.", "Parameter.")
@@ -37,12 +38,6 @@ def is_needed() -> bool:
     return bool(cuda.visible()) and not cuda.has_started() and sys.getprofile() is None
 
 
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def _say(text: str) -> None:
     print(f"torchrig: {text}", file=sys.stderr)
 
@@ -60,7 +55,7 @@ class LateStart:
         is_operator = getattr(called, "__qualname__", "").startswith(_OPERATORS)
         if not is_operator and frame.f_globals.get("__name__") not in _CALLERS_OF_OPERATORS:
             return
-        stack = list(_stack(frame))
+        stack = list(stack_from(frame))
         importing = [each.f_code for each in stack if each.f_code.co_name == "<module>"]
         if os.getpid() != self._pid:
             sys.setprofile(None)

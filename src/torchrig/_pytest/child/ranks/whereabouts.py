@@ -8,7 +8,6 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterator
 from datetime import timedelta
 from io import FileIO
 from os import getpid, listdir  # Bound now, since tests mock modules.
@@ -16,6 +15,7 @@ from time import clock_gettime_ns, monotonic, sleep
 from types import FrameType
 from typing import Any
 
+from torchrig._probes.frames import module_of, stack_from
 from torchrig._probes.installed import is_installed, short_path
 from torchrig._probes.state import is_service
 from torchrig._process.link import Link
@@ -36,16 +36,6 @@ _PEERS = {"send": ("to", "dst"), "recv": ("from", "src")}
 _Handler = ctypes.CFUNCTYPE(None)
 
 
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
 def _line(frame: FrameType) -> str:
     return linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).strip()
 
@@ -64,7 +54,7 @@ def _describe(stack: list[FrameType]) -> tuple[str, str, str, bool]:
     """Give the user's innermost line, and the function of torch.distributed below it."""
     call, has_peer = "", False
     for frame in stack:
-        code, module = frame.f_code, _module(frame)
+        code, module = frame.f_code, module_of(frame)
         if module == _C10D and code.co_name in _PEERS:
             word, name = _PEERS[code.co_name]
             peer = frame.f_locals.get(name)
@@ -84,14 +74,14 @@ def _describe(stack: list[FrameType]) -> tuple[str, str, str, bool]:
 
 
 def _may_time_out(stack: list[FrameType]) -> bool:
-    given = [each.f_locals.get("timeout") for each in stack if _module(each) == _C10D]
+    given = [each.f_locals.get("timeout") for each in stack if module_of(each) == _C10D]
     seconds = [each.total_seconds() for each in given if isinstance(each, timedelta)]
     return min([recorder.shortest_timeout(), *seconds]) <= _LONGEST_MEANT_TIMEOUT
 
 
 def _waits_for_ranks(frame: FrameType, collectives: list[Collective]) -> bool:
     """It is asleep, so say whether that is in a call which only other ranks can end."""
-    module, line = _module(frame), _line(frame)
+    module, line = module_of(frame), _line(frame)
     has_pending = any(each.is_pending for each in collectives)
     if module == _C10D or (has_pending and module.startswith(_WAIT_FOR_COLLECTIVES)):
         return "sleep(" not in line
@@ -127,7 +117,7 @@ class Watch:
             usual: Any = set_terminate(self._handler)
 
     def tell_collectives(self, frame: FrameType | None = None) -> None:
-        stack, now = list(_stack(frame or sys._current_frames()[self._main])), monotonic()
+        stack, now = list(stack_from(frame or sys._current_frames()[self._main])), monotonic()
         self._link.send(Whereabouts(State.FAILING, now, now, *_describe(stack), recorder.read()[0]))
 
     def _run(self) -> None:
@@ -141,7 +131,7 @@ class Watch:
         is_busy, has_moved = self._measure_threads(now - last.at)
         frames = sys._current_frames()
         del frames[_thread.get_ident()]
-        stack = list(_stack(frames.pop(self._main)))
+        stack = list(stack_from(frames.pop(self._main)))
         self._last = Whereabouts(State.RUNNING, now, now, *_describe(stack))
         # With the count, a loop that makes groups does not look still.
         signature = [recorder.count_groups(), *((each.f_code, each.f_lasti) for each in stack)]
@@ -151,7 +141,9 @@ class Watch:
         if not (frames.keys() <= services and (is_idle or is_still)):
             return self._last
         collectives, is_on_device = recorder.read()
-        polls = any(_module(f) == _C10D and f.f_code.co_name in _POLL_THE_STORE for f in stack[:2])
+        polls = any(
+            module_of(f) == _C10D and f.f_code.co_name in _POLL_THE_STORE for f in stack[:2]
+        )
         if is_idle or _may_time_out(stack):
             state = State.RETURNED if is_idle and not is_busy else State.RUNNING
         elif (polls or not has_moved) and not is_busy and _waits_for_ranks(stack[0], collectives):
