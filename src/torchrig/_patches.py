@@ -101,10 +101,10 @@ TEST_FUNCTION = Patch("_pytest.python:PyobjMixin", "_obj")
 """Before pytest 8.2 this bound method holds the test's instance, which would look like a leak."""
 REPORTER = Patch("_pytest.terminal:TerminalReporter", "_tw", "_numcollected")
 """The collector lists the tests, and the controller announces a count that it did not make."""
-WRITER = Patch("_pytest._io:TerminalWriter", "flush")
-"""A write for each quick test costs much. One before each of the controller's waits is enough."""
-HOOK = Patch("pluggy:HookImpl", "function")
-"""A hook that workers have run on what their tests left must not run again on nothing."""
+WRITER = Patch("_pytest._io:TerminalWriter", "flush", "write")
+"""A flush for each quick test costs much. A line that a hook writes must not be shown twice."""
+CLEANUPS = Patch("_pytest.config:Config", "add_cleanup")
+"""A plugin's cleanup must run in each worker, and pytest does not keep whose each one is."""
 OPTIONAL_HOOK = Patch("pluggy:HookImpl", "optionalhook")
 """A conftest's hooks for pytest-benchmark would be refused when torchrig stands in for it."""
 RERUNFAILURES = Patch("pytest_rerunfailures", "works_with_current_xdist")

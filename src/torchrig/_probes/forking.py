@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchrig._probes import devices, native_threads
+from torchrig._probes import devices, machine, native_threads
 
 _OPENMP_RUNTIMES = ("libgomp", "libomp", "libiomp")
 _OMP_PAUSE_SOFT = 1
@@ -68,6 +68,26 @@ def open_streams() -> dict[int, str]:
             elif stat.S_ISREG(mode) and readable and descriptor > 2:
                 streams[descriptor] = os.readlink(f"/proc/self/fd/{descriptor}")
     return streams
+
+
+def _own_child() -> str | None:
+    """Name a child of this process. To a fork it would seem to have ended, with status 0."""
+    # Forks are meant to share multiprocessing's tracker, which they reach by its pipe.
+    trackers = sys.modules.get("multiprocessing.resource_tracker")
+    tracker = getattr(getattr(trackers, "_resource_tracker", None), "_pid", None)
+    for pid in machine.children(os.getpid()):
+        if pid != tracker:
+            with contextlib.suppress(OSError):
+                return Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+    return None
+
+
+def hazard_of_suite() -> str | None:
+    """Say what a fork would lose of a process that has imported a suite and has no forks yet."""
+    reason = hazard()
+    if reason is None and (child := _own_child()) is not None:
+        return f"process {child!r} was started"
+    return reason
 
 
 def hazard() -> str | None:

@@ -18,7 +18,7 @@ import psutil
 from torchrig._process import interpreter, tree
 from torchrig._process.channel import GarbledError
 from torchrig._process.link import Link
-from torchrig._process.process import Process, serials
+from torchrig._process.process import TIME_TO_DUMP, Process, serials
 from torchrig._process.serving import Exited, Fork, Started
 
 _LONGEST_WAIT = 3600.0  # Selectors overflow on very long timeouts.
@@ -58,7 +58,7 @@ class Hub:
 
         One made `as_copy` starts with this process's modules and surroundings, and so at once.
         """
-        process = Process("supervisor" if self.can_fork else role, None)
+        process = Process("supervisor" if self.can_fork else role, None, self._flood_folder)
         descriptors = [*process.descriptors, *terminal]
         if as_copy and self.can_fork:
             process.popen = interpreter.copy(descriptors, closing=process.channel.socket)
@@ -81,9 +81,9 @@ class Hub:
         self, parent: Process, env: Mapping[str, str] = {}, *, role: str = "worker"
     ) -> Process:
         """Ask a process that is in `serve` for a fork, which takes messages at once."""
-        process = Process(role, parent)
+        process = Process(role, parent, self._flood_folder)
         if parent.ending is not None:
-            process.finish(None, None)
+            process.finish(None)
             return process
         serial = next(serials)
         parent.forks[serial] = process
@@ -141,6 +141,19 @@ class Hub:
             self._finish_root(root)
         for resource in (self._selector, self._woken, self._wake):
             resource.close()
+
+    def _flood_folder(self) -> Path | None:
+        return self.keep_floods_in
+
+    def unwind_all(self) -> None:
+        """Give each process that has no forks a moment to unwind. Safe in a signal handler."""
+        working = [each for each in self.live if not (each.forks or each.is_supervisor)]
+        handles = []
+        for process in working:
+            with contextlib.suppress(psutil.Error):
+                handles += [psutil.Process(process.pid)] if process.pid else []
+            process.unwind()
+        psutil.wait_procs(handles, TIME_TO_DUMP)
 
     def _await_exit(self, popen: interpreter.Child) -> None:
         popen.wait()
@@ -217,7 +230,7 @@ class Hub:
         process.channel.closed = True
         self._watch(process)
         self.live.remove(process)
-        process.finish(status, self.keep_floods_in)
+        process.finish(status)
         while process.forks:
             self._finish(process.forks.popitem()[1], None)
         if process.parent is not None and process.parent.is_supervisor:

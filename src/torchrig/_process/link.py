@@ -10,13 +10,15 @@ import signal
 import sys
 import tempfile
 import threading
+import traceback
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from os import _exit, getpid  # Bound now, since tests mock modules.
 from socket import socket
 from typing import Any, NoReturn
 
 from torchrig import _patches
+from torchrig._probes import locks
 from torchrig._process.channel import Channel
 
 CHANNEL_LOST = 86
@@ -25,9 +27,16 @@ CHANNEL_LOST = 86
 DUMP_SIGNAL: int | None = getattr(signal, "SIGRTMAX", getattr(signal, "SIGUSR2", None))
 """Makes a process write every thread's stack and die. The handler needs no GIL."""
 
+UNWIND_SIGNAL: int | None = DUMP_SIGNAL and DUMP_SIGNAL - 1
+"""Makes it write the stacks too, and then raise Unwinding in its main thread."""
+
 CAN_PAUSE = hasattr(signal, "SIGSTOP")
 
 _finalize: Any = weakref.finalize
+
+
+class Unwinding(KeyboardInterrupt):
+    """The process is about to be killed. Its `finally` blocks may release their locks first."""
 
 
 def _shelter(descriptor: int) -> int:
@@ -64,6 +73,7 @@ class Link:
     def __init__(self, descriptors: Sequence[int]) -> None:
         self.terminal = [_shelter(descriptor) for descriptor in descriptors[4:]]
         """The controller's standard streams, where it shares them."""
+        self.before_unwinding: Callable[[], object] = bool
         self._first_own_finalizer = 0
         self._frozen_files: weakref.WeakSet[Any] = weakref.WeakSet()
         self._take(descriptors[:4])
@@ -84,6 +94,7 @@ class Link:
         self.channel = Channel(socket(fileno=channel), takes_descriptors=True)
         self.channel.socket.setblocking(True)
         self._pid = getpid()
+        self._is_unwinding = False
         self._lock = threading.RLock()
         os.dup2(self.stdout, 1)
         os.dup2(self.stderr, 2)
@@ -93,6 +104,21 @@ class Link:
         faulthandler.enable(self._stacks)
         if DUMP_SIGNAL is not None:
             faulthandler.register(DUMP_SIGNAL, self._stacks, chain=True)
+        if UNWIND_SIGNAL is not None:
+            faulthandler.unregister(UNWIND_SIGNAL)
+            signal.signal(UNWIND_SIGNAL, self._unwind)
+            faulthandler.register(UNWIND_SIGNAL, self._stacks, chain=True)
+
+    def _unwind(self, number: int, frame: object) -> None:
+        self._check_pid()
+        self._is_unwinding = True
+        tops = sys._current_frames().values()
+        frames = [each for top in tops for each, _ in traceback.walk_stack(top)]
+        with contextlib.suppress(Exception):
+            for sentence in locks.awaited(frames):
+                os.write(self._stacks, f"\n{sentence}\n".encode(errors="backslashreplace"))
+        self.before_unwinding()
+        raise Unwinding
 
     def post(self, message: object) -> None:
         self._check_pid()
@@ -115,6 +141,8 @@ class Link:
 
     def receive(self) -> Any:
         self._check_pid()
+        if self._is_unwinding:  # Something has caught the exception, and no order will come.
+            _exit(1)
         while not self.channel.inbox:
             if not self.channel.read():
                 _exit(CHANNEL_LOST)

@@ -7,16 +7,16 @@ import os
 import signal
 import socket
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import monotonic, sleep
 from typing import Any
 
 import psutil
 
-from torchrig._process import debug_log, tree
+from torchrig._process import debug_log, idling, tree
 from torchrig._process.channel import Channel
-from torchrig._process.link import CAN_PAUSE, CHANNEL_LOST, DUMP_SIGNAL
+from torchrig._process.link import CAN_PAUSE, CHANNEL_LOST, DUMP_SIGNAL, UNWIND_SIGNAL
 from torchrig._process.output import excerpt, open_log
 from torchrig._records.ending import Cause, Ending
 from torchrig._records.units import format_size
@@ -25,7 +25,8 @@ TIME_TO_IMPORT = 300.0
 _LEAST_TIME_BETWEEN_IMPORTS = 12.0
 _WEIGHING_INTERVAL = 0.05
 _ROUSING_INTERVAL = 0.5
-_TIME_TO_DUMP = 1.0
+TIME_TO_DUMP = 1.0
+"""Also the time that a process gets to unwind its stack."""
 _TIME_FOR_PARENT = 30.0
 _TIME_TO_FOLLOW = 5.0
 _STILL = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)
@@ -34,6 +35,10 @@ serials = itertools.count()
 
 class CannotStartError(Exception):
     """A process of torchrig's own, or a cluster, failed through no test's or file's fault."""
+
+    def __init__(self, message: str, ending: Ending | None = None) -> None:
+        super().__init__(message)
+        self.ending = ending
 
 
 class NoResourcesError(OSError):
@@ -61,7 +66,9 @@ def over_cap(resident: int, cap: int) -> str:
 class Process:
     """Made by a Hub, whose `wait` fills `channel.inbox`, enforces limits and sets `ending`."""
 
-    def __init__(self, role: str, parent: "Process | None") -> None:
+    def __init__(
+        self, role: str, parent: "Process | None", flood_folder: Callable[[], Path | None]
+    ) -> None:
         self.name = f"{role}-{next(serials)}"
         try:
             ours, self._theirs = socket.socketpair()
@@ -76,12 +83,17 @@ class Process:
         self.is_supervisor = False
         self.group: Sequence[Process] = ()
         """The processes that end with it."""
+        self.colleagues: Sequence[Process] = ()
+        """The processes whose work counts as its own, since it may be waiting for them."""
         self.pid: int | None = None
         self.ending: Ending | None = None
         self.verdict: tuple[Cause, str] | None = None
         """Why torchrig is ending it. From then on, nothing that it says counts."""
         self._handle: psutil.Process | None = None
         self._seconds = 0.0
+        self._allowance: idling.Allowance | None = None
+        self._output: tuple[str, str] | None = None
+        self._flood_folder = flood_folder
         self._cap, self._weighed = 0, list[Process]()
         self._deadline = self._next_weighing = self._kill_at = self._killed_at = math.inf
         self._next_rousing = monotonic() + _ROUSING_INTERVAL
@@ -143,10 +155,22 @@ class Process:
         except OSError:
             pass  # Its ending will say why.
 
-    def limit_time(self, seconds: float, *, grace: float = 0, resumes: bool = False) -> None:
-        """Allow `seconds` from now; 0 is no limit. It `resumes` if something stops it meanwhile."""
-        if self.verdict is None:
-            self._seconds, self._resumes = seconds, resumes
+    def limit_time(
+        self, seconds: float, *, grace: float = 0, resumes: bool = False, longest: float = 0
+    ) -> None:
+        """Allow `seconds` from now; 0 is no limit. It `resumes` if something stops it meanwhile.
+
+        Given a `longest`, the seconds count from its last sign of work, until that has passed.
+        """
+        if self.verdict is not None:
+            return
+        self._seconds = seconds
+        self._resumes = resumes
+        if 0 < seconds < longest:
+            self._allowance = idling.Allowance(monotonic(), seconds, longest)
+            self._deadline = self._allowance.next_look
+        else:
+            self._allowance = None
             self._deadline = monotonic() + seconds + grace if seconds else math.inf
 
     def limit_memory(self, cap: int, together_with: Sequence["Process"] = ()) -> None:
@@ -178,7 +202,7 @@ class Process:
         elif self.channel.inbox:
             return  # It may have finished in time while the controller was held up.
         elif now >= self._deadline:
-            self.end("timeout", f"{self._seconds:g} s", dump=True)
+            self._on_deadline(now)
         elif now >= self._next_weighing:
             alive = {each.pid: each for each in self._weighed if each.pid and not each.ending}
             if (resident := tree.resident_over(alive, self._cap)) is not None:
@@ -189,6 +213,17 @@ class Process:
                 spent = monotonic() - now
                 self._next_weighing = now + max(_WEIGHING_INTERVAL, 4 * spent)
 
+    def _on_deadline(self, now: float) -> None:
+        allowance = self._allowance
+        if allowance is None:
+            self.end("timeout", f"{self._seconds:g} s", dump=True)
+            return
+        pids = [each.pid for each in self.colleagues or [self] if each.pid and not each.ending]
+        allowance.look(now, idling.work_of(pids))
+        self._deadline = allowance.next_look
+        if now >= allowance.deadline:
+            self.end("timeout", allowance.why_over(), dump=True)
+
     def end(self, cause: Cause = "killed", detail: str = "", *, dump: bool = False) -> None:
         """Start to end the process and its descendants; `ending` is set once they are gone."""
         if self.ending is not None or self.verdict is not None:
@@ -196,12 +231,25 @@ class Process:
         self.verdict = (cause, detail)
         debug_log.note(self.name, "decision", "end it:", cause, detail)
         self.lift_limits()
-        if dump and DUMP_SIGNAL is not None:
-            self._signal(DUMP_SIGNAL)
-            self._signal(signal.SIGCONT)  # A stopped process runs no handler.
-            self._kill_at = monotonic() + _TIME_TO_DUMP
-        else:
+        if not dump or DUMP_SIGNAL is None:
             self._kill(monotonic())
+            return
+        if cause == "out-of-memory":  # It must not go on growing.
+            self._signal(DUMP_SIGNAL)
+        else:
+            self._output = self._read_output()  # pytest would empty the logs.
+            self.unwind()
+        self._signal(signal.SIGCONT)  # A stopped process runs no handler.
+        self._kill_at = monotonic() + TIME_TO_DUMP
+
+    def unwind(self) -> None:
+        """Have it write its stacks, run its `finally` blocks and exit."""
+        if UNWIND_SIGNAL is not None:
+            self._signal(UNWIND_SIGNAL)
+
+    def _read_output(self) -> tuple[str, str]:
+        stdout, stderr, _ = self._logs
+        return excerpt(stdout, self._flood_folder()), excerpt(stderr, self._flood_folder())
 
     def interrupt(self) -> None:
         self._signal(signal.SIGINT)
@@ -238,9 +286,9 @@ class Process:
             for member in tree.family(self.pid):
                 with contextlib.suppress(psutil.Error):
                     member.kill()
-        self._kill_at = now + _TIME_TO_DUMP  # Again, in case its pid is not known yet.
+        self._kill_at = now + TIME_TO_DUMP  # Again, in case its pid is not known yet.
 
-    def finish(self, status: int | None, keep_floods_in: Path | None) -> None:
+    def finish(self, status: int | None) -> None:
         """Note the end, with the evidence. `status` is None if the parent died first."""
         cause, detail = self.verdict or ("exit" if status is not None else "lost-parent", "")
         if cause == "exit" and status == CHANNEL_LOST:
@@ -253,7 +301,8 @@ class Process:
             # Its group is all that can still be found, and keeps the id from being reused.
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
-        stdout, stderr, stacks = (excerpt(log, keep_floods_in) for log in self._logs)
+        stdout, stderr = self._output or self._read_output()
+        stacks = excerpt(self._logs[2], self._flood_folder())
         if self.parent is not None and self.parent.is_supervisor and self.parent.ending is not None:
             stderr += self.parent.ending.stderr  # Why the interpreter did not start, perhaps.
         self.ending = Ending(cause, status, detail, stacks, stdout, stderr)

@@ -93,6 +93,10 @@ class Configure(NamedTuple):
     """The keys of `workerinput` that differ between lanes."""
     unchanged_files: frozenset[str] = frozenset()
     """They have nothing to run, and are not to be imported."""
+    left_out: frozenset[Address] = frozenset()
+    """The tests that the collector was made to deselect."""
+    controller_selects: bool = False
+    """The controller will run only some of the tests, and answers `Candidates`."""
 
 
 class Serve(NamedTuple):
@@ -140,12 +144,23 @@ class Unwind(NamedTuple):
 class Retire(NamedTuple):
     """End the session."""
 
+    is_heard: bool = False
+    """The controller will answer `AskResults` and `ClearsUp`."""
+    is_rerun: bool = False
+    """The worker's tests were not the run's own."""
+
 
 # To the controller. A phase's name and a packed report come bare, since that is quickest.
 
 
 class Collecting(NamedTuple):
     id: str | None
+
+
+class Candidates(NamedTuple):
+    """The collected tests. The answer is the addresses of those that may run."""
+
+    tests: list[Test]
 
 
 class Warned(NamedTuple):
@@ -184,7 +199,16 @@ class Collected:
     """The tests of other shards."""
     import_seconds: dict[str, float] = field(default_factory=dict)
     packages: ImportedPackages | None = None
-    needs_whole_sessions: bool = False
+    has_end_hooks: bool = False
+    """Some plugin acts as a session ends."""
+    has_prepared: bool = False
+    """The session's start asked for something that its end could clear away."""
+    needs_every_file: bool = False
+    may_read_items: bool = False
+    """These two are reasons for each worker to import all the test files."""
+    left_out: frozenset[Address] = frozenset()
+    skipped_files: frozenset[str] = frozenset()
+    """Those that `--changed` did not import."""
     files: list[str] = field(default_factory=list)
     """The test files, in the order of their import."""
     parameters: str = ""
@@ -255,12 +279,32 @@ class Missing(NamedTuple):
     why: str
 
 
+class AskResults(NamedTuple):
+    """Answered by the run's results in one category or, for None, by the count of each."""
+
+    category: str | None
+
+
+class ClearsUp(NamedTuple):
+    """A hook at the session's end is about to do this, and waits for any answer."""
+
+    deed: str
+
+
+class Summary(NamedTuple):
+    """What a hook wrote for the terminal, of things that only this worker knows."""
+
+    text: str
+
+
 class Finished(NamedTuple):
     workeroutput: dict[str, Any]
     status: int
     """What a hook changed the exit status to, or 0."""
     remembering: list[str]
     """The project's plugins that follow tests, and whose variables have changed."""
+    partly_informed: list[str]
+    """The project's plugins whose `pytest_sessionfinish` saw what no other process will."""
 
 
 class WatchedRun(NamedTuple):

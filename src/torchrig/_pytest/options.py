@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from torchrig._records.timings import Timings
 
 DEFAULT_TIMEOUT = 300.0
+LONGEST_BY_DEFAULT = 1800.0
+"""With no limit given, a test that keeps working may pass the first of these, up to the second."""
 _MOST_SHARDS = _MOST_SEEDS = 10_000
 MOST_RANKS = 64
 ISOLATIONS = ("worker", "file", "test")
@@ -123,7 +125,10 @@ class Settings:
     )
     ranks: int = _option(0, "N", number_of_ranks, "Run each test on N ranks, as torchrun would.")
     timeout: float = _option(
-        DEFAULT_TIMEOUT, "SECONDS", parse_duration, "Limit per test (default: 300; 0 is none)."
+        DEFAULT_TIMEOUT,
+        "SECONDS",
+        parse_duration,
+        "Limit per test, or 0 for none (default: 300 s with no work, 30 minutes in all).",
     )
     max_memory: int = _option(
         0, "SIZE", parse_memory_cap, "Cap on the memory of a worker and its children, such as 4GB."
@@ -158,6 +163,11 @@ class Settings:
     """Where no number of jobs was asked for, the most that GPUs with room may raise it to."""
     timeout_is_ours: bool
     """It was given to torchrig, and so comes before pytest-timeout's configuration."""
+
+    @property
+    def longest(self) -> float:
+        """How long an import or a test may go on while it works, or 0 if `timeout` is exact."""
+        return 0 if self.timeout_is_ours else LONGEST_BY_DEFAULT
 
 
 OPTIONS = [

@@ -5,6 +5,7 @@ import io
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -68,6 +69,17 @@ def unpack_report(config: pytest.Config, data: dict[str, Any]) -> Any:
     report = config.hook.pytest_report_from_serializable(config=config, data=data)
     private.mend_subtest(report, data)
     return report
+
+
+def pack_result(config: pytest.Config, result: object) -> object:
+    """Pack an entry of a reporter's stats: a report, a warning or a deselected test."""
+    if isinstance(result, pytest.TestReport | pytest.CollectReport):
+        return pack_report(config, result, None)
+    return SimpleNamespace(**plain(vars(result)))
+
+
+def unpack_result(config: pytest.Config, packed: object) -> object:
+    return unpack_report(config, packed) if isinstance(packed, dict) else packed
 
 
 def pack_warning(warning: warnings.WarningMessage, when: str, nodeid: str) -> Warned:

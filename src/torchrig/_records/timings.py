@@ -32,6 +32,8 @@ class Timings(msgspec.Struct, kw_only=True):
     device_bytes: dict[str, Annotated[int, msgspec.Meta(ge=0, le=2**60)]] = {}
     picking_devices: list[str] = []
     """The tests that read their worker's id or the list of devices as they ran."""
+    not_quick: list[str] | msgspec.UnsetType = msgspec.UNSET
+    """The tests with no quick pass to their name. Only a checkout's own history has this."""
 
 
 def file_of(test_id: str) -> str:
@@ -107,3 +109,30 @@ def add_run(history: Timings, latest: Timings) -> None:
     if ran:
         earlier = history.session_fixtures_s or None
         history.session_fixtures_s = _smoothed(earlier, latest.session_fixtures_s)
+
+
+def add_passes(history: Timings, record: RunRecord, quick_seconds: float) -> None:
+    """Note which tests have passed quickly. Call this before `add_run`."""
+    is_known = history.not_quick is not msgspec.UNSET
+    others = set(history.not_quick or ()) if is_known else set(history.tests)
+    for test in record.tests:
+        if test.outcome == "passed" and test.duration_s <= quick_seconds:
+            others.discard(test.id)
+        # One that has timed out may have grown longer on purpose, and must get its chance.
+        elif test.outcome in ("passed", "timeout") or test.id not in history.tests:
+            others.add(test.id)
+    history.not_quick = sorted(others)
+
+
+def quick_tests(history: Timings, quick_seconds: float) -> set[str]:
+    """Return the tests that have passed quickly, even were their shared fixtures all their own."""
+    if history.not_quick is msgspec.UNSET:
+        return set()
+    spare = quick_seconds - history.session_fixtures_s
+    of_files = {file: cost.fixtures_s for file, cost in history.files.items()}
+    quick = {
+        name
+        for name, seconds in history.tests.items()
+        if seconds + of_files.get(file_of(name), 0) <= spare
+    }
+    return quick.difference(history.not_quick)

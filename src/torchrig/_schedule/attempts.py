@@ -58,6 +58,24 @@ def is_excused(test: Test, attempt: Attempted, *, inherited: int, alone: bool) -
     return ending.cause == "out-of-memory" and inherited > test.max_memory / 10
 
 
+def symptom(attempt: Attempted) -> str | None:
+    """Say how it crashed or hung, in words that another run with the same cause would share."""
+    ending = attempt.ending
+    if attempt.has_hung or (ending is not None and ending.cause == "timeout"):
+        return "hang"
+    if ending is not None and ending.cause == "exit":
+        return f"status {ending.status}"
+    return None
+
+
+def may_blame_the_fork(test: Test, attempt: Attempted) -> bool:
+    """A library that cannot be forked shows that by a crash or a hang."""
+    if attempt.start_method is StartMethod.SPAWN or test.rerun is not None:
+        return False
+    is_unplanned = attempt.has_hung or judge(test, attempt) is Judgement.DIED
+    return is_unplanned and symptom(attempt) is not None
+
+
 def was_crowded_out(attempt: Attempted) -> bool:
     """It ran out of device memory that other workers may have held."""
     usage = attempt.done and attempt.done.usage

@@ -46,6 +46,10 @@ class Dispatcher:
     is_stopping: bool = False
     testing: set[int] = field(default_factory=set)
     """The lanes that have not yet run out of tests."""
+    clearing: set[int] = field(default_factory=set)
+    """The lanes whose worker is ending, with a hook that will clear away what tests may need."""
+    paused: set[int] = field(default_factory=set)
+    """The lanes that will begin no session and no test until those have ended."""
     now: float = 0.0
     busy: set[int] = field(default_factory=set)
     """The lanes that hold tests, and would give them back if their node were lost."""
@@ -55,6 +59,10 @@ class Dispatcher:
     @property
     def is_over(self) -> bool:
         return self.is_stopping or not (self.queue.has_unclaimed or self.busy)
+
+    @property
+    def has_paused(self) -> bool:
+        return self.testing <= self.paused
 
     def handle(self, lane: int, event: events.Event, now: float) -> Action:
         """Take what came of a lane's last action, which at first is None, and give its next."""
@@ -121,6 +129,7 @@ class _Lane:
             self._unfinished = None
         if self._run.ends_together:
             yield from self._unwind(None)
+            yield from self._close()  # So that the last hooks find every result.
         self._run.testing.discard(self._number)
         if self._run.ends_together:
             yield Step.AWAIT_OTHERS
@@ -141,7 +150,8 @@ class _Lane:
                 index, condemned = None, index
         run.queue.give_back(self._number, index, *self._early)
         run.busy.discard(self._number)
-        run.testing.discard(self._number)
+        for lanes in (run.testing, run.clearing, run.paused):
+            lanes.discard(self._number)
         self._worker = self._unfinished = None
         self._early.clear()
         yield from self._close()
@@ -178,8 +188,22 @@ class _Lane:
     def _retire(self) -> _Steps[None]:
         if self._worker is not None:
             yield from self._unwind(None)
-            yield Step.RETIRE
+            if (yield Step.RETIRE):
+                self._run.clearing.add(self._number)
             self._worker = None
+        if self._run.clearing:
+            yield from self._pause()
+
+    def _pause(self) -> _Steps[None]:
+        """Let sessions clear up while no test runs, and no session is left that began before."""
+        run = self._run
+        run.paused.add(self._number)
+        if self._number in run.clearing:
+            yield Step.AWAIT_PAUSE
+            yield Step.LET_CLEAR_UP
+            run.clearing.remove(self._number)
+        yield Step.AWAIT_CLEARING
+        run.paused.remove(self._number)
 
     def _may_follow(self, test: Test, index: int) -> bool:
         """A file's later tests may count on being last, so a worker never goes back in one."""
@@ -196,6 +220,8 @@ class _Lane:
     def _complete(self, index: int, test: Test) -> _Steps[None]:
         run, worker = self._run, self._worker
         may_stay = worker is not None and self._may_follow(worker.test, index)
+        if run.clearing and worker is not None and not worker.sent_early:
+            may_stay = False
         if may_stay:
             yield from self._admit(index)
         if not (may_stay and (yield from self._unwind(test))):
@@ -239,6 +265,8 @@ class _Lane:
                 alone |= attempt.ending is not None and attempt.ending.cause == "lost-parent"
                 if has_worked and attempts.died_between_tests(attempt):
                     yield Step.RECORD_FAULT
+            elif attempts.may_blame_the_fork(test, attempt) and (yield Step.TRY_WITHOUT_FORK):
+                pass  # The next worker starts in a safer way.
             else:
                 if (failed := has_failed(test, attempt)) and self._first_failed_after is None:
                     self._first_failed_after = self._history, len(self._history)
@@ -289,7 +317,7 @@ class _Lane:
 
     def _may_send_early(self, test: Test, kept_for: Test | None) -> bool:
         run, guess = self._run, self._run.queue.peek(self._number)
-        if not run.sends_early or run.is_stopping or guess is None:
+        if not run.sends_early or run.is_stopping or run.clearing or guess is None:
             return False
         seconds, held = run.queue.expected_seconds(guess), run.queue.held_by(self._number)
         if held and run.queue.has_unclaimed:  # No lane will be idle for want of these.

@@ -68,6 +68,8 @@ class Test(NamedTuple):
     ranks: Ranks | None = None
     drawn_at_import: Draws = Draws.NOTHING
     rerun: Rerun | None = None
+    longest: float = 0
+    """Where no limit was given, how long it may go on past `timeout` while it does some work."""
 
     @property
     def id(self) -> str:
@@ -141,6 +143,8 @@ class Attempted(NamedTuple):
     was_importing: bool = False
     had_company: bool = False
     """Another worker was on its devices."""
+    has_hung: bool = False
+    """pytest-timeout failed it, and its worker lives on."""
 
 
 class Confirmed(NamedTuple):
@@ -160,7 +164,11 @@ class Step(Enum):
 
     PLACE = auto()  # Wait for a machine. Answer False if the run is over first.
     IDLE = auto()  # Wait until tests are given back, or the run is over.
-    RETIRE = auto()  # End the worker.
+    RETIRE = auto()  # End the worker. Answer True if its last hooks wait to clear something up.
+    AWAIT_PAUSE = auto()  # Wait until every lane that has tests to run has paused.
+    LET_CLEAR_UP = auto()  # Let those hooks go on, and the worker end.
+    AWAIT_CLEARING = auto()  # Wait until no lane's worker is clearing up.
+    TRY_WITHOUT_FORK = auto()  # Answer True if forking made the last attempt crash or hang.
     RETRY = auto()  # Report the last attempt as a rerun.
     RUN_AGAIN_ALONE = auto()  # Note that the last attempt ran out of device memory beside others.
     ACCEPT = auto()  # Take the last attempt for the test's result.

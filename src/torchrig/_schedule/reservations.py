@@ -155,8 +155,8 @@ class Reservations:
         self._parked.add(lane)
         self.release(lane)
 
-    def unpark(self) -> None:
-        self._parked.clear()
+    def unpark(self, lane: int) -> None:
+        self._parked.discard(lane)
 
     def _footprint(self, claim: _Claim, name: str) -> int:
         context = self.rooms[name].context if name in self.rooms else 0

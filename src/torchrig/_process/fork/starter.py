@@ -144,7 +144,7 @@ class Starter:
                 return [Worker(process, choice) for process in group]
             has_patience = patience.outlasts(ending)
             if parent is None and not has_patience:
-                raise CannotStartError(ending.in_full("a worker's start-up"))
+                raise CannotStartError(ending.in_full("a worker's start-up"), ending)
             self.tell(starting.LoadFailed(choice.method, ending.was_killed, has_patience))
 
     async def _load(self, group: list[Process], jobs: list[Job]) -> Ending | None:

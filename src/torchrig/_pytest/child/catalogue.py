@@ -4,7 +4,7 @@ import functools
 import os
 import re
 from collections import Counter
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 from time import perf_counter
 
@@ -14,6 +14,7 @@ from torchrig._probes.imports import at_each_import
 from torchrig._probes.seeds import Seeds
 from torchrig._process.link import Link
 from torchrig._pytest.child import parameters
+from torchrig._pytest.compat import end_hooks
 from torchrig._pytest.messages import Collecting, Launch, Role
 from torchrig._records.shards import steady
 from torchrig._schedule.events import Address
@@ -29,6 +30,11 @@ def _marks(item: pytest.Item) -> tuple[tuple[str, ...], int]:
     names = [mark.name for mark in item.iter_markers()]
     deciding = sorted(name for name in names if name in ("skip", "skipif", "xfail"))
     return tuple(deciding), names.count("rig")
+
+
+def _key(address: Address) -> tuple[str, str, int]:
+    """What a test is found by in every process."""
+    return address.file, steady(address.id), address.occurrence
 
 
 def _family(address: Address) -> tuple[str, str, str]:
@@ -63,6 +69,11 @@ class Catalogue:
         self._announced_at, self._pid = 0.0, os.getpid()
         self._announces = launch.role is Role.COLLECTOR
         self.unchanged_files: frozenset[str] = frozenset()
+        self.skipped_files: set[str] = set()
+        self.left_out: frozenset[Address] = frozenset()
+        self.choose_left_out: Callable[[list[pytest.Item]], frozenset[Address]] | None = None
+        """The collector's. Other processes are told what it chose."""
+        self._occurrences: Counter[tuple[str, str]] = Counter()
         self.files: dict[str, None] = {}
         self._errors: dict[str, str] = {}
         self.broken: set[str] = set()
@@ -131,27 +142,55 @@ class Catalogue:
     ) -> pytest.CollectReport | None:
         if (evidence := self._launch.broken.get(collector.nodeid)) is not None:
             return pytest.CollectReport(collector.nodeid, "failed", evidence, None, rig_fault=True)
-        if isinstance(collector, pytest.File) and _file_of(collector) in self.unchanged_files:
+        if isinstance(collector, pytest.File) and self._may_skip(collector):
+            self.skipped_files.add(_file_of(collector))
             return pytest.CollectReport(collector.nodeid, "passed", None, [])
         if self._lazy and isinstance(collector, pytest.File):
             self._put_off.setdefault(_file_of(collector), []).append(collector)
             return pytest.CollectReport(collector.nodeid, "passed", None, [])
         return None
 
+    def _may_skip(self, file: pytest.File) -> bool:
+        is_unchanged = _file_of(file) in self.unchanged_files
+        return is_unchanged and not end_hooks.needs_every_file(file.config)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, None, None]:
+        """Deselect what torchrig leaves out, after every other choice and before the last word."""
+        if self.choose_left_out is not None or self.left_out:
+            self._index(session.items)
+            if self.choose_left_out is not None:
+                self.left_out = self.choose_left_out(session.items)
+            self._deselect(session)
+        return (yield)
+
+    def _deselect(self, session: pytest.Session) -> None:
+        keys = set(map(_key, self.left_out))
+        kept: list[pytest.Item] = []
+        deselected: list[pytest.Item] = []
+        for item in session.items:
+            group = deselected if _key(self.addresses[item]) in keys else kept
+            group.append(item)
+        if deselected:
+            session.config.hook.pytest_deselected(items=deselected)
+            session.items[:] = kept
+
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._arrivals.append(item)
 
     def _index(self, selected: Iterable[pytest.Item]) -> None:
         """Address items in the order that they arrived, which no plugin has shuffled."""
-        seen: Counter[tuple[str, str]] = Counter()
         for item in dict.fromkeys([*self._arrivals, *selected]):
-            file, name = key = _file_of(item), steady(item.nodeid)
-            facts = *_marks(item), parameters.digest(item)
-            address = self.addresses[item] = Address(item.nodeid, seen[key], file, *facts)
+            if item in self.addresses:
+                continue
+            file = _file_of(item)
+            occurrence = self._occurrences[file, steady(item.nodeid)]
+            self._occurrences[file, steady(item.nodeid)] += 1
+            address = Address(item.nodeid, occurrence, file, *_marks(item), parameters.digest(item))
+            self.addresses[item] = address
             if address.values:
                 self._by_values.setdefault(_family(address), []).append(item)
-            self._items[file, name, seen[key]] = item
-            seen[key] += 1
+            self._items[_key(address)] = item
         self._arrivals.clear()
 
     @property
@@ -159,8 +198,7 @@ class Catalogue:
         return bool(self._errors)
 
     def lacks(self, address: Address) -> bool:
-        key = address.file, steady(address.id), address.occurrence
-        return key not in self._items and address.file not in self._errors
+        return _key(address) not in self._items and address.file not in self._errors
 
     def must_import(self, file: str) -> bool:
         return file in self._put_off
@@ -177,7 +215,7 @@ class Catalogue:
         self._index(items)
 
     def find(self, address: Address) -> pytest.Item:
-        item = self._items.get((address.file, steady(address.id), address.occurrence))
+        item = self._items.get(_key(address))
         if item is None:
             raise NotCollectedError(self._errors.get(address.file, ""))
         # With none alike, its values are this process's own, as a temporary path is.

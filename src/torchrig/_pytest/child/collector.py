@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Generator, Sequence
 from functools import cached_property
 from itertools import compress
-from operator import not_
 from typing import Any
 
 import pytest
@@ -21,14 +20,15 @@ from torchrig._process.fork.preload import TorchImport, preloadable
 from torchrig._process.link import Link
 from torchrig._pytest import marker, wire
 from torchrig._pytest.child.catalogue import Catalogue
+from torchrig._pytest.child.hooks.start import SessionStart
 from torchrig._pytest.child.identity_watch import IdentityWatch
 from torchrig._pytest.compat import dependency, end_hooks, peers, private, xdist
-from torchrig._pytest.messages import Collected, Identity
+from torchrig._pytest.messages import Candidates, Collected, Configure
 from torchrig._pytest.options import DEFAULT_TIMEOUT, Settings
 from torchrig._records.inputs import Recorded
 from torchrig._records.shards import steady
 from torchrig._schedule.bundles import Bond, Placement
-from torchrig._schedule.events import Ranks, Stop, Test
+from torchrig._schedule.events import Address, Ranks, Stop, Test
 
 
 def _is_found_by_id(item: pytest.Item) -> bool:
@@ -42,7 +42,13 @@ def _is_found_by_id(item: pytest.Item) -> bool:
 class Collector:
     """A plugin, made before the first conftest is imported."""
 
-    def __init__(self, link: Link, catalogue: Catalogue, seeds: Seeds, *, watched: bool) -> None:
+    def __init__(
+        self, link: Link, catalogue: Catalogue, seeds: Seeds, start: SessionStart, *, watched: bool
+    ) -> None:
+        self._start = start
+        self._descriptions: dict[pytest.Item, Test] = {}
+        self._candidates: list[pytest.Item] = []
+        self._left_by_controller: set[pytest.Item] = set()
         self._imports = ImportLog() if watched else None
         self._link = link
         self._catalogue = catalogue
@@ -67,22 +73,19 @@ class Collector:
     def _on_devices_read(self) -> None:
         self._collected.reads_devices = True
 
-    def begin(self, config: pytest.Config, settings: Settings, identity: Identity) -> None:
+    def begin(self, config: pytest.Config, settings: Settings, order: Configure) -> None:
         self._settings = settings
         self._config = config
-        self._keep_floods_in = identity.keep_floods_in
+        self._keep_floods_in = order.identity.keep_floods_in
+        self._controller_selects = order.controller_selects
+        if settings.shard is not None or order.controller_selects:
+            self._catalogue.choose_left_out = self._choose_left_out
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
-        self._in_controller = set(map(id, session.config.pluginmanager.get_plugins()))
         try:
             result = yield
-            remembered = list(filter(dependency.is_remembered, session.items))
-            self._remembered = set(remembered)
-            self._spans_files = bool(remembered) and dependency.spans_files(session.items)
-            self._collected.tests = [self._describe(item) for item in session.items]
-            self._list_by_file()
-            self._keep_to_shard(session)
+            self._list_tests(session.items)
         except pytest.UsageError as error:
             self._link.send(pytest.UsageError(*map(str, error.args)))
             raise
@@ -91,37 +94,66 @@ class Collector:
             raise
         return result
 
-    def _list_by_file(self) -> None:
-        catalogue = self._catalogue
+    def _describe_all(self, items: list[pytest.Item]) -> list[Test]:
+        if new := [item for item in items if item not in self._descriptions]:
+            self._remembered = set(filter(dependency.is_remembered, items))
+            self._spans_files = bool(self._remembered) and dependency.spans_files(items)
+            self._descriptions |= {item: self._describe(item) for item in new}
+        return [self._descriptions[item] for item in items]
+
+    def _choose_left_out(self, items: list[pytest.Item]) -> frozenset[Address]:
+        """Return the tests of other shards, and those that the controller will not run."""
+        tests = self._describe_all(items)
+        self._candidates = list(compress(items, self._are_in_shard(tests)))
+        wanted = {self._descriptions[item].address for item in self._candidates}
+        if self._controller_selects and end_hooks.may_hear_of_selection(self._config):
+            self._link.send(Candidates(self._describe_all(self._candidates)))
+            wanted = self._link.receive()
+            self._left_by_controller = {
+                item for item in self._candidates if self._descriptions[item].address not in wanted
+            }
+        return frozenset(test.address for test in tests if test.address not in wanted)
+
+    def _are_in_shard(self, tests: list[Test]) -> list[bool]:
+        if (shard := self._settings.shard) is None:
+            return [True] * len(tests)
+        from torchrig._schedule import costs
+
+        if pairs := sorted((steady(t.id), t.address.values) for t in tests if t.address.values):
+            values = sorted(value for _, value in pairs)
+            digests = (zlib.crc32(ascii(each).encode()) for each in (values, pairs))
+            self._collected.parameters = ":".join(f"{each:x}" for each in digests)
+        are_ours = list(costs.in_shard(tests, shard, self._settings.timings))
+        self._collected.elsewhere = [
+            test.id for test, is_ours in zip(tests, are_ours, strict=True) if not is_ours
+        ]
+        return are_ours
+
+    def _list_tests(self, selected: list[pytest.Item]) -> None:
+        """List those that the controller has left out too, since it accounts for them itself."""
+        items = selected
+        if self._left_by_controller:
+            listed = {*selected, *self._left_by_controller}
+            in_order = [item for item in self._candidates if item in listed]
+            items = list(dict.fromkeys([*in_order, *selected]))
+        collected, catalogue = self._collected, self._catalogue
+        collected.tests = self._describe_all(items)
+        collected.left_out = catalogue.left_out
+        collected.skipped_files = frozenset(catalogue.skipped_files)
         if self._settings.changed:
-            sound = catalogue.files.keys() - catalogue.broken - catalogue.unchanged_files
-            by_file = self._collected.by_file
-            by_file |= {file: [] for file in catalogue.files if file in sound}
-            for test in self._collected.tests:
-                by_file.get(test.address.file, []).append(test.address)
-
-    def _keep_to_shard(self, session: pytest.Session) -> None:
-        if (shard := self._settings.shard) is not None:
-            from torchrig._schedule import costs
-
-            tests = self._collected.tests
-            if pairs := sorted((steady(t.id), t.address.values) for t in tests if t.address.values):
-                digests = (
-                    zlib.crc32(ascii(each).encode())
-                    for each in (sorted(v for _, v in pairs), pairs)
-                )
-                self._collected.parameters = ":".join(f"{each:x}" for each in digests)
-            ours = costs.in_shard(tests, shard, self._settings.timings)
-            self._collected.tests = list(compress(tests, ours))
-            self._collected.elsewhere = [test.id for test in compress(tests, map(not_, ours))]
-            self._collected.deselected += self._collected.elsewhere
-            session.items[:] = compress(session.items, ours)
+            sound = catalogue.files.keys() - catalogue.broken - catalogue.skipped_files
+            collected.by_file = {file: [] for file in catalogue.files if file in sound}
+            for test in self._descriptions.values():
+                collected.by_file.get(test.address.file, []).append(test.address)
+        self._descriptions = {}
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._collected.reports.append(wire.pack_report(self._config, report, self._keep_floods_in))
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
-        self._collected.deselected += [item.nodeid for item in items]
+        self._collected.deselected += [
+            item.nodeid for item in items if item not in self._left_by_controller
+        ]
 
     def pytest_warning_recorded(
         self, warning_message: warnings.WarningMessage, when: str, nodeid: str
@@ -143,7 +175,9 @@ class Collector:
         if is_remembered := item in self._remembered:
             bonds.append(dependency.bond(address.file, across_files=self._spans_files))
         timeout = marked.get("timeout", peers.marked_timeout(item))
+        longest = settings.longest if timeout is None else 0
         if "timeout" not in marked and timeout and item.config.pluginmanager.has_plugin("timeout"):
+            longest = settings.longest
             timeout = settings.timeout and max(timeout, settings.timeout)  # See TimeoutBridge.
             if peers.times_only_the_call(item):
                 timeout = timeout and max(timeout, DEFAULT_TIMEOUT)
@@ -166,6 +200,7 @@ class Collector:
             is_remembered=is_remembered,
             gpu_memory=marked.get("gpu_memory"),
             ranks=ranks,
+            longest=longest,
             drawn_at_import=self._seeds.drawn_at_import(address.file),
         )
 
@@ -197,9 +232,11 @@ class Collector:
             collected.lines += [lines] if isinstance(lines, str) else lines
         if config.option.collectonly and reporter is not None:
             collected.listing = private.listing(reporter, session.items)
-        self._why_whole = end_hooks.why_whole_sessions(session, self._in_controller)
         collected.hazard = self._hazard()
-        collected.needs_whole_sessions = self._why_whole is not None
+        collected.has_end_hooks = bool(self._start.acting_at_the_end(config))
+        collected.has_prepared = self._start.has_prepared(config)
+        collected.needs_every_file = end_hooks.needs_every_file(config)
+        collected.may_read_items = end_hooks.may_read_items(config)
         collected.files = list(self._catalogue.files)
         collected.torch = wire.plain(getattr(sys.modules.get("torch"), "__version__", None))
         # torch reads its variables once, and these may differ from worker to worker.
@@ -238,11 +275,11 @@ class Collector:
             return "each rank imports the suite with its own variables"
         if self._identity_read:
             return "the suite reads its xdist worker id before any test runs"
-        if self._why_whole is not None:
-            return self._why_whole
+        if reason := self._start.why_unshareable(self._config):
+            return reason
         if not tree.LINUX:
             return None
-        if reason := forking.hazard():
+        if reason := forking.hazard_of_suite():
             return f"{reason} during collection"
         known = {
             *self._streams,

@@ -5,7 +5,6 @@ import gc
 import importlib
 import os
 import sys
-import threading
 from collections.abc import Callable, Generator
 from functools import cached_property, partial
 from typing import Any
@@ -15,20 +14,22 @@ import pytest
 from torchrig._probes import devices, machine
 from torchrig._probes.imports import after_import, before_import
 from torchrig._probes.seeds import Seeds
-from torchrig._probes.state import await_threads
 from torchrig._process import output
 from torchrig._process.fork.preload import rare_collections
 from torchrig._process.interpreter import run_job
 from torchrig._process.link import Link, flush_streams
 from torchrig._process.serving import serve
-from torchrig._pytest import wire
-from torchrig._pytest.child import last_hooks, parameters
+from torchrig._pytest.child import parameters
 from torchrig._pytest.child.catalogue import Catalogue
 from torchrig._pytest.child.collector import Collector
-from torchrig._pytest.child.worker import SECONDS_FOR_THREADS, Worker
+from torchrig._pytest.child.hooks import echoes
+from torchrig._pytest.child.hooks.end import SessionEnd
+from torchrig._pytest.child.hooks.results import MuteReporter
+from torchrig._pytest.child.hooks.start import SessionStart
+from torchrig._pytest.child.worker import Worker
 from torchrig._pytest.compat import covering, peers, private
 from torchrig._pytest.file_log import note_files
-from torchrig._pytest.messages import Configure, Finished, Identity, Launch, Prepare, Role, Serve
+from torchrig._pytest.messages import Configure, Identity, Launch, Prepare, Retire, Role, Serve
 from torchrig._pytest.options import CHILD, Settings
 
 
@@ -45,19 +46,6 @@ def run_pytest(launch: Launch, link: Link) -> None:
     if not child.collected:
         link.leave(status or 1)
     child.finish()
-
-
-class _MuteReporter:
-    """pytest's terminal reporter without its hooks: it writes only what others ask it to."""
-
-    def __init__(self, reporter: object) -> None:
-        self.__dict__["_reporter"] = reporter
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._reporter, name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._reporter, name, value)
 
 
 class Child:
@@ -84,17 +72,18 @@ class Child:
         self._seeds = seeds = Seeds(launch.seed)
         self._code = launch.code
         self._catalogue = catalogue = Catalogue(link, launch, seeds)
+        self._start = SessionStart()
+        self._end = SessionEnd(link, self._start)
         self._collector = None
         if launch.role is Role.COLLECTOR:
-            self._collector = Collector(link, catalogue, seeds, watched=launch.watched)
+            self._collector = Collector(link, catalogue, seeds, self._start, watched=launch.watched)
         self._is_watched = launch.watched
         self.early_plugins: list[object] = [
             catalogue,
             parameters,
+            self._end,
             *([self._collector] if self._collector else []),
         ]
-        self._changed_status = 0
-        self._threads: set[threading.Thread] | None = None
         if any(word.startswith("--rig-ranks") for word in launch.args):
             self._settings  # noqa: B018 (so that even plugins load with the rank's variables)
 
@@ -129,6 +118,7 @@ class Child:
         self, early_config: pytest.Config
     ) -> Generator[None, None, None]:
         settings = self._settings
+        self._start.note_cleanups(early_config)
         importlib.invalidate_caches()  # In a watch, that may have been a long wait.
         self._worker = Worker(self._link, settings, self._catalogue, self._seeds, self._code)
         if settings.changed and self._code is None:
@@ -159,11 +149,12 @@ class Child:
         self._identity = identity = order.identity
         os.environ.update(order.env)
         self._catalogue.unchanged_files = order.unchanged_files
+        self._catalogue.left_out = order.left_out
         workerinput = identity.workerinput
         if identity.seed is not None and workerinput["randomly_seed"] == self._settings.seed:
             workerinput["randomly_seed"] = identity.seed
         if self._collector is not None:
-            self._collector.begin(config, self._settings, identity)
+            self._collector.begin(config, self._settings, order)
             workerinput = self._collector.watch.watched(workerinput, order.varying)
         # This tells pytest and its plugins to leave the reports and the cache to the controller.
         self._config.workerinput, self._config.workeroutput = workerinput, {}
@@ -185,7 +176,9 @@ class Child:
         self._reporter = manager.get_plugin("terminalreporter")
         if self._reporter is not None:
             manager.unregister(self._reporter)
-            manager.register(_MuteReporter(self._reporter), "terminalreporter")
+            manager.register(MuteReporter(self._reporter), "terminalreporter")
+        if echoes.are_possible(session.config):
+            manager.register(echoes)
         self._capture(self._identity)
         self._show_output(self._collector is not None)
 
@@ -205,6 +198,7 @@ class Child:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         self._session = session
         self._importing.close()
+        self._start.finish()
         self.collected = True
         self._worker.save_imported_lines(session.config)
         if self._collector is not None:
@@ -218,25 +212,34 @@ class Child:
         self._link.freeze()
         order = self._link.receive()
         if isinstance(order, Serve):
-            if serve(self._link):
-                run_job(self._link, self._live_as_fork)
-            order = self._link.receive()
-        if isinstance(order, Identity):
+            self._serve()
+        elif isinstance(order, Identity):
             self._work(order)
         self._show_output(False)
         return True
 
-    def _live_as_fork(self, link: Link) -> None:
-        """The session is the fork server's to finish, so a fork never returns into pytest."""
-        if not isinstance(order := link.receive(), Identity):
-            order(link)
-            return
-        peers.after_fork(self._config)
-        self._work(order)
-        self._changed_status = last_hooks.finish_in_fork(self._session, self._worker.memory)
-        self.finish()
+    def _serve(self) -> None:
+        """Be the fork server. This returns in each process that is to end the session."""
+        is_fork = serve(self._link)
+        order = self._link.receive()
+        if is_fork:
+            self._live_as_fork(order)
+        elif isinstance(order, Identity):  # No fork would do, so this is the first worker.
+            self._work(order)
+        elif self._end.has_hooks(self._config):
+            self._link.leave()  # The forks have ended this session, and its hooks know no more.
 
-    def _work(self, identity: Identity) -> None:
+    def _live_as_fork(self, order: Identity | Callable[[Link], object]) -> None:
+        if not isinstance(order, Identity):
+            run_job(self._link, order)
+        peers.after_fork(self._config)
+        last_order = self._work(order)
+        if last_order.is_rerun or not self._end.has_hooks(self._config):
+            self.finish()  # pytest's own last hooks would only cost time.
+            self._link.leave()
+
+    def _work(self, identity: Identity) -> Retire:
+        """Run tests until told to retire, and return that order."""
         os.environ.update(identity.env)
         self._settings = identity.settings
         if (self._settings.most_jobs or identity.rank) and self._settings.threads:
@@ -252,33 +255,16 @@ class Child:
         is_only = self._settings.jobs == 1 and not (identity.rank and identity.rank.number)
         if is_only and self._config.getoption("capture", None) == "no":
             os.dup2(self._link.terminal[0], 0)
-        self._worker.work(identity)
+        last_order = self._worker.work(identity)
+        self._end.begin(self._config, self._worker.memory, last_order)
+        return last_order
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+    def pytest_sessionfinish(self) -> Generator[None, None, None]:
         if not self.collected:  # The controller will say why.
             self._show_output(False)
-        before, self._threads = session.exitstatus, set(threading.enumerate())
-        try:
-            yield
-        except pytest.exit.Exception as stop:
-            self._changed_status = stop.returncode or 0
-            raise
-        if session.exitstatus != before:
-            self._changed_status = int(session.exitstatus)
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_unconfigure(self) -> Generator[None, None, None]:
-        """pytest is about to take its last look for the exceptions of threads."""
-        yield
-        if self._threads is not None:
-            await_threads(self._threads, SECONDS_FOR_THREADS)
+        return (yield)
 
     def finish(self) -> None:
-        peers.before_finish(self._config)
-        memory = self._worker.memory
-        followers = [each for each in memory.followers() if each.is_projects]
-        labels = [each.label for each in memory.changed() if each in followers] if followers else []
-        output = wire.plain(self._config.workeroutput)
-        status = self._changed_status or int(self._worker.has_unexplained_failures)
-        self._link.send(Finished(output, status, labels))
+        is_unexplained = self._worker.has_unexplained_failures
+        self._end.report(self._config, has_unexplained_failures=is_unexplained)

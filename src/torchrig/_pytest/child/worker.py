@@ -18,13 +18,14 @@ from torchrig._probes.peaks import Meter
 from torchrig._probes.seeds import Seeds
 from torchrig._probes.state import await_threads
 from torchrig._process.fork.preload import importing_ahead, preloadable
-from torchrig._process.link import Link
+from torchrig._process.link import Link, Unwinding
 from torchrig._process.process import over_cap
 from torchrig._pytest import marker, wire
-from torchrig._pytest.child import device_watch, last_hooks
+from torchrig._pytest.child import device_watch
 from torchrig._pytest.child.catalogue import Catalogue, NotCollectedError
+from torchrig._pytest.child.hooks.end import SECONDS_FOR_THREADS
 from torchrig._pytest.child.pollution import Intent, Pollution, SharedFixtures
-from torchrig._pytest.compat import dependency, peers, plugins, private
+from torchrig._pytest.compat import dependency, end_hooks, peers, plugins, private
 from torchrig._pytest.compat.covering import Saver
 from torchrig._pytest.messages import (
     Confirm,
@@ -53,7 +54,6 @@ if TYPE_CHECKING:
     from torchrig._pytest.child.tolerances import Tolerances
 
 
-SECONDS_FOR_THREADS = 5.0
 _TRACES = "torchrig-traces"
 
 
@@ -112,9 +112,13 @@ class Worker:
         self._config.pluginmanager.register(self._fixtures)
         self._is_collecting = False
         self.memory = plugins.Memory(self._config)
-        self._stats = last_hooks.stats_to_keep(self._config)
+        self._has_end_hooks = bool(end_hooks.at_the_end(self._config))
+        reporter = self._config.pluginmanager.get_plugin("terminalreporter")
+        # The reporter has no hooks here, and other plugins may read its results.
+        self._stats = reporter.stats if reporter is not None and self._has_end_hooks else None
         peers.before_tests(self._config)
-        self._config.pluginmanager.register(peers.TimeoutBridge(self._link, self._settings))
+        if hasattr(self._config.hook, "pytest_timeout_set_timer"):
+            self._config.pluginmanager.register(peers.TimeoutBridge(self._link, self._settings))
         if self._settings.leaks:
             self._watch_for_leaks()
         if self._settings.seeds or self._settings.against or self._settings.against_python:
@@ -133,7 +137,9 @@ class Worker:
                 Traces(self._link, self._settings, self._catalogue, self._seeds), _TRACES
             )
 
-    def work(self, identity: Identity) -> None:
+    def work(self, identity: Identity) -> Retire:
+        """Follow orders until the last, which is returned."""
+        last_order = Retire()
         self._keep_floods_in, self._rooms = identity.keep_floods_in, identity.rooms
         if self._visible:
             self._devices = device_watch.DeviceWatch(self._config, identity)
@@ -168,11 +174,18 @@ class Worker:
                 elif is_welcome or not (isinstance(order, Run) and order.is_early):
                     self._run(order)
             self._sweep()
+            last_order = order
+        except pytest.UsageError as error:
+            self._tear_down_all()
+            self._link.send(Stop("exit", str(error), pytest.ExitCode.USAGE_ERROR))
         except pytest.exit.Exception as stop:
             if (failure := self._tear_down_all()) is None:
                 self._link.send(Stop("exit", stop.msg, stop.returncode))
             else:
                 self._link.send(Stop("exit", f"{stop.msg}; then a teardown failed:\n{failure}", 1))
+        except Unwinding:
+            self._tear_down_all()
+            self._link.leave(1)
         except BaseException as error:
             detail = f"{type(error).__name__} escaped from pytest's test protocol"
             self._link.send(Fatal("exit", detail, traceback.format_exc()))
@@ -180,6 +193,7 @@ class Worker:
         self._working = False
         self._coverage.save()
         private.remove_junit_relay(self._config)
+        return last_order
 
     def _become_rank(self, identity: Identity, number: int) -> None:
         from torchrig._pytest.child.ranks.rank import Rank
@@ -205,8 +219,6 @@ class Worker:
         gc.collect(2 if gc.get_objects(2) else 1)  # A full one costs a fork many page faults.
         with private.recording_warnings(self._item):
             private.report_stray_exceptions(self._config)
-        for remark in last_hooks.summarise(self._session, self.memory):
-            self._link.post(remark)
         self._post_stops()
 
     def _tear_down_all(self) -> str | None:
@@ -350,7 +362,7 @@ class Worker:
         if self._item is not None and private.has_thread_exceptions(self._config):
             self._report_late_thread(self._item)
         is_spoiled = bool(left_behind or self._pollution.stale)
-        if is_spoiled and (self.memory.followers() or self.memory.changed()):
+        if is_spoiled and (self._has_end_hooks or self.memory.followers() or self.memory.changed()):
             is_spoiled = self._pollution.stale or not self._pollution.undo()  # They would forget.
         self._takes_early = takes_early(failed=failed, stops=stops, is_spoiled=is_spoiled)
         state = left_behind, is_spoiled, self._takes_early, imported

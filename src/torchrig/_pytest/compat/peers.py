@@ -3,11 +3,14 @@
 import os
 import socket
 import sys
+import traceback
+from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 from torchrig import _patches
+from torchrig._probes import locks
 from torchrig._process.link import Link
 from torchrig._pytest.messages import Deadline
 from torchrig._pytest.options import Settings
@@ -43,6 +46,8 @@ def before_configure(config: pytest.Config) -> None:
     # Wherever this is, pytest-cov is to leave its data where it lies.
     here = {"cov_master_host": socket.gethostname(), "cov_master_topdir": os.getcwd()}
     config.workerinput.update(here)  # type: ignore[attr-defined]
+    if getattr(config.option, "clean_alluredir", False):  # The controller has emptied it.
+        config.option.clean_alluredir = False
     if plugin := sys.modules.get("pytest_rerunfailures"):
         _patches.RERUNFAILURES.put(plugin, works_with_current_xdist=lambda: True)
 
@@ -91,11 +96,32 @@ def before_tests(config: pytest.Config) -> None:
         config.pluginmanager.unregister(name="pytest_forked")
 
 
+def judges_at_the_end(config: pytest.Config) -> bool:
+    """Say whether a known plugin's last hook goes by what only the workers know."""
+    return bool(getattr(config.option, "fail_on_flaky", False))
+
+
 def before_finish(config: pytest.Config) -> None:
-    """flaky hands its report over, and listens for it, only where xdist is loaded."""
+    """Hand flaky's report over. It does so itself only with xdist, and as a session ends."""
     output = config.workeroutput  # type: ignore[attr-defined]
-    if "flaky_report" in output and not config.pluginmanager.has_plugin("flaky.xdist"):
+    if "flaky_report" in output:
         output["flaky_report"] = sys.modules[_FLAKY].PLUGIN.stream.getvalue()
+
+
+def hear_workers_without_xdist(config: pytest.Config) -> None:
+    """Have syrupy take its workers' reports, which it does by itself only if it finds xdist."""
+    manager = config.pluginmanager
+    syrupy: Any = sys.modules.get("syrupy")
+    is_active = manager.is_registered(syrupy) and hasattr(syrupy, "DeferXDist")
+    if is_active and not (manager.has_plugin("xdist") or manager.has_plugin("xdist.plugin")):
+        manager.register(syrupy.DeferXDist())
+
+
+def after_lost_worker(config: pytest.Config) -> None:
+    """Keep syrupy from taking the snapshots that a lost worker used for unused ones."""
+    if hasattr(config, "_syrupy"):
+        config.option.disable_unused_snapshots = True
+        config.option.no_cleanup = True
 
 
 def take_flakys_report(config: pytest.Config, workeroutput: dict[str, Any]) -> None:
@@ -128,6 +154,11 @@ def marked_timeout(item: pytest.Item) -> float | None:
         raise pytest.UsageError(f"{item.nodeid}: timeout(): {error}") from None
 
 
+def has_timed_out(report: pytest.TestReport) -> bool:
+    crash = getattr(report.longrepr, "reprcrash", None) if report.failed else None
+    return "from pytest-timeout" in getattr(crash, "message", "")
+
+
 class TimeoutBridge:
     """Lets pytest-timeout's limit rule where it comes first, and keeps it from outside too."""
 
@@ -154,3 +185,12 @@ class TimeoutBridge:
         if self._running:
             self._running = False
             self._link.send(Deadline(None))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        report = yield
+        if call.excinfo is not None and has_timed_out(report):
+            frames = (frame for frame, _ in traceback.walk_tb(call.excinfo.tb))
+            for sentence in locks.awaited(frames):
+                report.longrepr.addsection("torchrig", sentence)
+        return report

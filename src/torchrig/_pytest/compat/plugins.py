@@ -14,10 +14,12 @@ from torchrig._probes.installed import file_of, is_installed, short_path
 _KNOWN = frozenset(
     {"_pytest", "pytest", "torchrig", "xdist", "anyio", "_hypothesis_pytestplugin", "hypothesis"}
     | {f"pytest_{name}" for name in ("cov", "timeout", "randomly", "rerunfailures", "split")}
-    | {"pytest_benchmark", "pytest_forked"}
+    | {"pytest_benchmark", "pytest_forked", "flaky"}
 )
 _AROUND_TESTS = ("protocol", "setup", "call", "teardown", "makereport", "logreport")
-CONFIGS_OWN = frozenset({"workerinput", "workeroutput", "option", "failures_db", "args"})
+_CONFIGS_OWN = frozenset(
+    {"workerinput", "workeroutput", "option", "failures_db", "args", "add_cleanup"}
+)
 
 
 class Plugin(NamedTuple):
@@ -28,23 +30,43 @@ class Plugin(NamedTuple):
     label: str
     is_projects: bool
 
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+
+def is_known(module: str) -> bool:
+    return module.partition(".")[0] in _KNOWN
+
+
+def describe(value: object, module: object, file: str | None) -> Plugin | None:
+    """Describe what a module has registered, unless it is a known plugin's."""
+    if is_known(str(module)):
+        return None
+    is_projects = file is None or not is_installed(file)
+    label = short_path(file) if file and is_projects else str(module)
+    return Plugin(value, str(module), label, is_projects)
+
+
+def _describe_registered(value: object) -> Plugin | None:
+    if isinstance(value, ModuleType):
+        return describe(value, value.__name__, file_of(value))
+    module = (value if isinstance(value, type) else type(value)).__module__
+    return describe(value, module, file_of(sys.modules.get(module)))
+
 
 def unknown(config: pytest.Config) -> Iterator[Plugin]:
-    for _, plugin in config.pluginmanager.list_name_plugin():
-        is_module = isinstance(plugin, ModuleType)
-        module = plugin.__name__ if isinstance(plugin, ModuleType) else type(plugin).__module__
-        if plugin is not None and module.partition(".")[0] not in _KNOWN:
-            file = file_of(plugin if is_module else sys.modules.get(module))
-            is_projects = file is None or not is_installed(file)
-            label = short_path(file) if file and is_projects else module
-            yield Plugin(plugin, module, label, is_projects)
+    registered = (value for _, value in config.pluginmanager.list_name_plugin())
+    return filter(None, (_describe_registered(each) for each in registered if each is not None))
 
 
 def implementations(config: pytest.Config, hook: str) -> Iterator[tuple[Plugin, Any]]:
-    plugins = {id(each.value): each for each in unknown(config)}
-    for each in getattr(config.hook, hook).get_hookimpls() if hasattr(config.hook, hook) else ():
-        if id(each.plugin) in plugins:
-            yield plugins[id(each.plugin)], each.function
+    if not hasattr(config.hook, hook):
+        return
+    for each in getattr(config.hook, hook).get_hookimpls():
+        plugin = _describe_registered(each.plugin)
+        if plugin is not None:
+            yield plugin, each.function
 
 
 def call(config: pytest.Config, hook: str, only: list[Any], /, **arguments: object) -> Any:
@@ -69,7 +91,7 @@ class Memory:
             if type(value) is pytest.StashKey:
                 own[name] = config.stash.get(value, None)
         if plugin.is_projects:
-            public = (name for name in vars(config) if name[0] != "_" and name not in CONFIGS_OWN)
+            public = (name for name in vars(config) if name[0] != "_" and name not in _CONFIGS_OWN)
             own |= {f"config.{name}": vars(config)[name] for name in public}
         outline = variables.snapshot(own, plugin.module)
         for name, value in own.items():  # Its state may lie in a module that it imports.

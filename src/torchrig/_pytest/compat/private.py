@@ -112,12 +112,6 @@ def cache_folder(config: pytest.Config) -> Path:
     return config.rootpath / os.path.expandvars(os.path.expanduser(str(named)))
 
 
-def cleanups(config: Any) -> list[object]:
-    if hasattr(config, "_cleanup"):  # Before pytest 8.4.
-        return list(config._cleanup)
-    return [each for _, each in config._cleanup_stack._exit_callbacks]
-
-
 def basetemp(config: pytest.Config) -> Path | None:
     factory: pytest.TempPathFactory | None = getattr(config, "_tmp_path_factory", None)
     return None if factory is None else factory.getbasetemp()
@@ -303,6 +297,20 @@ def flushing_on_request(reporter: Any) -> Iterator[Callable[[], object]]:
     flush = reporter._tw.flush
     with _patches.WRITER.during(reporter._tw, flush=bool):
         yield flush
+
+
+@contextlib.contextmanager
+def copying_output(reporter: Any) -> Iterator[io.StringIO]:
+    """Keep a copy of what the reporter writes, without its colours."""
+    copy = io.StringIO()
+    write = reporter._tw.write
+
+    def write_twice(text: str, **options: bool) -> None:
+        copy.write(text)
+        write(text, **options)
+
+    with _patches.WRITER.during(reporter._tw, write=write_twice):
+        yield copy
 
 
 def listing(reporter: Any, items: Sequence[pytest.Item]) -> str:

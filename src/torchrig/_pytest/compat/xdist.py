@@ -122,6 +122,7 @@ class Nodes:
 
     def __init__(self, config: pytest.Config, count: int) -> None:
         self._config = config
+        peers.hear_workers_without_xdist(config)
         uid = getattr(config.option, "testrunuid", None) or uuid.uuid4().hex
         self._shared = {"workercount": count, "testrunuid": uid, "mainargv": sys.argv}
         self._shared["randomly_seed"] = getattr(config.option, "randomly_seed", None)
@@ -192,6 +193,13 @@ class Nodes:
         self._nodes[lane].workeroutput = workeroutput
         peers.take_flakys_report(self._config, workeroutput)
         self._call("pytest_testnodedown", node=self._nodes[lane], error=None)
+
+    def lose(self, lane: int, error: str) -> None:
+        """Tell plugins of a worker that has died. As under xdist, its node has no output."""
+        peers.after_lost_worker(self._config)
+        node = SimpleNamespace(**vars(self._node(lane)))
+        vars(node).pop("workeroutput", None)
+        self._call("pytest_testnodedown", node=node, error=error)
 
     def _call(self, hook: str, **arguments: object) -> None:
         manager = self._config.pluginmanager

@@ -9,7 +9,7 @@ import pytest
 from torchrig._process import tasks
 from torchrig._process.process import Process, time_between_imports, time_to_import
 from torchrig._pytest import messages, wire
-from torchrig._pytest.compat import private
+from torchrig._pytest.compat import peers, private
 from torchrig._records.ending import Ending
 from torchrig._records.run import Outcome
 from torchrig._records.status import StartMethod
@@ -18,6 +18,8 @@ from torchrig._schedule.attempts import Judgement
 from torchrig._schedule.events import Attempted, Done, PhaseName, Stop, Test
 
 _NOT_COLLECTED = "a worker did not collect this test: collection differs between processes"
+_NO_LIMIT = "To allow it longer, give --timeout, or mark it with rig(timeout=)."
+_QUICK_BEFORE = "It has passed before in a tenth of that time. Its next run may take longer."
 
 
 def _is_unfailed_call(report: pytest.TestReport) -> bool:
@@ -74,6 +76,10 @@ class Attempt:
     rank: int | None = None
     """Of a group, the one whose account this is."""
     of_other_ranks: list[str] = field(default_factory=list)
+    longest: float = 0
+    """As the test's, unless that is known to be quick."""
+    facts: Attempted = field(init=False)
+    """Set by `judge`."""
     _fatal: messages.Fatal | None = None
     _timer_is_ours: bool = True
     started: float = field(default_factory=time.time)
@@ -89,6 +95,9 @@ class Attempt:
             pass
         worker.lift_limits()
 
+    def start_timer(self, worker: Process) -> None:
+        worker.limit_time(self.test.timeout, longest=self.longest)
+
     def take(self, message: Any, worker: Process) -> bool:
         """Say whether that was the worker's last word on the test."""
         match message:
@@ -99,15 +108,19 @@ class Attempt:
             case "setup" | "call" | "teardown":
                 self.phase, self._phase_started = message, time.time()
                 if message == "setup" and self._timer_is_ours:
-                    worker.limit_time(self.test.timeout)
+                    self.start_timer(worker)
             case Done():
                 self.done = message
                 return True
             case messages.Warned():
                 self.warnings.append(message)
             case messages.Collecting(file):
-                self.is_importing, timeout = file is not None, self.test.timeout
-                worker.limit_time(time_between_imports(timeout) if file else timeout)
+                self.is_importing = file is not None
+                if file:
+                    seconds = time_between_imports(self.test.timeout)
+                    worker.limit_time(seconds, longest=self.test.longest)
+                else:
+                    self.start_timer(worker)
             case messages.Remark():
                 self.remarks.append(message)
             case messages.Finished():
@@ -120,7 +133,10 @@ class Attempt:
                 self.for_junit.append(message)
             case messages.Deadline(seconds, grace):
                 self._timer_is_ours = seconds is None
-                worker.limit_time(seconds or self.test.timeout, grace=grace)
+                if seconds:
+                    worker.limit_time(seconds, grace=grace)
+                else:
+                    self.start_timer(worker)
             case messages.Missing(why):
                 self.missing = why
                 return True
@@ -152,8 +168,19 @@ class Attempt:
         test, ending, phase = self.test, self.ending, self.phase or "setup"
         calls = [each for each in self.reports if _is_unfailed_call(each)]
         seconds = sum(report.duration for report in self.reports)
-        heard = self.done, ending, self.phase, self.failed, bool(calls), self.stop
-        facts = Attempted(*heard, seconds, self.start_method, self.is_importing, self.had_company)
+        self.facts = facts = Attempted(
+            done=self.done,
+            ending=ending,
+            phase=self.phase,
+            failed=self.failed,
+            called=bool(calls),
+            stop=self.stop,
+            seconds=seconds,
+            start_method=self.start_method,
+            was_importing=self.is_importing,
+            had_company=self.had_company,
+            has_hung=any(map(peers.has_timed_out, self.reports)),
+        )
         match attempts.judge(test, facts):
             case Judgement.NOT_COLLECTED:
                 self.close("setup", Verdict(test, "error", _NOT_COLLECTED, self.missing or ""))
@@ -167,7 +194,9 @@ class Attempt:
             case Judgement.DIED if ending is not None:
                 details = ending.stacks if ending.cause == "lost-device" else ending.users_stacks()
                 who = "" if self.rank is None else f"rank {self.rank} "
-                texts = who + ending.headline(phase), details, *self.of_other_ranks
+                texts = [who + ending.headline(phase), details, *self.of_other_ranks]
+                if ending.cause == "timeout" and test.longest:
+                    texts.append(_NO_LIMIT if self.longest else _QUICK_BEFORE)
                 self.close(phase, Verdict(test, ending.outcome, *texts, rank=self.rank))
         return facts
 

@@ -15,12 +15,12 @@ from torchrig._process.process import (
 )
 from torchrig._process.serving import StopServing
 from torchrig._pytest.controller.launcher import Launcher
-from torchrig._pytest.messages import Collected, Collecting, Retire
+from torchrig._pytest.messages import Candidates, Collected, Collecting, Retire
 from torchrig._pytest.options import Settings
 from torchrig._records.ending import Ending
 from torchrig._records.shards import steady
 from torchrig._records.units import some_of
-from torchrig._schedule.events import Stop
+from torchrig._schedule.events import Address, Stop, Test
 from torchrig._schedule.starting import Patience
 
 
@@ -50,6 +50,8 @@ class CollectorHandle:
         self._earlier: list[Process] = []
         self.processes = [launcher.first_collector]
         """Under `--ranks`, one for each."""
+        self.select: Callable[[list[Test]], set[Address]] | None = None
+        """Chooses among the collected tests, if the controller is to run only some."""
         self.faults: dict[str, Ending] = {}
         self.is_free = False
         """It has collected, and is neither a fork server nor a worker."""
@@ -70,7 +72,7 @@ class CollectorHandle:
             was_killed = ending.cause == "lost-parent" or (ending.was_killed and not culprit)
             if not ((was_killed or self._earlier) and patience.outlasts(ending)):
                 if not culprit or culprit in self.faults:
-                    raise CannotStartError(ending.in_full("collection, outside any file"))
+                    raise CannotStartError(ending.in_full("collection, outside any file"), ending)
                 self.faults[culprit] = ending
                 self._launcher.launch.broken[culprit] = ending.in_full("collection")
             self.processes = self._respawn()
@@ -82,15 +84,18 @@ class CollectorHandle:
         files: dict[Process, str | None] = {}
         accounts: dict[Process, Collected] = {}
         for process in processes:
-            process.limit_time(self._startup, resumes=True)
+            process.limit_time(self._startup, resumes=True, longest=settings.longest)
         while pending := [each for each in processes if each not in accounts]:
             process, message = await tasks.receive_any(pending)
             match message:
                 case Collecting(file):
                     files[process] = file
                     seconds = time_between_imports(settings.timeout) if file else self._startup
-                    process.limit_time(seconds, resumes=bool(self._earlier or not file))
+                    resumes = bool(self._earlier or not file)
+                    process.limit_time(seconds, resumes=resumes, longest=settings.longest)
                     process.limit_memory(settings.max_memory if file else 0)
+                case Candidates(tests) if self.select is not None:
+                    process.send(self.select(tests))
                 case TorchImport() if process is self.process:
                     self._on_torch(message)
                 case pytest.UsageError() | Stop():

@@ -17,6 +17,8 @@ from torchrig._process.fork.preload import rare_collections
 from torchrig._process.process import CannotStartError, NoResourcesError
 from torchrig._pytest.compat import covering, end_hooks, peers, private, xdist
 from torchrig._pytest.controller import lane
+from torchrig._pytest.controller.ending.exit_status import ExitStatus
+from torchrig._pytest.controller.ending.farewell import unsaid
 from torchrig._pytest.controller.gpus import Gpus
 from torchrig._pytest.controller.interrupts import Interrupts
 from torchrig._pytest.controller.launcher import Launcher, draw_seed
@@ -31,7 +33,14 @@ from torchrig._pytest.options import HEAD_START, REPLAY, WATCHER
 from torchrig._records import account
 from torchrig._records.ending import Ending
 from torchrig._records.files import printable
-from torchrig._records.status import FAILED, FINE, INTERRUPTED, NOTHING_RAN, StartMethod
+from torchrig._records.status import (
+    FAILED,
+    FINE,
+    INTERRUPTED,
+    NOTHING_RAN,
+    WRONG_USAGE,
+    StartMethod,
+)
 from torchrig._records.units import counted
 from torchrig._report import outputs
 from torchrig._report.terminal import summary
@@ -55,6 +64,17 @@ def _machines(config: pytest.Config, given: dict[str, Any]) -> Local | OnCluster
     if "ray" in given:
         return OnCluster(config, given["ray"], args, named, draw_seed(seed))
     return Local(Launcher(args, named, seed))
+
+
+def _raise_if_misuse(ending: Ending | None) -> None:
+    """Pass on a usage error that the controller's own pytest did not raise."""
+    if ending is None or (ending.cause, ending.status) != ("exit", WRONG_USAGE):
+        return
+    raise pytest.UsageError(
+        f"{ending.stderr.strip().removeprefix('ERROR: ')}\n"
+        "A worker said this, and plugins take torchrig's workers for xdist's. "
+        "To run the tests in one process, use pytest --no-rig."
+    )
 
 
 class Controller:
@@ -107,14 +127,31 @@ class Controller:
         self._collected = Collected()
         self._shared: Shared | None = None
         self._blocking_errors = self._owed = self._wanted_status = 0
+        self._status = ExitStatus(self._settle)
         self._env_before_hooks = dict(os.environ)
 
     @property
     def _reporter(self) -> Any:
         return self._config.pluginmanager.get_plugin("terminalreporter")
 
+    def _should_collect_here(self) -> bool:
+        """Say whether to leave `--collect-only` to pytest itself, as xdist does.
+
+        An editor's plugin sends `session.items` as each session ends, so there must be only one.
+        """
+        config = self._config
+        needs_controller = ("shard", "changed", "plan", "ranks", "ray", "json", "html")
+        if not config.option.collectonly or any(map(self._given.get, needs_controller)):
+            return False
+        is_watched = config.pluginmanager.has_plugin(WATCHER)
+        return bool(end_hooks.having(config, ["sessionfinish"])) and not is_watched
+
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        if self._should_collect_here():
+            self._machines.close()
+            config.pluginmanager.unregister(self)
+            return (yield)
         self._env_before_hooks = dict(os.environ)
         if self._config.pluginmanager.has_plugin(WATCHER):
             config.option.failedfirst = True
@@ -147,6 +184,7 @@ class Controller:
             with self._interrupts.watching():
                 yield
         except (CannotStartError, NoResourcesError) as error:
+            _raise_if_misuse(getattr(error, "ending", None))
             if self._reporter is not None:
                 self._reporter.write_line(f"torchrig: {error}", red=True)
             pytest.exit("torchrig could not start a process", pytest.ExitCode.INTERNAL_ERROR)
@@ -166,6 +204,9 @@ class Controller:
             self._machines.of(0).unchanged_files = self._selection.unchanged_files
             if self._settings.jobs > 1:
                 self._hub.spare_work = self._selection.read_ahead()
+        selector = self._selection or self._replay
+        if selector is not None:
+            self._machines.of(0).collector.select = selector.wanted
         self._machines.configure(self._config, added)
         if self._reporter is not None:
             self._reporter.pytest_collection()
@@ -202,8 +243,12 @@ class Controller:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        if self._is_idle:
-            return True
+        try:
+            return self._is_idle or self._run_tests(session)
+        finally:
+            self._status.settle_before_hooks(session)
+
+    def _run_tests(self, session: pytest.Session) -> bool:
         option, tests = self._config.option, self._collected.tests
         known = known_timings(self._config, self._settings, self._collected)
         gpus = Gpus(self._settings, self._collected, known)
@@ -218,10 +263,12 @@ class Controller:
         rules = settings.retries, settings.leaks, settings.allow_leak, settings.blame, sends_early
         results = Results(self._config, tests, self._record, self._started)
         dispatcher = Dispatcher(self._tests, plan.queue(), *rules)
-        dispatcher.ends_together = self._collected.needs_whole_sessions
+        dispatcher.ends_together = self._collected.has_end_hooks
         dispatcher.has_spare_ids = self._machines.nodes.has_spare_ids and not gpus.picks
         dispatcher.has_devices = bool(self._collected.devices and not settings.ray)
-        self._shared = shared = Shared(session, settings, self._machines, results, dispatcher, gpus)
+        quick = History(self._config).quick_tests() if settings.longest else set()
+        shared = Shared(session, settings, self._machines, results, dispatcher, gpus, quick)
+        self._shared = shared
         if self._replay is not None:
             dispatcher.earlier, shared.names = self._replay.earlier, self._replay.names
         only_looks = settings.plan or option.collectonly or getattr(option, "setuponly", False)
@@ -236,13 +283,6 @@ class Controller:
             tasks.run(self._hub, self._machines.finish())
         session.testsfailed += len(self._record.faults)
         self._wanted_status = results.wanted_status
-        if self._collected.needs_whole_sessions and results.sessions:
-            workers = counted(results.sessions, "worker")
-            for label in end_hooks.leave_to_workers(session):
-                results.note(
-                    f"pytest_sessionfinish in {label} ran in {workers}. "
-                    "It sees the whole run at once only under pytest --no-rig."
-                )
         if exits := [stop for stop in shared.stops if stop.how == "exit"]:
             worst = max(exits, key=lambda stop: INTERRUPTED if stop.status is None else stop.status)
             if len(exits) == len(shared.stops) or worst.status != FINE:
@@ -273,6 +313,8 @@ class Controller:
         tasks.run(self._hub, self._machines.ready(0, bool))
         if self._record.start is not StartMethod.AFTER_COLLECTION:
             shared.dispatcher.queue.head_starts = self._collected.import_seconds
+            shared.dispatcher.queue.goes_back = False
+        if self._collected.has_end_hooks:  # To go back would end a session early.
             shared.dispatcher.queue.goes_back = False
         reporter = self._reporter
         if reporter is not None:
@@ -309,10 +351,14 @@ class Controller:
     def pytest_report_teststatus(self, report: Any) -> tuple[str, str, Any] | None:
         return ("rerun", "R", ("RERUN", {"yellow": True})) if report.outcome == "rerun" else None
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if lines := list(
-            summary.summary(self._record, self._settings.hungriest, self._save_for_replay())
-        ):
+    @pytest.hookimpl(wrapper=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
+        with private.copying_output(terminalreporter) as written:
+            yield
+        if self._shared is not None:
+            self._record.notes += unsaid(self._shared.results.summaries, written.getvalue())
+        saved_as = self._save_for_replay()
+        if lines := list(summary.summary(self._record, self._settings.hungriest, saved_as)):
             terminalreporter.write_sep("=", "torchrig")
             for line in lines:
                 terminalreporter.write_line(line)
@@ -321,10 +367,11 @@ class Controller:
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         status: int = pytest.ExitCode.INTERNAL_ERROR
         try:
-            self._settle(session)
+            self._status.settle(session)
             self._keep_inputs()
             self._machines.close()
             yield
+            self._status.uphold(session, has_faults=bool(self._record.faults))
             status = session.exitstatus
         except pytest.exit.Exception as stop:
             status = session.exitstatus if stop.returncode is None else stop.returncode

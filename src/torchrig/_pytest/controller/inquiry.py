@@ -1,24 +1,26 @@
-"""Questions put to fresh workers apart from the run: is it a leak, and which test is to blame?"""
+"""Questions put to fresh workers apart from the run: is it a leak, and what is to blame?"""
 
 import re
 from dataclasses import replace
 
 from torchrig._probes import machine
+from torchrig._process import tasks
 from torchrig._pytest.controller.attempt import Attempt
 from torchrig._pytest.controller.worker_handle import Shared, WorkerHandle
 from torchrig._pytest.messages import Confirm
 from torchrig._records.files import printable
 from torchrig._records.leaks import LeakCheck, total_by_device
 from torchrig._records.run import Blame
-from torchrig._schedule.attempts import is_allowed
+from torchrig._schedule import attempts
 from torchrig._schedule.blame import find_culprits
-from torchrig._schedule.events import Confirmed
+from torchrig._schedule.events import Attempted, Confirmed
+from torchrig._schedule.starting import Unsafe
 
 
 def _allow_holders(patterns: tuple[str, ...], check: LeakCheck) -> LeakCheck:
     def allowed(holder: str) -> bool:
         steps = holder.split(" -> ")
-        return is_allowed(patterns, holder, *steps, *re.split(": ", steps[0]))
+        return attempts.is_allowed(patterns, holder, *steps, *re.split(": ", steps[0]))
 
     left = [each for each in check.kept if not allowed(each.holder)]
     if check.verdict != "leaked" or len(left) == len(check.kept):
@@ -84,3 +86,46 @@ async def blame(shared: Shared, lane: int, victim: int, earlier: list[int]) -> B
         culprits=[printable(test.id) for test in chain[:-1]],
         command=printable(command.for_sequence(chain)) if culprits else "",
     )
+
+
+async def is_the_forks_fault(shared: Shared, lane: int, first: Attempt) -> bool:
+    """Say whether a crash or a hang came of forking, and if so give up that start method.
+
+    A fresh interpreter is slow to start, so only the first of each symptom is looked into.
+    """
+    workers, method = shared.machines.of(lane), first.start_method
+    if shared.settings.start == "fork":
+        return False
+    inquiries = workers.fork_inquiries
+    question = method, attempts.symptom(first.facts)
+    if question in inquiries:
+        await tasks.until(lambda: inquiries[question])
+    elif method not in workers.harmful_forks:
+        inquiries[question] = False
+        try:
+            if await _happens_only_in_forks(shared, lane, first):
+                workers.harmful_forks.add(method)
+                workers.starter.tell(Unsafe((method,), _evidence(first)))
+        finally:
+            inquiries[question] = True
+    return method in workers.harmful_forks
+
+
+async def _happens_only_in_forks(shared: Shared, lane: int, first: Attempt) -> bool:
+    async def try_it(*, is_spawned: bool) -> Attempted:
+        worker = WorkerHandle(shared, lane, repeats=True, is_spawned=is_spawned)
+        attempt = await worker.run_unseen([first.test], None)
+        await worker.retire()
+        return attempt.facts
+
+    fresh = await try_it(is_spawned=True)
+    if fresh.done is None or fresh.has_hung:
+        return False
+    # Or it was chance, or an earlier test's doing, and the failure must stand.
+    return attempts.symptom(await try_it(is_spawned=False)) == attempts.symptom(first.facts)
+
+
+def _evidence(attempt: Attempt) -> str:
+    ending = attempt.ending
+    symptom = "hung" if ending is None else ending.headline(attempt.phase or "setup")
+    return f"{attempt.test.id} ran in a fresh interpreter, but in two forks it {symptom}"

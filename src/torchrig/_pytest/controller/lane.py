@@ -70,6 +70,9 @@ class Lane:
                     self._open.add_late_teardown(self._unclaimed.pop(0))
             case Step.CLOSE:
                 self.abandon()
+            case Step.TRY_WITHOUT_FORK:
+                self._worker.release_if_dead()
+                return await inquiry.is_the_forks_fault(shared, self._number, self._attempt)
             case Step.RETRY:
                 self._result.add_retried(self._attempt)
                 self._worker.has_run(self._index)
@@ -92,7 +95,17 @@ class Lane:
                 shared.gpus.reservations.park(self._number)
                 await tasks.until(lambda: not dispatcher.testing)
             case Step.RETIRE:
+                if await self._worker.begin_to_retire():
+                    return True
                 await self._retire()
+            case Step.AWAIT_PAUSE:
+                shared.gpus.reservations.park(self._number)
+                await tasks.until(lambda: dispatcher.has_paused)
+            case Step.LET_CLEAR_UP:
+                await self._retire()
+                shared.gpus.reservations.unpark(self._number)
+            case Step.AWAIT_CLEARING:
+                await tasks.until(lambda: not dispatcher.clearing)
             case Step.CONFIRM_LEAK:
                 is_beside = self._worker.is_alive
                 return await inquiry.confirm_leak(
@@ -194,13 +207,15 @@ async def _name_slow_tests(lanes: list[Lane], shared: Shared, reporter: Any) -> 
     due: dict[tuple[str, float], float] = {}
     while not finished():
         now = monotonic()
-        running = [(test.id, since) for test, since in shared.running.values()]
+        running = {(each.test.id, since): each for each, since in shared.running.values()}
         due = {each: due.get(each, each[1] + SLOW_NOTICE_SECONDS) for each in running}
         for (test_id, since), when in due.items():
             if now >= when:
                 due[test_id, since] = since + 2 * (when - since)
                 if reporter is not None:
                     line = f"\ntorchrig: still running after {when - since:g} s: {test_id}"
+                    if longest := running[test_id, since].longest:
+                        line += f" (it may take {longest / 60:g} minutes, if it keeps working)"
                     reporter.write_line(line, yellow=True)
                     reporter.flush()
         await tasks.until(finished, min([now + SLOW_NOTICE_SECONDS, *due.values()]))
@@ -210,8 +225,8 @@ def _interrupt(lanes: list[Lane], shared: Shared) -> None:
     """Give fixtures a moment to clean up, as Ctrl-C does under plain pytest."""
     for lane in lanes:
         lane.abandon()
-    for test, _ in shared.running.values():
-        shared.results.note(f"Interrupted while running {test.id}")
+    for attempt, _ in shared.running.values():
+        shared.results.note(f"Interrupted while running {attempt.test.id}")
     for worker in shared.workers:
         worker.interrupt()
         worker.send(Retire())

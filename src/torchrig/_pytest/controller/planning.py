@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from torchrig._pytest.messages import Collected
-from torchrig._pytest.options import Settings
+from torchrig._pytest.options import DEFAULT_TIMEOUT, Settings
 from torchrig._records import timings, writing
 from torchrig._records.files import UnreadableError, printable
 from torchrig._records.reading import NewerFormatError
@@ -19,6 +19,7 @@ from torchrig._report.text import harmless
 from torchrig._schedule import bundles, costs, queue
 
 _MOST_NAMED = 4
+_QUICK_SECONDS = DEFAULT_TIMEOUT / 10
 
 
 class History:
@@ -40,11 +41,15 @@ class History:
             pass  # It is only a cache, and this run will write another.
         return Timings()
 
+    def quick_tests(self) -> set[str]:
+        return timings.quick_tests(self.read(), _QUICK_SECONDS)
+
     def add(self, record: RunRecord, collected: Collected) -> None:
         latest = timings.of_tests(record)
         history = self.read()  # Afresh, in case another run has written it.
         if self._path is None or not latest.tests:
             return
+        timings.add_passes(history, record, _QUICK_SECONDS)
         timings.add_run(history, latest)
         self._forget_the_gone(
             history, {*(test.id for test in record.tests), *collected.deselected, *record.unchanged}
@@ -72,6 +77,7 @@ class History:
             if name in seen or file_of(name) not in gone
         }
         history.device_bytes = {k: v for k, v in history.device_bytes.items() if k in history.tests}
+        history.not_quick = [name for name in history.not_quick or () if name in history.tests]
         history.picking_devices = [
             each for each in history.picking_devices if each in history.tests
         ]

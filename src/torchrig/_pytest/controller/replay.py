@@ -14,7 +14,7 @@ from torchrig._records.files import printable
 from torchrig._records.run import FAILURES, RunRecord
 from torchrig._records.shards import steady
 from torchrig._records.units import counted, some_of
-from torchrig._schedule.events import Test
+from torchrig._schedule.events import Address, Test
 
 # These name places on the machine that made the record, and pytest empties the first.
 _OF_THAT_MACHINE = ("--basetemp", "--rootdir", "--log-file", "--rig-ray", "--report-log", "--html")
@@ -92,6 +92,13 @@ class Replay:
         if seeds := max((test.seeds.run for test in record.tests if test.seeds), default=0):
             ours.append(f"--rig-seeds={seeds}")
         return [*ours, "--continue-on-collection-errors", *words, *paths]
+
+    def wanted(self, collected: Sequence[Test]) -> set[Address]:
+        """Return the failures, which are the only tests that are reported."""
+        keys = _keys([test.id for test in self._record.tests])
+        failures = {keys[index] for index in self._earlier}
+        present = zip(_keys([printable(test.id) for test in collected]), collected, strict=True)
+        return {test.address for key, test in present if key in failures}
 
     def choose(self, collected: Sequence[Test], jobs: int) -> tuple[list[Test], list[Test]]:
         """Return the failures that still exist, and then all tests, with those failures first."""

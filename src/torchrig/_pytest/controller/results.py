@@ -63,8 +63,10 @@ class Results:
         self.record = record
         self.wanted_status = 0
         """What a hook at the end of a worker's session has asked for."""
-        self.sessions = 0
-        """How many workers have ended in good order."""
+        self.summaries: list[str] = []
+        """What hooks wrote for the terminal in the workers."""
+        self.unreported: dict[int, pytest.TestReport] = {}
+        """By their ids, the reports of accepted attempts that no hook here has had yet."""
         self._said: set[Remark] = set()
         record.paths = self.command.paths
         record.tests = [TestRecord(id=printable(test.id), outcome="not-run") for test in tests]
@@ -81,6 +83,16 @@ class Results:
         if inputs:
             inputs |= self.inputs.get(index, frozenset())
             self.inputs[index] = self._alike.setdefault(inputs, inputs)
+
+    def by_category(self) -> dict[str, list[Any]]:
+        """Return every result so far, as pytest's terminal reporter sorts them."""
+        config = self.config
+        reporter: Any = config.pluginmanager.get_plugin("terminalreporter")
+        stats = {category: list(entries) for category, entries in reporter.stats.items()}
+        for report in self.unreported.values():
+            category, *_ = config.hook.pytest_report_teststatus(report=report, config=config)
+            stats.setdefault(category, []).append(report)
+        return stats
 
     def note(self, text: str, is_fault: bool = False) -> None:
         """Each worker may say the same."""
@@ -117,6 +129,7 @@ class Result:
             self._held.append((report, ends_attempt))
             return
         self.announce()
+        self._results.unreported.pop(id(report), None)
         report.item_index = self._index  # type: ignore[attr-defined]
         self._hook.pytest_runtest_logreport(report=report)
         if ends_attempt or report.when == "teardown":
@@ -213,6 +226,7 @@ class Result:
                 run.leak_caveat = run.leak_caveat or done.leak.caveat
         self._unpublished = reports = list(attempt.reports)
         self._teardown = reports.pop() if reports and reports[-1].when == "teardown" else None
+        self._results.unreported.update((id(report), report) for report in reports)
 
     def _add_leak_check(self, check: LeakCheck) -> None:
         self._record.leak_check = check = replace(check, caveat=None)

@@ -1,6 +1,6 @@
 """A lane's worker, from its start through its tests to its orderly end."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -11,6 +11,7 @@ from torchrig._process.process import Process, time_to_import
 from torchrig._pytest import wire
 from torchrig._pytest.compat import covering
 from torchrig._pytest.controller.attempt import Attempt
+from torchrig._pytest.controller.ending.farewell import Farewell
 from torchrig._pytest.controller.gpus import Gpus
 from torchrig._pytest.controller.machines import Local, OnCluster
 from torchrig._pytest.controller.ranks.group import Group
@@ -18,7 +19,6 @@ from torchrig._pytest.controller.results import Results
 from torchrig._pytest.controller.workers import Started
 from torchrig._pytest.messages import (
     Confirm,
-    Fatal,
     Find,
     Finished,
     Found,
@@ -26,10 +26,11 @@ from torchrig._pytest.messages import (
     Recall,
     Remark,
     Retire,
+    Summary,
     Unwind,
     Warned,
 )
-from torchrig._pytest.options import DEFAULT_TIMEOUT, WATCHER, Settings
+from torchrig._pytest.options import WATCHER, Settings
 from torchrig._records.devices import Usage
 from torchrig._records.ending import Ending
 from torchrig._records.inputs import Recorded
@@ -53,10 +54,12 @@ class Shared:
     results: Results
     dispatcher: Dispatcher
     gpus: Gpus
+    quick: Container[str]
+    """The ids of the tests that have passed before in a small part of the default limit."""
     stops: list[Stop] = field(default_factory=list)
     workers: set[Process] = field(default_factory=set)
-    running: dict[int, tuple[Test, float]] = field(default_factory=dict)
-    """By lane: the test that is under way, and since when."""
+    running: dict[int, tuple[Attempt, float]] = field(default_factory=dict)
+    """By lane: the attempt that is under way, and since when."""
     remembered: list[tuple[Address, dict[str, str]]] = field(default_factory=list)
     recorded: list[Recorded] = field(default_factory=list)
     owed: int | None = None
@@ -84,13 +87,16 @@ class WorkerHandle:
         repeats: bool = False,
         name: int | None = None,
         imports: list[str] | None = None,
+        is_spawned: bool = False,
     ) -> None:
         """One that `repeats` other workers' tests reports nothing, and needs their imports.
 
         `name` is the number in its id, if not its lane's. Given `imports`, it loads no other file.
+        One that `is_spawned` is a fresh interpreter, whatever the run's start method.
         """
         self._shared, self._lane, self._repeats = shared, lane, repeats
         self._name, self._imports = lane if name is None else name, imports
+        self._is_spawned = is_spawned
         self._holder, self._reservations = Holder(lane, repeats), shared.gpus.reservations
         self._order: list[str] = []
         self._sequence: list[int] = []
@@ -98,6 +104,8 @@ class WorkerHandle:
         self._is_accounted_for = False
         """Its end has been heard, in the middle of an attempt."""
         self.remembering: list[str] = []
+        self._farewell: Farewell | None = None
+        self._has_finished = False
         self._started: Started | None = None
         self.after = ""
         self._unsaved = 0
@@ -111,6 +119,11 @@ class WorkerHandle:
     def is_alive(self) -> bool:
         return any(each.ending is None for each in self._processes)
 
+    def release_if_dead(self) -> None:
+        """Stop counting its memory on the devices, though it has yet to be retired."""
+        if not self.is_alive:
+            self._reservations.forget(self._holder)
+
     def has_run(self, index: int) -> None:
         if not self._sequence:
             self._shared.results.record.sequences.append(self._sequence)
@@ -123,7 +136,9 @@ class WorkerHandle:
                 workers.starter.hurry_imports()
             self._order, lazily = self._reservations.order(self._lane), bool(self._imports)
             where = self._lane, self._name, self._order
-            self._started = await workers.start(*where, test, lazily=lazily)
+            self._started = await workers.start(
+                *where, test, lazily=lazily, is_spawned=self._is_spawned
+            )
             if self._imports:
                 self._send(Import(self._imports))
             self._shared.workers.update(self._processes)
@@ -152,6 +167,7 @@ class WorkerHandle:
         await tasks.until(lambda: self._reservations.granted(self._lane))
         choice, starter = (await self._start(test)).choice, shared.machines.of(self._lane).starter
         self.last = attempt = Attempt(test, shared.session.config, f"gw{self._lane}", choice.method)
+        attempt.longest = 0 if test.id in shared.quick else test.longest
         self._unsaved += not (self._repeats or test.crashes)
         if test.is_remembered and self._recalled < len(shared.remembered):
             self._send(Recall(shared.remembered[self._recalled :]))
@@ -161,7 +177,7 @@ class WorkerHandle:
         await self._follow(attempt, orders)
         attempt.had_company = self._reservations.had_company(self._lane)
         self._reservations.release(self._lane)
-        if self._imports or test.rerun:
+        if self._imports or self._is_spawned or test.rerun:
             return attempt
         if is_new and (attempt.ending is None or attempt.ending.cause != "lost-parent"):
             worked = attempt.phase is not None or attempt.ending is None
@@ -195,6 +211,7 @@ class WorkerHandle:
 
     async def tear_down(self, upcoming: Address | None) -> Attempt:
         rest = Attempt(self.last.test, self.last.config, self.last.worker_name, phase="teardown")
+        rest.longest = rest.test.longest
         if self._is_accounted_for:  # Its ranks were ended, and their fixtures with them.
             rest.done = self.last.done
         else:
@@ -208,9 +225,11 @@ class WorkerHandle:
                 process.post(order)
             for order in orders[-1:]:
                 process.send(order)
-            process.limit_time(attempt.test.timeout)
+            if others:
+                process.colleagues = self._processes
+            attempt.start_timer(process)
         first.limit_memory(attempt.test.max_memory, others)
-        shared.running[self._lane] = (attempt.test, monotonic())
+        shared.running[self._lane] = (attempt, monotonic())
         if attempt.test.ranks is None:
             await attempt.follow(first)
             self._is_accounted_for = attempt.ending is not None
@@ -251,46 +270,69 @@ class WorkerHandle:
         if self._started is not None and self._started.meeting is not None:
             self._started.meeting.close()
 
-    async def retire(self) -> None:
-        await self._start(self._shared.dispatcher.tests[0] if self._shared.settings.ranks else None)
+    async def begin_to_retire(self) -> bool:
+        """Have it end its session. Return True if that stops where a hook is about to clear up."""
+        shared = self._shared
+        await self._start(shared.dispatcher.tests[0] if shared.settings.ranks else None)
         living = [] if self._is_accounted_for else self._processes
+        self._farewell = Farewell(living, shared.results, shared.settings.timeout)
+        is_rerun = self._repeats or shared.results.is_aside
         for process in living:
-            process.send(Retire())
-            seconds = max(self._shared.settings.timeout, DEFAULT_TIMEOUT / 10)
-            process.limit_time(seconds, resumes=True)
-        for process in living:
-            await (tasks.ended(process) if self._repeats else self._hear_last_words(process))
+            process.send(Retire(is_heard=not is_rerun, is_rerun=is_rerun))
+        deed = await self._farewell.hear(holds_clearing=True)
+        if deed is not None:
+            shared.machines.of(self._lane).cleared_up = deed
+        return deed is not None
+
+    async def retire(self) -> None:
+        if self._farewell is None:
+            await self.begin_to_retire()
+        assert self._farewell is not None
+        await self._farewell.hear(holds_clearing=False)
+        if not self._repeats:
+            self._take_last_words(self._farewell)
         self.forget()
 
     def _take_finished(self, finished: Finished, *, is_first_rank: bool = True) -> None:
         results = self._shared.results
-        results.sessions += 1
         self._unsaved, self.remembering = 0, finished.remembering
-        if is_first_rank and not results.is_aside:
+        self._has_finished = True
+        if results.is_aside:
+            return
+        if is_first_rank:
             self._shared.machines.nodes.down(self._name, finished.workeroutput)
+        for label in finished.partly_informed:
+            results.note(
+                f"pytest_sessionfinish in {label} ran in each worker with what its tests had left, "
+                "and then in the controller without. It sees the whole run at once only under "
+                "pytest --no-rig."
+            )
         if finished.status:
             results.wanted_status = max(results.wanted_status, finished.status)
-            said = f"A hook set the exit status to {finished.status}"
-            results.note(f"{said} in a worker, where it sees only that worker's tests", True)
+            results.note(
+                f"A hook set the exit status to {finished.status} in a worker. If it is meant for "
+                'the controller alone, have it return when hasattr(config, "workerinput").',
+                is_fault=True,
+            )
 
-    async def _hear_last_words(self, process: Process) -> None:
+    def _take_last_words(self, farewell: Farewell) -> None:
         """What goes wrong after the last test belongs to no test, but still fails the run."""
-        shared, trouble, has_finished = self._shared, None, False
-        while not isinstance(message := await tasks.receive(process), Ending):
+        shared = self._shared
+        for process, message in farewell.messages:
             match message:
                 case Warned():
                     wire.report_warning(shared.session.config, message)
-                case Fatal():
-                    trouble = message.traceback
                 case Remark():
                     shared.results.note(*message)
+                case Summary(text):
+                    shared.results.summaries.append(text)
                 case Stop():
                     shared.stops.append(message)
                     shared.dispatcher.is_stopping = True
                 case Finished():
                     self._take_finished(message, is_first_rank=process is self._processes[0])
-                    has_finished = True
-        if message.status != 0 or not has_finished:
-            trouble = message.in_full("its exit")
-        if trouble is not None:
+        for trouble in farewell.troubles():
             shared.results.note(f"A worker failed as it ended{self.after}: {trouble}", True)
+        ending = self._processes[0].ending
+        if ending is not None and not (self._has_finished or shared.results.is_aside):
+            shared.machines.nodes.lose(self._name, ending.headline("a test"))

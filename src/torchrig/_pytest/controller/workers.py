@@ -64,6 +64,11 @@ class Workers:
         self.unchanged_files: frozenset[str] = frozenset()
         self.baselines: list[Baseline] = []
         self.collected = Collected()
+        self.cleared_up: str | None = None
+        """What a hook did as a worker's session ended. That may have undone the start."""
+        self.fork_inquiries: dict[tuple[StartMethod, str | None], bool] = {}
+        """For each start method and symptom that has been looked into, whether that is over."""
+        self.harmful_forks: set[StartMethod] = set()
         self._has_collected = self._has_chosen = False
         self._serials = itertools.count()
         self._importing: TorchImport | None = None
@@ -120,7 +125,12 @@ class Workers:
             self._nodes.workerinput(name), env, *folders, self.settings, collected.rooms, unspread
         )
         return Configure(
-            identity, {**self._added_env, **env}, self._nodes.varying(), self.unchanged_files
+            identity=identity,
+            env={**self._added_env, **env},
+            varying=self._nodes.varying(),
+            unchanged_files=self.unchanged_files,
+            left_out=collected.left_out,
+            controller_selects=self.collector.select is not None,
         )
 
     async def get_ready(self, *, to_run: bool) -> None:
@@ -185,7 +195,8 @@ class Workers:
         if method is StartMethod.AFTER_COLLECTION:
             return Job([identity])
         # A hook at the end should see all the items, unless each test would pay for that.
-        is_whole = self.collected.needs_whole_sessions and self.settings.isolate == "worker"
+        is_whole = self.collected.may_read_items and self.settings.isolate == "worker"
+        is_whole |= self.collected.needs_every_file
         is_whole |= bool(self.settings.ranks)  # Any import may be a collective.
         lazily |= method is StartMethod.AFTER_TORCH and not is_whole
         launch = self._launcher.launch
@@ -236,9 +247,19 @@ class Workers:
         return configurations
 
     async def start(
-        self, lane: int, name: int, order: Sequence[str], test: Test | None, *, lazily: bool
+        self,
+        lane: int,
+        name: int,
+        order: Sequence[str],
+        test: Test | None,
+        *,
+        lazily: bool,
+        is_spawned: bool,
     ) -> Started:
         """Start what `test` needs. `order` is that of its devices, if it is to have its own."""
+        if self.cleared_up is not None and self.collected.has_prepared:
+            why = f"a hook {self.cleared_up} as a session ended, so each needs its own start"
+            self.starter.tell(Unsafe((StartMethod.AFTER_COLLECTION,), why))
         ranks, rerun = (test.ranks, test.rerun) if test else (None, None)
         lazily |= bool(rerun and rerun.imports_again)
         collector, needs = self.collector, self._needs(name, order)
@@ -247,6 +268,7 @@ class Workers:
         is_free = collector.is_free and not (lazily or rerun or order or self.starter.is_warming)
         is_free &= lane == name == self._launcher.lane and bool(ranks) == bool(self.settings.ranks)
         is_free &= not any(each.ending for each in collector.processes)
+        is_free &= self.cleared_up is None and not is_spawned
         meeting = ranks and (self._meeting if is_free else self._new_meeting(size))
         if ranks and meeting:
             configurations = self._of_ranks(name, order, ranks, meeting)
@@ -270,7 +292,10 @@ class Workers:
             needs._replace(env={**needs.env, **(lasting.variables(n) if lasting else {})})
             for n in range(size)
         ]
-        group = await self._starter_for(rerun, lazily=lazily).start_group(job, each)
+        starter = self._starter_for(rerun, lazily=lazily)
+        if is_spawned:
+            starter = Starter(starter.site, {}, time_to_import(self.settings.timeout))
+        group = await starter.start_group(job, each)
         for worker in group if ranks else ():
             worker.process.group = ()  # From here on they are ended only once they have been heard.
         return Started([worker.process for worker in group], group[0].choice, meeting)

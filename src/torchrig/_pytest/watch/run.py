@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import sys
 from collections.abc import Generator
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import pytest
 from torchrig._process.fork import packages
 from torchrig._process.fork.packages import ImportedPackages
 from torchrig._process.fork.preload import preloadable
+from torchrig._process.hub import Hub
 from torchrig._process.link import Link
 from torchrig._pytest.compat import private
 from torchrig._pytest.controller.launcher import Launcher
@@ -74,6 +76,12 @@ class _Observer:
             self.outcome.imported.modules += preloadable(names)
 
 
+def _unwind_workers(hub: Hub) -> None:
+    """A save has cut the run short. End it with no report, once its tests have let go of locks."""
+    hub.unwind_all()
+    os._exit(1)
+
+
 def run(args: list[str], seed: int, expected: dict[str, str] | None, link: Link) -> None:
     for descriptor, shared in enumerate(link.terminal):
         os.dup2(shared, descriptor)
@@ -81,6 +89,7 @@ def run(args: list[str], seed: int, expected: dict[str, str] | None, link: Link)
     note_files()
     observer = _Observer(link, expected, packages.loaded_files())
     with contextlib.closing(Launcher(args, [], seed, watched=True)) as launcher:
+        link.before_unwinding = partial(_unwind_workers, launcher.site.hub)
         status = run_controller(args, launcher, observer)
     is_misuse = status == pytest.ExitCode.USAGE_ERROR and not observer.has_broken_conftest
     link.send(observer.outcome._replace(was_misused=is_misuse and not observer.outcome.roots))

@@ -130,6 +130,7 @@ class _Watch:
             latest -= self._log.written
             heard |= latest
             if outcome is None and self._edits.interrupts(latest & existed):
+                run.end(dump=True)  # So that a build under way releases its lock.
                 self._end(run)
                 break
         self._saves.add_files(self._log.imported - self._log.written)

@@ -127,13 +127,20 @@ class Selection:
         urgency = Urgency.REACHED if what.kind in (Kind.FUNCTION, Kind.FILE) else Urgency.OTHER
         return Reason(urgency, _in_words(what, self._digests.of(what) == MISSING))
 
+    def _choose(self, tests: Sequence[Test]) -> dict[int, Reason]:
+        reasons = [self._reason(key(test.address), self._wants_leaks) for test in tests]
+        return selecting.choose([test.placement for test in tests], reasons)
+
+    def wanted(self, tests: Sequence[Test]) -> set[Address]:
+        return {tests[index].address for index in self._choose(tests)}
+
     def choose(self, collected: Collected, record: RunRecord) -> Collected:
         self._collected = collected
         tests = collected.tests
-        reasons = [self._reason(key(test.address), self._wants_leaks) for test in tests]
-        chosen = selecting.choose([test.placement for test in tests], reasons)
+        chosen = self._choose(tests)
         self.reasons = [(tests[index].id, reason) for index, reason in chosen.items()]
-        files = self._files if self.has_nothing_to_run else collected.files
+        skipped = tuple(file for file in collected.files if file in collected.skipped_files)
+        files = self._files if self.has_nothing_to_run else skipped
         record.unchanged = [
             name.partition("\n")[0] for file in files for name in self._skipped.get(file, ())
         ]

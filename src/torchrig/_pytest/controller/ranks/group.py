@@ -22,7 +22,9 @@ class Group:
     def __init__(self, processes: Sequence[Process], attempt: Attempt) -> None:
         self._processes, self._attempt, self._began = processes, attempt, monotonic()
         facts = attempt.test, attempt.config, attempt.worker_name, attempt.start_method
-        self._heard = [Heard(Attempt(*facts, attempt.phase)) for _ in processes]
+        self._heard = [
+            Heard(Attempt(*facts, attempt.phase, longest=attempt.longest)) for _ in processes
+        ]
         self._wants_again: dict[int, bool] = {}
         self._ended: set[int] = set()
 

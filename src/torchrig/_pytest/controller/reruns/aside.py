@@ -45,7 +45,8 @@ def apart(shared: Shared, tests: list[Test]) -> Shared:
     dispatcher = Dispatcher(tests, queue, settings.retries, allow_leak=settings.allow_leak)
     dispatcher.has_devices, dispatcher.has_spare_ids = first.has_devices, first.has_spare_ids
     dispatcher.ends_together = first.ends_together
-    shared.gpus.reservations.unpark()
+    for number in range(settings.jobs):
+        shared.gpus.reservations.unpark(number)
     return replace(shared, results=results, dispatcher=dispatcher, stops=[], names={})
 
 

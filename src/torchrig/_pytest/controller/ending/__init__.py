@@ -1,0 +1,1 @@
+"""The ends of sessions: each worker's, and then the controller's own."""
