@@ -113,6 +113,8 @@ RERUN_COUNTS = Patch("pytest_rerunfailures", "failures_db")
 """It keeps a socket on pytest's configuration, and forks must not talk through one socket."""
 HYPOTHESIS = Patch("hypothesis.core", "_hypothesis_internal_use_settings")
 """A repeat of a test method gets a new instance, which one of its health checks refuses."""
+HYPOTHESIS_SEEDS = Patch("hypothesis.core", "_hypothesis_global_random")
+"""Its public ways to fix the examples would also switch off its database of past failures."""
 PARAMETRIZE = Patch("_pytest.python:Metafunc", "parametrize")
 """A set of dtypes has another order in each process, so its ids would name other values."""
 COVERAGE = Patch("coverage:Coverage", "_warn_no_data", "_warn_unimported_source")

@@ -9,6 +9,7 @@ import click
 
 import torchrig
 from torchrig._bench.controller.run import describe_machine
+from torchrig._records import credentials
 from torchrig._records.bench import BenchRecord, Result
 from torchrig._records.files import printable, replace_file, writing_to
 from torchrig._records.writing import Journal
@@ -24,7 +25,7 @@ def outdate_reports(options: dict[str, Any]) -> None:
     """Or a run that cannot start would leave the last one's reports for CI to read."""
     record = BenchRecord(
         torchrig=torchrig.__version__,
-        arguments=list(map(printable, options["arguments"])),
+        arguments=list(map(printable, credentials.masked(options["arguments"]))),
         started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         commit=None,
         check=options["check"],

@@ -22,7 +22,7 @@ from torchrig._process import debug_log
 from torchrig._process.git import GitError
 from torchrig._process.process import CannotStartError
 from torchrig._process.signals import stop_at_sigterm
-from torchrig._records import account
+from torchrig._records import account, credentials
 from torchrig._records.bench import BenchRecord, CaseInfo, Comparison
 from torchrig._records.files import printable
 from torchrig._records.shards import Shard
@@ -154,7 +154,7 @@ def _run(options: dict[str, Any], scratch: Path) -> int:
     else:
         record = BenchRecord(
             torchrig=torchrig.__version__,
-            arguments=list(map(printable, options["arguments"])),
+            arguments=list(map(printable, credentials.masked(options["arguments"]))),
             started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             commit=commit_of(files[0].parent),
             check=method.check,

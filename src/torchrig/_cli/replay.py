@@ -1,21 +1,22 @@
 """`torchrig replay`."""
 
+import itertools
 from pathlib import Path
 
 import click
 
 from torchrig._cli.options import warn
+from torchrig._cli.test import PassThrough, pytest_arguments
 from torchrig._records.status import FINE, NOTHING_RAN
 
 
-@click.command()
-@click.argument("record", type=click.Path(path_type=Path))
-@click.argument("test_id", metavar="[ID]", required=False)
-def replay(record: Path, test_id: str | None) -> int:
+@click.command(cls=PassThrough, options_metavar="RECORD [ID]... [OPTIONS OF torchrig test]")
+def replay(words: list[str]) -> int:
     """Run a saved run's failures again, each after the tests that its worker had run.
 
     Then name the earlier test that makes it fail. Run this in the project's root folder. The exit
-    status is 1 if a failure comes back.
+    status is 1 if a failure comes back. Only harmless options are taken from the record; give the
+    others again, after the ids.
 
     \b
     Example:
@@ -23,19 +24,28 @@ def replay(record: Path, test_id: str | None) -> int:
     """
     from torchrig._pytest import plugin  # noqa: F401 (before pytest would rewrite it)
     from torchrig._pytest.controller.main import run_controller
-    from torchrig._pytest.controller.replay import Replay
+    from torchrig._pytest.controller.repeating.replay import Replay, failures_in
     from torchrig._records import account, reading
     from torchrig._records.run import RunRecord
     from torchrig._report.text import harmless
 
-    saved = reading.read(record, warn, RunRecord)
-    if (plan := Replay(saved, test_id)).has_failures:
-        click.echo(harmless(f"torchrig: replaying {record} with {plan}"))
-        return run_controller(plan.arguments(), plan)
-    if test_id is not None:
-        found = [test.outcome for test in saved.tests if test.id == test_id]
-        why = f"its outcome there is {found[0]}" if found else "it has no test with that id"
-        raise click.UsageError(harmless(f"{record} holds no failure of {test_id}: {why}"))
-    verdict = account.verdict(saved)
-    click.echo(f"No test failed in {record}, so there is nothing to replay. The run: {verdict}")
-    return FINE if verdict == "passed" else NOTHING_RAN
+    names = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
+    if not names:
+        raise click.UsageError("Missing argument 'RECORD'.")
+    given = list(pytest_arguments(words[len(names) :]))
+    record, *ids = names
+    saved = reading.read(Path(record), warn, RunRecord)
+    failures = set(failures_in(saved))
+    for name in ids:
+        if name not in failures:
+            found = [test.outcome for test in saved.tests if test.id == name]
+            why = f"its outcome there is {found[0]}" if found else "it has no test with that id"
+            raise click.UsageError(harmless(f"{record} holds no failure of {name}: {why}"))
+    if not failures:
+        verdict = account.verdict(saved)
+        click.echo(f"No test failed in {record}, so there is nothing to replay. The run: {verdict}")
+        return FINE if verdict == "passed" else NOTHING_RAN
+    plan = Replay(saved, Path(record), set(ids) or failures, given)
+    for line in plan.announcement():
+        click.echo(harmless(f"torchrig: {line}"))
+    return run_controller(plan.arguments, plan)

@@ -1,7 +1,9 @@
 """`torchrig test`: pytest with `--rig`, and shorter names for its options."""
 
 import contextlib
+import os
 import re
+import sys
 from collections.abc import Iterator
 
 import click
@@ -35,13 +37,17 @@ def pytest_arguments(words: list[str]) -> Iterator[str]:
         yield f"--rig-{name[2:]}={following}"
 
 
-class _PassThrough(click.Command):
+class PassThrough(click.Command):
     """A command that reads only `--help`, and leaves every other word to pytest."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ours = args[: args.index("--")] if "--" in args else args
         ctx.params["words"] = args
         return super().parse_args(ctx, [word for word in ours if word in ("-h", "--help")])
+
+
+class _TestCommand(PassThrough):
+    """Its help lists the options that pytest will read."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         rows = []
@@ -54,7 +60,17 @@ class _PassThrough(click.Command):
             formatter.write_dl(rows)
 
 
-@click.command(cls=_PassThrough, options_metavar="[OPTIONS] [PYTEST ARGS]")
+def _fix_hash_seed(words: list[str], seed: int | None) -> None:
+    """Start again with a worker's hash seed, which Python takes only as it starts."""
+    if seed is None or "PYTHONHASHSEED" in os.environ or sys.platform == "win32":
+        return
+    from torchrig._probes.seeds import hash_seed
+
+    if sys.orig_argv[-len(words) :] == words:  # Or some other program has called this one.
+        os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": hash_seed(seed)})
+
+
+@click.command(cls=_TestCommand, options_metavar="[OPTIONS] [PYTEST ARGS]")
 def test(words: list[str]) -> int:
     """Run a pytest suite in disposable workers: the same as `pytest --rig`.
 
@@ -68,14 +84,17 @@ def test(words: list[str]) -> int:
     flags = dict(word.partition("=")[::2] for word in arguments)
     typed = flags.get("--rig-seed", "0" if "--rig-shard" in flags else "")
     seed = int(typed) if typed.isdecimal() else None
-    if "--rig-watch" in flags and "--rig-no-watch" not in flags:
+    is_debugging = "--pdb" in flags or "--trace" in flags
+    if is_debugging:
+        _fix_hash_seed(words, seed)
+    elif "--rig-watch" in flags and "--rig-no-watch" not in flags:
         from torchrig._pytest.watch.watcher import watch
 
         return watch(arguments, seed)
     from torchrig._pytest.controller.launcher import Launcher
 
     with contextlib.ExitStack() as stack:
-        early = [] if "--rig-ray" in flags else [Launcher(arguments, [], seed)]
+        early = [] if "--rig-ray" in flags or is_debugging else [Launcher(arguments, [], seed)]
         for launcher in early:  # The collector loads pytest while this process does.
             stack.callback(launcher.close)
         from torchrig._pytest import plugin  # noqa: F401 (before pytest would rewrite it)

@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torchrig import _patches
 from torchrig._probes import devices
 from torchrig._probes.imports import after_import, around_imports
 from torchrig._records.status import Draws
@@ -27,6 +28,11 @@ if TYPE_CHECKING:
 def derive(seed: int, name: str) -> int:
     digest = hashlib.blake2b(f"{seed}:{name}".encode(errors="replace"), digest_size=4).digest()
     return int.from_bytes(digest, "big")
+
+
+def hash_seed(seed: int) -> str:
+    """Return the value of PYTHONHASHSEED for a run."""
+    return str(derive(seed, "hash"))
 
 
 class _Python:
@@ -90,6 +96,20 @@ class _Torch:
         devices.seed(self._generator.initial_seed())
 
 
+class _Hypothesis:
+    """The generator from which Hypothesis takes the seed of a test that has none of its own."""
+
+    def __init__(self) -> None:
+        core = sys.modules["hypothesis.core"]
+        self._generator = random.Random(0)
+        owner = getattr(core, "threadlocal", core)
+        _patches.HYPOTHESIS_SEEDS.put(owner, _hypothesis_global_random=self._generator)
+        self.seed = self._generator.seed
+
+    def read(self) -> int:
+        return hash(self._generator.getstate())
+
+
 _Generator = _Python | _NumPy | _Torch
 _States = dict[_Generator, Any]
 _UNWATCHED = contextlib.nullcontext()
@@ -118,6 +138,20 @@ class Seeds:
         kinds = {"random": _Python, "numpy.random": _NumPy, "torch": _Torch}
         for module, kind in kinds.items():
             after_import(module, partial(self._add, kind))
+        self._hypothesis: _Hypothesis | None = None
+        after_import("hypothesis.core", self._add_hypothesis)
+
+    def _add_hypothesis(self) -> None:
+        self._hypothesis = _Hypothesis()
+        self._seed_hypothesis()
+
+    def _seed_hypothesis(self) -> None:
+        if self._hypothesis is not None:
+            self._hypothesis.seed(self._current)
+            self._of_hypothesis = self.watch and self._hypothesis.read()
+
+    def _has_hypothesis_drawn(self) -> bool:
+        return self._hypothesis is not None and self._hypothesis.read() != self._of_hypothesis
 
     def watch_draws(self, watch: "DrawWatch") -> None:
         self.watch, self._seeding = watch, watch.seeding
@@ -148,6 +182,8 @@ class Seeds:
         if self.watch is None:
             return None
         self._drawn_by_test = max(self._drawn_by_test, self.watch.take())
+        if self._has_hypothesis_drawn():
+            self._drawn_by_test = Draws.VARYING
         return max(
             [self._drawn_by_test, *(d for f, d in self._drawn_by_fixture.items() if uses(f))]
         )
@@ -220,6 +256,7 @@ class Seeds:
         with self._seeding():
             for generator in self._free():
                 generator.seed(self._current)
+        self._seed_hypothesis()
         if self.watch is not None:
             self.watch.take()  # Such as the fork that made this worker.
             self._drawn_by_test = Draws.NOTHING

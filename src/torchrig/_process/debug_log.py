@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 import torchrig
+from torchrig._records import credentials
 from torchrig._records.files import writing_to
 
 _LONGEST_TEXT = 300
@@ -24,6 +25,7 @@ def writing(path: Path | None, arguments: list[str]) -> Iterator[None]:
         with writing_to(path):
             _file = path.open("wb", buffering=0)  # A run that is killed loses no line.
         versions = f"torchrig {torchrig.__version__}, Python {sys.version}, {platform.platform()}"
+        arguments = credentials.masked(arguments)
         note("controller", "start", f"pid {os.getpid()}, {versions}, arguments {arguments!a}")
     with _file or contextlib.nullcontext():
         try:
@@ -40,8 +42,10 @@ def _describe(value: Any) -> str:
         return f"{type(value).__name__}({', '.join(parts)})"
     if isinstance(value, Enum):
         return value.name
-    if isinstance(value, str | int | float | Path | None):
-        return ascii(str(value)[:_LONGEST_TEXT] if isinstance(value, str | Path) else value)
+    if isinstance(value, str | Path):
+        return ascii(credentials.masked_text(str(value)[:_LONGEST_TEXT]))
+    if isinstance(value, int | float | None):
+        return ascii(value)
     if isinstance(value, dict | list | tuple | frozenset | set | bytes):
         return f"<{len(value)}>"
     return getattr(value, "__name__", type(value).__name__)

@@ -146,6 +146,9 @@ class Settings:
     )
     hungriest: int = _count("List the N tests with the highest peak memory.")
     blame: bool = _flag("Find the earlier test that makes a test fail.")
+    after: Path | None = _file(
+        lambda value: Path(str(value)), "If the tests pass, replay their failures in this record."
+    )
     shard: "Shard | None" = _option(None, "I/N", parse_shard, "Run the I-th of N parts, I from 1.")
     timings: "Timings | None" = _file(timings_file, "Durations to split and schedule by.")
     plan: bool = _flag("Print the schedule and its predicted time; run nothing.")

@@ -15,10 +15,12 @@ from torchrig._pytest.options import CHILD, OPTIONS, WATCHER
 
 _CONTROLLER = "torchrig-controller"
 _NEED_WORKERS = (
-    *("leaks", "timeout", "max-memory", "isolate", "blame", "hungriest", "ranks"),
-    *("seeds", "tolerances", "against", "against-python", "bisect", "changed"),
-    *("shard", "plan", "watch", "ray", "traces", "json", "html"),
+    *("leaks", "blame", "hungriest", "ranks", "retries", "seeds", "tolerances"),
+    *("against", "against-python", "bisect", "changed", "shard", "plan", "watch", "ray"),
+    *("traces", "json", "html"),
 )
+# A printed command may hold these, and must still run when --pdb is added to it.
+_IDLE_IN_A_DEBUGGER = ("timeout", "max-memory", "isolate", "after")
 _NEED_A_WORKER = {"crashes": "it crashes its process", "ranks": "it runs on several ranks"}
 
 
@@ -59,25 +61,30 @@ def _runs_in_process(config: pytest.Config) -> bool:
     return not config.option.rig or _debugging(config.option)
 
 
-def _refuse_idle_flags(config: pytest.Config) -> None:
-    """A typed flag that asks for a check or a report must not pass for having done its work."""
-    if not _runs_in_process(config) or config.option.help or config.option.version:
-        return
+def _typed(config: pytest.Config, names: tuple[str, ...]) -> list[str]:
+    """Return those of our options that were typed, and not only configured."""
     words = [
         *map(str, config.invocation_params.args),
         *os.environ.get("PYTEST_ADDOPTS", "").split(),
     ]
-    typed = {word.partition("=")[0] for word in words}
-    if config.option.rig:
-        for name in ("leaks", "ranks", "seeds", "tolerances", "against", "against-python"):
-            if f"--rig-{name}" in typed and getattr(config.option, f"rig_{name.replace('-', '_')}"):
-                raise pytest.UsageError(
-                    f"--{name} needs workers, and --pdb and --trace use none; drop one"
-                )
+    flags = {word.partition("=")[0] for word in words}
+    return [
+        name
+        for name in names
+        if f"--rig-{name}" in flags and getattr(config.option, f"rig_{name.replace('-', '_')}")
+    ]
+
+
+def _refuse_idle_flags(config: pytest.Config) -> None:
+    """A typed flag that asks for a check or a report must not pass for having done its work."""
+    if not _runs_in_process(config) or config.option.help or config.option.version:
         return
-    for name in _NEED_WORKERS:
-        if f"--rig-{name}" in typed and getattr(config.option, f"rig_{name.replace('-', '_')}"):
-            raise pytest.UsageError(f"--rig-{name} does nothing without --rig; add that")
+    if config.option.rig:
+        if names := _typed(config, _NEED_WORKERS):
+            why = "needs workers, and --pdb and --trace use none; drop one"
+            raise pytest.UsageError(f"--{names[0]} {why}")
+    elif names := _typed(config, _NEED_WORKERS + _IDLE_IN_A_DEBUGGER):
+        raise pytest.UsageError(f"--rig-{names[0]} does nothing without --rig; add that")
 
 
 def _take_control(config: pytest.Config, options: argparse.Namespace) -> None:
@@ -105,6 +112,10 @@ def pytest_load_initial_conftests(
 
         stand_in_for_xdist(early_config, parser)
         options = parser.parse_known_args(args)
+    if options.rig and _debugging(options):
+        from torchrig._pytest.debugging import SeededInProcess
+
+        early_config.pluginmanager.register(SeededInProcess(early_config, options.rig_seed))
     # So early that the collector imports the conftests while this process does.
     _take_control(early_config, options)
     if getattr(early_config.pluginmanager.get_plugin(_CONTROLLER), "needs_no_conftest", False):
@@ -153,6 +164,9 @@ def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Ite
         lines.append(
             "torchrig: --pdb and --trace run tests in-process, with no isolation or limits"
         )
+        lines += [
+            f"torchrig: --{name} has no effect" for name in _typed(config, _IDLE_IN_A_DEBUGGER)
+        ]
     if _asks_for_leaks(config) or any(
         mark.kwargs.get("leaks") for item in items for mark in item.iter_markers("rig")
     ):

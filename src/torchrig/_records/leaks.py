@@ -55,6 +55,8 @@ class LeakCheck:
     caveat: str | None = None
     """What was less exact than usual."""
     rank: int | UnsetType = UNSET
+    period: int | UnsetType = UNSET
+    """It grows only once in so many runs, and its sizes are of that many."""
 
 
 def by_device(sizes: dict[str, int]) -> str:

@@ -41,6 +41,7 @@ class Failure(msgspec.Struct, kw_only=True):
     details: str
     output: str = ""
     rank: int | msgspec.UnsetType = msgspec.UNSET
+    subtest: str | msgspec.UnsetType = msgspec.UNSET
 
 
 class Blame(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -108,9 +109,10 @@ class TestRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     why_no_trace: str = ""
 
 
-class CollectionError(msgspec.Struct, kw_only=True):
+class CollectionError(msgspec.Struct, kw_only=True, omit_defaults=True):
     id: str
     failure: Failure
+    reproduce: str = ""
 
 
 class RunRecord(msgspec.Struct, kw_only=True):

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 
-from torchrig._records.status import StartMethod
+from torchrig._records.status import Draws, StartMethod
 from torchrig._schedule.events import Attempted, Test
 
 QUICK_SECONDS = 0.003
@@ -90,6 +90,11 @@ def died_between_tests(attempt: Attempted) -> bool:
     """Of a worker that has run a test. Importing a file apart from the others is our own risk."""
     has_died = attempt.ending is not None and attempt.ending.cause == "exit"
     return has_died and attempt.phase is None and not attempt.was_importing
+
+
+def hides_draws(test: Test, attempt: Attempted) -> bool:
+    has_drawn = attempt.done is not None and attempt.done.draws is Draws.VARYING
+    return has_drawn and test.rerun is not None and test.rerun.looks_for_draws
 
 
 def may_share_a_worker(first: Test, second: Test) -> bool:

@@ -234,7 +234,7 @@ class _Lane:
             return
         yield Step.ACCEPT
         self._history.append(index)
-        if attempt.done is None or attempt.done.is_spoiled:
+        if attempt.done is None or attempt.done.is_spoiled or attempts.hides_draws(test, attempt):
             yield from self._retire()
         leak = (yield from self._leak_check(index, attempt)) if test.leaks or run.leaks else None
         if run.blame and self._first_failed_after is not None:

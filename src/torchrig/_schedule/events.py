@@ -45,6 +45,8 @@ class Rerun(NamedTuple):
     imports_again: bool = False
     baseline: int | None = None
     """The number under which `Workers` knows it."""
+    looks_for_draws: bool = False
+    """No test may follow one that has drawn, since it could find that one's numbers in a cache."""
 
 
 class Test(NamedTuple):

@@ -118,7 +118,8 @@ class Reservations:
         return self._claims[lane].is_granted
 
     def must_make_way(self, lane: int) -> bool:
-        return Holder(lane) in self._in_the_way
+        """Its worker for repeats, if it has kept one, ends along with its own."""
+        return any(holder.lane == lane for holder in self._in_the_way)
 
     def had_company(self, lane: int) -> bool:
         """Say whether another worker was on the lane's devices at any time during its test."""

@@ -77,16 +77,18 @@ def no_leaks() -> Iterator[None]:
 
 
 def check_leaks(step: Callable[[], object]) -> None:
-    """Call `step` from 2 to 13 times, and raise LeakError if each call keeps more tensor memory."""
+    """Call `step` again and again, and raise LeakError if it keeps ever more tensor memory."""
     __tracebackhide__ = True
+    repeats = growth.Repeats(step)
     with _counting():
         take_census, _ = _survey()
-        check = growth.repeat(step, take_census)
+        check = growth.repeat(repeats, take_census)
         if check.verdict == "leaked":
             check = growth.explain(
-                check, step, take_census, named=lambda: {"the step": step}, frame=sys._getframe()
+                check, repeats, take_census, named=lambda: {"the step": step}, frame=sys._getframe()
             )
     if check.verdict == "leaked":
-        raise LeakError(f"each call kept {by_device(check.bytes)} more\n{explanation(check.kept)}")
+        calls = "each call" if repeats.period == 1 else f"every {repeats.period} calls"
+        raise LeakError(f"{calls} kept {by_device(check.bytes)} more\n{explanation(check.kept)}")
     if check.verdict == "not-confirmed":
         warnings.warn(f"the step may leak: {check.reason}", stacklevel=2)

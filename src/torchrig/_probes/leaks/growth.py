@@ -10,8 +10,10 @@ from dataclasses import replace
 from time import monotonic, sleep
 from types import FrameType
 
+from msgspec import UNSET
+
 from torchrig._probes import devices
-from torchrig._probes.leaks import census, holders, sites
+from torchrig._probes.leaks import bounds, census, holders, sites
 from torchrig._probes.leaks.caches import Caches
 from torchrig._probes.leaks.census import Address, Block, Census
 from torchrig._probes.leaks.holders import Holder
@@ -21,7 +23,9 @@ from torchrig._records.units import some_of
 
 FEWEST_RUNS = 4
 MOST_RUNS = 10
-"""A cache that fills within this many runs is not a leak."""
+_SHORTEST_PATIENCE, _LONGEST_PATIENCE = 2, 10
+_SECONDS_OF_PATIENCE = 0.05
+"""Growth has stopped once it has stayed away for as many runs as fit in this, within those."""
 _SECONDS_FOR_EXTRA_RUNS = 10.0
 _BYTES_FOR_EXTRA_RUNS = 1 << 30
 _MOST_DISTURBED_RUNS = 4
@@ -119,17 +123,93 @@ class Screen:
         census.pause()
 
 
+class Repeats:
+    """A step that counts its runs, and can be made to take several at once."""
+
+    def __init__(self, step: Callable[[], object]) -> None:
+        self._step = step
+        self.runs = 0
+        self.period = 1
+        self.latest_seconds = 0.0
+
+    def __call__(self) -> None:
+        for _ in range(self.period):
+            started = monotonic()
+            self._step()
+            self.latest_seconds = monotonic() - started
+            self.runs += 1
+
+
 def repeat(
-    step: Callable[[], object],
+    step: Repeats,
     take_census: Callable[[], Census],
     find_holders: Callable[[Collection[Address]], Mapping[Address, Holder]] | None = None,
+    *,
+    is_patient: bool = False,
 ) -> LeakCheck:
     """Run `step` until its growth has stopped, or has gone on long enough to be a leak.
+
+    If it grows only at every few runs, that number becomes the step's period. One that
+    `is_patient` waits longer for that, where the step is quick.
+    """
+    start = take_census()
+    check, last = _steady_growth(step, take_census, start)
+    if check is None:
+        patience = _SHORTEST_PATIENCE
+        if is_patient:
+            fitting = int(_SECONDS_OF_PATIENCE / max(step.latest_seconds, 1e-6))
+            patience = min(max(patience, fitting), _LONGEST_PATIENCE)
+        period, last = _period_of_growth(step, take_census, last, patience)
+        if period is not None:
+            step.period = period
+            check, last = _steady_growth(step, take_census, last)
+    if check is not None:
+        return replace(check, runs=step.runs, period=step.period if step.period > 1 else UNSET)
+    # The driver's figure also moves with other processes, and with each new kernel.
+    grown = last.totals() - start.totals()
+    retained = {name: size for name, size in grown.items() if name not in last.driver}
+    if not retained or find_holders is None:
+        return LeakCheck("retained-once" if retained else "clean", retained, step.runs)
+    blocks = last.newer_than(start)
+    kept = group(blocks, find_holders(blocks), {})
+    return LeakCheck("retained-once", retained, step.runs, kept, _by_holders(kept))
+
+
+def _by_holders(kept: list[Kept]) -> str:
+    names = list(dict.fromkeys(each.holder for each in kept)) or [holders.UNSEEN]
+    return f"by {some_of(names, 2)}"
+
+
+def _period_of_growth(
+    step: Repeats, take_census: Callable[[], Census], last: Census, patience: int
+) -> tuple[int | None, Census]:
+    """Return the most runs between two rises, or None once `patience` runs bring none.
+
+    The `last` census is of a run that was out of step with the earlier ones.
+    """
+    highest = last
+    gaps: list[int] = []
+    quiet = 1
+    while len(gaps) < FEWEST_RUNS and quiet < patience:
+        step()
+        quiet += 1
+        last = take_census()
+        if bounds.has_grown(highest, last):
+            highest = last
+            gaps.append(quiet)
+            quiet = 0
+    return (max(gaps) if len(gaps) == FEWEST_RUNS else None), last
+
+
+def _steady_growth(
+    step: Repeats, take_census: Callable[[], Census], start: Census
+) -> tuple[LeakCheck | None, Census]:
+    """Return a verdict unless some run after the first does not grow, and the last census.
 
     Growth is in bytes or in the number of blocks: a cache of one, whose size varies, can hide
     a leak from the first, and a tensor that is replaced by a larger one from the second.
     """
-    started, start = monotonic(), take_census()
+    started = monotonic()
     first = start.totals()
     step()
     last, runs, disturbed = take_census(), 1, 0
@@ -149,14 +229,7 @@ def repeat(
         is_first = runs - disturbed == 2
         in_bytes, in_blocks = more if is_first else (in_bytes & more[0], in_blocks & more[1])
         if not in_bytes and not in_blocks:
-            # The driver's figure also moves with other processes, and with each new kernel.
-            grown = last.totals() - first
-            retained = {name: size for name, size in grown.items() if name not in last.driver}
-            if not retained or find_holders is None:
-                return LeakCheck("retained-once" if retained else "clean", retained, runs)
-            kept = group(blocks := last.newer_than(start), find_holders(blocks), {})
-            names = list(dict.fromkeys(each.holder for each in kept)) or [holders.UNSEEN]
-            return LeakCheck("retained-once", retained, runs, kept, f"by {some_of(names, 2)}")
+            return None, last
     if last.driver and not devices.current.has_statistics():
         for device in list(in_bytes):  # The same tensors again.
             del in_bytes[census.outside_allocator(device)]
@@ -166,8 +239,8 @@ def repeat(
         for name in by_driver - _own_growth(by_driver, step, take_census, seconds):
             del in_bytes[name]
         if not in_bytes and not in_blocks:
-            return LeakCheck("not-confirmed", runs=runs, reason=_BY_OTHERS)
-    return LeakCheck("leaked", dict(in_bytes), runs)
+            return LeakCheck("not-confirmed", reason=_BY_OTHERS), last
+    return LeakCheck("leaked", dict(in_bytes)), last
 
 
 def _own_growth(
@@ -241,6 +314,17 @@ def explain(
     made_at = _lines_of_twins(blocks, twins, found, recorded)
     replaced = {a: block for a, block in watched.newer_than(plain).items() if a not in twins}
     made_at |= _lines_of_forerunners(swollen, replaced, recorded)
+
+    def find_others(
+        wanted: Collection[Address], avoiding: list[object]
+    ) -> Mapping[Address, Holder]:
+        return holders.find(wanted, named(), frame=frame, avoiding=avoiding)
+
+    containers = bounds.containers_on_the_way(blocks, found)
+    found = {address: replace(holder, path=()) for address, holder in found.items()}
+    find = None if disposable else find_others
+    limits = bounds.within_a_bound(blocks, containers, step, take_census, find)
+    bounded = group({address: blocks.pop(address) for address in limits}, found, made_at)
     if disposable:
         found |= held_by_torch(blocks, found, take_census)
     kept = group(blocks, found, made_at)
@@ -250,7 +334,24 @@ def explain(
         for name, size in check.bytes.items()
         if name in after.driver
     ]
-    return judge(replace(check, kept=kept))
+    if not bounded:
+        return judge(replace(check, kept=kept))
+    sizes = total_by_device(bounded)
+    rest = judge(replace(check, bytes=dict(Counter(check.bytes) - Counter(sizes)), kept=kept))
+    if rest.verdict in ("leaked", "kept-by-torch"):
+        return rest
+    reason = f"{_by_holders(bounded)}, in each run until it has {max(limits.values())} entries"
+    return LeakCheck("retained-once", sizes, check.runs, bounded, reason)
+
+
+def outlast(check: LeakCheck, step: Repeats, take_census: Callable[[], Census]) -> LeakCheck:
+    """Repeat a leaking step for longer, and take the verdict back if its growth stops."""
+    if not check.bytes.keys().isdisjoint(take_census().driver):
+        return check
+    if not bounds.stops_growing(step, take_census):
+        return check
+    reason = f"{_by_holders(check.kept)}, in each run until it stopped within {step.runs}"
+    return LeakCheck("retained-once", check.bytes, step.runs, check.kept, reason)
 
 
 def _lines_of_twins(

@@ -8,8 +8,8 @@ import gc
 import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import FrameType, ModuleType
 from typing import Any, Literal
 
@@ -42,6 +42,8 @@ class Holder:
     """The id and length of each container on the way."""
     has_name: bool = True
     """It starts from a Python name, and not from inside C++."""
+    path: Sequence[object] = field(default=(), compare=False, repr=False)
+    """The objects on the way. They keep the block alive in their turn."""
 
 
 def _party(module: str, file: object) -> _Party:
@@ -143,7 +145,7 @@ class _Search:
             lengths = ((id(each), container_length(each)) for each in path)
             sizes = tuple((identity, size) for identity, size in lengths if size is not None)
             kept_by = _kept_by(party, path)
-            holder = Holder(chain, kept_by, sizes, has_name=not self.is_native)
+            holder = Holder(chain, kept_by, sizes, has_name=not self.is_native, path=path[:-1])
             self.found[address] = Holder(COMPILER, kept_by, sizes) if kept_by == "torch" else holder
             self.wanted.remove(address)
 
@@ -214,11 +216,14 @@ def find(
     *,
     frame: FrameType | None = None,
     may_unfreeze: bool = False,
+    avoiding: Sequence[object] = (),
 ) -> dict[Address, Holder]:
     """Search from `named` objects, modules, and the frames of other threads and from `frame` up."""
     if "torch" not in sys.modules or not wanted:
         return {}
     search = _Search(wanted)
+    for each in avoiding:
+        search.wall_off(each)
     roots: dict[_Party, _Roots] = defaultdict(list)
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType):

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,7 @@ from torchrig._process.process import CannotStartError, NodeLostError
 from torchrig._process.ray.node import Node
 from torchrig._process.ray.project import Packing, Project
 
+_OLDEST_RAY = (2, 61)
 _TIME_TO_ANSWER = 5
 _TIME_TO_PLACE = 120.0
 _TIME_TO_CLOSE = 10.0
@@ -35,6 +37,14 @@ def _is_answering(address: str) -> bool:
         return False
 
 
+def _refuse_an_old_ray(version: str) -> None:
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_RAY:
+        wanted = ".".join(map(str, _OLDEST_RAY))
+        raise CannotStartError(
+            f"--ray needs Ray {wanted} or later, to outlive a lost node, and this is {version}"
+        )
+
+
 def _gist(error: BaseException) -> str:
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return " ".join(dict.fromkeys([lines[0], lines[-1]]))
@@ -49,12 +59,13 @@ class Cluster:
             import ray
         except ImportError:
             raise CannotStartError("--ray needs Ray: pip install 'torchrig[ray]'") from None
+        _refuse_an_old_ray(ray.__version__)
         if address != "auto" and not _is_answering(address):
             raise CannotStartError(
                 f"--ray: no cluster answers at {address!r}; give its head's ADDRESS:PORT, or auto"
             )
         packing = Packing(root)
-        self.tests_left_behind = packing.tests_left_behind
+        self.left_behind = packing.left_behind
         if packing.follows_git:
             os.environ["RAY_RUNTIME_ENV_IGNORE_GITIGNORE"] = "1"
         shipped = {

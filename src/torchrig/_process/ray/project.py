@@ -11,6 +11,9 @@ from torchrig._process.git import GitError, git
 from torchrig._process.process import CannotStartError
 
 _FORWARDED = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
+_OF_TOOLS = re.compile(
+    r"(^|/)(__pycache__|\.(git|tox|nox|hypothesis|(pytest|mypy|ruff)_cache))/|\.(pyc|egg-info/)$"
+)
 
 
 def _ignored(root: Path, *words: str) -> list[str] | None:
@@ -42,10 +45,12 @@ class Packing:
         self.follows_git = ignored is not None
         # What a build leaves beside the sources is needed.
         left = {".git/", *(each for each in ignored or () if not each.endswith((".py", ".so")))}
-        unwanted = [each for each in left if (root / each / "pyvenv.cfg").exists()]
-        unwanted += ["build/", ".tox/", ".nox/"]
-        tests = _ignored(root, "--", "*test_*.py", "*_test.py", *(f":!{each}" for each in unwanted))
-        self.tests_left_behind = [each for each in tests or () if each.startswith(tuple(left))]
+        self.left_behind = sorted(
+            each
+            for each in left
+            if not (_OF_TOOLS.search(each) or (root / each / "pyvenv.cfg").exists())
+        )
+        """What git ignores, and a suite could conceivably read."""
         left |= set(_unshippable(root, left))
         self.excludes = ["/" + re.sub(r"[][*?\\ ]", r"\\\g<0>", each) for each in sorted(left)]
 

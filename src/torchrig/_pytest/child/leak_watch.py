@@ -1,6 +1,7 @@
 """The worker's part in `--leaks`: screening each test, and repeating a suspect unseen."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Collection, Generator
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ import pytest
 from torchrig._probes.allocator import UnprovedError
 from torchrig._probes.imports import after_import
 from torchrig._probes.leaks import census, growth, holders
+from torchrig._probes.leaks.children import ChildWatch
 from torchrig._pytest.child.device_watch import DeviceWatch
 from torchrig._pytest.compat import peers, private
 from torchrig._pytest.messages import Confirm
@@ -32,6 +34,7 @@ class LeakWatch:
         self.screen = growth.Screen()
         self._fixtures: dict[str, object] = {}
         self._failure: str | None = None
+        self._children = ChildWatch()
         start_counting()
 
     def check(
@@ -43,6 +46,7 @@ class LeakWatch:
     ) -> LeakCheck:
         """`run` must leave the shared fixtures up, since freeing those could hide a leak."""
         self._failure = None
+        self._children.begin()
         with self._noting_failure():
             self.screen.begin(places, devices.bare if devices else None)
         run()
@@ -52,7 +56,12 @@ class LeakWatch:
         if self._failure is not None:
             self.screen.abandon()
             return LeakCheck("not-checked", reason=self._failure)
-        return replace(screened, caveat=census.caveat(places))
+        return replace(self._unless_in_children(screened), caveat=census.caveat(places))
+
+    def _unless_in_children(self, check: LeakCheck) -> LeakCheck:
+        if check.verdict == "clean" and self._children.have_worked():
+            return LeakCheck("not-checked", reason="worked in child processes")
+        return check
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Generator[None, None, None]:
@@ -87,15 +96,23 @@ class LeakWatch:
         self, order: Confirm, step: Callable[[], None], endings: list[tuple[str, ...]]
     ) -> Confirmed:
         take_census, outcomes = partial(census.Census, order.leaks), order.outcomes
+        repeats = growth.Repeats(step)
+        census.collect_garbage()
+        gc.freeze()  # A worker that has just imported the suite would scan all of it each time.
+        self._children.begin()
         try:
             check = growth.repeat(
-                step,
+                repeats,
                 take_census,
                 lambda blocks: holders.find(blocks, self._fixtures, may_unfreeze=True),
+                is_patient=True,
             )
             if check.verdict == "leaked":
                 named = self._fixtures.copy
-                check = growth.explain(check, step, take_census, named=named, disposable=True)
+                check = growth.explain(check, repeats, take_census, named=named, disposable=True)
+                if check.verdict == "leaked":
+                    longer = growth.outlast(check, repeats, take_census)
+                    check = longer if set(endings) == {outcomes} else check
                 return Confirmed(check)
         except UnprovedError as error:
             return Confirmed(LeakCheck("not-confirmed", reason=str(error)))
@@ -103,7 +120,7 @@ class LeakWatch:
         if set(endings) != {outcomes}:
             reason = f"it cannot run {'twice' if endings[0] == outcomes else 'alone'}"
             check = replace(check, verdict="not-confirmed", reason=reason)
-        return Confirmed(check, fails_alone=endings[0] != outcomes)
+        return Confirmed(self._unless_in_children(check), fails_alone=endings[0] != outcomes)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(

@@ -11,6 +11,7 @@ import pytest
 
 from torchrig._probes.seeds import Seeds
 from torchrig._probes.state import TorchState, stray_threads
+from torchrig._pytest.compat import private
 
 
 @dataclass
@@ -114,7 +115,7 @@ class SharedFixtures:
 
         # Finalizers run last first, so these two go round the fixture's own.
         request.addfinalizer(torn_down)
-        name = f"{request.node.nodeid}::{fixturedef.argname}[{request.param_index}]"
+        name = private.fixture_instance_name(fixturedef, request)
         try:
             with self._running(scope, intent), self._seeds.setting_up(fixturedef, name):
                 return (yield)

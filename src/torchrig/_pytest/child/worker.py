@@ -43,6 +43,7 @@ from torchrig._pytest.messages import (
 )
 from torchrig._pytest.options import Settings
 from torchrig._records.leaks import LeakCheck
+from torchrig._records.status import Draws
 from torchrig._schedule.attempts import takes_early
 from torchrig._schedule.events import Address, Done, Run, Stop
 
@@ -86,6 +87,7 @@ class Worker:
         self._working = False
         self._raised = False
         self._cap = 0
+        self._is_rerun = False
         self._posted: SimpleNamespace | None = None
         self._expects_crash = self._takes_early = self._is_only = self._has_refused = (
             self._has_failed
@@ -279,6 +281,7 @@ class Worker:
             return
         upcoming = self._find_upcoming(order.upcoming)
         self._cap, self._is_only = order.max_memory, order.is_only
+        self._is_rerun = order.unseen
         self._meter.reset()
         check = None
         if is_first:  # From here on, its death is no fault of the way that it was started.
@@ -370,12 +373,20 @@ class Worker:
         on_devices = self._devices.finish(checks_leaks=leak is not None) if self._devices else None
         seconds = self._fixtures.take_seconds()
         draws = self._seeds.drawn_by_test(lambda fixture: fixture.argname in self._fixture_names)
+        if draws is not None and self._item is not None:
+            draws = max(draws, self._drawn_unseen(self._item))
         shares = self._tolerances.take() if self._tolerances else ()
         done = Done(*state, *usage, seconds, leak, fails_alone, on_devices, draws, shares)
         if self.inputs is not None:
             recorded = list(filter(None, [self.inputs.recorder.take()]))
             done = done._replace(inputs=self.inputs.take(), recorded=recorded)
         self._link.send(done)
+
+    def _drawn_unseen(self, item: pytest.Item) -> Draws:
+        """Say what was drawn for a test, though not from a generator that was watched as it ran."""
+        if self._is_rerun:  # This worker may have imported the file, and the collector not.
+            return self._seeds.drawn_at_import(self._catalogue.addresses[item].file)
+        return Draws.FIXED if peers.is_generated_by_hypothesis(item) else Draws.NOTHING
 
     def _report_late_thread(self, item: pytest.Item) -> None:
         """pytest would leave it to the next test, which differs by schedule and may excuse it."""

@@ -130,6 +130,10 @@ def take_flakys_report(config: pytest.Config, workeroutput: dict[str, Any]) -> N
         sys.modules[_FLAKY].PLUGIN.stream.write(workeroutput["flaky_report"])
 
 
+def is_generated_by_hypothesis(item: pytest.Item) -> bool:
+    return bool(getattr(getattr(item, "obj", None), "is_hypothesis_test", False))
+
+
 def allow_repeats(item: pytest.Item) -> None:
     """Hypothesis refuses to run a method on a second instance, as a repeat needs."""
     function = getattr(item, "function", None)

@@ -331,3 +331,8 @@ def announce_collection(reporter: Any, selected: int, deselected: Sequence[objec
     if deselected:
         reporter.pytest_deselected(deselected)
     reporter.report_collect(True)
+
+
+def fixture_instance_name(fixturedef: Any, request: Any) -> str:
+    """Name one value of a shared fixture, in a way that holds in every process."""
+    return f"{request.node.nodeid}::{fixturedef.argname}[{request.param_index}]"

@@ -78,6 +78,11 @@ class Attempt:
     of_other_ranks: list[str] = field(default_factory=list)
     longest: float = 0
     """As the test's, unless that is known to be quick."""
+    history: list[Test] = field(default_factory=list)
+    position: int = 0
+    """All that its worker runs, and how many of those came before this."""
+    follows_a_draw: bool = False
+    """An earlier test in its worker drew numbers that the run's seed decides."""
     facts: Attempted = field(init=False)
     """Set by `judge`."""
     _fatal: messages.Fatal | None = None

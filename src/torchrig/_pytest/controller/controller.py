@@ -24,6 +24,8 @@ from torchrig._pytest.controller.interrupts import Interrupts
 from torchrig._pytest.controller.launcher import Launcher, draw_seed
 from torchrig._pytest.controller.machines import Local, OnCluster
 from torchrig._pytest.controller.planning import History, Plan, known_timings
+from torchrig._pytest.controller.repeating.command import Command
+from torchrig._pytest.controller.repeating.place import RecordPlace
 from torchrig._pytest.controller.reruns.seeds import SeedSearch
 from torchrig._pytest.controller.results import Results, report_collection
 from torchrig._pytest.controller.settings import new_record, resolve, threads_for
@@ -126,6 +128,7 @@ class Controller:
         config.add_cleanup(self._importing.close)
         self._collected = Collected()
         self._shared: Shared | None = None
+        self._command: Command | None = None
         self._blocking_errors = self._owed = self._wanted_status = 0
         self._status = ExitStatus(self._settle)
         self._env_before_hooks = dict(os.environ)
@@ -165,7 +168,12 @@ class Controller:
             None, [peers.check_benchmark_options(config), covering.warning(config)]
         )
         self._record.notes += xdist.ignored_hooks(config)
-        return (yield)
+        status = yield
+        if self._settings.after is not None and status == FINE and not config.option.collectonly:
+            from torchrig._pytest.controller.repeating.after import replay_what_passed
+
+            return replay_what_passed(config, self._settings.after, self._record)
+        return status
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -213,6 +221,8 @@ class Controller:
         with self._watching():
             tasks.run(self._hub, self._machines.ready(0, bool, to_run=False))
         self._hub.spare_work = iter(())
+        if isinstance(self._machines, OnCluster):
+            self._machines.look_for_missing_tests()
         collected = self._machines.of(0).collected
         self._tests = collected.tests
         if self._replay is not None:
@@ -238,7 +248,9 @@ class Controller:
                     "The coverage is partial, since --changed left tests out."
                 )
         self._collected = collected
-        self._blocking_errors = report_collection(session, collected, self._record, faults)
+        self._place = place = RecordPlace(self._config, self._settings)
+        self._command = command = Command(self._config, self._settings.seed, place.name)
+        self._blocking_errors = report_collection(session, collected, self._record, faults, command)
         return True
 
     @pytest.hookimpl(tryfirst=True)
@@ -261,7 +273,8 @@ class Controller:
         )
         sends_early &= not any(test.ranks for test in tests)
         rules = settings.retries, settings.leaks, settings.allow_leak, settings.blame, sends_early
-        results = Results(self._config, tests, self._record, self._started)
+        assert self._command is not None
+        results = Results(self._config, tests, self._record, self._started, self._command)
         dispatcher = Dispatcher(self._tests, plan.queue(), *rules)
         dispatcher.ends_together = self._collected.has_end_hooks
         dispatcher.has_spare_ids = self._machines.nodes.has_spare_ids and not gpus.picks
@@ -357,8 +370,12 @@ class Controller:
             yield
         if self._shared is not None:
             self._record.notes += unsaid(self._shared.results.summaries, written.getvalue())
-        saved_as = self._save_for_replay()
-        if lines := list(summary.summary(self._record, self._settings.hungriest, saved_as)):
+        saved_as, options = None, ""
+        if self._command is not None and self._replay is None:
+            saved_as, options = self._place.name, self._command.for_replay()
+        if lines := list(
+            summary.summary(self._record, self._settings.hungriest, saved_as, options)
+        ):
             terminalreporter.write_sep("=", "torchrig")
             for line in lines:
                 terminalreporter.write_line(line)
@@ -387,7 +404,8 @@ class Controller:
         private.count_in_last_line(self._reporter, "unchanged", len(record.unchanged))
         if self._replay is not None:
             record.notes += self._replay.remarks(record)
-            status = NOTHING_RAN if status == FINE and self._replay.gone else status
+            if status in (FINE, NOTHING_RAN):
+                status = NOTHING_RAN if self._replay.gone else FINE
         if status in (FINE, FAILED):
             status = INTERRUPTED if self._interrupts.came else self._wanted_status or status
         session.exitstatus = status = account.status_of_tests(record, status, owed=self._owed)
@@ -412,22 +430,13 @@ class Controller:
 
             add_failures(self._store, tests, record)
 
-    def _save_for_replay(self) -> str | None:
-        """Name the record of a run with failures. With no --json, keep one in pytest's cache."""
-        if self._replay is not None or not account.has_failures(self._record):
-            return None
-        if (path := self._settings.json) is None or (path.exists() and not path.is_file()):
-            path = History(self._config).keep_failed_run(self._record)
-        here = self._config.invocation_params.dir
-        if path is None:
-            return None
-        return printable(str(path.relative_to(here) if path.is_relative_to(here) else path))
-
     def _save(self, status: int) -> None:
         record = self._record
         History(self._config).add(record, self._collected)
         record.exit_status = status
         record.duration_s = round(time.time() - self._started, 3)
+        if self._command is not None:
+            self._place.keep(record)
         failures = []
         for kind in ("json", "html"):
             try:

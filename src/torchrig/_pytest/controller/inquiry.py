@@ -1,56 +1,14 @@
-"""Questions put to fresh workers apart from the run: is it a leak, and what is to blame?"""
+"""Questions put to fresh workers apart from the run: is a test or a fork to blame?"""
 
-import re
-from dataclasses import replace
-
-from torchrig._probes import machine
 from torchrig._process import tasks
 from torchrig._pytest.controller.attempt import Attempt
 from torchrig._pytest.controller.worker_handle import Shared, WorkerHandle
-from torchrig._pytest.messages import Confirm
 from torchrig._records.files import printable
-from torchrig._records.leaks import LeakCheck, total_by_device
 from torchrig._records.run import Blame
 from torchrig._schedule import attempts
 from torchrig._schedule.blame import find_culprits
-from torchrig._schedule.events import Attempted, Confirmed
+from torchrig._schedule.events import Attempted
 from torchrig._schedule.starting import Unsafe
-
-
-def _allow_holders(patterns: tuple[str, ...], check: LeakCheck) -> LeakCheck:
-    def allowed(holder: str) -> bool:
-        steps = holder.split(" -> ")
-        return attempts.is_allowed(patterns, holder, *steps, *re.split(": ", steps[0]))
-
-    left = [each for each in check.kept if not allowed(each.holder)]
-    if check.verdict != "leaked" or len(left) == len(check.kept):
-        return check
-    if not left:
-        return replace(check, verdict="allowed")
-    return replace(check, bytes=total_by_device(left), kept=left)
-
-
-async def confirm_leak(shared: Shared, lane: int, first: Attempt, *, is_beside: bool) -> Confirmed:
-    """One that `is_beside` the lane's own worker needs an id of its own."""
-    assert first.done is not None
-    assert first.done.leak is not None
-    test, suspicion = first.test, first.done.leak
-    phases = {report.when: report.outcome for report in first.reports}
-    name = lane + shared.settings.jobs * is_beside
-    worker = WorkerHandle(shared, lane, repeats=True, name=name)
-    # Repeats multiply a leak on purpose, so the test's own cap does not apply.
-    roomy = test._replace(max_memory=max(test.max_memory, machine.usable_memory() // 2))
-    attempt = await worker.attempt(roomy, [Confirm(test.address, test.leaks, (*phases.values(),))])
-    if attempt.done is not None:
-        await worker.tear_down(None)
-    await worker.retire()
-    if attempt.done is None or (check := attempt.done.leak) is None:
-        why = "its ranks fell out of step in a repeat" if attempt.done else "not collected"
-        why = attempt.ending.headline("a repeat") if attempt.ending else why
-        return Confirmed(replace(suspicion, reason=why))
-    if check.verdict == "not-confirmed":
-        return Confirmed(replace(suspicion, reason=check.reason), attempt.done.fails_alone)
-    return Confirmed(_allow_holders(shared.settings.allow_leak, check))
 
 
 async def blame(shared: Shared, lane: int, victim: int, earlier: list[int]) -> Blame:
@@ -77,14 +35,14 @@ async def blame(shared: Shared, lane: int, victim: int, earlier: list[int]) -> B
         return Blame(
             verdict=verdict,
             culprits=list(map(printable, names)),
-            command=printable(words),
+            command=words,
             by_import=bool(names),
         )
     chain = [tests[index] for index in (*culprits, victim)]
     return Blame(
         verdict=verdict,
         culprits=[printable(test.id) for test in chain[:-1]],
-        command=printable(command.for_sequence(chain)) if culprits else "",
+        command=command.for_sequence(chain) if culprits else "",
     )
 
 

@@ -9,6 +9,7 @@ from torchrig._process.process import NodeLostError
 from torchrig._pytest.controller import inquiry
 from torchrig._pytest.controller.attempt import Attempt
 from torchrig._pytest.controller.machines import OnCluster
+from torchrig._pytest.controller.repeater import Repeater
 from torchrig._pytest.controller.results import Result
 from torchrig._pytest.controller.worker_handle import Shared, WorkerHandle
 from torchrig._pytest.messages import Retire
@@ -31,6 +32,7 @@ class Lane:
     def __init__(self, number: int, shared: Shared) -> None:
         self._number, self._shared = number, shared
         self._worker = WorkerHandle(shared, number)
+        self._repeater = Repeater(shared, number)
         self._open: Result | None = None
         """The accepted result, which stays open while shared fixtures may yet fail its teardown."""
         self._unclaimed: list[Attempt] = []
@@ -95,6 +97,7 @@ class Lane:
                 shared.gpus.reservations.park(self._number)
                 await tasks.until(lambda: not dispatcher.testing)
             case Step.RETIRE:
+                await self._repeater.retire()
                 if await self._worker.begin_to_retire():
                     return True
                 await self._retire()
@@ -107,10 +110,7 @@ class Lane:
             case Step.AWAIT_CLEARING:
                 await tasks.until(lambda: not dispatcher.clearing)
             case Step.CONFIRM_LEAK:
-                is_beside = self._worker.is_alive
-                return await inquiry.confirm_leak(
-                    shared, self._number, self._attempt, is_beside=is_beside
-                )
+                return await self._repeater.confirm(self._attempt, is_beside=self._worker.is_alive)
             case Step.PLACE:
                 return await shared.machines.ready(self._number, lambda: dispatcher.is_over)
             case Step.IDLE:
@@ -175,6 +175,7 @@ class Lane:
     def _move(self, why: str, condemned: int | None) -> None:
         shared = self._shared
         self._worker.forget()
+        self._repeater.forget()
         self._worker, self._open = WorkerHandle(shared, self._number), None
         shared.running.pop(self._number, None)
         shared.gpus.reservations.release(self._number)

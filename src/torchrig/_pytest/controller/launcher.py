@@ -9,7 +9,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from torchrig._probes.seeds import derive
+from torchrig._probes.seeds import hash_seed
 from torchrig._process.fork.fork_server import Site
 from torchrig._process.hub import Hub
 from torchrig._process.interpreter import ByName
@@ -38,7 +38,7 @@ def here(hub: Hub) -> Site:
 
 def seeded(site: Site, seed: int) -> Site:
     """One hash seed, so that parameters from sets come in one order everywhere."""
-    return replace(site, env={"PYTHONHASHSEED": str(derive(seed, "hash")), **site.env})
+    return replace(site, env={"PYTHONHASHSEED": hash_seed(seed), **site.env})
 
 
 def job_for(launch: Launch, role: Role) -> ByName:

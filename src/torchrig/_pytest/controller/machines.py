@@ -14,12 +14,12 @@ from torchrig._process.fork.fork_server import Site
 from torchrig._process.process import CannotStartError, NodeLostError
 from torchrig._pytest.compat import covering, private, xdist
 from torchrig._pytest.controller.launcher import Launcher
+from torchrig._pytest.controller.unshipped import LocalCollection
 from torchrig._pytest.controller.workers import Workers
 from torchrig._pytest.messages import Shipment
 from torchrig._pytest.options import Settings
 from torchrig._records.files import replace_file
 from torchrig._records.run import RunRecord
-from torchrig._records.units import some_of
 
 _MOST_LOSSES_OF_A_LANE = 10
 
@@ -86,11 +86,14 @@ class OnCluster:
         self._workers: dict[int, Workers] = {}
         self._losses: Counter[int] = Counter()
         self.hub: Any = cluster
+        self._local = None
+        if cluster.left_behind:
+            launcher = Launcher(args, plugins, seed)
+            config.add_cleanup(launcher.close)
+            self._local = LocalCollection(launcher, cluster.left_behind)
 
     def prepare(self, settings: Settings, record: RunRecord) -> None:
         self._settings, self._record = settings, record
-        if left := self.hub.tests_left_behind:
-            record.notes.append(f"Not shipped, since git ignores the folder: {some_of(left, 1)}")
         self._reserved = {0: self.hub.reserve(1, self._take_shipment)}
 
     def prepare_again(self, settings: Settings) -> None:
@@ -105,6 +108,12 @@ class OnCluster:
 
     def configure(self, config: pytest.Config, env: dict[str, str]) -> None:
         self.nodes, self._added_env = xdist.Nodes(config, self._settings.jobs), env
+        if self._local is not None:
+            self._local.begin(self._settings, self._record, env, self.nodes)
+
+    def look_for_missing_tests(self) -> None:
+        if self._local is not None:
+            self._local.compare(self.of(0).collected, self._record)
 
     async def ready(self, lane: int, unless: Callable[[], bool], *, to_run: bool = True) -> bool:
         """Wait until a lane's node has collected for itself, `unless` there is no more need."""

@@ -9,7 +9,7 @@ import pytest
 
 from torchrig._pytest.messages import Collected
 from torchrig._pytest.options import DEFAULT_TIMEOUT, Settings
-from torchrig._records import timings, writing
+from torchrig._records import timings
 from torchrig._records.files import UnreadableError, printable
 from torchrig._records.reading import NewerFormatError
 from torchrig._records.run import RunRecord
@@ -56,13 +56,6 @@ class History:
         )
         with contextlib.suppress(OSError):
             timings.write(history, self._path)
-
-    def keep_failed_run(self, record: RunRecord) -> Path | None:
-        if self._path is not None:
-            with contextlib.suppress(OSError):
-                writing.write(record, path := self._path.with_name("last-failed-run.json"))
-                return path
-        return None
 
     def _forget_the_gone(self, history: Timings, seen: set[str]) -> None:
         config = self._config

@@ -13,7 +13,7 @@ import pytest
 from torchrig._pytest import wire
 from torchrig._pytest.compat import private
 from torchrig._pytest.controller.attempt import Attempt, Verdict
-from torchrig._pytest.controller.command import Command
+from torchrig._pytest.controller.repeating.command import Command
 from torchrig._pytest.messages import Collected, Remark
 from torchrig._records.ending import Ending
 from torchrig._records.files import printable
@@ -25,6 +25,13 @@ from torchrig._report.terminal.memory import leak_headline
 from torchrig._schedule.changes import ABSENT, Cause, Tried
 from torchrig._schedule.events import Test
 from torchrig._schedule.tolerances import Share
+
+
+def _subtest_of(report: Any) -> str:
+    """Return what pytest's terminal prints after the test's name, such as "(dtype='bf16')"."""
+    if type(report) in (pytest.TestReport, pytest.CollectReport):
+        return ""
+    return printable(str(report.head_line or "").removeprefix(report.location[2]).strip())
 
 
 def failure_of(report: Any) -> Failure:
@@ -39,6 +46,7 @@ def failure_of(report: Any) -> Failure:
         details=printable(details),
         output=printable("".join(f"--- {title}\n{text}\n" for title, text in report.sections)),
         rank=msgspec.UNSET if rank is None else rank,
+        subtest=_subtest_of(report) or msgspec.UNSET,
     )
 
 
@@ -46,7 +54,12 @@ class Results:
     """The run's record, as the results of its tests come in."""
 
     def __init__(
-        self, config: pytest.Config, tests: list[Test], record: RunRecord, started: float
+        self,
+        config: pytest.Config,
+        tests: list[Test],
+        record: RunRecord,
+        started: float,
+        command: Command,
     ) -> None:
         self.config = config
         self.started = started
@@ -58,7 +71,7 @@ class Results:
         self._alike: dict[frozenset[Input], frozenset[Input]] = {}
         self.failures: dict[int, Tried] = {}
         self.shares: list[tuple[str, Share]] = []
-        self.command = Command(config, record.seed)
+        self.command = command
         self._tests = tests
         self.record = record
         self.wanted_status = 0
@@ -282,6 +295,22 @@ class Result:
         if self._results.hold is not None:
             self._results.hold(self._index, self)
 
+    def _command(self) -> str:
+        command = self._results.command
+        if self._test.rerun is not None:  # The record does not say what ran before a rerun.
+            return command.with_seed(self._test.rerun.seed).for_test(self._test, after_others=False)
+        after_others = bool(self._final.position) or len(self._results.record.imports_s) > 1
+        return command.for_test(self._test, after_others=after_others)
+
+    @property
+    def follows_a_draw(self) -> bool:
+        return self._final.follows_a_draw
+
+    @property
+    def earlier(self) -> list[Test]:
+        """The tests that its worker had run."""
+        return self._final.history[: self._final.position]
+
     def _take(self, report: pytest.TestReport) -> None:
         record, is_subtest = self._record, type(report) is not pytest.TestReport
         if not is_subtest:
@@ -289,9 +318,7 @@ class Result:
         if report.when == "setup":  # pytest-rerunfailures may be starting afresh.
             self._failure = self.failed_report = None
         if report.failed or report.outcome == "rerun":  # type: ignore[comparison-overlap]
-            command, rerun = self._results.command, self._test.rerun
-            command = command if rerun is None else command.with_seed(rerun.seed)
-            record.reproduce = printable(command.for_test(self._test))
+            record.reproduce = self._command()
             if isinstance(report.longrepr, Verdict):
                 report.longrepr.details.append(f"reproduce: {record.reproduce}")
             record.failures.append(failure := failure_of(report))
@@ -312,7 +339,11 @@ def _unfailed(report: pytest.TestReport) -> tuple[Outcome, str]:
 
 
 def report_collection(
-    session: pytest.Session, collected: Collected, record: RunRecord, faults: Mapping[str, Ending]
+    session: pytest.Session,
+    collected: Collected,
+    record: RunRecord,
+    faults: Mapping[str, Ending],
+    command: Command,
 ) -> int:
     """Return the number of errors that stop the run, as a crash in one file does not."""
     config, blocking = session.config, 0
@@ -325,7 +356,9 @@ def report_collection(
     for data in collected.reports:
         report = wire.unpack_report(config, data)
         if report.failed:
-            _record_error(config, report, record, faults.get(report.nodeid))
+            after_others = len(collected.files) > 1
+            reproduce = command.for_file(report.fspath, after_others=after_others)
+            _record_error(report, record, faults.get(report.nodeid), reproduce)
             blocking += not hasattr(report, "rig_fault")
         config.hook.pytest_collectreport(report=report)
     for warned in collected.warnings:
@@ -337,16 +370,17 @@ def report_collection(
 
 
 def _record_error(
-    config: pytest.Config, report: pytest.CollectReport, record: RunRecord, ending: Ending | None
+    report: pytest.CollectReport, record: RunRecord, ending: Ending | None, command: str
 ) -> None:
     if ending is not None:
-        command = Command(config, record.seed).for_file(str(config.rootpath / report.fspath))
         report.longrepr = f"{report.longrepr}\n\nreproduce: {command}"
     failure = failure_of(report)
     if ending is not None:
         failure.outcome = ending.outcome
         failure.message = ending.headline("collection")
-    record.collection_errors.append(CollectionError(id=printable(report.nodeid), failure=failure))
+    record.collection_errors.append(
+        CollectionError(id=printable(report.nodeid), failure=failure, reproduce=command)
+    )
 
 
 def _remember_ids(config: pytest.Config, collected: Collected) -> None:

@@ -16,6 +16,7 @@ from torchrig._probes import devices, machine
 from torchrig._pytest.compat import private
 from torchrig._pytest.compat.xdist import jobs_asked_of_xdist
 from torchrig._pytest.options import ISOLATIONS, OPTIONS, REPLAY, WATCHER, Option, Settings
+from torchrig._records import credentials
 from torchrig._records.files import keep_apart, output_file, printable
 from torchrig._records.run import RunRecord
 from torchrig._records.shards import Shard
@@ -23,21 +24,16 @@ from torchrig._records.status import WRONG_USAGE
 from torchrig._report import outputs
 from torchrig._schedule.resources import default_jobs, most_jobs_on_devices
 
-_NOT_IN_A_REPLAY: tuple[str, ...] = (
-    "json",
-    "html",
-    "traces",
-    "shard",
-    "timings",
-    "ray",
-    "watch",
-    "plan",
-    "retries",
+_NOT_IN_A_REPEAT = (
+    *("json", "html", "traces", "shard", "timings", "ray", "watch", "plan", "retries"),
+    *("against", "against-python", "bisect", "changed", "store"),
 )
-_NOT_IN_A_REPLAY += ("against", "against-python", "bisect", "changed", "store")
+"""To repeat a failure, these count only if they are typed, and not from the configuration."""
+_NEVER_IN_A_REPEAT = ("watch", "changed", "shard", "plan", "ray")
 _NEVER_TOGETHER = (
     *((name, "ray") for name in ("ranks", "against", "against-python", "changed")),
     ("against", "against-python"),
+    *(("after", name) for name in _NEVER_IN_A_REPEAT),
 )
 _OWN_SECTION = re.compile(rb"^[ \t]*\[(tool[.:])?torchrig[].]", re.MULTILINE)
 
@@ -47,7 +43,7 @@ def new_record(config: pytest.Config, given: Mapping[str, Any]) -> RunRecord:
     return RunRecord(
         torchrig=torchrig.__version__,
         python=platform.python_version(),
-        arguments=[printable(str(word)) for word in config.invocation_params.args],
+        arguments=list(map(printable, credentials.masked(map(str, config.invocation_params.args)))),
         started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         exit_status=WRONG_USAGE,  # Until the session begins.
         seed=given.get("seed", 0),
@@ -61,6 +57,9 @@ def _values(
     config: pytest.Config, options: argparse.Namespace
 ) -> Iterator[tuple[Option, str, Any]]:
     """Yield each option that is set, with the name that it was set under and its value."""
+    is_replay = config.pluginmanager.has_plugin(REPLAY)
+    is_repeat = is_replay or bool(getattr(options, "rig_after", None))
+    typed = {str(word).partition("=")[0] for word in config.invocation_params.args}
     for option in OPTIONS:
         key = f"rig_{option.field}"
         source, value = f"--{option.name}", getattr(options, key, None)
@@ -83,7 +82,9 @@ def _values(
                 )
         if option.metavar in ("FILE", "DIR"):
             value = os.path.join(folder, os.path.expanduser(str(value)))
-        if not (option.name in _NOT_IN_A_REPLAY and config.pluginmanager.has_plugin(REPLAY)):
+        if is_repeat and option.name in _NOT_IN_A_REPEAT and f"--rig-{option.name}" not in typed:
+            continue
+        if not (is_replay and option.name == "after"):
             yield option, source, value
 
 
@@ -108,8 +109,10 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
                 given[option.field] = option.parse(value)
         except (ValueError, OSError) as error:
             errors.append(f"{source}: {error}")
-        if option.name == "timings":
+        if option.name in ("timings", "after"):
             inputs.append(Path(value))
+    if (replay := config.pluginmanager.get_plugin(REPLAY)) is not None:
+        inputs.append(replay.path)
     if junit := getattr(options, "xmlpath", None):
         try:
             files["junitxml"] = output_file(os.path.expandvars(junit), ".xml")
@@ -130,6 +133,9 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
     for pair in _NEVER_TOGETHER:
         if all(given.get(name.replace("-", "_")) for name in pair):
             raise pytest.UsageError("--{} and --{} cannot be used together".format(*pair))
+    for name in _NEVER_IN_A_REPEAT if replay is not None else ():
+        if given.get(name):
+            raise pytest.UsageError(f"torchrig replay and --{name} cannot be used together")
     if given.get("bisect") and "against" not in given:
         raise pytest.UsageError("--bisect needs a commit that was good; add --against REF")
     if "shard" in given:

@@ -34,7 +34,7 @@ from torchrig._pytest.options import WATCHER, Settings
 from torchrig._records.devices import Usage
 from torchrig._records.ending import Ending
 from torchrig._records.inputs import Recorded
-from torchrig._records.status import StartMethod
+from torchrig._records.status import Draws, StartMethod
 from torchrig._schedule import starting
 from torchrig._schedule.dispatcher import Dispatcher
 from torchrig._schedule.events import Address, Run, Sharing, Stop, Test
@@ -100,6 +100,8 @@ class WorkerHandle:
         self._holder, self._reservations = Holder(lane, repeats), shared.gpus.reservations
         self._order: list[str] = []
         self._sequence: list[int] = []
+        self._history: list[Test] = []
+        self._has_drawn = False
         self._recalled = 0
         self._is_accounted_for = False
         """Its end has been heard, in the middle of an attempt."""
@@ -168,6 +170,9 @@ class WorkerHandle:
         choice, starter = (await self._start(test)).choice, shared.machines.of(self._lane).starter
         self.last = attempt = Attempt(test, shared.session.config, f"gw{self._lane}", choice.method)
         attempt.longest = 0 if test.id in shared.quick else test.longest
+        attempt.history, attempt.position = self._history, len(self._history)
+        attempt.follows_a_draw = self._has_drawn
+        self._history.append(test)
         self._unsaved += not (self._repeats or test.crashes)
         if test.is_remembered and self._recalled < len(shared.remembered):
             self._send(Recall(shared.remembered[self._recalled :]))
@@ -248,6 +253,7 @@ class WorkerHandle:
             self._take_usage(attempt.test, attempt.done.usage)
         if attempt.done is not None:
             shared.recorded += attempt.done.recorded
+            self._has_drawn |= attempt.done.draws is Draws.VARYING
         imported = attempt.done.imported if attempt.done else []
         if attempt.phase is not None:
             shared.machines.of(self._lane).starter.note_imports(imported)

@@ -11,7 +11,11 @@ from torchrig._report.text import harmless
 def _evidence(test: TestRecord) -> str:
     parts = [test.reason]
     for failure in test.failures:
-        parts += [failure.details, failure.output]
+        parts += [
+            f"subtest {failure.subtest}" if failure.subtest else "",
+            failure.details,
+            failure.output,
+        ]
     if test.pollution:
         parts.append(f"left behind: {'; '.join(test.pollution)}")
     if test.blame is not None and test.blame.culprits:
@@ -21,13 +25,15 @@ def _evidence(test: TestRecord) -> str:
 
 def _failures(record: RunRecord) -> Table:
     table = Table(["test", "outcome", "phase", "message", *["change"] * bool(record.baseline)], [])
+    of_files = {error.id: error.reproduce for error in record.collection_errors}
     for name, outcome, failure, test in record.latest_failures():
         failures = test.failures if test else [failure]
         phases = ", ".join(dict.fromkeys(each.phase for each in failures)) if test else "collection"
         cells = [name, outcome, phases, "\n".join(summary.messages(failures))]
         cells += [explanations.change_of(test)] * bool(record.baseline)
         evidence = _evidence(test) if test else legible(f"{failure.details}\n\n{failure.output}")
-        table.add(cells, {}, outcome, evidence=evidence, command=test and harmless(test.reproduce))
+        command = test.reproduce if test else of_files[name]
+        table.add(cells, {}, outcome, evidence=evidence, command=harmless(command))
     return table
 
 

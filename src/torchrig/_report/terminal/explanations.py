@@ -21,14 +21,14 @@ def seeds(record: RunRecord) -> Iterator[str]:
     most = max(each.run for _, each in tried)
     yield (
         f"Seeds: {counted(len(varying), 'test')} ran under up to {counted(most, 'seed')}, "
-        f"and {len(failed)} failed; {kinds['nothing']} drew nothing, and ran once"
+        f"and {len(failed)} failed; {kinds['nothing']} drew nothing, and needed no other"
     )
     for name, each in failed:
         cause = ", but not by the seed" if each.repeats is False else ""
         how_many = f"{len(each.failed)} of {each.run}{cause}"
         yield f"  {name} failed under {how_many}: --seed {some_of(each.failed)}"
     if fixed := [name for name, each in tried if each.draws == "fixed"]:
-        yield f"  {counted(len(fixed), 'test')} with a fixed seed ran once: {some_of(fixed)}"
+        yield f"  {counted(len(fixed), 'test')} with a fixed seed needed no other: {some_of(fixed)}"
 
 
 def share(used: float) -> str:

@@ -14,6 +14,9 @@ _WORDS = {verdict: verdict.replace("-", " ") for verdict in _ORDER}
 
 def leak_headline(check: LeakCheck) -> str:
     who = f"rank {check.rank} " if isinstance(check.rank, int) else ""
+    if isinstance(check.period, int):
+        every = f"in every {check.period} runs, and kept growing for {check.runs} runs"
+        return f"{who}leaked {by_device(check.bytes)} {every}"
     return f"{who}leaked {by_device(check.bytes)} per run, and grew in each of {check.runs} runs"
 
 

@@ -86,7 +86,10 @@ def _may_have_collided(test: TestRecord, record: RunRecord) -> bool:
     )
 
 
-def _ways_to_repeat(record: RunRecord, saved_as: str | None) -> Iterator[str]:
+def _ways_to_repeat(record: RunRecord, saved_as: str | None, options: str) -> Iterator[str]:
+    for error in record.collection_errors[:1]:
+        if error.reproduce:
+            yield f"Repeat the error in collecting {error.id}: {error.reproduce}"
     failed = [test for test in record.tests if test.outcome in FAILURES and test.failures]
     failed.sort(key=lambda test: test.change == "fails-alike")
     if not failed:
@@ -95,7 +98,7 @@ def _ways_to_repeat(record: RunRecord, saved_as: str | None) -> Iterator[str]:
     yield f"Repeat {'the' if len(failed) == 1 else 'a'} failure: {command}"
     if saved_as is not None and any(len(each) > 1 for each in record.sequences):
         command = shlex.join(["torchrig", "replay", saved_as, failed[0].id])
-        yield f"Repeat it after the tests that its worker had run: {command}"
+        yield f"Repeat it after the tests that its worker had run: {command} {options}".rstrip()
     if record.jobs > 1 and any(_may_have_collided(each, record) for each in failed[:_MOST_WEIGHED]):
         yield (
             "Tests ran in parallel. If some share a file or a port, try -j1, "
@@ -103,7 +106,10 @@ def _ways_to_repeat(record: RunRecord, saved_as: str | None) -> Iterator[str]:
         )
 
 
-def summary(record: RunRecord, hungriest: int, saved_as: str | None = None) -> Iterator[str]:
+def summary(
+    record: RunRecord, hungriest: int, saved_as: str | None = None, options: str = ""
+) -> Iterator[str]:
+    """A replay of the record that is `saved_as` would have to be given these `options` again."""
     outcomes = Counter(test.outcome for test in record.tests)
     if faults := [f"{outcomes[name]} {verb}" for name, verb in _FAULTS.items() if name in outcomes]:
         yield f"{', '.join(faults)}; {counted(record.workers_started, 'worker')} started"
@@ -130,16 +136,22 @@ def summary(record: RunRecord, hungriest: int, saved_as: str | None = None) -> I
     yield from explanations.changes(record)
     yield from record.notes
     yield from (f"ERROR: {fault}" for fault in record.faults)
-    yield from _ways_to_repeat(record, saved_as)
+    yield from _ways_to_repeat(record, saved_as, options)
 
 
 def first_line(text: str) -> str:
     return text.strip().partition("\n")[0]
 
 
+def _of_subtest(failure: Failure) -> str:
+    return f"{failure.subtest} " if failure.subtest else ""
+
+
 def messages(failures: Iterable[Failure]) -> list[str]:
     """The first line of each, with its phase if they differ in that."""
-    found = dict.fromkeys((each.phase, first_line(each.message)) for each in failures)
+    found = dict.fromkeys(
+        (each.phase, _of_subtest(each) + first_line(each.message)) for each in failures
+    )
     is_mixed = len({phase for phase, _ in found}) > 1
     return [f"{phase}: {text}" if is_mixed else text for phase, text in found]
 
@@ -172,7 +184,7 @@ def in_full(record: RunRecord, saved_as: str | None = None) -> Iterator[str]:
         for failure in test.failures
     ]
     for name, failure in failures:
-        yield f"{failure.outcome.upper()} {name}"
+        yield f"{failure.outcome.upper()} {name} {_of_subtest(failure)}".rstrip()
         yield textwrap.indent(f"{failure.details}\n{failure.output}".rstrip(), "  ") + "\n"
     ran = [test for test in record.tests if test.started_s is not None]
     if slowest := heapq.nlargest(_LISTED, ran, key=lambda test: test.duration_s):

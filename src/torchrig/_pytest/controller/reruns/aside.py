@@ -34,7 +34,7 @@ def apart(shared: Shared, tests: list[Test]) -> Shared:
     """A rerun cannot stop the run, and its faults and notes are its own."""
     main, settings, first = shared.results, shared.settings, shared.dispatcher
     record = msgspec.structs.replace(main.record, notes=[], faults=[], sequences=[])
-    results = Results(main.config, tests, record, main.started)
+    results = Results(main.config, tests, record, main.started, main.command)
     results.is_aside = True
     seconds = {test.id: test.duration_s for test in main.record.tests}
     costs = bundles.Costs([max(_LEAST_SECONDS, seconds.get(test.id, 0)) for test in tests], {})

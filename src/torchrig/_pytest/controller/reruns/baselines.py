@@ -17,7 +17,7 @@ from torchrig._baseline.versions import RefusedError, Version
 from torchrig._process.fork.starter import Starter
 from torchrig._process.git import GitError
 from torchrig._pytest.compat import covering
-from torchrig._pytest.controller.command import options_of
+from torchrig._pytest.controller.repeating.arguments import options_of
 from torchrig._pytest.controller.workers import Baseline, Workers
 from torchrig._pytest.options import Settings
 from torchrig._schedule.events import Test

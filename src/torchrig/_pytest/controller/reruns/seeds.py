@@ -9,7 +9,7 @@ from torchrig._pytest.controller.reruns import aside
 from torchrig._pytest.controller.results import Result, failure_of
 from torchrig._pytest.controller.worker_handle import Shared
 from torchrig._records.run import FAILURES, SeedsTried
-from torchrig._records.status import Draws
+from torchrig._records.status import Draws, StartMethod
 from torchrig._records.units import counted, some_of
 from torchrig._report.terminal.summary import first_line
 from torchrig._schedule.changes import ABSENT, Tried
@@ -37,6 +37,10 @@ class SeedSearch:
         self._shared, self._seed = shared, shared.settings.seed
         self._tests, self._results = shared.dispatcher.tests, shared.results
         self._tallies: dict[int, _Tally] = {}
+        self._doubted: dict[int, Draws] = {}
+        """The tests that seem to draw nothing that varies, but may have found it in a cache."""
+        self._draw_when_first: set[int] = set()
+        self._imports_draw = any(test.drawn_at_import is Draws.VARYING for test in self._tests)
         shared.results.hold = self._hear_first
 
     def _hear_first(self, index: int, result: Result) -> None:
@@ -46,17 +50,46 @@ class SeedSearch:
         tally = self._tallies[index] = _Tally(result, self._shared.settings.seeds - 1)
         if record.outcome in FAILURES:
             tally.failed[self._seed] = result.tried
-        if draws is not Draws.VARYING or record.outcome == "leaked":
-            word: Any = draws.name.lower()
-            record.seeds = SeedsTried(1, list(tally.failed), word)
-            del self._tallies[index]
-            result.release(index)
+        if record.outcome == "leaked":
+            self._report_after_one_seed(index, draws)
+        elif draws is not Draws.VARYING:
+            if has_run and (result.follows_a_draw or self._imports_draw):
+                self._doubted[index] = draws
+            else:
+                self._report_after_one_seed(index, draws)
+
+    def _report_after_one_seed(self, index: int, draws: Draws) -> None:
+        tally = self._tallies.pop(index)
+        word: Any = draws.name.lower()
+        tally.shown.record.seeds = SeedsTried(1, list(tally.failed), word)
+        tally.shown.release(index)
+
+    def _look_for_cached_draws(self) -> None:
+        """Run the doubted tests where nothing has drawn before, so that they fill any cache."""
+        doubted = sorted(self._doubted)
+        rerun = Rerun(self._seed, self._imports_draw, looks_for_draws=True)
+
+        def hear(position: int, result: Result) -> None:
+            draws = self._doubted.pop(index := doubted[position])
+            if result.draws is Draws.VARYING:
+                self._draw_when_first.add(index)
+            else:
+                self._report_after_one_seed(index, draws)
+
+        tests = [aside.again(self._tests[index]._replace(leaks=()), rerun) for index in doubted]
+        aside.run(self._shared, tests, hear)
 
     def _under(self, index: int, seed: int, *, alone: bool = False) -> Test:
         test = self._tests[index]._replace(leaks=())
-        return aside.again(test, Rerun(seed, test.drawn_at_import is Draws.VARYING), alone=alone)
+        imports_again = test.drawn_at_import is Draws.VARYING
+        if index in self._draw_when_first:
+            imports_again |= self._imports_draw
+            alone |= self._results.record.start is StartMethod.AFTER_COLLECTION
+        return aside.again(test, Rerun(seed, imports_again), alone=alone)
 
     def finish(self) -> None:
+        if not self._shared.is_stopping():
+            self._look_for_cached_draws()
         seeds = range(self._seed + 1, self._seed + self._shared.settings.seeds)
         runs = [(index, seed) for seed in seeds for index in sorted(self._tallies)]
         if not self._shared.is_stopping():
@@ -111,6 +144,9 @@ class SeedSearch:
             shown.failures,
             shown.reproduce,
         )
+        if tally.repeats is False and min(tally.failed) != self._seed and tally.shown.earlier:
+            command = self._results.command.with_seed(min(tally.failed))
+            record.reproduce = command.for_sequence([*tally.shown.earlier, self._tests[index]])
         record.seeds = SeedsTried(tally.run, sorted(tally.failed), repeats=tally.repeats)
         if tally.failed and report is not None:
             self._results.failures[index] = tally.failed[min(tally.failed)]

@@ -4,22 +4,29 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from torchrig._pytest.controller.command import options_of
+from torchrig._pytest.controller.repeating.arguments import (
+    is_in_the_project,
+    options_of,
+    sort_by_harm,
+)
 from torchrig._pytest.options import REPLAY
+from torchrig._records import credentials
 from torchrig._records.files import printable
 from torchrig._records.run import FAILURES, RunRecord
 from torchrig._records.shards import steady
 from torchrig._records.units import counted, some_of
 from torchrig._schedule.events import Address, Test
 
-# These name places on the machine that made the record, and pytest empties the first.
-_OF_THAT_MACHINE = ("--basetemp", "--rootdir", "--log-file", "--rig-ray", "--report-log", "--html")
-_SPLITS = ("--splits", "--group")
-_CONFIGURATION = ("-c", "--config-file")
+_WORTH_REPLAYING = (*FAILURES, "flaky")
+
+
+def failures_in(record: RunRecord) -> list[str]:
+    """List the ids of the files that could not be collected, and of the tests that failed."""
+    files = [error.id for error in record.collection_errors]
+    return files + [test.id for test in record.tests if test.outcome in _WORTH_REPLAYING]
 
 
 def _keys(ids: Sequence[str]) -> list[tuple[str, int]]:
@@ -29,11 +36,6 @@ def _keys(ids: Sequence[str]) -> list[tuple[str, int]]:
         keys.append((name, seen[name]))
         seen[name] += 1
     return keys
-
-
-def _is_here(argument: str) -> bool:
-    path = Path(argument.partition("::")[0])
-    return path.exists() and (not path.is_absolute() or path.is_relative_to(Path.cwd()))
 
 
 def _sequences(record: RunRecord) -> list[list[int]]:
@@ -57,10 +59,18 @@ class Replay:
 
     __name__ = REPLAY
 
-    def __init__(self, record: RunRecord, only: str | None) -> None:
+    def __init__(
+        self, record: RunRecord, path: Path, ids: Collection[str], given: list[str]
+    ) -> None:
+        """Replay the failures with these `ids`. The user has `given` some options again."""
         self._record = record
-        failed = [i for i, test in enumerate(record.tests) if test.outcome in (*FAILURES, "flaky")]
-        self._earlier = {i: list[int]() for i in failed if only in (None, record.tests[i].id)}
+        self.path = path
+        self._files = [error.id for error in record.collection_errors if error.id in ids]
+        self._earlier: dict[int, list[int]] = {
+            index: []
+            for index, test in enumerate(record.tests)
+            if test.outcome in _WORTH_REPLAYING and test.id in ids
+        }
         for sequence in reversed(_sequences(record)):  # A first attempt's comes before a retry's.
             for position, index in enumerate(sequence):
                 if index in self._earlier:
@@ -69,29 +79,28 @@ class Replay:
         self.names: dict[int, int] = {}
         self.gone: list[str] = []
         self._remarks: list[str] = []
+        harmless, left_out = sort_by_harm(options_of(record.arguments, record.paths))
+        flags_given = {word.partition("=")[0] for word in given} - {"-o", "-p", "-W"}
+        self._left_out = [each for each in left_out if each[0].partition("=")[0] not in flags_given]
+        self.arguments = self._arguments([word for word in harmless if word not in given], given)
 
-    @property
-    def has_failures(self) -> bool:
-        return bool(self._earlier)
-
-    def arguments(self) -> list[str]:
+    def _arguments(self, harmless: list[str], given: list[str]) -> list[str]:
         """Collect as the run did, since an import may be the cause."""
         record = self._record
-        dropped = [*_OF_THAT_MACHINE, *_SPLITS]
-        pieces = [piece for word in record.arguments for piece in word.split("=", 1)]
-        for flag, value in pairwise(pieces):
-            dropped += [flag] * (flag in _CONFIGURATION and not Path(value).exists())
-        words = options_of(record.arguments, record.paths, dropped)
-        words += ["--maxfail=0", *["--no-cov"] * any(word.startswith("--cov") for word in words)]
-        found = (
-            next(filter(_is_here, filter(None, (typed, from_root))), None)
-            for typed, from_root in record.paths.items()
-        )
-        paths = list(filter(None, found))
         ours = ["-ptorchrig", "--rig", "--rig-blame", f"--rig-seed={record.seed}"]
         if seeds := max((test.seeds.run for test in record.tests if test.seeds), default=0):
             ours.append(f"--rig-seeds={seeds}")
-        return [*ours, "--continue-on-collection-errors", *words, *paths]
+        paths = []
+        for spellings in record.paths.items():
+            paths += [each for each in spellings if each and is_in_the_project(each)][:1]
+        return [*ours, "--continue-on-collection-errors", *harmless, *given, "--maxfail=0", *paths]
+
+    def announcement(self) -> Iterator[str]:
+        yield f"replaying {self.path} with pytest {credentials.for_a_shell(self.arguments)}"
+        if self._left_out:
+            options = ", ".join(shlex.join(credentials.masked(each)) for each in self._left_out)
+            yield f"left out, since it is not known to be harmless: {options}"
+            yield "to use any of that, give it after the record and the ids"
 
     def wanted(self, collected: Sequence[Test]) -> set[Address]:
         """Return the failures, which are the only tests that are reported."""
@@ -142,8 +151,9 @@ class Replay:
                 after = counted(len(self.earlier[number]), "earlier test")
                 how = f"after {after} its outcome was {test.outcome}"
                 yield f"The failure of {test.id} did not come back: {how}."
+        broken = {error.id for error in record.collection_errors}
+        for file in self._files:
+            if file not in broken:
+                yield f"The error in collecting {file} did not come back."
         if self._record.torch != record.torch:
             yield f"The record is of torch {self._record.torch}, and this is {record.torch}."
-
-    def __str__(self) -> str:
-        return shlex.join(["pytest", *self.arguments()])

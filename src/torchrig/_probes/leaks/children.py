@@ -1,0 +1,64 @@
+"""Noticing that a test has had other processes work, whose tensors no check here can see."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import psutil
+
+from torchrig._probes import machine
+
+_LEAST_SECONDS_TO_LOAD_TORCH = 0.2
+
+
+def _has_loaded_torch(pid: int) -> bool:
+    try:
+        return b"libtorch" in Path(f"/proc/{pid}/maps").read_bytes()
+    except OSError:
+        return sys.platform != "linux"
+
+
+def _switches_of_descendants(pid: int) -> dict[int, int]:
+    """Count how often each has been given a processor, which an idle one is not."""
+    counts = {}
+    for child in machine.children(pid):
+        with contextlib.suppress(psutil.Error):
+            counts[child] = sum(psutil.Process(child).num_ctx_switches())
+        counts |= _switches_of_descendants(child)
+    return counts
+
+
+class ChildWatch:
+    """Tells whether any child that could hold tensors has worked since `begin`."""
+
+    def __init__(self) -> None:
+        self._forks = 0
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(before=self._count_fork)
+
+    def _count_fork(self) -> None:
+        self._forks += 1
+
+    def _starts(self) -> object:
+        """The count is multiprocessing's, whose children may come from a fork server."""
+        made = getattr(sys.modules.get("multiprocessing.process"), "_process_counter", "count(1)")
+        return self._forks, str(made)
+
+    def _seconds_of_the_ended(self) -> float:
+        times = os.times()
+        return times.children_user + times.children_system
+
+    def begin(self) -> None:
+        self._started = self._starts()
+        self._seconds = self._seconds_of_the_ended()
+        self._switches = _switches_of_descendants(os.getpid())
+
+    def have_worked(self) -> bool:
+        if self._starts() != self._started:
+            return True
+        if self._seconds_of_the_ended() - self._seconds > _LEAST_SECONDS_TO_LOAD_TORCH:
+            return True
+        switches = _switches_of_descendants(os.getpid())
+        awake = (pid for pid, count in switches.items() if count != self._switches.get(pid))
+        return any(map(_has_loaded_torch, awake))
