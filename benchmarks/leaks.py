@@ -5,6 +5,7 @@ python benchmarks/leaks.py [--rounds N]
 
 import argparse
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from harness import TORCHRIG, Suite, describe_machine, medians, report
@@ -32,6 +33,22 @@ def test_longest():
 def test_short(n):
     assert basis(n % 10 + 2, torch.float32, torch.device("cpu")).isfinite().all()
 """
+SLOW_START = """
+import threading, pytest, torch, gpytorch
+
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+KERNELS = {}
+
+@pytest.mark.parametrize("n", range(200))
+def test_it(n):
+    kernel = gpytorch.kernels.RBFKernel()
+    if n % 10 == 0:
+        kernel = KERNELS.setdefault(n, kernel)
+    x = torch.ones(300, 3).cumsum(0)
+    for _ in range(10):
+        kernel(x).to_dense().sum().backward()
+"""
+"""It rules out a fork after collection, imports scikit-learn, and has 20 suspects."""
 
 
 def main(rounds: int) -> None:
@@ -45,6 +62,12 @@ def main(rounds: int) -> None:
         cached = Suite.made(Path(folder, "cached"), CACHED)
         times = medians(rounds, (cached, checked, 0), (cached, plain, 0))
         report("--leaks / without, filling an lru_cache", *times)
+        slow = Suite.made(Path(folder, "slow"), SLOW_START)
+        slow = replace(slow, env=Suite.real("gpytorch").env)
+        for start in ("auto", "spawn"):
+            flags = [f"--start={start}"]
+            times = medians(rounds, (slow, checked + flags, 0), (slow, plain + flags, 0))
+            report(f"--leaks / without, 20 suspects, --start={start}", *times)
         sizes = (1, 1_000, 10_000)
         suites = [Suite.made(Path(folder, str(n)), TINY.format(count=n)) for n in sizes]
         one, few, many = medians(rounds, *((suite, checked, 0) for suite in suites))

@@ -84,7 +84,7 @@ def test_links_are_not_broken(page):
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
-@pytest.mark.parametrize("page", PAGES[2:], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/*.md")), ids=lambda page: page.name)
 def test_each_page_opens_on_a_command_and_its_output(page):
     opening = page.read_text().partition("```text\n")[0]
     assert re.search(r"```(sh|python)\n[^`]+```\n\n$", opening)

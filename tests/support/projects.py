@@ -10,10 +10,12 @@ import uuid
 import xml.etree.ElementTree as ET
 from pathlib import Path
 
+import pytest
 import score
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parent.parent
+_PLUGINS = Path(sys.prefix, "plugins")
 _OUTER_RUN = ("PYTEST_", "OMP_", "MKL_", "OPENBLAS_", "COV_", "CI", "PYTHONHASHSEED")
 
 
@@ -101,8 +103,21 @@ class Project:
         path.unlink(missing_ok=True)
         return [json.loads(line) for line in lines]
 
-    def start(self, *command, **options):
-        for name in ("record.json", "junit.xml"):
+    def use_plugins(self):
+        """Let its runs find the packages of requirements-plugins.txt, or skip without them."""
+        folders = list(_PLUGINS.glob("lib/*/site-packages"))
+        if not folders:
+            pytest.skip("needs the plugins that scripts/check installs")
+        self.env["PYTHONPATH"] += f"{os.pathsep}{folders[0]}"
+        self.env["PATH"] += f"{os.pathsep}{_PLUGINS / 'bin'}"
+        return folders[0]
+
+    def repeat(self, command):
+        """Run a printed command in a shell, beside the record that it may name."""
+        return self.finish(self.start("bash", "-c", command, keeps_record=True))
+
+    def start(self, *command, keeps_record=False, **options):
+        for name in () if keeps_record else ("record.json", "junit.xml"):
             (self.scratch / name).unlink(missing_ok=True)
         defaults = {"stdin": subprocess.DEVNULL, "cwd": self.path, "start_new_session": True}
         return subprocess.Popen(

@@ -160,6 +160,29 @@ def test_both_versions_of_a_comparison_run_on_one_node(cluster, project):
     assert (len(seen), len({each[:2] for each in seen})) == (10, 5)
 
 
+def test_cases_from_files_that_git_ignores_do_not_vanish(cluster, project):
+    project.tests("""
+        import pathlib
+        @pytest.mark.parametrize("path", pathlib.Path(__file__).parent.glob("data/*"), ids=str)
+        def test_case(path): pass
+    """)
+    project.write("data/one.json", "1")
+    project.write(".gitignore", "data/\nnotes.txt")
+    project.write("notes.txt", "")
+    project.run("git", "init", "-q")
+    run = cluster.run(project, "test", "-j1")
+    assert (run.status, "did not collect 1 test" in run.output) == (1, True), run.output
+    project.run("git", "add", "-f", "data")
+    cluster.run(project, "test", "-j1").assert_passed(1)
+
+
+def test_a_ray_that_cannot_outlive_a_node_is_refused(project):
+    project.write("old/ray.py", "__version__ = '2.40.0'")
+    project.env["PYTHONPATH"] += f":{project.path / 'old'}"
+    run = project.rig("--ray=auto")
+    assert (run.status, "needs Ray 2.61 or later" in run.output) == (4, True)
+
+
 def test_tracked_files_are_shipped_subprocesses_covered_and_a_killed_run_swept(cluster, project):
     covered.write(project)
     project.write(".coveragerc", "[json]\nshow_contexts = true\n[run]\npatch = subprocess")
@@ -173,7 +196,7 @@ def test_tracked_files_are_shipped_subprocesses_covered_and_a_killed_run_swept(c
     project.run("git", "add", "-f", "data")
     run = cluster.run(project, "test", "-j1", *covered.FLAGS)
     assert run.outcomes["test_tracked"] == "passed"
-    assert "git ignores the folder: deep/data/test_out.py" in run.output
+    assert "deep/data/test_out.py::test_ignored" in run.record["faults"][0]
     assert covered.measured(project)["lib/__init__.py"]["missing_lines"] == [9, 10, 11]
     project.tests(
         "def test_it():\n    note(subprocess.Popen(['sleep', '200']).pid)\n    meet('started')\n    hang()"

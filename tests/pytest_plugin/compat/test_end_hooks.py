@@ -1,4 +1,4 @@
-"""Hooks at the end of a session see what the tests left, and those that need not are left alone."""
+"""Hooks at the end of a session see what the tests left in every process, and do no harm."""
 
 import pytest
 
@@ -55,7 +55,7 @@ def test_an_installed_plugins_gate(project):
     assert (run.status, run.record["start"]) == (1, "collected-template")
 
 
-def test_the_controller_does_not_overwrite_what_a_worker_found(project):
+def test_a_hook_runs_in_the_worker_and_then_in_the_controller(project):
     project.tests(
         """
         SEEN = []
@@ -66,8 +66,64 @@ def test_the_controller_does_not_overwrite_what_a_worker_found(project):
         "conftest.py",
     )
     project.tests("def test_a(seen): pass\ndef test_b(): 1 / 0")
-    assert "ran in 1 worker" in project.rig("-j1").output
-    assert project.notes() == [[2, 1, [1]]]
+    run = project.rig("-j1")
+    assert project.notes() == [[2, 1, [1]], [0, 1, []]]
+    assert "only under pytest --no-rig" in run.output
+    assert run.record["start"] == "collected-template"
+
+
+def test_a_gate_on_the_results_sees_those_of_every_worker(project):
+    project.tests(
+        """
+        def pytest_sessionfinish(session):
+            stats = session.config.pluginmanager.get_plugin("terminalreporter").stats
+            if {kind: len(reports) for kind, reports in stats.items()}.get("skipped", 0) > 3:
+                session.exitstatus = 1
+        """,
+        "deep/er/conftest.py",
+    )
+    skips = "def test_one(): pytest.skip()\ndef test_two(): pytest.skip()"
+    project.tests(f"def test_ok(): meet('both')\n{skips}", "deep/er/test_a.py")
+    project.tests(f"def test_ok(): meet('both', 'b')\n{skips}", "deep/er/test_b.py")
+    run = project.rig("-j2", "--dist=loadfile")
+    assert (run.status, "whole run" in run.output) == (1, False), run.output
+
+
+def test_an_editor_hears_the_tree_once(project):
+    project.tests("def pytest_sessionfinish(session): note(len(session.items))", "conftest.py")
+    project.tests("def test_a(): pass\ndef test_b(): pass")
+    assert project.pytest("--rig", "--collect-only").status == 0
+    assert project.notes() == [2]
+
+
+@pytest.mark.parametrize("flags", [["--shard=2/2"], ["--changed"]])
+def test_a_run_with_nothing_to_do_stays_green_though_a_hook_copies_pytests_status(project, flags):
+    hook = "def pytest_sessionfinish(session, exitstatus): session.exitstatus = exitstatus"
+    project.tests(hook, "conftest.py")
+    project.tests("def test_it(): pass")
+    assert [project.rig(*flags).status for _ in range(2)] == [0, 0]
+
+
+def test_the_tests_of_other_shards_are_deselected(project):
+    project.tests("def pytest_deselected(items): note([i.name for i in items])", "conftest.py")
+    project.tests("def test_a(): pass\ndef test_b(): pass")
+    run = project.rig("-j1", "--shard=1/2")
+    assert sorted([*run.outcomes, *project.notes()[0]]) == ["test_a", "test_b"]
+
+
+def test_a_usage_error_in_a_worker_names_the_remedy(project):
+    project.tests(
+        """
+        def pytest_configure(config):
+            if hasattr(config, "workerinput"): raise pytest.UsageError("not with xdist")
+        """,
+        "conftest.py",
+    )
+    project.tests("def test_it(): pass")
+    run = project.rig()
+    assert (run.status, "crashed" in run.output) == (4, False)
+    assert "not with xdist" in run.output
+    assert "--no-rig" in run.output
 
 
 def test_a_hook_that_clears_up_or_judges_the_results_changes_nothing(project):
@@ -84,9 +140,8 @@ def test_a_hook_that_clears_up_or_judges_the_results_changes_nothing(project):
         "conftest.py",
     )
     project.tests("@pytest.mark.parametrize('n', range(4))\ndef test_it(n): os.listdir('scratch')")
-    run = project.rig("-j2", "--isolate=test")
-    run.assert_passed(4)
-    assert run.record["start"] == "collected-template"
+    project.rig("-j2", "--isolate=test").assert_passed(4)
+    assert not (project.path / "scratch").exists()
 
 
 def test_no_session_ends_while_another_lane_is_testing(project):

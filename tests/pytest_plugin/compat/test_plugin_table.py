@@ -2,9 +2,10 @@
 
 import os
 import re
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 
 import pytest
+from other_plugins import OTHER_PLUGINS
 from projects import ROOT
 
 # The name to load it by, flags, a suite that needs it, and what was tried in words.
@@ -87,6 +88,71 @@ def test_the_status_and_the_outcomes_are_plain_pytests(project, name):
     assert ("test_it failed" in ours.output) == ("test_it failed" in plain.output)
 
 
+def prepare(project, name):
+    """Write the plugin's suite, and return its flags."""
+    plugin = OTHER_PLUGINS[name]
+    project.use_plugins()
+    for file, text in plugin.files.items():
+        project.write(file, text)
+    flags = [*(word for each in plugin.loaded_as for word in ("-p", each)), *plugin.flags]
+    if plugin.first_flags:
+        project.pytest(*flags, *plugin.first_flags)
+    return flags
+
+
+@pytest.mark.parametrize("name", OTHER_PLUGINS)
+def test_whole_in_shards_and_with_a_crash(project, name):
+    flags, said = prepare(project, name), OTHER_PLUGINS[name].said
+    plain = project.pytest(*flags)
+    expected = said(project, plain)
+    assert plain.status in (0, 1), plain.output
+    assert len(plain.verdicts) >= 2, plain.output
+
+    whole = project.rig("-j2", *flags)
+    assert (whole.status, whole.verdicts) == (plain.status, plain.verdicts), whole.output
+    assert said(project, whole) == expected, whole.output
+    assert whole.record["notes"] == []
+
+    statuses, verdicts, heard = [], [], []
+    for shard in ("1/2", "2/2"):
+        run = project.rig("-j1", f"--shard={shard}", *flags)
+        statuses.append(run.status)
+        verdicts += run.verdicts
+        heard += said(project, run)
+    assert (max(statuses), sorted(verdicts)) == (plain.status, plain.verdicts), run.output
+    assert set(heard) == set(expected)
+
+    project.tests("def test_crashes(): segfault()", "test_a_crash.py")
+    xdist = project.pytest("-p", "xdist", "-n1", *flags) if name == "teamcity-messages" else None
+    crashed = project.rig("-j1", *flags)
+    others = [each for each in crashed.verdicts if each[1] != "test_crashes"]
+    assert (crashed.status, others) == (1, plain.verdicts), crashed.output
+    assert crashed.outcomes["test_crashes"] == "crashed"
+    assert [each for each in said(project, crashed) if "crash" not in each] == expected
+    assert xdist is None or said(project, xdist) == said(project, crashed)
+
+
+@pytest.mark.parametrize("flags", [["--shard=1/2"], ["--changed"], ["-j2"], ["-k", "a or b"]])
+@pytest.mark.parametrize("with_xdist", [[], ["-p", "xdist"]])
+def test_an_update_of_snapshots_keeps_those_of_the_tests_left_out(project, flags, with_xdist):
+    loading = prepare(project, "syrupy")
+    for _ in range(2):
+        assert project.rig(*loading, *with_xdist, *flags, "--snapshot-update").status == 0
+    plain = project.pytest(*loading)
+    assert (plain.status, "4 snapshots passed" in plain.output) == (0, True), plain.output
+
+
+def test_an_unused_snapshot_still_fails_the_run(project):
+    flags = prepare(project, "syrupy")
+    project.tests("def test_a(snapshot): assert [2, 3] == snapshot")
+    assert project.rig("-j2", *flags).status == project.pytest(*flags).status == 1
+
+
+def test_inline_snapshot_cannot_write_from_a_worker_and_the_remedy_is_named(project):
+    run = project.rig(*prepare(project, "inline-snapshot"), "--inline-snapshot=fix")
+    assert (run.status, "--no-rig" in run.output) == (4, True), run.output
+
+
 def test_pytest_forked(project):
     project.tests("""
         @pytest.mark.forked
@@ -101,10 +167,14 @@ def test_pytest_forked(project):
 
 
 @pytest.mark.skipif(pytest.version_tuple < (9,), reason="the table is of the newest plugins")
-def test_the_manual_has_the_table():
+def test_the_manual_has_the_table(project):
     tried = {name: each[-1] for name, each in PLUGINS.items()}
     tried["pytest-forked"] = "Each marked test gets a worker of its own."
-    rows = "".join(f"| {name} | {version(name)} | {tried[name]} |\n" for name in sorted(tried))
+    versions = {name: version(name) for name in tried}
+    tried |= {name: each.tried for name, each in OTHER_PLUGINS.items()}
+    for each in distributions(path=[str(project.use_plugins())]):
+        versions[each.name.replace("_", "-")] = each.version
+    rows = "".join(f"| {name} | {versions[name]} | {tried[name]} |\n" for name in sorted(tried))
     page = ROOT / "docs" / "plugins.md"
     wanted = re.sub(r"(?<=What was tried \|\n\|---\|---\|---\|\n)(\|.*\n)*", rows, page.read_text())
     if os.environ.get("UPDATE_DOCS"):

@@ -150,8 +150,9 @@ def test_a_second_signal_never_leaves_a_green_record(project, number):
     project.tests(
         """
         def pytest_terminal_summary(config):
-            meet("reporting")
-            meet("signalled")
+            if not hasattr(config, "workerinput"):
+                meet("reporting")
+                meet("signalled")
         """,
         "conftest.py",
     )

@@ -219,3 +219,46 @@ def test_a_progress_bar_and_a_socket_that_forks_close_keep_the_fastest_start(pro
         "collected-template",
         False,
     )
+
+
+def test_a_process_that_was_started_at_import_is_the_workers_child(project):
+    project.tests("""
+        import atexit
+        HELPER = subprocess.Popen(["sleep", "60"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        atexit.register(HELPER.kill)
+        @pytest.mark.parametrize("n", range(2))
+        def test_it(n): assert HELPER.poll() is None
+    """)
+    run = project.rig("-j1", "--isolate=test")
+    run.assert_passed(2)
+    assert "process 'sleep' was started" in run.record["start_reason"]
+
+
+@pytest.mark.parametrize("harm", ["segfault()", "os._exit(3)", "hang()"])
+def test_a_library_that_cannot_be_forked_changes_the_start_method(project, harm):
+    project.tests(f"""
+        IMPORTED_IN = os.getpid()
+        @pytest.mark.parametrize("n", range(3))
+        def test_it(n): os.getpid() == IMPORTED_IN or {harm}
+    """)
+    run = project.rig("-j2", "--timeout=2")
+    run.assert_passed(3)
+    assert "ran in a fresh interpreter, but in two forks it" in run.record["start_reason"]
+
+
+def test_a_crash_that_does_not_come_back_in_a_fork_stands(project):
+    project.tests("def test_it(): first_time() and segfault()")
+    run = project.rig()
+    assert (run.outcomes, run.record["start"]) == ({"test_it": "crashed"}, "collected-template")
+
+
+def test_numbas_openmp_layer(project):
+    project.use_plugins()
+    project.env["NUMBA_THREADING_LAYER"] = "omp"
+    project.tests("""
+        import numba, numpy
+        @numba.njit("f8(f8[:])", parallel=True)
+        def total(values): return values.sum()
+        def test_total(): assert total(numpy.ones(100)) == 100
+    """)
+    project.rig("-j1").assert_passed(1)

@@ -136,3 +136,50 @@ def test_a_failure_by_something_else_and_a_crash(project):
         ).status
         == 1
     )
+
+
+@pytest.mark.parametrize("filled_by", ["a test", "an import"])
+def test_a_draw_that_is_found_in_a_cache_counts(project, filled_by):
+    project.write("data.py", "import functools, random\nsample = functools.cache(random.random)")
+    first = (
+        "def test_first(): sample()"
+        if filled_by == "a test"
+        else "sample()\ndef test_first(): pass"
+    )
+    project.tests(f"from data import sample\n{first}", "test_a.py")
+    project.tests(
+        """
+        from data import sample
+        def test_small(): assert sample() < 0.7
+        def test_also(): assert sample() < 1
+        def test_nothing(): pass
+        """,
+        "test_b.py",
+    )
+    run = project.rig("-j1", "--seed=0", "--seeds=20")
+    seeds = {name: test["seeds"] for name, test in run.tests.items()}
+    assert (run.outcomes["test_small"], seeds["test_also"]["run"]) == ("failed", 20), run.output
+    assert seeds["test_nothing"]["draws"] == "nothing"
+    assert project.repeat(run.tests["test_small"]["reproduce"]).status == 1
+
+
+def test_the_seed_decides_hypothesis_examples(project):
+    project.tests("""
+        from hypothesis import given, settings, strategies
+        @settings(max_examples=5, database=None)
+        @given(strategies.integers())
+        def test_varies(n): note(n)
+        @settings(max_examples=5, derandomize=True)
+        @given(strategies.integers())
+        def test_fixed(n): pass
+    """)
+    examples = []
+    for seed in (1, 1, 2):
+        project.rig("-j1", f"--seed={seed}").assert_passed(2)
+        examples.append(project.notes())
+    assert examples[0] == examples[1] != examples[2]
+    tests = project.rig("-j1", "--seeds=3").tests
+    assert (tests["test_varies"]["seeds"]["run"], tests["test_fixed"]["seeds"]["draws"]) == (
+        3,
+        "fixed",
+    )
