@@ -73,7 +73,9 @@ FORKS_DIE = """
 """
 
 
-@pytest.mark.parametrize(("loads", "method"), [("ab", "collected-template"), ("abcde", "spawn")])
+@pytest.mark.parametrize(
+    ("loads", "method"), [("ab", "collected-template"), ("abcde", "torch-template")]
+)
 def test_one_sick_fork_server_after_another(project, loads, method):
     project.tests(FORKS_DIE.format(loads=list(loads)), "conftest.py")
     project.tests("@pytest.mark.parametrize('n', range(6))\ndef test_it(n): pass")

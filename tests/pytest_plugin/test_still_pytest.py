@@ -211,7 +211,7 @@ def test_the_junit_fixtures_reach_the_file(project):
 
 def test_pdb_runs_in_process_and_says_so(project):
     project.tests("def test_it():\n    secret = 6 * 7\n    note(os.getpid())\n    assert False")
-    process = project.start_rig("--pdb", stdin=subprocess.PIPE)
+    process = project.start("torchrig", "test", "--pdb", stdin=subprocess.PIPE)
     run = project.finish(process, b"p secret\nc\n")
     assert "run tests in-process" in run.output
     assert "(Pdb) 42" in run.output

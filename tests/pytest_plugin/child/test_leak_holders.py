@@ -64,6 +64,8 @@ def test_a_cache_spares_the_repeats_only_where_growth_must_stop(project):
         check = checks.pop(f"test_{name}")
         assert (check["verdict"], check["runs"]) == ("retained-once", 1)
         assert check["reason"] == f"by the cache of test_it.py: {name}"
+    check = checks.pop("test_counted_in_a_bounded_one")
+    assert (check["verdict"], check["runs"]) == ("retained-once", 10)
     assert checks.pop("test_a_cycle_beside_it")["runs"] > 1
     assert {name for name, check in checks.items() if check["verdict"] != "leaked"} == set()
 

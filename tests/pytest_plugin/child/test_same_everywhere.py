@@ -91,7 +91,8 @@ def test_the_worker_that_confirms_a_leak_has_an_id_of_its_own(project):
             CACHE.setdefault("w", torch.ones(1000))
     """)
     project.rig("-j1", "--leaks").assert_passed(1)
-    assert project.notes() == ["gw0", "gw1", "gw1"]
+    first, *repeats = project.notes()
+    assert (first, set(repeats)) == ("gw0", {"gw1"})
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")

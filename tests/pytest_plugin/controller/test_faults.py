@@ -274,7 +274,7 @@ def test_ending_a_worker_ends_its_descendants_and_no_others(project):
             meet("swept", "other")
             assert alive(mine)
     """)
-    assert list(project.rig("-j2", "--timeout=30").outcomes.values()) == [
+    assert list(project.rig("-j2", "--timeout=30", "--start=fork").outcomes.values()) == [
         *("crashed", "passed", "passed")
     ]
 

@@ -120,7 +120,9 @@ def test_a_long_test_is_named_while_it_runs(project):
     controller = project.start_rig("-j2")
     line = next(line for line in controller.stdout if b"still running" in line)
     project.wait_for("named")
-    assert line == b"torchrig: still running after 0.2 s: test_it.py::test_long\n"
+    assert line.startswith(
+        b"torchrig: still running after 0.2 s: test_it.py::test_long (it may take 30"
+    )
     project.finish(controller).assert_passed(1)
 
 
@@ -155,7 +157,7 @@ def test_faults_among_very_quick_tests_cost_only_themselves(project):
         "conftest.py", "import torchrig._schedule.attempts as attempts\nattempts.QUICK_SECONDS = 60"
     )
     run = project.rig("-j1")
-    assert project.notes() == list(range(101))
+    assert project.notes() == sorted([*range(101), 20])  # The crash is tried without a fork too.
     expected = {20: "crashed", 60: "failed"} | dict.fromkeys(range(100, 120), "not-run")
     assert list(run.outcomes.values()) == [expected.get(n, "passed") for n in range(120)]
 
@@ -170,7 +172,7 @@ def test_faults_in_a_long_run_of_quick_tests_cost_only_their_own(project):
             assert n != 700
     """)
     run = project.rig("-j1")
-    assert project.notes() == list(range(900))
+    assert project.notes() == sorted([*range(900), 300])  # The crash is tried without a fork too.
     assert {name: outcome for name, outcome in run.outcomes.items() if outcome != "passed"} == {
         "test_it[300]": "crashed",
         "test_it[700]": "failed",

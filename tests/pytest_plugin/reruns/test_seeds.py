@@ -64,12 +64,10 @@ def test_runs_are_spent_only_where_they_can_differ(project, flags):
     }
     assert {name: each["draws"] for name, each in seeds(run).items() if "draws" in each} == once
     counts = {name: 1 if name in once else 3 for name in run.tests}
-    assert (
-        Counter(project.notes())
-        == counts
-        == {name: each["run"] for name, each in seeds(run).items()}
-    )
-    assert "1 test with a fixed seed ran once: test_it.py::test_fixed" in run.output
+    assert {name: each["run"] for name, each in seeds(run).items()} == counts
+    for name, count in Counter(project.notes()).items():
+        assert count in ((1, 2) if name in once else (3,))  # A second run looks for cached draws.
+    assert "1 test with a fixed seed needed no other: test_it.py::test_fixed" in run.output
     assert len(run.verdicts) == 15
 
 

@@ -33,7 +33,7 @@ class Command:
     def __init__(self, config: pytest.Config, seed: int, saved_as: str | None) -> None:
         """`saved_as` names the record that will tell what ran before each failure."""
         self._config = config
-        self._seed = seed
+        self.seed = seed
         self._saved_as = saved_as
         here = config.invocation_params.dir
         typed = config.option.file_or_dir
@@ -48,11 +48,11 @@ class Command:
 
     def with_seed(self, seed: int) -> "Command":
         other = copy.copy(self)
-        other._seed = seed
+        other.seed = seed
         return other
 
     def _join(self, options: list[str], chosen: list[str], *, after_others: bool) -> str:
-        words = ["torchrig", "test", "--seed", str(self._seed)]
+        words = ["torchrig", "test", "--seed", str(self.seed)]
         if after_others and self._saved_as is not None:
             words += ["--after", self._saved_as]
         opening = credentials.for_a_shell([*words, *_as_typed(options)])
