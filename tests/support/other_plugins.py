@@ -55,6 +55,7 @@ class Plugin:
     first_flags: list[str] = field(default_factory=list)
     """For a first run under plain pytest, which writes the files that the tests compare with."""
     said: Callable = nothing
+    is_as_under_xdist: bool = False
 
 
 OTHER_PLUGINS = {
@@ -82,7 +83,7 @@ OTHER_PLUGINS = {
         },
     ),
     "inline-snapshot": Plugin(
-        "It compares snapshots. To write them it needs `pytest --no-rig`, and the run says so.",
+        "It compares snapshots as under xdist. To write them it needs `pytest --no-rig`, and the run says so.",
         ["inline_snapshot"],
         {
             "test_it.py": """
@@ -91,6 +92,7 @@ OTHER_PLUGINS = {
                 def test_b(): assert 1 == snapshot(2)
             """
         },
+        is_as_under_xdist=True,
     ),
     "nbmake": Plugin(
         "It runs notebooks.",

@@ -158,3 +158,12 @@ def test_no_session_ends_while_another_lane_is_testing(project):
     )
     project.rig("-j2", "--dist=loadfile").assert_passed(3)
     assert project.notes()[0] == "c"
+
+
+def test_a_hook_that_raises_only_in_the_controller_leaves_no_green_record(project):
+    project.tests(
+        "def pytest_unconfigure(config): hasattr(config, 'workerinput') or 1 / 0", "conftest.py"
+    )
+    project.tests("def test_it(): pass")
+    run = project.rig()
+    assert run.status == run.record["exit_status"] == 1

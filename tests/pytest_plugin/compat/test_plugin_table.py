@@ -103,7 +103,7 @@ def prepare(project, name):
 @pytest.mark.parametrize("name", OTHER_PLUGINS)
 def test_whole_in_shards_and_with_a_crash(project, name):
     flags, said = prepare(project, name), OTHER_PLUGINS[name].said
-    plain = project.pytest(*flags)
+    plain = project.pytest(*flags, *["-p", "xdist", "-n1"] * OTHER_PLUGINS[name].is_as_under_xdist)
     expected = said(project, plain)
     assert plain.status in (0, 1), plain.output
     assert len(plain.verdicts) >= 2, plain.output
@@ -123,13 +123,11 @@ def test_whole_in_shards_and_with_a_crash(project, name):
     assert set(heard) == set(expected)
 
     project.tests("def test_crashes(): segfault()", "test_a_crash.py")
-    xdist = project.pytest("-p", "xdist", "-n1", *flags) if name == "teamcity-messages" else None
     crashed = project.rig("-j1", *flags)
     others = [each for each in crashed.verdicts if each[1] != "test_crashes"]
     assert (crashed.status, others) == (1, plain.verdicts), crashed.output
     assert crashed.outcomes["test_crashes"] == "crashed"
     assert [each for each in said(project, crashed) if "crash" not in each] == expected
-    assert xdist is None or said(project, xdist) == said(project, crashed)
 
 
 @pytest.mark.parametrize("flags", [["--shard=1/2"], ["--changed"], ["-j2"], ["-k", "a or b"]])

@@ -6,7 +6,6 @@ from torchrig._process.idling import Allowance, Work
 
 SHORT_DEFAULTS = """
 from torchrig._pytest import options
-options.LONGEST_BY_DEFAULT = 6.0
 options.DEFAULT_TIMEOUT = options.Settings.__init__.__kwdefaults__["timeout"] = 1.5
 from torchrig._cli.main import main
 main()
@@ -27,6 +26,9 @@ def test_builds():
 
 
 def with_short_defaults(project, *flags):
+    project.write(
+        "conftest.py", "from torchrig._pytest import options\noptions.LONGEST_BY_DEFAULT = 6"
+    )
     script = project.write(project.scratch / "short.py", SHORT_DEFAULTS)
     return project.run(
         "python", script, "test", f"--json={project.scratch / 'record.json'}", *flags

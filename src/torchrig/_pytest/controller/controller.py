@@ -129,6 +129,7 @@ class Controller:
         self._collected = Collected()
         self._shared: Shared | None = None
         self._command: Command | None = None
+        self._has_ended = False
         self._blocking_errors = self._owed = self._wanted_status = 0
         self._status = ExitStatus(self._settle)
         self._env_before_hooks = dict(os.environ)
@@ -168,7 +169,11 @@ class Controller:
             None, [peers.check_benchmark_options(config), covering.warning(config)]
         )
         self._record.notes += xdist.ignored_hooks(config)
-        status = yield
+        try:
+            status = yield
+        except Exception as error:
+            self._add_late_error(error)
+            raise
         if self._settings.after is not None and status == FINE and not config.option.collectonly:
             from torchrig._pytest.controller.repeating.after import replay_what_passed
 
@@ -394,6 +399,8 @@ class Controller:
             status = session.exitstatus if stop.returncode is None else stop.returncode
             raise
         finally:  # A closed pipe or another reporter's failure must not cost the record.
+            self._has_ended = True
+            History(self._config).add(self._record, self._collected)
             self._save(int(status))
 
     def _settle(self, session: pytest.Session) -> None:
@@ -430,9 +437,15 @@ class Controller:
 
             add_failures(self._store, tests, record)
 
+    def _add_late_error(self, error: Exception) -> None:
+        """Mend the record of a run that is about to end with a hook's exception."""
+        if self._has_ended and not isinstance(error, OSError):
+            self._record.faults.append(printable(f"A hook raised {error!r} as the session ended."))
+            with contextlib.suppress(pytest.exit.Exception):
+                self._save(WRONG_USAGE if isinstance(error, pytest.UsageError) else FAILED)
+
     def _save(self, status: int) -> None:
         record = self._record
-        History(self._config).add(record, self._collected)
         record.exit_status = status
         record.duration_s = round(time.time() - self._started, 3)
         if self._command is not None:

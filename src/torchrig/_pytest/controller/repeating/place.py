@@ -1,6 +1,8 @@
 """Where the record lies that this run's printed commands name."""
 
 import contextlib
+import os
+import zlib
 from pathlib import Path
 
 import pytest
@@ -21,7 +23,10 @@ def _own_file(config: pytest.Config) -> Path | None:
             return config.cache.mkdir("torchrig") / _NAME
     with contextlib.suppress(OSError):
         if (folder := private.basetemp(config)) is not None:
-            return folder / _NAME
+            if config.option.basetemp:
+                return folder / _NAME
+            # pytest removes each run's own folder three runs later.
+            return folder.with_name(f"{zlib.crc32(os.fsencode(config.rootpath)):x}-{_NAME}")
     return None
 
 
