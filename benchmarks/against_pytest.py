@@ -1,6 +1,8 @@
 """Many generated suites under plain pytest and under torchrig. The test suite runs a few dozen.
 
-python benchmarks/against_pytest.py [--suites N] [--seed N] [--jobs N]
+python benchmarks/against_pytest.py [--changes] [--suites N] [--seed N] [--jobs N]
+
+With --changes, each is a project with two commits, and torchrig runs with --against.
 """
 
 import argparse
@@ -13,6 +15,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 
 import differential
+import two_commits
 from projects import Project
 
 
@@ -25,14 +28,24 @@ def one(seed):
     return kind, bool(wrong)
 
 
+def one_change(seed):
+    with tempfile.TemporaryDirectory() as base, tempfile.TemporaryDirectory() as temporary:
+        kind, wrong = two_commits.compare(Project(Path(base), temporary), seed)
+    if wrong:
+        print(f"seed {seed}: {wrong}", flush=True)
+    return kind, bool(wrong)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--changes", action="store_true")
     parser.add_argument("--suites", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     with ProcessPoolExecutor(options.jobs) as pool:
-        found = list(pool.map(one, range(options.seed, options.seed + options.suites)))
+        seeds = range(options.seed, options.seed + options.suites)
+        found = list(pool.map(one_change if options.changes else one, seeds))
     wrong = sum(is_wrong for _, is_wrong in found)
     print(f"{dict(Counter(kind for kind, _ in found))}; torchrig was wrong in {wrong}")
     sys.exit(bool(wrong))

@@ -49,6 +49,8 @@ FINALIZER = Patch("weakref:finalize._Info", "atexit")
 """An exiting fork must not run its parent's finalizers, which remove temporary folders."""
 STAT = Patch("os", "stat", "access", "readlink")
 """No audit event tells of a path that is looked for and not found."""
+POPEN = Patch("subprocess:Popen", "__init__")
+"""A child that is given variables of its own must still run the version that started it."""
 THREAD = Patch("threading:Thread", "start", "run")
 """A dispatch mode holds on one thread, and a leak's line is wanted from new threads too."""
 

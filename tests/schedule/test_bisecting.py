@@ -1,7 +1,7 @@
 import math
 from random import Random
 
-from torchrig._schedule.bisecting import Bisection
+from torchrig._schedule.reruns.bisecting import Bisection
 
 
 def test_the_first_bad_commit_is_always_among_the_suspects_and_alone_without_skips():

@@ -10,7 +10,9 @@ __all__ = ["alive", "first_time", "hang", "meet", "note", "segfault"]
 
 
 def _project():
-    return Path(os.environ["PROJECT"])
+    """On a baseline, `PROJECT` names that one's own folder."""
+    parent = os.environ.get("PROJECTS_PARENT")
+    return Path(parent, "project") if parent else Path(os.environ["PROJECT"])
 
 
 def note(value):

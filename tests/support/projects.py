@@ -82,6 +82,7 @@ class Project:
             "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
             "PYTHONPATH": str(SUPPORT),
             "COLUMNS": "200",
+            "XDG_CACHE_HOME": str(self.scratch / "cache"),
             # Each test names the plugins that it is about, which also saves loading the rest.
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         }
@@ -122,7 +123,7 @@ class Project:
         defaults = {"stdin": subprocess.DEVNULL, "cwd": self.path, "start_new_session": True}
         return subprocess.Popen(
             list(map(str, command)),
-            env=self.env | {"PROJECT": str(self.path)},
+            env=self.env | {"PROJECT": str(self.path), "PROJECTS_PARENT": str(self.path.parent)},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             # A shell's background job ignores Ctrl-C, and its children would too.

@@ -10,7 +10,34 @@ def git(project, *words, folder=""):
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
-def commit(project, folder=""):
-    project.write(Path(folder, ".gitignore"), "*.so\n_version.py\nnotes.jsonl\nenv\n.pytest_cache")
-    for words in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "Change"]):
-        git(project, *words, folder=folder)
+IGNORED = (
+    "*.so",
+    "_version.py",
+    "env",
+    ".pytest_cache",
+    "__pycache__",
+    "*.flag",
+    "*.fifo",
+    "*.jsonl",
+)
+
+
+def commit(project, folder="", message="Change"):
+    """Commit everything, on a branch named main if there is none yet, and return the commit."""
+    if not (project.path / folder / ".gitignore").exists():
+        project.write(Path(folder, ".gitignore"), "\n".join(IGNORED))
+    git(project, "init", "-qb", "main", folder=folder)
+    git(project, "add", "-A", folder=folder)
+    git(project, "commit", "-qm", message, "--allow-empty", folder=folder)
+    return git(project, "rev-parse", "HEAD", folder=folder).strip()
+
+
+def changes(run):
+    """Return each test's verdict under `--against`."""
+    assert run.record is not None, run.output
+    return {name: test.get("change") for name, test in run.tests.items()}
+
+
+def assert_changes(run, status, **expected):
+    found = {name: change for name, change in changes(run).items() if change}
+    assert (run.status, found) == (status, expected), run.output

@@ -24,3 +24,12 @@ def title(tree: Path, commit: str) -> str:
 
 def head(tree: Path) -> str:
     return git(tree, "rev-parse", "--verify", "HEAD")
+
+
+def first_change(tree: Path, commit: str) -> int:
+    """Return when the oldest of this commit, HEAD and those that part them was written."""
+    between = git(
+        tree, "log", "--no-show-signature", "--boundary", "--format=%at", f"{commit}...HEAD"
+    )
+    own = git(tree, "log", "--no-show-signature", "-1", "--format=%at", commit)
+    return min(map(int, f"{between} {own}".split()))

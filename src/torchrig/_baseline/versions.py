@@ -1,6 +1,5 @@
 """The versions that a comparison runs: the working tree, a git ref, or another environment."""
 
-import contextlib
 import importlib
 import json
 import os
@@ -11,7 +10,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from torchrig._baseline.cache import compiler_variables
+from torchrig._baseline.checkout import Checkout
+from torchrig._baseline.checkouts import Checkouts
 from torchrig._baseline.imports import CodePaths
+from torchrig._baseline.limits import OffLimits
 from torchrig._process.fork.fork_server import Site
 from torchrig._process.git import GitError, git
 from torchrig._process.hub import Hub
@@ -19,7 +22,6 @@ from torchrig._process.hub import Hub
 _CHILDREN_NEED = ("cloudpickle", "msgspec", "psutil")
 _OLDEST_PYTHON = [3, 10]
 _TIME_TO_ANSWER = 60
-_SUBMODULE_MODE = "160000"
 _QUESTION = (
     "import importlib.util as u, json, sys; print(); print(json.dumps([sys.version_info[:3], "
     "sys.implementation.cache_tag, sys.path[1:], "
@@ -42,30 +44,26 @@ class Version:
     python: str | None = None
     python_version: str | None = None
     path: list[str] | None = None
+    limits: OffLimits | None = None
 
     def site(self, hub: Hub) -> Site:
         return Site(hub, self.env, None, self.path, self.python)
 
 
-def export(repository: Path, commit: str, into: Path, index: Path) -> None:
-    """Write a commit's files through an index of our own. `git archive` would leave some out."""
-    git(repository, "read-tree", commit, index=index)
-    git(repository, "checkout-index", "--all", f"--prefix={into}{os.sep}", index=index)
-    for entry in git(repository, "ls-files", "--stage", "-z", index=index).split("\0"):
-        facts, _, name = entry.partition("\t")
-        if facts.startswith(_SUBMODULE_MODE) and (repository / name / ".git").exists():
-            export(repository / name, facts.split()[1], into / name, index)
+def _repository_of(folder: Path) -> Path:
+    """Return the folder's or else the working folder's."""
+    for place in (folder, Path.cwd()):
+        try:
+            return Path(git(place, "rev-parse", "--show-toplevel")).resolve()
+        except GitError as error:
+            if "not a git repository" not in str(error):
+                raise
+    raise GitError(f"{folder} is not a git repository; run in a clone, or use --against-python")
 
 
 def find_ref(ref: str, folder: Path) -> tuple[Path, str]:
-    """Return the folder's repository or else the working folder's, and the ref's commit."""
-    for place in (folder, Path.cwd()):
-        with contextlib.suppress(GitError):
-            tree = Path(git(place, "rev-parse", "--show-toplevel")).resolve()
-            break
-    else:
-        git(folder, "--version")
-        raise GitError(f"{folder} is not a git repository; run in a clone, or use --against-python")
+    """Return the repository, and the ref's commit."""
+    tree = _repository_of(folder)
     try:
         return tree, git(tree, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
     except GitError:
@@ -76,20 +74,15 @@ def find_ref(ref: str, folder: Path) -> tuple[Path, str]:
         raise GitError(f"{ref!r} is no branch, tag or commit of {tree}; {hint}") from None
 
 
-def against_ref(ref: str, file: Path, ours: Version, scratch: Path) -> list[Version]:
-    """Return our version and the ref's."""
-    tree, commit = find_ref(ref, file.parent)
-    copy = scratch.resolve() / "code"
-    copy.mkdir()
-    export(tree, commit, copy, scratch / "index")
-    return in_tree_and_copy(ours, tree, copy, ref, commit)
+def of_working_tree(ours: Version, checkouts: Checkouts) -> Version:
+    return replace(ours, code=CodePaths(str(checkouts.tree.root), caches=checkouts.todays_caches))
 
 
-def in_tree_and_copy(
-    ours: Version, tree: Path, copy: Path, label: str, commit: str | None
-) -> list[Version]:
-    code = CodePaths(str(tree), str(copy), extensions=str(copy.with_name("extensions")))
-    return [replace(ours, code=CodePaths(str(tree))), Version(ours.env, code, label, commit)]
+def of_checkout(checkout: Checkout, env: Mapping[str, str]) -> Version:
+    """Return the version that runs today's benchmarks, which may need files that it lacks."""
+    code = checkout.code(env, is_whole=False)
+    limits = replace(checkout.limits, new=set())
+    return Version(env, code, checkout.label, checkout.commit, limits=limits)
 
 
 def _find_python(given: str) -> str:
@@ -135,6 +128,6 @@ def against_python(given: str, ours: Version, scratch: Path) -> Version:
         folder = Path(str(importlib.import_module(name).__file__)).parent
         (lent / name).symlink_to(folder, target_is_directory=True)
     programs = os.pathsep.join([os.path.dirname(python), ours.env.get("PATH", "")])
-    code = CodePaths(installed_first=True, extensions=str(scratch / "extensions"))
+    code = CodePaths(installed_first=True, caches=compiler_variables(scratch))
     env = {**ours.env, "PATH": programs}
     return Version(env, code, given, None, python, spelled, [str(lent), *path])

@@ -82,6 +82,7 @@ def _operator_options(command: Any) -> Any:
 )
 @click.option("--against", metavar="REF", help="Compare with the code at a git ref.")
 @click.option("--against-python", metavar="PATH", help="Compare with another environment.")
+@click.option("--build", metavar="COMMAND", help="Build the project in place, and each baseline.")
 @click.option("--bisect/--no-bisect", help="With --against, find the commits that made it slower.")
 @click.option("--noise/--no-noise", help="Find the smallest change that this machine can detect.")
 @margin_option

@@ -12,6 +12,9 @@ import click
 
 import torchrig
 from torchrig._baseline import history, versions
+from torchrig._baseline.building import in_place
+from torchrig._baseline.building.command import Builder, BuildError
+from torchrig._baseline.checkouts import Checkouts
 from torchrig._baseline.versions import RefusedError, Version
 from torchrig._bench.api import MODES
 from torchrig._bench.controller.run import OnCase, Run, commit_of, describe_machine, find_files
@@ -80,9 +83,7 @@ def _method(options: dict[str, Any]) -> Method:
     )
 
 
-def _versions(
-    options: dict[str, Any], file: Path, ours: Version, scratch: Path
-) -> tuple[list[Version], Comparison | None]:
+def _refuse_pairs(options: dict[str, Any]) -> None:
     asked = [name for name in ("against", "against_python") if options[name] is not None]
     asked += [name for name in ("noise", "check") if options[name]]
     if len(asked) > 1:
@@ -92,19 +93,38 @@ def _versions(
         raise BadInputError("--check and --traces cannot be used together")
     if options["bisect"] and options["against"] is None:
         raise BadInputError("--bisect needs a commit that was good; add --against REF")
-    if options["bisect"] and options["ray"] is not None:
-        raise BadInputError("--bisect and --ray cannot be used together")
+    for name in ("bisect", "build"):
+        if options[name] and options["ray"] is not None:
+            raise BadInputError(f"--{name} and --ray cannot be used together")
+    if options["build"] is not None and not options["build"].strip():
+        raise BadInputError("--build: the command is empty")
+
+
+def _say(text: str) -> None:
+    click.echo(f"torchrig: {harmless(text)}", err=True)
+
+
+def _versions(
+    options: dict[str, Any], file: Path, ours: Version, held: contextlib.ExitStack
+) -> tuple[list[Version], Comparison | None, Checkouts | None]:
+    """Build what is to be built, and return the versions to run. `held` clears up after them."""
+    builder = options["build"] and Builder(options["build"], Path.cwd(), _say)
     if options["against"] is not None:
-        ours, theirs = versions.against_ref(options["against"], file, ours, scratch)
+        tree, commit = versions.find_ref(options["against"], file.parent)
         if options["bisect"]:  # A shallow clone is refused before any timing.
-            history.since(Path(str(ours.code.tree)), str(theirs.commit))
-        label = printable(theirs.label)
-        return [ours, theirs], Comparison(kind="ref", baseline=label, commit=theirs.commit)
+            history.since(tree, commit)
+        checkouts = held.enter_context(contextlib.closing(Checkouts(tree, builder)))
+        theirs = versions.of_checkout(checkouts.of(commit, options["against"]), ours.env)
+        comparison = Comparison(kind="ref", baseline=printable(theirs.label), commit=commit)
+        return [versions.of_working_tree(ours, checkouts), theirs], comparison, checkouts
+    if builder is not None:
+        in_place.build_alone(Path.cwd(), builder)
     if options["against_python"] is not None:
+        scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="torchrig-")))
         theirs = versions.against_python(options["against_python"], ours, scratch)
         label, version = printable(theirs.label), theirs.python_version
-        return [ours, theirs], Comparison(kind="python", baseline=label, python=version)
-    return [ours], Comparison(kind="noise", baseline="itself") if options["noise"] else None
+        return [ours, theirs], Comparison(kind="python", baseline=label, python=version), None
+    return [ours], Comparison(kind="noise", baseline="itself") if options["noise"] else None, None
 
 
 def _files(options: dict[str, Any]) -> dict[str, Path | None]:
@@ -119,15 +139,15 @@ def run_bench(options: dict[str, Any]) -> int:
     stop_at_sigterm()
     keep_inputs([*options["paths"], options["timings"] and options["timings"][0]], _files(options))
     log = debug_log.writing(options["debug_log"], options["arguments"])
-    with log, tempfile.TemporaryDirectory(prefix="torchrig-") as scratch:
+    with log, contextlib.ExitStack() as held:
         try:
-            return _run(options, Path(scratch))
-        except (BadInputError, RefusedError, CannotStartError, GitError) as error:
+            return _run(options, held)
+        except (BadInputError, BuildError, RefusedError, CannotStartError, GitError) as error:
             flag = "--against: " * isinstance(error, GitError)
             raise click.UsageError(harmless(printable(f"{flag}{error}"))) from None
 
 
-def _run(options: dict[str, Any], scratch: Path) -> int:
+def _run(options: dict[str, Any], held: contextlib.ExitStack) -> int:
     errors: list[str] = []
 
     def on_error(text: str) -> None:
@@ -138,13 +158,14 @@ def _run(options: dict[str, Any], scratch: Path) -> int:
     if not only_lists:
         outdate_reports(options)
     files, method, selection = find_files(options["paths"]), _method(options), _selection(options)
-    both, comparison = _versions(options, files[0], Version(method.environment()), scratch)
+    _refuse_pairs(options)
+    both, comparison, checkouts = _versions(options, files[0], Version(method.environment()), held)
     shard, timings = (
         options["shard"],
         options["timings"][1].benchmarks if options["timings"] else {},
     )
     plan = files, selection, method, both, on_error, [shard] if shard else [], timings
-    run = Run(*plan)
+    run = Run(*plan, checkouts=checkouts)
     if options["ray"] is not None and not only_lists:
         from torchrig._bench.controller.cluster_run import ClusterRun
 

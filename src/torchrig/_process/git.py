@@ -13,8 +13,15 @@ class GitError(Exception):
     """git did not start, or failed, for the one-line reason given."""
 
 
+def _reason(said: str) -> str:
+    """Return git's own in one line, with any remedy that follows it."""
+    _, fatal, rest = said.rpartition("fatal: ")
+    return " ".join((rest if fatal else said).split())
+
+
 def git(folder: Path, *words: str, index: Path | None = None) -> str:
     env = {name: value for name, value in os.environ.items() if name not in _UNSET}
+    env["LC_MESSAGES"] = env["LANGUAGE"] = "C"
     env |= {} if index is None else {"GIT_INDEX_FILE": str(index)}
     command = ["git", "--no-optional-locks", *_SETTINGS, *words]
     try:
@@ -22,6 +29,5 @@ def git(folder: Path, *words: str, index: Path | None = None) -> str:
     except OSError as error:
         raise GitError(f"git did not start: {error}") from None
     if done.returncode:
-        said = os.fsdecode(done.stderr).strip().partition("\n")[0].removeprefix("fatal: ")
-        raise GitError(f"{folder}: {said}")
+        raise GitError(f"{folder}: {_reason(os.fsdecode(done.stderr))}")
     return os.fsdecode(done.stdout).removesuffix("\n")

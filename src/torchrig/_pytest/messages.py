@@ -124,17 +124,6 @@ class Import(NamedTuple):
     files: list[str]
 
 
-class Find(NamedTuple):
-    """Answered by `Found`."""
-
-    tests: list[Address]
-
-
-class Found(NamedTuple):
-    is_absent: list[bool]
-    """The test's file was imported, or is missing, and has no such test."""
-
-
 class Unwind(NamedTuple):
     """The guess at the next test was wrong: tear down what this one does not share."""
 
@@ -269,10 +258,10 @@ class Remark(NamedTuple):
     is_fault: bool = False
 
 
-class Tainted(NamedTuple):
-    """A baseline has loaded today's code."""
+class HasLoaded(NamedTuple):
+    """The modules and libraries in another commit's worker, some of which may be today's."""
 
-    why: str
+    files: list[str]
 
 
 class Missing(NamedTuple):
@@ -307,6 +296,10 @@ class Finished(NamedTuple):
     """The project's plugins whose `pytest_sessionfinish` saw what no other process will."""
 
 
+class Building(NamedTuple):
+    """A watched run has begun to build the project."""
+
+
 class WatchedRun(NamedTuple):
     """What one run tells its watch."""
 
@@ -316,3 +309,5 @@ class WatchedRun(NamedTuple):
     was_stale: bool
     """The suite now sets other variables than the fork server's packages saw, so nothing ran."""
     was_misused: bool = False
+    has_built: bool = False
+    """It built the project, and ran nothing."""

@@ -86,6 +86,13 @@ def _jobs(value: object) -> int:
     return 0 if value == "auto" else whole_number(1)(value)
 
 
+def _command(value: Any) -> tuple[str, Path]:
+    command, folder = value
+    if not isinstance(command, str) or not command.strip():
+        raise ValueError(f"{command!r} is not a shell command")
+    return command.strip(), folder
+
+
 class Option(NamedTuple):
     """One option, under the name that `torchrig test` gives it. A switch has no `metavar`."""
 
@@ -140,6 +147,10 @@ class Settings:
     against: str | None = _option(None, "REF", str, "Try each failure on this git ref too.")
     against_python: str | None = _option(None, "PATH", str, "Or try it in this other environment.")
     bisect: bool = _flag("With --against, find the first bad commit of each new failure.")
+    build: tuple[str, Path] | None = _option(
+        None, "COMMAND", _command, "Build the project in place when need be, and each baseline."
+    )
+    """With the folder that it was typed or configured in."""
     leaks: bool = _flag("Fail tests that keep more tensor memory each time they run.")
     allow_leak: tuple[str, ...] = _option(
         (), "GLOB", str, "Let a leak pass if its test's id or its holder matches. May be repeated."

@@ -17,7 +17,7 @@ _CONTROLLER = "torchrig-controller"
 _NEED_WORKERS = (
     *("leaks", "blame", "hungriest", "ranks", "retries", "seeds", "tolerances"),
     *("against", "against-python", "bisect", "changed", "shard", "plan", "watch", "ray"),
-    *("traces", "json", "html"),
+    *("traces", "json", "html", "build"),
 )
 # A printed command may hold these, and must still run when --pdb is added to it.
 _IDLE_IN_A_DEBUGGER = ("timeout", "max-memory", "isolate", "after")

@@ -10,7 +10,8 @@ from torchrig._records.shards import Shard
 Status = Literal["ok", "skipped", "failed", "crashed", "timeout", "out-of-memory"]
 Verdict = Literal["slower", "faster", "same", "inconclusive"]
 MemoryVerdict = Literal["more", "less", "same"]
-Change = Literal["added", "removed", "newly-fails", "newly-runs", "newly-skips"]
+Change = Literal["added", "removed", "newly-fails", "newly-runs", "newly-skips", "unknown"]
+FAILING_CHANGES = ("newly-fails", "newly-skips", "unknown")
 DEFAULT_MARGIN = 0.02
 
 
@@ -204,7 +205,7 @@ class BenchRecord(msgspec.Struct, kw_only=True):
         """In a comparison, only what has got worse fails the run."""
         if self.comparison is None or self.comparison.kind == "noise":
             return result.is_failure
-        return result.verdict == "slower" or result.change in ("newly-fails", "newly-skips")
+        return result.verdict == "slower" or result.change in FAILING_CHANGES
 
     @property
     def has_verdicts(self) -> bool:

@@ -38,11 +38,12 @@ class Ranks(NamedTuple):
     """The test asks for them itself, and so they share their temporary folders."""
 
 
-class Rerun(NamedTuple):
-    """What sets a test's run apart from the run's own."""
+class Circumstances(NamedTuple):
+    """What sets a rerun apart from the run's own. Only those alike in this share a worker."""
 
     seed: int
     imports_again: bool = False
+    """Its worker imports its file afresh, and no other."""
     baseline: int | None = None
     """The number under which `Workers` knows it."""
     looks_for_draws: bool = False
@@ -69,7 +70,7 @@ class Test(NamedTuple):
     gpu_memory: int | None = None
     ranks: Ranks | None = None
     drawn_at_import: Draws = Draws.NOTHING
-    rerun: Rerun | None = None
+    rerun: Circumstances | None = None
     longest: float = 0
     """Where no limit was given, how long it may go on past `timeout` while it does some work."""
 

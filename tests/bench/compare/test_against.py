@@ -8,6 +8,7 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import extensions
 import pytest
 from records import bench_record, result, save
 from repositories import commit, git
@@ -103,7 +104,6 @@ def test_a_moved_layout_a_submodule_a_generated_file_and_a_new_helper(project):
     project.benchmarks("    import shapes" + USES_IT, "benchmarks/bench_it.py")
     run = against(project, "benchmarks")
     assert run.results["case"]["verdict"] == "faster", run.output
-    assert "both versions imported mylib._version" in run.output
     library(project, QUICK, "src/")
     (project.path / "mylib").rename(project.scratch / "gone")
     git(project, "update-index", "--force-remove", "mylib/inner")
@@ -137,7 +137,51 @@ def test_a_changed_file_is_compared_or_named(project, layout):
     project.benchmarks(f"import mylib\n{header}\n@benchmark()\ndef case(): return work", file)
     run = against(project, file)
     assert run.results["case"]["verdict"] == ("inconclusive" if "path" in layout else "slower")
-    assert ("kernels/k.py, whose change was not compared" in run.output) == ("path" in layout)
+    assert ("it opened today's kernels/k.py" in run.output) == ("path" in layout)
+    assert run.status == 1
+
+
+def test_a_baseline_that_opens_todays_file_is_unknown_for_that_case_alone(project):
+    library(project, QUICK)
+    project.write("data/size.txt", "1")
+    commit(project)
+    project.write("data/size.txt", "22")
+    project.write("data/new.txt", "")
+    project.env["DATA"] = str(project.path / "data/size.txt")
+    project.benchmarks("""
+        import subprocess
+        from mylib import ops
+        def reading(file):
+            note([file == "data/new.txt" or int(subprocess.check_output(["cat", file], env={}))])
+            return ops.work
+        @benchmark()
+        def relative(): return reading("data/size.txt")
+        @benchmark()
+        def by_variable(): return reading(os.environ["DATA"])
+        @benchmark()
+        def new_file(): open("data/new.txt").close(); return ops.work
+    """)
+    run = against(project, ".")
+    found = {name: each["change"] or each["verdict"] for name, each in run.results.items()}
+    assert found == {"relative": "unknown", "by_variable": "same", "new_file": "same"}, run.output
+    assert (run.status, {size for (size,) in project.notes()}) == (1, {1, 22})
+
+
+def test_each_version_compiles_into_its_own_caches(project):
+    library(project, "NAME = 'old'\ndef work(): pass")
+    commit(project)
+    library(project, "NAME = 'newer'\ndef work(): pass")
+    project.env["TORCHINDUCTOR_CACHE_DIR"] = users = str(project.scratch / "users")
+    project.benchmarks("""
+        import torch
+        from torch._inductor.runtime.cache_dir_utils import cache_dir
+        from mylib import ops
+        @benchmark()
+        def case(): note([ops.NAME, cache_dir()]); return ops.work
+    """)
+    against(project, ".")
+    seen = set(map(tuple, project.notes()))
+    assert len(seen) == len({folder for _, folder in seen} - {users}) == 2
 
 
 def test_cases_that_exist_or_run_in_one_version_only(project):
@@ -271,26 +315,39 @@ def assert_refused(run, cause):
     assert cause in run.output
 
 
-@pytest.mark.parametrize("how", ["imported", "loaded", "not built"])
-def test_code_that_needs_building_is_refused(project, how):
-    project.write("mylib/csrc/kernel.c", "")
-    load = "import ctypes, os\ntry: ctypes.CDLL(os.path.dirname(__file__) + '/_bisect.so')\nexcept OSError: pass"
-    library(project, f"{load if how == 'loaded' else 'from . import _bisect'}\n{QUICK}")
-    commit(project)
-    if how != "not built":
-        import psutil
+def kernel(project, steps):
+    loop = f"({{ volatile long n = 0; while (n < {steps}) n++; n; }})"
+    project.write("k.c", extensions.source("_C", loop))
 
-        built = next(Path(psutil.__file__).parent.glob("_psutil_linux*"))
-        (project.path / "mylib" / ("_bisect.so" if how == "loaded" else built.name)).write_bytes(
-            built.read_bytes()
-        )
-        if how == "imported":
-            library(project, f"from . import _psutil_linux\n{QUICK}")
-            commit(project)
+
+@extensions.needs_a_compiler
+@pytest.mark.parametrize("how", ["imported", "loaded", "not built"])
+def test_todays_extension_is_refused_once_a_source_differs(project, how):
+    load = "import ctypes, os\ntry: ctypes.CDLL(os.path.dirname(__file__) + '/_C.so')\nexcept OSError: pass"
+    library(project, f"{load if how == 'loaded' else 'from . import _C'}\n{QUICK}")
+    kernel(project, 1)
+    commit(project)
     project.benchmarks(USES_IT)
-    assert_refused(
-        against(project, "."), "built; install it in another environment, and use --against-python"
-    )
+    if how != "not built":
+        extensions.build(project, "mylib/_C.so")
+        assert against(project, ".").results["case"]["verdict"] == "same"
+    kernel(project, 22)
+    assert_refused(against(project, "."), "--build")
+
+
+@extensions.needs_a_compiler
+def test_building_and_bisecting_a_kernel(project):
+    library(project, "from ._C import answer as work")
+    project.benchmarks(USES_IT)
+    commits = []
+    for steps in (1, 1, "broken", 2, 2, 100_000, 100_000):
+        kernel(project, steps)
+        commits.append(commit(project))
+    build = f"--build={extensions.command('mylib/_C.so')}"
+    run = against(project, ".", build, "--bisect", f"--against={commits[0]}")
+    assert (run.status, run.results["case"]["first_bad_commit"]) == (1, commits[5]), run.output
+    run = against(project, ".", build, f"--against={commits[2]}")
+    assert (run.status, "its log is" in run.output, "broken" in run.output) == (4, True, True)
 
 
 def test_bad_input_gets_one_line(project):
@@ -304,6 +361,7 @@ def test_bad_input_gets_one_line(project):
         (["--against=--output=x"], "'--output=x' is no branch"),
         (["--against="], "'' is no branch"),
         (["--against=HEAD", "--check"], "--against and --check cannot be used together"),
+        (["--build=make", "--ray=local"], "--build and --ray cannot be used together"),
         (["--margin=-1"], "'-1' is not a percentage"),
         (["--against-python=nowhere"], "nowhere is not a Python interpreter"),
         (["--against-python=./broken"], "./broken is no working Python 3: no"),

@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 
+import extensions
 import pytest
 
 
@@ -154,3 +155,17 @@ def test_it_hears_every_imported_file_and_nothing_that_tests_write(project, watc
         save_unseen_by_python(path, "VALUE = 2\n")
         running.next_run()
         assert project.notes() == [values]
+
+
+@extensions.needs_a_compiler
+def test_a_native_source_is_built_again_after_each_save(project, watch):
+    project.write("k.c", extensions.source("_C", "oops"))
+    project.tests("import _C\ndef test_it(): note(_C.answer())")
+    running = watch(f"--build={extensions.command('_C.so')}")
+    assert "the build of the working tree ended with status 1" in running.next_run()
+    for answer in (1, 22):
+        project.write("k.c", extensions.source("_C", answer))
+        assert running.next_run().count("torchrig: built the working tree") == 1
+        assert project.notes() == [answer]
+    project.tests("import _C\ndef test_it(): note(-_C.answer())")
+    assert ("building" in running.next_run(), project.notes()) == (False, [-22])

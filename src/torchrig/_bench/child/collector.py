@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from pathlib import Path
 from types import ModuleType
 
-from torchrig._baseline import imports, loaded
+from torchrig._baseline import imports
 from torchrig._bench import api, cases
 from torchrig._bench.adapters import operator_cases, pytest_source
 from torchrig._bench.cases import Case, Test
@@ -153,8 +153,7 @@ def seek(key: cases.Key, keeping: bool) -> bool | BadInputError:
 def load(file: BenchFile) -> None:
     global _file
     _file = _File(file)
-    if file.code.copy is not None:
-        loaded.note_sources()
+    file.code.reclaim_caches()
 
 
 def collect(file: BenchFile, survey: bool, link: Link) -> None:

@@ -1,7 +1,6 @@
 """Finding the commits that made a case slower, by the same paired test."""
 
 import contextlib
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +8,8 @@ from pathlib import Path
 import msgspec
 
 from torchrig._baseline import history, versions
+from torchrig._baseline.building.command import BuildError
+from torchrig._baseline.checkouts import Checkouts
 from torchrig._baseline.versions import RefusedError, Version
 from torchrig._bench import cases
 from torchrig._bench.controller.collectors import BASELINE, CURRENT, Collectors, WarmStarts
@@ -19,7 +20,7 @@ from torchrig._bench.stats.looks import Budget
 from torchrig._records.bench import BenchRecord, Comparison, Result, Step
 from torchrig._records.files import printable
 from torchrig._records.units import some_of
-from torchrig._schedule.bisecting import Bisection
+from torchrig._schedule.reruns.bisecting import Bisection
 
 _UNCOMMITTED = "the uncommitted changes"
 _MOST_STEPS = 5
@@ -31,44 +32,61 @@ class Bisector:
     """For the cases of one file. Each commit runs today's benchmarks."""
 
     def __init__(
-        self, warm: WarmStarts, both: Sequence[Version], file: BenchFile, record: BenchRecord
+        self,
+        warm: WarmStarts,
+        checkouts: Checkouts,
+        both: Sequence[Version],
+        file: BenchFile,
+        record: BenchRecord,
     ) -> None:
+        self._checkouts = checkouts
         self._warm, self._ours, self._record = warm, both[CURRENT], record
         self._file = file._replace(method=replace(file.method, traces=None))
         self._tree, self._base = Path(str(self._ours.code.tree)), str(both[BASELINE].commit)
         self._last = [history.head(self._tree)]
         self._last += [_UNCOMMITTED] * history.has_uncommitted_changes(self._tree)
 
-    def _version(self, commit: str, scratch: Path) -> Version:
+    def _version(self, commit: str, held: contextlib.ExitStack) -> Version:
         if commit == _UNCOMMITTED:
             return self._ours
-        (copy := scratch / "code").mkdir(parents=True)
-        versions.export(self._tree, commit, copy, scratch / "index")
-        return versions.in_tree_and_copy(self._ours, self._tree, copy, commit, commit)[1]
+        checkout = self._checkouts.of(commit, self._title(commit))
+        held.callback(checkout.close)
+        return versions.of_checkout(checkout, self._ours.env)
+
+    def _note_skip(self, error: Exception) -> None:
+        note = printable(f"--bisect passed over a commit: {error}".partition("\n")[0])
+        if note not in self._record.notes:
+            self._record.notes.append(note)
 
     def _compare(self, case: Result, new: str, old: str) -> Result | None:
         """Return None if the case does not run at both."""
         only = case.id.rpartition("#")[0] if case.operator_case and "#" in case.id else case.id
         file = self._file._replace(selection=replace(self._file.selection, only=only))
-        unproved = Comparison(
-            kind="noise", baseline=old
-        )  # Two commits may well load the same code.
-        record = msgspec.structs.replace(self._record, comparison=unproved, notes=[])
-        with tempfile.TemporaryDirectory(prefix="torchrig-") as name:
-            scratch = Path(name).resolve()
-            both = [self._version(new, scratch / "new"), self._version(old, scratch / "old")]
-            collectors = Collectors(self._warm, both, file)
-            with contextlib.closing(collectors), contextlib.suppress(BadInputError, RefusedError):
-                budget = Budget(2 * file.method.comparing_budget)
-                sweep = Sweep(collectors, file, record, budget)
-                collectors.open(record)
-                for info in collectors.cases():
-                    if cases.key(info)[1:] in {
-                        (case.device, m, case.compiler) for m in (case.mode, "")
-                    }:
-                        for found in sweep.measure(info, _SHARE_OF_A_TRY):
-                            if found.identity[1:] == case.identity[1:] and found.verdict:
-                                return found
+        # Two commits may well load the same code.
+        comparison = Comparison(kind="noise", baseline=old)
+        record = msgspec.structs.replace(self._record, comparison=comparison, notes=[])
+        with contextlib.ExitStack() as held, contextlib.suppress(BadInputError):
+            try:
+                both = [self._version(new, held), self._version(old, held)]
+                collectors = held.enter_context(
+                    contextlib.closing(Collectors(self._warm, both, file))
+                )
+                return self._measure(case, collectors, file, record)
+            except (BuildError, RefusedError) as error:
+                self._note_skip(error)
+        return None
+
+    def _measure(
+        self, case: Result, collectors: Collectors, file: BenchFile, record: BenchRecord
+    ) -> Result | None:
+        sweep = Sweep(collectors, file, record, Budget(2 * file.method.comparing_budget))
+        collectors.open(record)
+        wanted = {(case.device, mode, case.compiler) for mode in (case.mode, "")}
+        for info in collectors.cases():
+            if cases.key(info)[1:] in wanted:
+                for found in sweep.measure(info, _SHARE_OF_A_TRY):
+                    if found.identity[1:] == case.identity[1:] and found.verdict:
+                        return None if found.change == "unknown" else found
         return None
 
     def _is_slower(self, case: Result, commit: str, base: str) -> bool | None:

@@ -13,6 +13,9 @@ from typing import Any, cast
 import msgspec
 
 from torchrig._baseline import versions
+from torchrig._baseline.cache import compiler_variables
+from torchrig._baseline.imports import CodePaths
+from torchrig._baseline.limits import OffLimits
 from torchrig._baseline.versions import RefusedError, Version
 from torchrig._bench.controller.run import OnCase, Run, describe_machine
 from torchrig._process import tasks
@@ -29,6 +32,40 @@ _PARTS_FOR_A_NODE = 2
 _Part = tuple[BenchRecord, dict[str, bytes]]
 
 
+def _on_this_node(ours: Version, theirs: Version, root: Path, copy: Path) -> list[Version]:
+    """Return both versions, with the working tree at `root` and the ref's files at `copy`."""
+    assert theirs.limits is not None
+    places = {str(theirs.code.copy): copy, str(theirs.code.tree): root}
+
+    def here(path: Path) -> Path:
+        moved = (
+            new / path.relative_to(old) for old, new in places.items() if path.is_relative_to(old)
+        )
+        return next(moved, path)
+
+    limits = OffLimits(
+        files=set(map(here, theirs.limits.files)),
+        built={here(path): name for path, name in theirs.limits.built.items()},
+        why_not_built_here=theirs.limits.why_not_built_here,
+    )
+    current = CodePaths(str(root), caches=compiler_variables(copy.with_name("current")))
+    baseline = CodePaths(
+        str(root), str(copy), caches=compiler_variables(copy.with_name("baseline"))
+    )
+    return [replace(ours, code=current), Version(ours.env, baseline, theirs.label, limits=limits)]
+
+
+def _unless_gits(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    return None if Path(member.name).name == ".git" else member
+
+
+def _portable(version: Version) -> Version:
+    """A node has its own variables, and its own installed packages."""
+    return replace(
+        version, env={}, limits=version.limits and replace(version.limits, is_stray=None)
+    )
+
+
 def _run_part(run: Run, record: BenchRecord, root: str, refs_files: bytes, link: Link) -> None:
     """Run on a node, and send the part's record and its traces."""
     record.machine, record.shard = describe_machine(), run.splits[-1]
@@ -43,7 +80,7 @@ def _run_part(run: Run, record: BenchRecord, root: str, refs_files: bytes, link:
             elif refs_files:
                 with tarfile.open(fileobj=io.BytesIO(refs_files)) as archive:
                     archive.extractall(copy, filter="tar")
-                run.versions = versions.in_tree_and_copy(ours, Path(root), copy, theirs.label, None)
+                run.versions = _on_this_node(ours, theirs, Path(root), copy)
             for result in run.results(record, lambda *_: None):
                 record.results.append(result)
         except RefusedError as error:
@@ -71,7 +108,7 @@ class ClusterRun(Run):
             raise CannotStartError(f"--ray ships {root}, and {outside[0]} is not in it")
         if (copy := self.versions[-1].code.copy) is not None:
             with tarfile.open(fileobj=packed, mode="w:gz") as archive:
-                archive.add(copy, ".")
+                archive.add(copy, ".", filter=_unless_gits)
         blank = msgspec.structs.replace(record, results=[], errors=[], notes=[])
         with contextlib.closing(Cluster(self.address, root)) as cluster:
             kind = "GPU" if cluster.total("GPU") else "CPU"
@@ -92,7 +129,7 @@ class ClusterRun(Run):
     async def _part(
         self, cluster: Cluster, cores: float, record: BenchRecord, refs_files: bytes, shard: Shard
     ) -> _Part | None:
-        bare = [replace(version, env={}) for version in self.versions]  # A node has its own.
+        bare = list(map(_portable, self.versions))
         run = Run([], self.selection, self.method, bare, id, [*self.splits, shard], self.timings)
         for _ in range(MOST_LOSSES):
             with contextlib.suppress(NodeLostError):

@@ -9,10 +9,12 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from torchrig._baseline import proof
-from torchrig._baseline.imports import CHILDRENS_VARIABLE, EXTENSIONS_VARIABLE
-from torchrig._baseline.loaded import loaded
+from torchrig._baseline.imports import CHILDRENS_VARIABLE
+from torchrig._baseline.limits import Witness
+from torchrig._baseline.loaded import Loaded, loaded
 from torchrig._baseline.versions import RefusedError, Version
 from torchrig._bench import cases
 from torchrig._bench.controller.handles import CollectorHandle, in_collector, limit_loading
@@ -32,6 +34,7 @@ _SLOTS_OF_ONE_FAMILY = _FEWEST_FAMILIES = 4
 _MOST_FAMILIES = 8
 _BYTES_FOR_A_FAMILY = 1 << 30
 _LISTED_AT_ONCE = 2_000
+_OF_PYTEST = ("conftest.py", "pytest.ini", "pytest.toml", "pyproject.toml", "setup.cfg", "tox.ini")
 CURRENT, BASELINE = 0, 1
 
 
@@ -51,8 +54,11 @@ class WarmStarts:
         limit_loading(process, file.method)
         if not isinstance(found := await tasks.receive(process), TorchImport):
             return None  # If it has a fault, a collector will meet that and tell of it.
-        for name in (EXTENSIONS_VARIABLE, CHILDRENS_VARIABLE):  # Each version has its own.
-            found.env.pop(name, None)
+        code = version.code
+        for name in (*code.caches, *code.variables, CHILDRENS_VARIABLE, "PYTHONPATH"):
+            found.env.pop(name, None)  # Each version has its own.
+            if name in version.env:
+                found.env[name] = version.env[name]
         return found._replace(path=None)  # Or one version's folders would serve both.
 
     def starter(self, version: Version, importing: TorchImport | None, family: int = 0) -> Starter:
@@ -81,10 +87,33 @@ class Collectors:
         """The versions that have the case in hand."""
         self.families: int | None = None
         """How many pairs of fork servers the versions have; None if they share one."""
+        self._witnesses = [Witness(()) for _ in versions]
 
     def close(self) -> None:
-        for each in self._handles.values():
-            each.close()
+        for handle in self._handles.values():
+            handle.close()
+        for witness in self._witnesses:
+            witness.close()
+
+    def _listen(self, which: int) -> None:
+        """Begin once today's version has loaded, and so has written any bytecode."""
+        version = self.versions[which]
+        if version.limits is not None:
+            shared = version.code.shared(Path(self._files[which].path))
+            self._witnesses[which] = Witness(
+                path
+                for path in version.limits.paths()
+                if not (path.is_relative_to(shared) or path.name in _OF_PYTEST)
+            )
+
+    def why_unproven(self, which: int, loaded: Loaded | None) -> str:
+        """Say why another commit may have run the case in hand on today's version, if it may."""
+        version, witness = self.versions[which], self._witnesses[which]
+        if version.limits is None:
+            return ""
+        files = loaded.files if loaded else set()
+        proof.refuse_todays_build(witness.heard | files, version)
+        return version.limits.breach(witness.heard | (files & witness.paths)) or witness.why_deaf
 
     async def _starter(self, which: int, slot: int) -> Starter:
         version = self.versions[which]
@@ -96,7 +125,7 @@ class Collectors:
         starter = await self._starter(which, slot)
         return await starter.fork_server() or starter.choice.reason
 
-    async def _start(self, which: int, slot: int, *, surveys: bool = False) -> None:
+    async def _start(self, which: int, slot: int, *, is_first: bool = False) -> None:
         site = self.versions[which].site(self._warm.hub)
         if len(self.versions) == 1:
             process = site.spawn("collector")
@@ -104,8 +133,9 @@ class Collectors:
             starter = await self._starter(which, slot)
             process = (await starter.start(lambda _: Job([], role="collector"))).process
         warm_up = partial(self._after_torch, which, slot)
-        handle = CollectorHandle(site, process, self._files[which], warm_up, surveys=surveys)
-        self._handles[which, slot] = handle
+        self._handles[which, slot] = CollectorHandle(
+            site, process, self._files[which], warm_up, self._witnesses[which], is_first=is_first
+        )
 
     def listing(self) -> Iterator[list[CaseInfo]]:
         tasks.run(self._warm.hub, self._start(CURRENT, 0))
@@ -122,7 +152,8 @@ class Collectors:
         if compares and len({tasks.run(hub, self._starter(n, 0)) for n in self.present}) > 1:
             fitting = machine.usable_memory() // _BYTES_FOR_A_FAMILY
             self.families = min(_MOST_FAMILIES, max(_FEWEST_FAMILIES, fitting))
-        tasks.run(hub, *(self._start(which, 0, surveys=True) for which in self.present))
+        self._listen(CURRENT)  # In a bisection, that is another commit too.
+        tasks.run(hub, self._start(CURRENT, 0, is_first=True))
         current, baseline = self._handles[CURRENT, 0], self.versions[-1]
         try:
             count = current.open()
@@ -130,10 +161,12 @@ class Collectors:
             proof.refuse_unbuilt(str(error), error.importers, self.versions[CURRENT], baseline)
             raise
         if compares:
-            ours = current.perform(loaded, "listing its modules")
-            proof.refuse_extensions(ours, baseline)
+            self._listen(BASELINE)
+            tasks.run(hub, self._start(BASELINE, 0, is_first=True))
             with self._doing_without_baseline():
                 self._handles[BASELINE, 0].open()
+                theirs = self._handles[BASELINE, 0].perform(loaded, "listing its modules")
+                proof.refuse_todays_build(self._witnesses[BASELINE].heard | theirs.files, baseline)
         return count
 
     @contextlib.contextmanager
@@ -143,6 +176,7 @@ class Collectors:
         except BadInputError as error:
             baseline, why = self.versions[BASELINE], str(error).strip()
             why = " ... ".join(dict.fromkeys([why.partition("\n")[0], why.rpartition("\n")[2]]))
+            proof.refuse_todays_build(self._witnesses[BASELINE].heard, baseline)
             proof.refuse_unbuilt(str(error), error.importers, baseline, baseline)
             self._working = self.present = [CURRENT]
             if baseline.python is not None and not self._record.results:
@@ -153,6 +187,8 @@ class Collectors:
     def cases(self) -> Iterator[CaseInfo]:
         while infos := self._handles[CURRENT, 0].advance(1):
             self._key, self.present = cases.key(infos[0]), [CURRENT]
+            for witness in self._witnesses:
+                witness.forget()
             with self._doing_without_baseline():
                 if BASELINE in self._working and self._handles[BASELINE, 0].seek(self._key):
                     self.present = [CURRENT, BASELINE]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from torchrig._baseline.limits import Witness
 from torchrig._bench.cases import Key
 from torchrig._bench.messages import BenchFile, Order, Tried, Trying
 from torchrig._bench.plan import BadInputError, Method
@@ -39,15 +40,29 @@ class CollectorHandle:
     """A process that imports the file, and steps through its cases. `open` waits for it."""
 
     def __init__(
-        self, site: Site, process: Process, file: BenchFile, after_torch: WarmUp, *, surveys: bool
+        self,
+        site: Site,
+        process: Process,
+        file: BenchFile,
+        after_torch: WarmUp,
+        witness: Witness,
+        *,
+        is_first: bool,
     ) -> None:
+        """The first of a version also counts the cases, and is heard by the `witness` as it works.
+
+        The others do the same work, and beside today's version.
+        """
+        self._witness = witness
+        self._own_witness = witness if is_first else Witness(())
         self._hub, self._process, self._file = site.hub, process, file
         warm_ups = dict(zip(FORKS, (self._itself, after_torch), strict=True))
         self._starter = Starter(site, warm_ups, time_to_import(file.method.timeout))
         self._has_served = False
         self.at: Key | None = None
         """The case that it has been made ready for."""
-        process.send(in_collector("collect", file, surveys))
+        self._own_witness.begin()
+        process.send(in_collector("collect", file, is_first))
 
     async def _itself(self) -> ForkServer | str:
         has_served, self._has_served = self._has_served, True
@@ -72,6 +87,7 @@ class CollectorHandle:
 
     def _answer(self, during: str) -> Any:
         answer = self._hub.receive(self._process)
+        self._own_witness.end(is_lasting=True)
         self._process.lift_limits()
         if isinstance(answer, Ending):
             raise BadInputError(f"{os.path.relpath(self._file.path)}: {answer.in_full(during)}")
@@ -80,6 +96,7 @@ class CollectorHandle:
         return answer
 
     def perform(self, function: Callable[[], object], during: str = "making its cases") -> Any:
+        self._own_witness.begin()
         self._process.send(Perform(function))
         self._process.limit_time(time_to_import(self._file.method.timeout))
         self._process.limit_memory(self._file.method.max_memory)
@@ -112,8 +129,10 @@ class CollectorHandle:
             confirms = method is StartMethod.AFTER_TORCH
             return Job([in_collector("try_afresh", self._file, self.at, order, confirms)], confirms)
 
+        self._witness.look_again()
+        self._witness.begin()
         worker = tasks.run(self._hub, self._starter.start(job))
-        return WorkerHandle(self._hub, worker.process, self._file.method)
+        return WorkerHandle(self._hub, worker.process, self._file.method, self._witness)
 
 
 class WorkerHandle:
@@ -121,7 +140,8 @@ class WorkerHandle:
 
     outcome: Tried | Ending
 
-    def __init__(self, hub: Hub, process: Process, method: Method) -> None:
+    def __init__(self, hub: Hub, process: Process, method: Method, witness: Witness) -> None:
+        self._witness = witness
         self._hub, self._timeout, self.process = hub, method.timeout, process
         self.trying: Trying | None = None
         self.is_over = False
@@ -129,8 +149,18 @@ class WorkerHandle:
         """To start and end them. The start is somewhere in the set-up, so all of that counts."""
         process.limit_memory(method.max_memory)
 
+    def resume(self, order: object) -> None:
+        self._witness.begin()
+        self.process.send(order)
+        self.process.resume()
+
     def hear(self) -> Any:
         """Return what it says next or, once it has ended and `outcome` is set, None."""
+        message = self._next_message()
+        self._witness.end()
+        return message
+
+    def _next_message(self) -> Any:
         process, timeout = self.process, self._timeout
         process.limit_time(timeout if self.trying else time_to_import(timeout))
         while isinstance(message := self._hub.receive(process), Trying):

@@ -5,7 +5,7 @@ import fnmatch
 import os
 import platform
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from time import monotonic
@@ -13,6 +13,7 @@ from time import monotonic
 import msgspec
 import psutil
 
+from torchrig._baseline.checkouts import Checkouts
 from torchrig._baseline.imports import CodePaths
 from torchrig._baseline.versions import Version
 from torchrig._bench import cases
@@ -98,6 +99,8 @@ class Run:
     on_error: Callable[[str], object]
     splits: Sequence[Shard]
     timings: Mapping[str, float]
+    checkouts: Checkouts | None = field(default=None, kw_only=True)
+    """For `--bisect`."""
 
     def __post_init__(self) -> None:
         self._seen: dict[object, str] = {}
@@ -144,7 +147,9 @@ class Run:
                     self._seen |= share.taken_by(file.path)
                     continue
                 sweep = Sweep(collectors := Collectors(warm, versions, file), file, record, budget)
-                bisector = Bisector(warm, versions, file, record) if self.method.bisects else None
+                bisector = None
+                if self.method.bisects and self.checkouts is not None:
+                    bisector = Bisector(warm, self.checkouts, versions, file, record)
                 try:
                     count = collectors.open(record)
                     for number, info in enumerate(map(self._unique, collectors.cases())):

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from time import monotonic
 
-from torchrig._baseline.proof import Proof, refuse_extensions
+from torchrig._baseline.proof import Proof
 from torchrig._bench.compare import operators
 from torchrig._bench.compare.changes import beside
 from torchrig._bench.controller import turns
@@ -41,6 +41,14 @@ def _failures(workers: list[WorkerHandle]) -> set[tuple[int, str]]:
             else ["*"]
         )
     }
+
+
+def _doubt(result: Result, why: str) -> None:
+    """A slowdown stands, since today's code in the baseline could only have hidden some of it."""
+    result.warnings.append(printable(f"the baseline is in doubt: {why}"))
+    if result.verdict != "slower" and result.change is None:
+        result.change = "unknown"
+        result.verdict = result.verdict and "inconclusive"
 
 
 class Sweep:
@@ -159,8 +167,6 @@ class Sweep:
             return
         machine.torch = machine.torch or tried.torch
         machine.devices |= tried.devices
-        if tried.loaded is not None:
-            refuse_extensions(tried.loaded, self._collectors.versions[BASELINE])
 
     def _judge(self, gathered: dict[int, Gathered], share: float) -> dict[str, Judgement]:
         if len(gathered) < 2:
@@ -181,6 +187,8 @@ class Sweep:
 
     def _compared(self, gathered: dict[int, Gathered], share: float) -> Iterator[Result]:
         judgements, proof = self._judge(gathered, share), self._proof(gathered)
+        doubts = [self._collectors.why_unproven(n, each.loaded) for n, each in gathered.items()]
+        why_unproven = max(doubts) if len(gathered) == 2 else ""
         names = dict.fromkeys(name for each in gathered.values() for name in each.variants)
         for name in names or [""]:
             found = {which: each.result(name) for which, each in gathered.items()}
@@ -190,7 +198,8 @@ class Sweep:
                 result.warnings += filter(None, [self._apart])
                 if proof is not None:
                     result.warnings += map(printable, proof.warnings())
-                    is_false_comfort = result.verdict == "same" and proof.hides_a_change
-                    if proof.compares_nothing or is_false_comfort:
+                    if proof.compares_nothing:
                         result.verdict = "inconclusive"
+            if why_unproven:
+                _doubt(result, why_unproven)
             yield result

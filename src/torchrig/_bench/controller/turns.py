@@ -18,8 +18,7 @@ _shuffle = random.SystemRandom().shuffle
 
 def _take(worker: WorkerHandle, order: Turn | None) -> Any:
     """Let it run for one order. Then it stops, or its threads would spin in wait for more."""
-    worker.process.send(order)
-    worker.process.resume()
+    worker.resume(order)
     if (answer := worker.hear()) is not None:
         worker.process.await_pause()
     return answer

@@ -72,7 +72,7 @@ class Log:
     def __init__(self, folder: str | None) -> None:
         self._file = tempfile.NamedTemporaryFile(prefix="inputs-", dir=folder)  # noqa: SIM115
         self.path = os.environ[_VARIABLE] = self._file.name
-        start_up.reach_children()
+        os.environ.update(start_up.reaching_children(os.environ))
 
     def take(self) -> tuple[set[Input], int]:
         """Return the new inputs, and how many more interpreters have started than were launched."""

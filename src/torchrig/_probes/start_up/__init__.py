@@ -1,8 +1,12 @@
 """Having the interpreters that this process starts run `sitecustomize.py`."""
 
 import os
+from collections.abc import Mapping
 
 
-def reach_children() -> None:
-    earlier = filter(None, [os.environ.get("PYTHONPATH")])
-    os.environ["PYTHONPATH"] = os.pathsep.join([os.path.dirname(__file__), *earlier])
+def reaching_children(env: Mapping[str, str]) -> dict[str, str]:
+    """Return what to add to these variables."""
+    here, earlier = os.path.dirname(__file__), env.get("PYTHONPATH", "")
+    if os.fspath(earlier).partition(os.pathsep)[0] == here:
+        return {}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [here, os.fspath(earlier)]))}

@@ -197,9 +197,6 @@ class Catalogue:
     def has_errors(self) -> bool:
         return bool(self._errors)
 
-    def lacks(self, address: Address) -> bool:
-        return _key(address) not in self._items and address.file not in self._errors
-
     def must_import(self, file: str) -> bool:
         return file in self._put_off
 

@@ -1,17 +1,18 @@
-"""Saying where a test failed, in terms that hold for another seed or another commit."""
+"""Adding to a failed report its whole message and its frames, which pytest would cut short."""
 
+import doctest
 import inspect
-import linecache
 import os
 import traceback
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from torchrig._probes.installed import is_installed
-from torchrig._schedule.changes import Cause
+_MOST_FRAMES = 100
+_comparison: list[str] = []
+"""How the values in the latest failed `assert` differ."""
 
 
 def files_of(item: pytest.Item) -> set[str]:
@@ -32,18 +33,59 @@ def place(file: str, number: int, root: str) -> str:
     return f"{Path(os.path.relpath(file, root)).as_posix()}:{number}"
 
 
+def _within(error: BaseException) -> list[BaseException | None]:
+    """List the errors that this one came from, or stands for."""
+    if isinstance(error, doctest.UnexpectedException):
+        return [error.exc_info[1]]
+    inner = [error.__cause__ or (None if error.__suppress_context__ else error.__context__)]
+    for name in ("exceptions", "failures"):  # Of a group, and of several doctests.
+        members = getattr(error, name, None)
+        if isinstance(members, list | tuple):
+            inner += [each for each in members if isinstance(each, BaseException)]
+    return inner
+
+
+def _messages(error: BaseException | None, seen: set[int]) -> Iterator[str]:
+    if error is None or id(error) in seen:
+        return
+    seen.add(id(error))
+    if isinstance(error, doctest.DocTestFailure):
+        yield f"{error.example.source} expected {error.example.want} got {error.got}"
+    elif isinstance(error, doctest.UnexpectedException):
+        yield error.example.source
+    elif isinstance(error, pytest.FixtureLookupError):
+        yield f"no fixture {error.argname}"
+    elif type(error).__name__ != "MultipleDoctestFailures":
+        yield from traceback.format_exception_only(type(error), error)
+    if isinstance(said := getattr(error, "stderr", None), str | bytes):  # By a child process.
+        yield from map(os.fsdecode, said.strip().splitlines()[-1:])
+    for each in _within(error):
+        yield from _messages(each, seen)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_assertrepr_compare() -> Generator[None, list[list[str]], list[list[str]]]:
+    explanations = yield
+    _comparison[:] = next(filter(None, explanations), [])
+    return explanations
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, Any, Any]:
     report = yield
     if report.failed and (error := call.excinfo) is not None:
-        frames = [(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.tb)][::-1]
-        line = line_of(frames, files_of(item))
-        own = next((each for each in frames if not is_installed(each[0])), ("", 0))
+        frames = [
+            (frame.f_code.co_filename, number or 0, frame.f_code.co_name)
+            for frame, number in traceback.walk_tb(error.tb)
+        ]
+        frames[_MOST_FRAMES:-_MOST_FRAMES] = []
+        line = line_of((each[:2] for each in reversed(frames)), files_of(item))
         where = place(*line, str(item.config.rootpath)) if line else ""
-        cannot_import = error.errisinstance((ImportError, SyntaxError))
-        report.rig_cause = Cause(
-            error.typename, where, linecache.getline(*own).strip(), cannot_import
-        )
+        message = "\n".join(_messages(error.value, set()))
+        if "Full output truncated" in message:
+            message = "\n".join([message, *_comparison])
+        report.rig_cause = (error.typename, message, frames, where)
+    _comparison.clear()
     return report

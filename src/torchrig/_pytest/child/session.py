@@ -37,10 +37,9 @@ def run_pytest(launch: Launch, link: Link) -> None:
     sys.argv = launch.argv
     if launch.watched:
         note_files()
-    if launch.code is not None and launch.cwd is not None:
-        from torchrig._baseline import overlay
-
-        overlay.enter(launch.code, launch.cwd, launch.args[-1])
+    if launch.code is not None:
+        os.chdir(launch.cwd or os.curdir)
+        launch.code.install()
     child = Child(link, launch)
     status = pytest.main(launch.args, plugins=[*launch.plugins, child, *child.early_plugins])
     if not child.collected:

@@ -30,15 +30,13 @@ from torchrig._pytest.compat.covering import Saver
 from torchrig._pytest.messages import (
     Confirm,
     Fatal,
-    Find,
-    Found,
+    HasLoaded,
     Identity,
     Import,
     Missing,
     Recall,
     Remark,
     Retire,
-    Tainted,
     Unwind,
 )
 from torchrig._pytest.options import Settings
@@ -76,6 +74,7 @@ class Worker:
         code: "CodePaths | None",
     ) -> None:
         self._code = code
+        self._loaded: HasLoaded | None = None
         self.inputs: Inputs | None = None
         self._tolerances: Tolerances | None = None
         self._fixture_names: set[str] = set()
@@ -89,9 +88,8 @@ class Worker:
         self._cap = 0
         self._is_rerun = False
         self._posted: SimpleNamespace | None = None
-        self._expects_crash = self._takes_early = self._is_only = self._has_refused = (
-            self._has_failed
-        ) = False
+        self._expects_crash = self._takes_early = self._is_only = self._has_refused = False
+        self._failed_reports = 0
         self._leaks: LeakWatch | None = None
         self._devices: device_watch.DeviceWatch | None = None
         self._rank: Rank | None = None
@@ -165,10 +163,6 @@ class Worker:
                 elif isinstance(order, Import):
                     for file in order.files:
                         self._import(file)
-                elif isinstance(order, Find):
-                    for address in order.tests:
-                        self._import(address.file)
-                    self._link.send(Found(list(map(self._catalogue.lacks, order.tests))))
                 elif isinstance(order, Recall):
                     for address, outcomes in order.outcomes:
                         if (item := self._find_upcoming(address)) is not None:
@@ -195,7 +189,14 @@ class Worker:
         self._working = False
         self._coverage.save()
         private.remove_junit_relay(self._config)
+        if self._settings.against or self._settings.against_python:
+            self._hide_own_failures()
         return last_order
+
+    def _hide_own_failures(self) -> None:
+        """They may yet be excused, and must not mask a hook that fails the session as well."""
+        self._session.testsfailed = max(0, self._session.testsfailed - self._failed_reports)
+        self._failed_reports = 0
 
     def _become_rank(self, identity: Identity, number: int) -> None:
         from torchrig._pytest.child.ranks.rank import Rank
@@ -208,7 +209,7 @@ class Worker:
     @property
     def has_unexplained_failures(self) -> bool:
         """A hook has added to the session's count, though no report has failed."""
-        is_explained = self._has_failed or self._catalogue.has_errors
+        is_explained = self._failed_reports or self._catalogue.has_errors
         return bool(self._session.testsfailed) and not is_explained
 
     def _sweep(self) -> None:
@@ -259,7 +260,9 @@ class Worker:
         except NotCollectedError as error:
             self._link.send(Missing(str(error)))
             return
-        self._prove_code()
+        if self._code is not None:
+            self._code.reclaim_caches()
+        self._tell_what_is_loaded()
         marked = marker.arguments(item)
         self._expects_crash = marked.get("crashes", False)
         if isinstance(order, Confirm) or order.unseen:
@@ -297,15 +300,19 @@ class Worker:
         ):
             self._has_refused = True
             self._link.post(Remark(text, is_fault=True))
-        self._prove_code()
+        if self._raised:
+            self._loaded = None
+            self._tell_what_is_loaded()
         self._finish(check)
 
-    def _prove_code(self) -> None:
-        if self._code is not None:
-            from torchrig._baseline.proof import todays_code
+    def _tell_what_is_loaded(self) -> None:
+        if self._code is None or self._code.copy is None:
+            return
+        if self._loaded is None:
+            from torchrig._baseline.loaded import loaded
 
-            if why := todays_code(self._code):
-                self._link.send(Tainted(why))
+            self._loaded = HasLoaded(list(map(str, loaded().files)))
+        self._link.post(self._loaded)
 
     def _run_protocol(self, item: pytest.Item, upcoming: pytest.Item | None, keep: bool) -> None:
         keeping = private.keeping_shared_fixtures(item) if keep else contextlib.nullcontext()
@@ -435,7 +442,7 @@ class Worker:
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._raised |= report.failed
-        self._has_failed |= report.failed
+        self._failed_reports += report.failed
         if self._raised or self._stats is not None:
             # Only in this hook does a test with failed subtests turn to failed.
             status = self._config.hook.pytest_report_teststatus(report=report, config=self._config)

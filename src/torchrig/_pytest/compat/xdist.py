@@ -1,6 +1,7 @@
 """Keeping the promises that pytest-xdist makes to projects and plugins, with or without it."""
 
 import argparse
+import copy
 import os
 import sys
 import uuid
@@ -154,6 +155,19 @@ class Nodes:
         hooks = ("pytest_xdist_setupnodes", "pytest_configure_node", "pytest_testnodeready")
         hooked = (each for hook in hooks for each, _ in plugins.implementations(self._config, hook))
         return any(plugin.is_projects for plugin in hooked)
+
+    def for_another_run(self) -> "Nodes":
+        """Return copies with an id of their own, since suites share files and databases by that."""
+        other = copy.copy(self)
+        other.rename_run(uuid.uuid4().hex)
+        return other
+
+    def rename_run(self, uid: str) -> None:
+        self._shared = self._shared | {"testrunuid": uid}
+        self._nodes = list(map(copy.copy, self._nodes))
+        for node in self._nodes:
+            node.workerinput = node.workerinput | {"testrunuid": uid}
+            node.workeroutput = {}  # No hook awaits their ends.
 
     def grow(self, count: int) -> None:
         self._count = self._shared["workercount"] = count

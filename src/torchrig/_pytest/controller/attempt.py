@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -16,6 +17,7 @@ from torchrig._records.status import StartMethod
 from torchrig._schedule import attempts
 from torchrig._schedule.attempts import Judgement
 from torchrig._schedule.events import Attempted, Done, PhaseName, Stop, Test
+from torchrig._schedule.reruns.rerun import Symptom
 
 _NOT_COLLECTED = "a worker did not collect this test: collection differs between processes"
 _NO_LIMIT = "To allow it longer, give --timeout, or mark it with rig(timeout=)."
@@ -70,12 +72,13 @@ class Attempt:
     stop: Stop | None = None
     is_importing: bool = False
     had_company: bool = False
-    tainted: str = ""
+    loaded: set[Path] = field(default_factory=set)
     remarks: list[messages.Remark] = field(default_factory=list)
     finished: messages.Finished | None = None
     rank: int | None = None
     """Of a group, the one whose account this is."""
     of_other_ranks: list[str] = field(default_factory=list)
+    symptoms_of_ranks: list[Symptom] = field(default_factory=list)
     longest: float = 0
     """As the test's, unless that is known to be quick."""
     history: list[Test] = field(default_factory=list)
@@ -130,8 +133,8 @@ class Attempt:
                 self.remarks.append(message)
             case messages.Finished():
                 self.finished = message
-            case messages.Tainted(why):
-                self.tainted = why
+            case messages.HasLoaded(files):
+                self.loaded = set(map(Path, files))
             case messages.Traced():
                 self.traced = message
             case messages.ForJunit():

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -48,6 +48,9 @@ from torchrig._report import outputs
 from torchrig._report.terminal import summary
 from torchrig._schedule import tolerances
 from torchrig._schedule.dispatcher import Dispatcher
+
+if TYPE_CHECKING:
+    from torchrig._pytest.controller.reruns.baselines import Baselines
 
 
 def _machines(config: pytest.Config, given: dict[str, Any]) -> Local | OnCluster:
@@ -96,6 +99,10 @@ class Controller:
         peers.before_conftests(
             config, plans=settings.plan or config.pluginmanager.has_plugin(REPLAY), is_child=False
         )
+        self._hub = machines.hub
+        self._interrupts = Interrupts(self._hub.interrupt)
+        config.add_cleanup(self._interrupts.close)
+        self._baselines = self._prepare_versions()
         self._store = settings.store or private.cache_folder(config) / "d/torchrig/store.json"
         self._selection = None
         if settings.changed:
@@ -110,19 +117,14 @@ class Controller:
         self._given, self._options = given, options
         self._record = new_record(config, vars(settings))
         self._replay: Any = config.pluginmanager.get_plugin(REPLAY)
-        self._hub = machines.hub
-        self._interrupts = Interrupts(self._hub.interrupt)
-        config.add_cleanup(self._interrupts.close)
         if self._is_idle:
             machines.close()
         else:
             machines.prepare(settings, self._record)
-        self._baselines = None
-        if settings.against is not None or settings.against_python is not None:
-            from torchrig._pytest.controller.reruns.baselines import Baselines
-
-            self._baselines = Baselines(config, settings)
+        if self._baselines is not None:
             self._record.baseline = printable(self._baselines.label)
+        if self._selection is not None and settings.build is None:
+            self._record.notes += filter(None, [self._selection.warning_of_old_extension()])
         self._importing = contextlib.ExitStack()
         self._importing.enter_context(rare_collections())
         config.add_cleanup(self._importing.close)
@@ -133,6 +135,21 @@ class Controller:
         self._blocking_errors = self._owed = self._wanted_status = 0
         self._status = ExitStatus(self._settle)
         self._env_before_hooks = dict(os.environ)
+
+    def _prepare_versions(self) -> "Baselines | None":
+        """Build the working tree if that is asked for, and find the baseline if there is one."""
+        settings = self._settings
+        if (settings.build, settings.against, settings.against_python) == (None, None, None):
+            return None
+        from torchrig._pytest.controller.reruns import preparing
+
+        assert isinstance(self._machines, Local)
+        try:
+            with self._interrupts.watching():
+                return preparing.prepare(self._config, settings, self._machines)
+        except KeyboardInterrupt:
+            self._machines.close()
+            raise SystemExit(INTERRUPTED) from None
 
     @property
     def _reporter(self) -> Any:
@@ -280,6 +297,7 @@ class Controller:
         rules = settings.retries, settings.leaks, settings.allow_leak, settings.blame, sends_early
         assert self._command is not None
         results = Results(self._config, tests, self._record, self._started, self._command)
+        results.keeps_symptoms = bool(settings.seeds or self._baselines)
         dispatcher = Dispatcher(self._tests, plan.queue(), *rules)
         dispatcher.ends_together = self._collected.has_end_hooks
         dispatcher.has_spare_ids = self._machines.nodes.has_spare_ids and not gpus.picks
@@ -415,6 +433,7 @@ class Controller:
                 status = NOTHING_RAN if self._replay.gone else FINE
         if status in (FINE, FAILED):
             status = INTERRUPTED if self._interrupts.came else self._wanted_status or status
+        self._note_other_failures(session)
         session.exitstatus = status = account.status_of_tests(record, status, owed=self._owed)
         record.exit_status, record.complete = status, account.has_every_verdict(record)
         for number, fault in enumerate(record.faults, start=1):
@@ -422,6 +441,14 @@ class Controller:
             private.count_in_last_line(self._reporter, "failed outside a test")
         if status not in (FINE, NOTHING_RAN) and not account.has_failures(record):
             private.add_error_to_junit(self._config, "run", summary.heading(record))
+
+    def _note_other_failures(self, session: pytest.Session) -> None:
+        """A baseline excuses a test's own failure, and not a plugin's, such as a coverage gate."""
+        if self._shared is None or not account.has_only_old_failures(self._record):
+            return
+        if session.testsfailed > self._shared.results.failed_reports:
+            fault = "A plugin has failed the run, as a coverage gate does. That is never excused."
+            self._record.faults.append(fault)
 
     def _keep_inputs(self) -> None:
         record, shared, tests = self._record, self._shared, self._collected.tests

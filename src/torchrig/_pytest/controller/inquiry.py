@@ -6,8 +6,8 @@ from torchrig._pytest.controller.worker_handle import Shared, WorkerHandle
 from torchrig._records.files import printable
 from torchrig._records.run import Blame
 from torchrig._schedule import attempts
-from torchrig._schedule.blame import find_culprits
 from torchrig._schedule.events import Attempted
+from torchrig._schedule.reruns.blame import find_culprits
 from torchrig._schedule.starting import Unsafe
 
 

@@ -8,6 +8,7 @@ import random
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torchrig._probes.seeds import hash_seed
 from torchrig._process.fork.fork_server import Site
@@ -16,6 +17,9 @@ from torchrig._process.interpreter import ByName
 from torchrig._process.process import Process
 from torchrig._pytest.messages import WORKER_VARIABLE, Launch, Role
 from torchrig._pytest.options import HEAD_START
+
+if TYPE_CHECKING:
+    from torchrig._baseline.imports import CodePaths
 
 SESSION = "torchrig._pytest.child.session"
 
@@ -59,11 +63,18 @@ class Launcher:
         site: Site | None = None,
         lane: int = 0,
         watched: bool = False,
+        code: "CodePaths | None" = None,
     ) -> None:
-        """A `watched` run is made in a warm process, of which its first collector is a copy."""
+        """A `watched` run is made in a warm process, of which its first collector is a copy.
+
+        `code` is a baseline's.
+        """
         self.seed, self.lane = draw_seed(seed), lane
         self.site = seeded(site or here(Hub()), self.seed)
-        self.launch = Launch(args, list(sys.argv), plugins, self.seed, {}, Role.COLLECTOR, watched)
+        argv, role = list(sys.argv), Role.COLLECTOR
+        self.launch = Launch(args, argv, plugins, self.seed, {}, role, watched, code=code)
+        self.late_variables: dict[str, str] = {}
+        """Those that were added after the first collector had started."""
         self._own_descriptors = list(self.site.terminal)
         self.first_collector = self.spawn_collector(as_copy=watched)
 
@@ -71,6 +82,14 @@ class Launcher:
         self.site.hub.close()
         while self._own_descriptors:
             os.close(self._own_descriptors.pop())
+
+    def add_variables(self, variables: dict[str, str]) -> None:
+        self.late_variables |= variables
+        self.site = replace(self.site, env={**self.site.env, **variables})
+
+    def start_again(self) -> None:
+        self.first_collector.end()
+        self.first_collector = self.spawn_collector()
 
     def spawn_collector(self, *, as_copy: bool = False) -> Process:
         process = self.site.spawn("collector", {WORKER_VARIABLE: f"gw{self.lane}"}, as_copy=as_copy)

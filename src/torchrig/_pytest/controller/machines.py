@@ -30,31 +30,36 @@ class Local:
     slots: int | None = None
 
     def __init__(self, launcher: Launcher) -> None:
-        self._launcher, self.seed = launcher, launcher.seed
+        self.launcher, self.seed = launcher, launcher.seed
         self.hub: Any = launcher.site.hub
 
     def close(self) -> None:
-        self._launcher.close()
+        self.launcher.close()
         if hasattr(self, "_workers"):
             self._workers.close()
 
     def prepare(self, settings: Settings, record: RunRecord) -> None:
         self._settings, self._record = settings, record
-        self._workers = Workers(self._launcher, settings, record, devices.current.visible())
+        self._workers = Workers(self.launcher, settings, record, devices.current.visible())
 
     def prepare_again(self, settings: Settings) -> None:
         """The collector has sized its threads by the number of jobs, so another must collect."""
-        self._launcher.first_collector.end()
-        self._launcher.first_collector = self._launcher.spawn_collector()
+        self.launcher.start_again()
         self.prepare(settings, self._record)
 
     def configure(self, config: pytest.Config, env: dict[str, str]) -> None:
-        self.nodes = xdist.Nodes(config, self._settings.jobs)
+        nodes = xdist.Nodes(config, self._settings.jobs)
         try:
             basetemp = private.basetemp(config)
         except OSError as error:
             raise pytest.UsageError(f"cannot make pytest's temporary folder: {error}") from None
-        self._workers.configure(env, self.nodes, basetemp)
+        self.configure_with(nodes, env, basetemp)
+
+    def configure_with(
+        self, nodes: xdist.Nodes, env: dict[str, str], basetemp: Path | None
+    ) -> None:
+        self.nodes, self.added_env, self.basetemp = nodes, env, basetemp
+        self._workers.configure(env, nodes, basetemp)
 
     async def ready(self, lane: int, unless: Callable[[], bool], *, to_run: bool = True) -> bool:
         await self._workers.get_ready(to_run=to_run)

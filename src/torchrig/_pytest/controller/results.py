@@ -1,7 +1,6 @@
 """Passing what children report through the controller's own hooks, and into the run's record."""
 
 import contextlib
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,7 +9,7 @@ from typing import Any
 import msgspec
 import pytest
 
-from torchrig._pytest import wire
+from torchrig._pytest import symptoms, wire
 from torchrig._pytest.compat import private
 from torchrig._pytest.controller.attempt import Attempt, Verdict
 from torchrig._pytest.controller.repeating.command import Command
@@ -22,16 +21,9 @@ from torchrig._records.leaks import LeakCheck, explanation
 from torchrig._records.run import CollectionError, Failure, Outcome, RunRecord, TestRecord
 from torchrig._records.status import Draws
 from torchrig._report.terminal.memory import leak_headline
-from torchrig._schedule.changes import ABSENT, Cause, Tried
 from torchrig._schedule.events import Test
+from torchrig._schedule.reruns.rerun import ABSENT, RerunResult, Symptom
 from torchrig._schedule.tolerances import Share
-
-
-def _subtest_of(report: Any) -> str:
-    """Return what pytest's terminal prints after the test's name, such as "(dtype='bf16')"."""
-    if type(report) in (pytest.TestReport, pytest.CollectReport):
-        return ""
-    return printable(str(report.head_line or "").removeprefix(report.location[2]).strip())
 
 
 def failure_of(report: Any) -> Failure:
@@ -46,8 +38,14 @@ def failure_of(report: Any) -> Failure:
         details=printable(details),
         output=printable("".join(f"--- {title}\n{text}\n" for title, text in report.sections)),
         rank=msgspec.UNSET if rank is None else rank,
-        subtest=_subtest_of(report) or msgspec.UNSET,
+        subtest=symptoms.subtest_of(report) or msgspec.UNSET,
     )
+
+
+def last_words(text: str) -> str:
+    """Return the line of an error's report that says most."""
+    lines = (line.removeprefix("E ").strip() for line in reversed(text.splitlines()))
+    return printable(next(filter(None, lines), ""))
 
 
 class Results:
@@ -69,7 +67,11 @@ class Results:
         """Its tests are reruns, whose warnings and properties have been reported once."""
         self.inputs: dict[int, frozenset[Input]] = {}
         self._alike: dict[frozenset[Input], frozenset[Input]] = {}
-        self.failures: dict[int, Tried] = {}
+        self.keeps_symptoms = False
+        self.failures: dict[int, dict[int, RerunResult]] = {}
+        """If it keeps them, how each failed test went under each seed that it failed under."""
+        self.failed_reports = 0
+        """How many the controller's hooks have been given."""
         self.shares: list[tuple[str, Share]] = []
         self.command = command
         self._tests = tests
@@ -131,6 +133,8 @@ class Result:
         self._held: list[tuple[pytest.TestReport, bool]] | None = [] if results.hold else None
         self.failed_report: pytest.TestReport | None = None
         self.draws: Draws | None = None
+        self._symptoms: list[Symptom] = []
+        self._late_symptoms: list[Symptom] = []
 
     def announce(self) -> None:
         if not self._announced:
@@ -145,6 +149,7 @@ class Result:
         self._results.unreported.pop(id(report), None)
         report.item_index = self._index  # type: ignore[attr-defined]
         self._hook.pytest_runtest_logreport(report=report)
+        self._results.failed_reports += report.failed
         if ends_attempt or report.when == "teardown":
             self._announced = False
             self._hook.pytest_runtest_logfinish(nodeid=self._test.id, location=self._test.location)
@@ -160,28 +165,23 @@ class Result:
         return self._record
 
     @property
-    def tried(self) -> Tried:
-        final, report = self._final, self.failed_report
-        if final.missing is not None or final.tainted or final.phase is None:
-            said = (
-                final.tainted
-                or final.missing
-                or (final.ending and final.ending.in_full("start-up"))
-            )
-            why = [line.removeprefix("E ").strip() for line in (said or ABSENT).splitlines()]
-            return Tried(why_not_run=printable(next(filter(None, reversed(why)), ABSENT)))
-        if report is None:
-            has_passed = self._outcome in ("passed", "xpassed")
-            return Tried(
-                why_not_run="" if has_passed else f"{self._outcome}: {self._record.reason}"
-            )
-        cause = Cause(*getattr(report, "rig_cause", ()))
-        file = self._test.address.file
-        if not cause.exception and (
-            found := re.search(rf'{re.escape(file)}(", line |:)(\d+) in ', report.longreprtext)
-        ):
-            cause = Cause(line=f"{file}:{found[2]}")  # From a stack.
-        return Tried(failure_of(report), cause)
+    def in_brief(self) -> RerunResult:
+        final = self._final
+        loaded = frozenset(final.loaded)
+        if final.missing is not None or final.phase is None:
+            said = final.missing or (final.ending and final.ending.in_full("start-up"))
+            return RerunResult(why_not_run=last_words(said or ABSENT), loaded=loaded)
+        if self.failed_report is not None:
+            found = [*final.symptoms_of_ranks, *self._symptoms, *self._late_symptoms]
+            return RerunResult(found, "" if found else "its failure could not be read", loaded)
+        has_passed = self._outcome in ("passed", "xpassed")
+        why = "" if has_passed else f"{self._outcome}: {self._record.reason}"
+        return RerunResult(why_not_run=why, loaded=loaded)
+
+    def _symptoms_of(self, report: pytest.TestReport) -> list[Symptom]:
+        if not (report.failed and self._results.keeps_symptoms):
+            return []
+        return symptoms.of_report(report, self._test.address.file)
 
     def _count(self, attempt: Attempt) -> None:
         record = self._record
@@ -275,6 +275,7 @@ class Result:
                 late.user_properties = held.user_properties
             self._teardown = late
         elif late.failed:
+            self._late_symptoms += self._symptoms_of(late)
             held.sections.append(("error in a shared fixture's teardown", late.longreprtext))
         else:
             held.duration += late.duration
@@ -290,8 +291,8 @@ class Result:
         record.duration_s = round(record.duration_s, 6)
         recovered = record.failures and self._outcome == "passed"
         record.outcome = self._failure or ("flaky" if recovered else self._outcome)
-        if self._failure is not None:
-            self._results.failures[self._index] = self.tried
+        if self._failure is not None and self._results.keeps_symptoms:
+            self._results.failures[self._index] = {self._results.record.seed: self.in_brief}
         if self._results.hold is not None:
             self._results.hold(self._index, self)
 
@@ -317,6 +318,11 @@ class Result:
             record.duration_s += report.duration
         if report.when == "setup":  # pytest-rerunfailures may be starting afresh.
             self._failure = self.failed_report = None
+            self._symptoms = []
+        # Which rank is blamed is a race, so each one's own failure stands for that.
+        blames_a_rank = self._final.rank is not None and self._final.symptoms_of_ranks
+        if not blames_a_rank or getattr(report.longrepr, "outcome", None) == "timeout":
+            self._symptoms += self._symptoms_of(report)
         if report.failed or report.outcome == "rerun":  # type: ignore[comparison-overlap]
             record.reproduce = self._command()
             if isinstance(report.longrepr, Verdict):

@@ -31,10 +31,11 @@ _NOT_IN_A_REPEAT = (
 """To repeat a failure, these count only if they are typed, and not from the configuration."""
 _NEVER_IN_A_REPEAT = ("watch", "changed", "shard", "plan", "ray")
 _NEVER_TOGETHER = (
-    *((name, "ray") for name in ("ranks", "against", "against-python", "changed")),
+    *((name, "ray") for name in ("ranks", "against", "against-python", "changed", "build")),
     ("against", "against-python"),
     *(("after", name) for name in _NEVER_IN_A_REPEAT),
 )
+_NEVER_A_SWITCH = ("FILE", "DIR", "ADDRESS", "REF", "PATH", "COMMAND")
 _OWN_SECTION = re.compile(rb"^[ \t]*\[(tool[.:])?torchrig[].]", re.MULTILINE)
 
 
@@ -69,19 +70,16 @@ def _values(
             folder = config.inipath.parent if config.inipath else folder
             if value in (None, ""):
                 continue
-            if option.metavar in ("FILE", "DIR", "ADDRESS", "REF", "PATH") and str(
-                value
-            ).lower() in (
-                "false",
-                "true",
-            ):
-                if str(value).lower() == "false":
-                    continue
+            if option.metavar in _NEVER_A_SWITCH and str(value).lower() == "false":
+                continue
+            if option.metavar in _NEVER_A_SWITCH and str(value).lower() == "true":
                 raise pytest.UsageError(
                     f"{key}: give the {option.metavar.lower()}, and not {value}"
                 )
         if option.metavar in ("FILE", "DIR"):
             value = os.path.join(folder, os.path.expanduser(str(value)))
+        elif option.metavar == "COMMAND":
+            value = value, folder.resolve()
         if is_repeat and option.name in _NOT_IN_A_REPEAT and f"--rig-{option.name}" not in typed:
             continue
         if not (is_replay and option.name == "after"):

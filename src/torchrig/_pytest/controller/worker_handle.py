@@ -7,7 +7,7 @@ from time import monotonic
 import pytest
 
 from torchrig._process import tasks
-from torchrig._process.process import Process, time_to_import
+from torchrig._process.process import Process
 from torchrig._pytest import wire
 from torchrig._pytest.compat import covering
 from torchrig._pytest.controller.attempt import Attempt
@@ -19,9 +19,7 @@ from torchrig._pytest.controller.results import Results
 from torchrig._pytest.controller.workers import Started
 from torchrig._pytest.messages import (
     Confirm,
-    Find,
     Finished,
-    Found,
     Import,
     Recall,
     Remark,
@@ -32,7 +30,6 @@ from torchrig._pytest.messages import (
 )
 from torchrig._pytest.options import WATCHER, Settings
 from torchrig._records.devices import Usage
-from torchrig._records.ending import Ending
 from torchrig._records.inputs import Recorded
 from torchrig._records.status import Draws, StartMethod
 from torchrig._schedule import starting
@@ -200,19 +197,6 @@ class WorkerHandle:
             if not (attempt := await self.attempt(test, [order])).judge().done:
                 break
         return attempt
-
-    async def lacks(self, tests: list[Test]) -> list[bool]:
-        """Say of each test whether this worker's files are known to be without it."""
-        processes = (await self._start(tests[0])).processes
-        self._send(Find([test.address for test in tests]))
-        processes[0].limit_time(time_to_import(self._shared.settings.timeout))
-        while not isinstance(answer := await tasks.receive(processes[0]), Found | Ending):
-            pass
-        for process in processes:
-            process.end()
-            await tasks.ended(process)
-        self.forget()
-        return answer.is_absent if isinstance(answer, Found) else [False] * len(tests)
 
     async def tear_down(self, upcoming: Address | None) -> Attempt:
         rest = Attempt(self.last.test, self.last.config, self.last.worker_name, phase="teardown")

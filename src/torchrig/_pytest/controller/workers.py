@@ -33,7 +33,7 @@ from torchrig._pytest.options import Settings
 from torchrig._records.run import RunRecord
 from torchrig._records.status import FORKS, StartMethod
 from torchrig._report.terminal.summary import START_METHODS
-from torchrig._schedule.events import Ranks, Rerun, Test
+from torchrig._schedule.events import Circumstances, Ranks, Test
 from torchrig._schedule.starting import Choice, Patience, Unsafe
 
 
@@ -46,9 +46,10 @@ class Started(NamedTuple):
 
 
 class Baseline(NamedTuple):
-    """How pytest starts on another commit, or with a `starter` in another environment."""
+    """How pytest starts on another commit, to import one file there."""
 
     launch: Launch
+    basetemp: Path | None
     starter: Starter | None = None
 
 
@@ -84,6 +85,7 @@ class Workers:
     def _prepare(self, first: Process) -> list[Process]:
         """Return a collector, or under `--ranks` a whole group of them."""
         env = devices.current.environment([]) if self.settings.ray is None else {}
+        env |= self._launcher.late_variables
         env["PYTEST_XDIST_WORKER_COUNT"] = str(self.settings.jobs)
         ranks = self.settings.ranks
         collectors = [first, *(self._launcher.spawn_collector() for _ in range(1, ranks))]
@@ -103,7 +105,8 @@ class Workers:
     def configure(self, env: dict[str, str], nodes: xdist.Nodes, basetemp: Path | None) -> None:
         """Let the collector go on, now that the controller's own hooks have run and added `env`."""
         self._added_env, self._nodes, self._basetemp = env, nodes, basetemp
-        self.starter.site.hub.keep_floods_in = basetemp and basetemp / "torchrig-output"
+        hub = self.starter.site.hub
+        hub.keep_floods_in = hub.keep_floods_in or (basetemp and basetemp / "torchrig-output")
         for collector in self.collector.processes:
             collector.send(self._configuration(self._launcher.lane))
 
@@ -147,7 +150,7 @@ class Workers:
     def _on_torch(self, importing: TorchImport) -> None:
         """With devices, forking after collection is seldom safe, so prepare the next method."""
         self._importing = importing
-        is_needed = self._has_devices or self.settings.against is not None
+        is_needed = self._has_devices or self.settings.bisect
         if is_needed and self.starter.choice.method in FORKS and self._spare is None:
             self._spare = ForkServer.spawn(self.starter.site, importing, [SESSION])
 
@@ -157,7 +160,7 @@ class Workers:
             starter.tell(Unsafe(FORKS, collected.hazard))
         if starter.choice.method is StartMethod.AFTER_COLLECTION:
             await starter.warm_up()
-        is_needed = starter.choice.method is StartMethod.AFTER_TORCH or self.settings.against
+        is_needed = starter.choice.method is StartMethod.AFTER_TORCH or self.settings.bisect
         if not is_needed and self._spare is not None:
             self._spare.process.end()
             self._spare = None
@@ -189,7 +192,12 @@ class Workers:
         return made
 
     def _job(
-        self, configuration: Configure, method: StartMethod, rerun: Rerun | None, *, lazily: bool
+        self,
+        configuration: Configure,
+        method: StartMethod,
+        rerun: Circumstances | None,
+        *,
+        lazily: bool,
     ) -> Job:
         identity = configuration.identity._replace(seed=rerun and rerun.seed)
         if method is StartMethod.AFTER_COLLECTION:
@@ -200,8 +208,12 @@ class Workers:
         is_whole |= bool(self.settings.ranks)  # Any import may be a collective.
         lazily |= method is StartMethod.AFTER_TORCH and not is_whole
         launch = self._launcher.launch
+        if rerun is not None and rerun.baseline is not None:
+            launch, basetemp, _ = self.baselines[rerun.baseline]
+            own_folder = basetemp and identity.basetemp and basetemp / identity.basetemp.name
+            identity = identity._replace(basetemp=own_folder)
+            configuration = Configure(identity, identity.env, configuration.varying)
         if rerun is not None:
-            launch = launch if rerun.baseline is None else self.baselines[rerun.baseline].launch
             launch = launch._replace(seed=rerun.seed)
         job = job_for(launch, Role.LAZY_WORKER if lazily else Role.WORKER)
         orders = (
@@ -213,7 +225,7 @@ class Workers:
         # Another commit may not load at all, and that is no fault of the start method.
         return Job(orders, confirms=not (rerun and rerun.imports_again))
 
-    def _starter_for(self, rerun: Rerun | None, *, lazily: bool) -> Starter:
+    def _starter_for(self, rerun: Circumstances | None, *, lazily: bool) -> Starter:
         if rerun and rerun.baseline is not None and (own := self.baselines[rerun.baseline].starter):
             return own
         is_lazy_already = rerun and self.starter.choice.method is StartMethod.AFTER_TORCH

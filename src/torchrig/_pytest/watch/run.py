@@ -19,7 +19,7 @@ from torchrig._pytest.compat import private
 from torchrig._pytest.controller.launcher import Launcher
 from torchrig._pytest.controller.main import run_controller
 from torchrig._pytest.file_log import note_files
-from torchrig._pytest.messages import Collected, WatchedRun
+from torchrig._pytest.messages import Building, Collected, WatchedRun
 from torchrig._pytest.options import WATCHER
 
 
@@ -42,7 +42,7 @@ class _Observer:
         self._link = link
         self._expected = expected
         self._held = held
-        self.has_broken_conftest = False
+        self.can_be_mended = False
         self.outcome = WatchedRun(None, set(), False)
 
     def stand_by(self) -> None:
@@ -50,6 +50,16 @@ class _Observer:
         self._link.send(packages.stamps(packages.loaded_files() - self._held))
         self._link.receive()
         importlib.invalidate_caches()
+
+    def on_build(self) -> None:
+        """What changes from now on is the build's work, and a failure of it is no misuse."""
+        self.can_be_mended = True
+        self._link.send(Building())
+
+    def on_built(self) -> None:
+        """End the run, since what it has loaded may be outdated. The watch starts another."""
+        self._link.send(self.outcome._replace(has_built=True))
+        self._link.leave()
 
     def on_collected(self, config: pytest.Config, collected: Collected) -> None:
         assert collected.packages is not None
@@ -68,7 +78,7 @@ class _Observer:
         try:
             return (yield)
         except Exception as error:
-            self.has_broken_conftest = not isinstance(error, pytest.UsageError)
+            self.can_be_mended |= not isinstance(error, pytest.UsageError)
             raise
 
     def on_imported(self, names: list[str]) -> None:
@@ -91,5 +101,5 @@ def run(args: list[str], seed: int, expected: dict[str, str] | None, link: Link)
     with contextlib.closing(Launcher(args, [], seed, watched=True)) as launcher:
         link.before_unwinding = partial(_unwind_workers, launcher.site.hub)
         status = run_controller(args, launcher, observer)
-    is_misuse = status == pytest.ExitCode.USAGE_ERROR and not observer.has_broken_conftest
+    is_misuse = status == pytest.ExitCode.USAGE_ERROR and not observer.can_be_mended
     link.send(observer.outcome._replace(was_misused=is_misuse and not observer.outcome.roots))

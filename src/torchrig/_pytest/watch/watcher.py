@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torchrig._baseline import sources
 from torchrig._process import tasks
 from torchrig._process.fork import packages
 from torchrig._process.fork.fork_server import ForkServer
@@ -20,7 +21,7 @@ from torchrig._process.process import Process
 from torchrig._process.signals import stop_at_sigterm
 from torchrig._pytest import file_log
 from torchrig._pytest.controller import launcher
-from torchrig._pytest.messages import WatchedRun
+from torchrig._pytest.messages import Building, WatchedRun
 from torchrig._pytest.options import HEAD_START
 from torchrig._pytest.project_files import forget_bytecode
 from torchrig._pytest.watch import saves
@@ -121,18 +122,26 @@ class _Watch:
     def _follow(self, run: Process) -> tuple[WatchedRun | Ending | None, set[Path]]:
         """Return how the run ended, if no save cut it short, and what was saved meanwhile."""
         existed, heard, outcome = self._saves.files, set[Path](), None
+        is_building = False
         while outcome is None:
+            latest = self._saves.poll()
             self._hub.wait(0)
             while run.has_news and outcome is None:
-                outcome = None if isinstance(news := run.next_news(), dict) else news
-            latest = self._saves.poll(thoroughly=outcome is not None)
+                is_building |= isinstance(news := run.next_news(), Building)
+                outcome = None if isinstance(news, dict | Building) else news
+            if outcome is not None:
+                latest |= self._saves.poll(thoroughly=True)
             self._log.catch_up()
             latest -= self._log.written
             heard |= latest
-            if outcome is None and self._edits.interrupts(latest & existed):
+            if outcome is None and not is_building and self._edits.interrupts(latest & existed):
                 run.end(dump=True)  # So that a build under way releases its lock.
                 self._end(run)
                 break
+        if isinstance(outcome, WatchedRun) and outcome.has_built:
+            return self._follow(self._start_run(None, heard))
+        if is_building:  # It failed, and what it wrote is no reason to try again.
+            heard = {path for path in heard & existed if sources.is_always_a_source(str(path))}
         self._saves.add_files(self._log.imported - self._log.written)
         return outcome, self._edits.among(heard, existed, _say)
 

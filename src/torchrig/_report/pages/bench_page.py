@@ -6,7 +6,7 @@ from collections import Counter
 import msgspec
 
 from torchrig._records import account
-from torchrig._records.bench import Baseline, BenchRecord, Result
+from torchrig._records.bench import FAILING_CHANGES, Baseline, BenchRecord, Result
 from torchrig._report.pages.page import Table, legible, render
 from torchrig._report.terminal import bench_table, causes
 from torchrig._report.text import harmless
@@ -37,7 +37,7 @@ def _file(result: Result) -> str:
 
 
 def _urgency(result: Result) -> int:
-    if result.change in ("newly-fails", "newly-skips"):
+    if result.change in FAILING_CHANGES:
         return 0
     return 1 if result.verdict == "slower" else 2
 

@@ -3,7 +3,7 @@ darkness.onchange = () => location.reload();  // The charts take their colours o
 const [RED, GREEN, AMBER, BLUE, GREY, INK, PAPER, FAINT] = ["red", "green", "amber", "blue", "faint", "ink", "paper", "line"]
   .map(name => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim());
 const TONES = new Map([
-  [RED, ["slower", "newly fails", "runs on baseline only", "failed", "error", "crashed", "timeout", "out-of-memory", "leaked"]],
+  [RED, ["slower", "newly fails", "runs on baseline only", "unknown", "failed", "error", "crashed", "timeout", "out-of-memory", "leaked"]],
   [GREEN, ["faster", "passed", "ok"]],
   [AMBER, ["inconclusive", "flaky", "not-run", "not-confirmed", "close", "vacuous"]],
 ].flatMap(([colour, tones]) => tones.map(tone => [tone, colour])));

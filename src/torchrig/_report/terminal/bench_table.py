@@ -21,8 +21,8 @@ def ratio(result: Result) -> str:
 
 
 def conclusion(result: Result) -> str:
-    """The verdict or, for a case that ran in one version only, which that was."""
-    return result.verdict or (result.change and _CHANGES[result.change]) or ""
+    """The verdict or, for a case that was not compared, why not."""
+    return (result.change and _CHANGES[result.change]) or result.verdict or ""
 
 
 def path(counts: dict[str, int]) -> str:
@@ -35,6 +35,7 @@ _CHANGES: dict[Change, str] = {
     "newly-fails": "newly fails",
     "newly-runs": "runs on current only",
     "newly-skips": "runs on baseline only",
+    "unknown": "unknown",
 }
 _NAMES = ("variant", "device", "mode", "compiler", "status")
 FIGURES = {

@@ -25,7 +25,8 @@ _SWITCHES = re.compile(
 )
 _WITH_A_VALUE = re.compile(
     r"-n|-r|--(tb|color|maxfail|durations(-min)?|junit-?xml|cov|cov-(report|fail-under)|basetemp|dist"
-    r"|rig-(jobs|json|html|debug-log|timings|store|shard|retries|hungriest|start|against(-python)?))"
+    r"|rig-(jobs|json|html|debug-log|timings|store|shard|retries|hungriest|start|build"
+    r"|against(-python)?))"
 )
 _CHOOSE_TESTS = ("-k", "-m", "--deselect", "--ignore", "--ignore-glob", "--rig-only")
 _GO_BY_THE_LAST_RUN = (

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from torchrig._baseline.sources import is_native_source
 from torchrig._pytest.controller.changed import facts
 from torchrig._pytest.controller.changed.digests import (
     ALL_FILES,
@@ -95,6 +96,14 @@ class Selection:
     @property
     def unchanged_files(self) -> frozenset[str]:
         return frozenset(self._skipped)
+
+    def warning_of_old_extension(self) -> str | None:
+        names = [name for paths in self._digests.by_name.values() for name in paths]
+        if not any(map(is_native_source, names)):
+            return None
+        from torchrig._baseline.building import in_place
+
+        return in_place.warning_of_old_extension(self._digests.root, names)
 
     def read_ahead(self) -> Iterator[str]:
         """A first run has every source to outline, and a free core while torch is imported."""

@@ -2,12 +2,13 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import pytest
 
 from torchrig._process.process import Process
+from torchrig._pytest import symptoms
 from torchrig._pytest.controller.attempt import Attempt, Verdict
 from torchrig._records.devices import Usage, Use
 from torchrig._records.ending import Ending
@@ -17,6 +18,7 @@ from torchrig._schedule import deadlocks, ranks
 from torchrig._schedule.deadlocks import State, Whereabouts
 from torchrig._schedule.events import Done
 from torchrig._schedule.ranks import Kind, Progress, Trouble
+from torchrig._schedule.reruns.rerun import Symptom
 
 _LOST_A_PEER = re.compile(
     r"Connection (closed|reset) by peer|remote process exited|Failed to recv, got 0 bytes"
@@ -134,7 +136,7 @@ def _adopt(heard: Sequence[Heard], rank: int, into: Attempt) -> None:
     into.warnings = list(dict.fromkeys(warned for each in attempts for warned in each.warnings))
     into.remarks = [remark for each in attempts for remark in each.remarks]
     into.stop = own.stop or next((each.stop for each in attempts if each.stop), None)
-    into.tainted = next(filter(None, (each.tainted for each in attempts)), "")
+    into.loaded = set().union(*(each.loaded for each in attempts))
     into.is_importing, into.gave_up = own.is_importing, own.gave_up
     if len(dones := [each.done for each in attempts if each.done]) == len(heard):
         into.done = _done(dones)
@@ -253,7 +255,19 @@ def _blame_one(heard: Sequence[Heard], cause: int, into: Attempt) -> None:
         into.close("teardown", None)
 
 
+def _symptoms(rank: int, own: Attempt) -> Iterator[Symptom]:
+    """Yield what went wrong on one rank, but for the effects of others and of the deadline."""
+    file = own.test.address.file
+    for report in own.reports:
+        if report.failed and _kind(report) is not Kind.EFFECT:
+            yield from symptoms.of_report(report, file, rank)
+    if own.ending is not None and own.ending.cause != "timeout":
+        yield symptoms.of_ending(own.ending, own.phase or "setup", file, rank)
+
+
 def merge(heard: Sequence[Heard], into: Attempt, *, is_deadlock: bool) -> None:
+    for rank, each in enumerate(heard):
+        into.symptoms_of_ranks += _symptoms(rank, each.attempt)
     progress, places = [each.progress() for each in heard], _whereabouts(heard)
     cause, words = ranks.first_cause(progress), wording.activities(places)
     trouble = None if cause is None else progress[cause].trouble

@@ -19,7 +19,7 @@ _DROPPED_WITH_VALUE = {
     *("--junitxml", "--junit-xml", "--basetemp"),
     *("--rig-json", "--rig-html", "--rig-debug-log", "--rig-traces", "--rig-store"),
     *("--rig-seed", "--rig-seeds", "--rig-shard", "--rig-timings", "--rig-only", "--rig-after"),
-    *("--rig-retries", "--rig-against", "--rig-against-python"),
+    *("--rig-retries", "--rig-against", "--rig-against-python", "--rig-build"),
 }
 _OF_PYTEST_SPLIT = ("--splits", "--group")
 

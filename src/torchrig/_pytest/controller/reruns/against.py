@@ -1,27 +1,39 @@
-"""`--against` and `--bisect`: trying the failures on the baseline, and on the commits since."""
+"""`--against`: saying of each failure whether the baseline has it too."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
-from torchrig._baseline import history
-from torchrig._process import tasks
-from torchrig._pytest.controller.reruns import aside
+from torchrig._baseline import overlay
+from torchrig._baseline.checkout import Checkout
 from torchrig._pytest.controller.reruns.baselines import Baselines
-from torchrig._pytest.controller.worker_handle import Shared, WorkerHandle
+from torchrig._pytest.controller.reruns.bisecting import PASSES_ALONE, Search
+from torchrig._pytest.controller.reruns.commits import Commits
+from torchrig._pytest.controller.reruns.whole_baseline import WholeBaseline
+from torchrig._pytest.controller.worker_handle import Shared
 from torchrig._records.files import printable
-from torchrig._records.run import FAILURES
-from torchrig._records.units import counted
+from torchrig._records.run import FAILURES, Change
 from torchrig._report.terminal.summary import first_line
-from torchrig._schedule import changes
-from torchrig._schedule.bisecting import Bisection
-from torchrig._schedule.changes import ABSENT, Tried
-from torchrig._schedule.events import Rerun, Test
+from torchrig._schedule.reruns.alike import Likeness
+from torchrig._schedule.reruns.rerun import RerunResult, Symptom
 
-_CONFIRMATIONS = 3
-_UNCOMMITTED = ""
+_WORST_FIRST = ("added", "newly-fails", "fails-differently", "unknown", "fails-alike")
 
 
-def _is_bad(tried: Tried) -> bool | None:
-    return None if tried.why_not_run or tried.cause.cannot_import else tried.failure is not None
+def _part(symptom: Symptom) -> str:
+    rank = "" if symptom.rank is None else f" on rank {symptom.rank}"
+    return f"{f'subtest {symptom.subtest}' if symptom.subtest else symptom.phase}{rank}"
+
+
+def _difference(likeness: Likeness, today: RerunResult, there: RerunResult) -> str:
+    """Say what the baseline has in the place of today's first failure that is new."""
+    new = next(iter(likeness.new_symptoms(today, there)), there.symptoms[0])
+    old = next((each for each in there.symptoms if _part(each) == _part(new)), None)
+    if old is None:
+        return f"{first_line(there.symptoms[0].headline)}, but nothing in {_part(new)}"
+    line = likeness.differing_line(old, new)
+    if line is None:
+        return first_line(old.headline) + f", at {old.line}" * bool(old.line)
+    is_first = old.message.lstrip().startswith(line)
+    return first_line(old.headline if is_first else printable(f"... {line}"))
 
 
 class Comparison:
@@ -29,150 +41,92 @@ class Comparison:
 
     def __init__(self, shared: Shared, baselines: Baselines) -> None:
         self._shared, self._baselines = shared, baselines
-        self._tests, self._records = shared.dispatcher.tests, shared.results.record.tests
-        baselines.workers = shared.machines.of(0)
-
-    def _on(self, baseline: int | None, index: int) -> list[Test]:
-        """Return the test last, after those whose stream of random numbers it continues."""
-        test, record = self._tests[index], self._records[index]
-        seed = (
-            record.seeds.failed[0]
-            if record.seeds and record.seeds.failed
-            else self._shared.settings.seed
-        )
-        rerun = Rerun(seed, True, baseline)
-        test = test if record.outcome == "leaked" else test._replace(leaks=())
-        if not test.seeded_by_suite:
-            return [aside.again(test, rerun, alone=self._shared.settings.against is not None)]
-        earlier = [
-            each._replace(leaks=())
-            for each in self._tests[:index]
-            if each.address.file == test.address.file
-        ]
-        return [aside.again(each, rerun) for each in (*earlier, test)]
-
-    def _try(self, runs: Sequence[tuple[int | None, int]]) -> list[Tried]:
-        """Each is a baseline and a test's index. One that comes twice runs twice."""
-        tests: list[Test] = []
-        positions, placed = [], dict[object, int]()
-        for number, (baseline, index) in enumerate(runs):
-            repeat = runs[:number].count((baseline, index))
-            for test in self._on(baseline, index):
-                if (
-                    key := (baseline, repeat, test.address, test.rerun, bool(test.leaks))
-                ) not in placed:
-                    placed[key] = len(tests)
-                    tests.append(test)
-            positions.append(placed[key])
-        found = aside.try_each(self._shared, tests)
-        return [found[position] for position in positions]
+        self._records, self._failures = shared.results.record.tests, shared.results.failures
+        self._commits = Commits(shared, baselines)
+        self._seeds: dict[int, int] = {}
+        """For each test, the seed that its verdict rests on."""
 
     def judge(self) -> None:
-        baselines, record = self._baselines, self._shared.results.record
         failed = [index for index, test in enumerate(self._records) if test.outcome in FAILURES]
         for index in failed:
             self._records[index].change = "unknown"
+            self._seeds[index] = min(self._failures[index])
         if not failed:
             return
-        tests, added = [self._tests[index] for index in failed], set[int]()
-        if (baseline := baselines.other_python(tests)) is None:
-            copy = baselines.export(baselines.commit)
-            added = {index for index in failed if not baselines.holds(copy, self._tests[index])}
-            if (
-                old := [index for index in failed if index not in added]
-            ) and baselines.has_other_tests(copy):
-                added |= self._lacked_by(
-                    baselines.as_it_is(copy, [self._tests[i] for i in old]), old
-                )
-            baseline = baselines.with_todays_tests(copy, tests)
-        tried = dict.fromkeys(added, Tried(why_not_run=ABSENT))
-        rest = [index for index in failed if index not in added]
-        tried |= zip(rest, self._try([(baseline, index) for index in rest]), strict=True)
-        for index, there in tried.items():
-            test = self._records[index]
-            test.change = changes.change(self._shared.results.failures[index], there)
-            if test.change in ("unknown", "fails-differently"):
-                test.on_baseline = (
-                    first_line(there.failure.message) if there.failure else there.why_not_run
-                )
+        if self._baselines.checkouts is None:
+            self._judge_by_whole(None, failed)
+            return
+        checkout = self._commits.check_out(self._baselines.commit)
+        if isinstance(checkout, str):
+            for index in failed:
+                self._records[index].on_baseline = checkout
+            return
         if self._shared.settings.bisect:
-            self._bisect([index for index in failed if record.tests[index].change == "newly-fails"])
+            failed = self._bisect_at_once(checkout, failed)
+        self._judge_by_whole(checkout, failed)
+        checkout.close()
+        self._try_added(self._with_change("added", failed))
+        if self._shared.settings.bisect:
+            new = self._with_change("newly-fails", failed)
+            # A fork did not pass them, so today's suite has left something in the fork server.
+            self._bisect([n for n in new if not self._records[n].bisection], is_spawned=True)
 
-    def _lacked_by(self, baseline: int, indices: list[int]) -> set[int]:
-        tests = [self._on(baseline, index)[-1] for index in indices]
-        worker = WorkerHandle(aside.apart(self._shared, tests), 0, repeats=True)
-        lacks = tasks.run(self._shared.machines.hub, worker.lacks(tests))
-        return {index for index, is_absent in zip(indices, lacks, strict=True) if is_absent}
+    def _with_change(self, change: Change, indices: Sequence[int]) -> list[int]:
+        return [index for index in indices if self._records[index].change == change]
 
-    def _try_commits(self, runs: Sequence[tuple[str, int]]) -> list[bool | None]:
-        baselines, commits = self._baselines, {commit for commit, _ in runs} - {_UNCOMMITTED}
-        copies = {commit: baselines.export(commit) for commit in commits}
-        tests = [self._tests[index] for _, index in runs]
-        numbers = {
-            commit: baselines.with_todays_tests(copy, tests) for commit, copy in copies.items()
-        }
-        found = self._try([(numbers.get(commit), index) for commit, index in runs])
-        for copy in copies.values():
-            baselines.remove(copy)
-        return list(map(_is_bad, found))
+    def _bisect(self, indices: Sequence[int], **how: bool) -> None:
+        if seeds := {index: self._seeds[index] for index in indices}:
+            Search(self._shared, self._baselines, self._commits, seeds, **how).run()
 
-    def _bisect(self, indices: Iterable[int]) -> None:
-        parents = dict(self._baselines.parents)
-        if not parents or history.has_uncommitted_changes(self._baselines.tree):
-            parents[_UNCOMMITTED] = [*parents][-1:] or [history.head(self._baselines.tree)]
-        searches = {index: Bisection(parents) for index in indices}
-        count = max(1, self._shared.settings.jobs // (len(searches) or 1))  # For idle lanes.
-        while wanted := {commit for search in searches.values() for commit in search.next(count)}:
-            # Each commit that one failure wants serves every failure that suspects it.
-            runs = [
-                (commit, index)
-                for index, search in searches.items()
-                for commit in search.suspects[:-1]
-                if commit in wanted and commit not in search.is_bad
-            ]
-            for (commit, index), is_bad in zip(runs, self._try_commits(runs), strict=True):
-                searches[index].is_bad[commit] = is_bad
-        runs = [
-            (commit, index)
-            for index, search in searches.items()
-            for commit in (search.suspects[-1], *search.last_good) * _CONFIRMATIONS
-        ]
-        confirmed: dict[int, list[tuple[str, bool | None]]] = {index: [] for index in searches}
-        for (commit, index), is_bad in zip(runs, self._try_commits(runs), strict=True):
-            confirmed[index].append((commit, is_bad))
-        for index, search in searches.items():
-            self._conclude(index, search.suspects, confirmed[index])
+    def _bisect_at_once(self, checkout: Checkout, failed: list[int]) -> list[int]:
+        """Those that pass alone on the ref need no collection of it. Return the others."""
+        runs = [(checkout.commit, index, self._seeds[index]) for index in failed]
+        results = self._commits.try_on({checkout.commit: checkout}, runs)
+        new = [index for index, result in zip(failed, results, strict=True) if result.has_passed]
+        self._bisect(new)
+        for index in new:
+            if self._records[index].bisection != PASSES_ALONE:
+                self._records[index].change = "newly-fails"
+        return self._with_change("unknown", failed)
 
-    def _conclude(
-        self, index: int, suspects: list[str], confirmed: list[tuple[str, bool | None]]
-    ) -> None:
-        def title(commit: str) -> str:
-            return (
-                printable(history.title(self._baselines.tree, commit))
-                if commit
-                else "the uncommitted changes"
-            )
+    def _judge_by_whole(self, checkout: Checkout | None, failed: Sequence[int]) -> None:
+        questions = [(index, seed) for index in failed for seed in self._failures[index]]
+        if not questions:
+            return
+        results = WholeBaseline(self._shared, self._baselines, checkout).results(questions)
+        found = dict(zip(questions, results, strict=True))
+        for index in failed:
+            self._conclude(index, {seed: found[index, seed] for seed in self._failures[index]})
 
-        record, last = self._records[index], suspects[-1]
-        at_last = {is_bad for commit, is_bad in confirmed if commit == last}
-        before = {is_bad for commit, is_bad in confirmed if commit != last} - {None}
-        if at_last == {False} and last == [*self._baselines.parents, _UNCOMMITTED][-1 - bool(last)]:
-            record.bisection = "it cannot be bisected, since it passes when it runs alone"
-        elif at_last == before == {True} and not any(
-            c in self._baselines.parents for c, _ in confirmed if c != last
-        ):
-            record.bisection = f"it failed already where this branch left {self._baselines.label}"
-        elif at_last != {True} or True in before:
-            record.bisection = "it is too flaky to bisect: one commit gave it different results"
-        elif len(suspects) > 1:
-            record.suspect_commits = list(filter(None, suspects))
-            record.bisection = (
-                f"the first bad commit is one of {len(suspects)}, "
-                f"from {title(suspects[0])} to {title(last)}; "
-                f"{counted(len(suspects) - 1, 'commit')} could not be imported"
-            )
-        else:
-            record.first_bad_commit = last or None
-            record.bisection = (
-                f"the first bad commit is {title(last)}" if last else f"{title(last)} broke it"
-            )
+    def _conclude(self, index: int, there: Mapping[int, RerunResult]) -> None:
+        record, today, likeness = (
+            self._records[index],
+            self._failures[index],
+            self._commits.likeness,
+        )
+        changes = {seed: likeness.change(today[seed], there[seed]) for seed in today}
+        seed = self._seeds[index] = min(changes, key=lambda n: _WORST_FIRST.index(changes[n]))
+        record.change, record.on_baseline = changes[seed], ""
+        if record.change == "unknown":
+            record.on_baseline = there[seed].why_not_run
+        elif record.change == "fails-differently":
+            record.on_baseline = _difference(likeness, today[seed], there[seed])
+        elif record.change == "newly-fails" and len(set(changes.values())) > 1:
+            record.on_baseline = f"it fails too, but not under seed {seed}"
+        if record.change == "fails-alike":
+            record.bisection = ""
+
+    def _try_added(self, added: Sequence[int]) -> None:
+        """Say whether each new test would have failed on the old code. That excuses nothing."""
+        tests = self._shared.dispatcher.tests
+        added = [index for index in added if overlay.is_a_test_file(tests[index].address.file)]
+        runs = [(self._baselines.commit, index, self._seeds[index]) for index in added]
+        results = self._commits.try_each(runs, with_todays_tests=True, is_spawned=False)
+        for index, result in zip(added, results, strict=True):
+            said = result.why_not_run or "it passes"
+            if result.symptoms:
+                said = f"it fails too: {first_line(result.symptoms[0].headline)}"
+            self._records[index].on_baseline = f"with today's tests, {said}"
+        if self._shared.settings.bisect:
+            passed = (n for n, result in zip(added, results, strict=True) if result.has_passed)
+            self._bisect(list(passed), with_todays_tests=True)

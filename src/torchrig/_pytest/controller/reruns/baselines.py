@@ -1,10 +1,11 @@
-"""Making other commits, or another environment, ready to run today's tests."""
+"""Starting pytest on another commit, or in another environment."""
 
+import contextlib
+import itertools
 import os
-import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,48 +13,52 @@ from pathlib import Path
 import pytest
 
 from torchrig._baseline import history, overlay, versions
+from torchrig._baseline.building.command import Builder
+from torchrig._baseline.checkout import Checkout
+from torchrig._baseline.checkouts import Checkouts
 from torchrig._baseline.imports import CodePaths
+from torchrig._baseline.loaded import loaded
 from torchrig._baseline.versions import RefusedError, Version
+from torchrig._process.fork.fork_server import Site
 from torchrig._process.fork.starter import Starter
-from torchrig._process.git import GitError
 from torchrig._pytest.compat import covering
+from torchrig._pytest.controller.launcher import Launcher
+from torchrig._pytest.controller.machines import Local
 from torchrig._pytest.controller.repeating.arguments import options_of
-from torchrig._pytest.controller.workers import Baseline, Workers
+from torchrig._pytest.controller.settings import new_record
+from torchrig._pytest.controller.workers import Baseline
 from torchrig._pytest.options import Settings
-from torchrig._schedule.events import Test
 
 
 class Baselines:
     """It refuses a bad ref or environment as it is made, before any test has run."""
 
-    workers: Workers
-
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
-        self._config, self._root = config, config.rootpath.resolve()
-        scratch = tempfile.TemporaryDirectory(prefix="torchrig-", ignore_cleanup_errors=True)
-        config.add_cleanup(scratch.cleanup)
-        self._scratch = Path(scratch.name).resolve()
-        self.label, self._python = settings.against or str(settings.against_python), None
-        try:
-            if settings.against is None:
-                self._python = self._other_environment()
-            else:
-                self.tree, self.commit = versions.find_ref(
-                    settings.against, config.invocation_params.dir
-                )
-                self.parents = history.since(self.tree, self.commit) if settings.bisect else {}
-        except (GitError, RefusedError) as error:
-            raise pytest.UsageError(
-                f"{'--against: ' * isinstance(error, GitError)}{error}"
-            ) from None
-        if settings.against is not None and not self._root.is_relative_to(self.tree):
-            raise pytest.UsageError(
+    def __init__(
+        self, config: pytest.Config, settings: Settings, todays: Local, builder: Builder | None
+    ) -> None:
+        self._config, self._todays = config, todays
+        self._root, self._here = config.rootpath.resolve(), config.invocation_params.dir.resolve()
+        self._held = contextlib.ExitStack()
+        config.add_cleanup(self._held.close)
+        self._serials = itertools.count()
+        self.label = settings.against or str(settings.against_python)
+        self.checkouts: Checkouts | None = None
+        if settings.against is None:
+            self._python = self._other_environment()
+            return
+        self.tree, self.commit = versions.find_ref(settings.against, self._here)
+        self.parents = history.since(self.tree, self.commit) if settings.bisect else {}
+        if not self._root.is_relative_to(self.tree):
+            raise RefusedError(
                 f"--against: pytest's root folder {self._root} is outside the repository; "
                 f"add --rootdir={self.tree}"
             )
+        self.checkouts = self._held.enter_context(contextlib.closing(Checkouts(self.tree, builder)))
 
     def _other_environment(self) -> Version:
-        version = versions.against_python(self.label, Version(os.environ), self._scratch)
+        scratch = tempfile.TemporaryDirectory(prefix="torchrig-", ignore_cleanup_errors=True)
+        folder = Path(self._held.enter_context(scratch)).resolve()
+        version = versions.against_python(self.label, Version(os.environ), folder)
         if os.path.samefile(os.path.dirname(str(version.python)), os.path.dirname(sys.executable)):
             raise RefusedError(
                 f"--against-python: {self.label} is this very environment, "
@@ -62,59 +67,108 @@ class Baselines:
         return version
 
     @cached_property
-    def _tests(self) -> set[Path]:
-        files = [self._root / file for file in self.workers.collected.files]
-        configuration = [self._config.inipath.resolve()] if self._config.inipath else []
-        return overlay.tests_in(self.tree, [*files, *configuration])
+    def _no_terminal(self) -> tuple[int, ...]:
+        """What a baseline's conftests print would pass for today's."""
+        descriptors = tuple(os.open(os.devnull, os.O_RDWR) for _ in range(3))
+        for descriptor in descriptors:
+            self._held.callback(os.close, descriptor)
+        return descriptors
 
-    def _add(self, code: CodePaths, tests: Sequence[Test], starter: Starter | None = None) -> int:
-        config, launch = self._config, self.workers.launch
-        plugin = (
-            ["-ptorchrig"] if starter is None else ["-pno:torchrig", "-ptorchrig._pytest.plugin"]
-        )
-        words = [*plugin, "--rig", *options_of(launch.args, config.option.file_or_dir)]
-        words += ["--no-cov"] * bool(covering.engine(config))
-        files = dict.fromkeys(str(self._root / test.address.file) for test in tests)
-        args = [overlay.moved(word, code) for word in (*words, f"--rootdir={self._root}", *files)]
-        cwd = overlay.moved(str(config.invocation_params.dir.resolve()), code)
-        self.workers.baselines.append(
-            Baseline(
-                launch._replace(args=args, broken={}, watched=False, cwd=cwd, code=code), starter
-            )
-        )
-        return len(self.workers.baselines) - 1
-
-    def other_python(self, tests: Sequence[Test]) -> int | None:
-        if (version := self._python) is None:
+    def _basetemp(self) -> Path | None:
+        """Suites share files through the parent of each worker's, so each version has its own."""
+        if (todays := self._todays.basetemp) is None:
             return None
-        ours = self.workers.starter.site
-        env = {**ours.env, "PATH": version.env["PATH"]}
-        return self._add(
-            version.code,
-            tests,
-            Starter(replace(ours, env=env, path=version.path, python=version.python), {}),
+        (folder := todays / f"b{next(self._serials)}").mkdir(mode=0o700)
+        return folder
+
+    def _options(self, checkout: Checkout | None) -> list[str]:
+        config = self._config
+        words = options_of(self._todays.launcher.launch.args, config.option.file_or_dir)
+        words += ["--no-cov"] * bool(covering.engine(config))
+        words.append(f"--rootdir={self._root}")
+        if checkout is None:
+            return ["-pno:torchrig", "-ptorchrig._pytest.plugin", "--rig", *words]
+        checkout.mover.folder(self._root)
+        if config.inipath is not None and not config.inipath.resolve().is_relative_to(self.tree):
+            words.append(f"-c{config.inipath}")
+        return ["-ptorchrig", "--rig", *map(checkout.mover.text, words)]
+
+    def _paths(self, checkout: Checkout | None) -> list[str]:
+        """Name what today's run was given, less what the baseline lacks."""
+        given = dict.fromkeys(word.partition("::")[0] for word in self._config.option.file_or_dir)
+        if checkout is None:
+            return list(given)
+        here = checkout.mover.folder(self._here)
+        moved = {word: checkout.mover.text(word) for word in given}
+        is_a_module = {word: not (self._here / word).exists() for word in given}  # With --pyargs.
+        return [moved[word] for word in given if is_a_module[word] or (here / moved[word]).exists()]
+
+    def _site(self, checkout: Checkout | None) -> tuple[Site, CodePaths]:
+        todays = self._todays.launcher.site
+        site = replace(todays, terminal=self._no_terminal)
+        if checkout is None:
+            version = self._python
+            env = {**todays.env, "PATH": version.env["PATH"], **version.code.caches}
+            return replace(site, env=env, path=version.path, python=version.python), version.code
+        code = checkout.code(todays.env)
+        path = code.search_path(todays.path or sys.path, is_moved=True)
+        cwd = checkout.mover.folder(self._here)
+        site = replace(site, env=code.environment(todays.env), cwd=cwd, path=path)
+        return site, replace(code, variables={})
+
+    def has_file(self, checkout: Checkout, file: str) -> bool:
+        return (checkout.mover.folder(self._root) / file).exists()
+
+    def _variables_from_hooks(self, checkout: Checkout | None) -> dict[str, str]:
+        """The controller has today's conftests, and what they have prepared may be at fault."""
+        added = self._todays.added_env
+        if checkout is None:
+            return added
+        if not (why := checkout.limits.breach(loaded().files)):
+            return added | checkout.mover.variables(added)
+        if not self._todays.nodes.has_spare_ids:
+            raise RefusedError(f"today's pytest_configure_node prepares its workers, and {why}")
+        return {}
+
+    def whole(self, checkout: Checkout | None, settings: Settings) -> Local:
+        """Start a collector of its own for this commit or, with None, the other environment."""
+        added = self._variables_from_hooks(checkout)
+        site, code = self._site(checkout)
+        args = [*self._options(checkout), *self._paths(checkout)]
+        todays = self._todays.launcher
+        machines = Local(Launcher(args, todays.launch.plugins, todays.seed, site=site, code=code))
+        plain = replace(
+            settings, bisect=False, changed=False, shard=None, tolerances=False, traces=None
         )
+        machines.prepare(plain, new_record(self._config, vars(plain)))
+        machines.configure_with(self._todays.nodes.for_another_run(), added, self._basetemp())
+        self._held.callback(machines.of(0).close)
+        return machines
 
-    def export(self, commit: str) -> Path:
-        (copy := Path(tempfile.mkdtemp(dir=self._scratch), self.tree.name or "code")).mkdir()
-        versions.export(self.tree, commit, copy, copy.with_name(f"{copy.name}.index"))
-        return copy
+    def by_file(self, checkout: Checkout, files: Iterable[str], *, is_spawned: bool) -> int:
+        """Let today's workers import single files of a commit, and return its number among them.
 
-    def as_it_is(self, copy: Path, tests: Sequence[Test]) -> int:
-        code = CodePaths(
-            str(self.tree), str(copy), extensions=str(copy.with_name(f"{copy.name}.extensions"))
+        Unless they are spawned, they are forks of a process that imported torch for today's suite.
+        """
+        todays = self._todays.launcher
+        root = checkout.mover.folder(self._root)
+        paths = [str(root / file) for file in dict.fromkeys(files) if (root / file).exists()]
+        launch = todays.launch._replace(
+            args=[*self._options(checkout), *paths],
+            broken={},
+            watched=False,
+            cwd=str(checkout.mover.folder(self._here)),
+            code=checkout.code(todays.site.env),
         )
-        return self._add(code, tests)
+        starter = Starter(self._site(checkout)[0], {}) if is_spawned else None
+        known = self._todays.of(0).baselines
+        known.append(Baseline(launch, self._basetemp(), starter))
+        return len(known) - 1
 
-    def has_other_tests(self, copy: Path) -> bool:
-        return bool(overlay.differ(self._tests, self.tree, copy))
-
-    def holds(self, copy: Path, test: Test) -> bool:
-        return (copy / self._root.relative_to(self.tree) / test.address.file).is_file()
-
-    def with_todays_tests(self, copy: Path, tests: Sequence[Test]) -> int:
-        overlay.lay_over(self._tests, self.tree, copy)
-        return self.as_it_is(copy, tests)
-
-    def remove(self, copy: Path) -> None:
-        shutil.rmtree(copy.parent, ignore_errors=True)
+    def lay_todays_tests_over(self, checkout: Checkout) -> None:
+        assert self.checkouts is not None
+        files = [self._root / file for file in self._todays.of(0).collected.files]
+        files += [self._config.inipath.resolve()] if self._config.inipath else []
+        names = (f.relative_to(self.tree).as_posix() for f in files if f.is_relative_to(self.tree))
+        tests = overlay.tests_in(self.checkouts.tree, filter(overlay.is_a_test_file, names))
+        overlay.lay_over(checkout, self.tree, tests)

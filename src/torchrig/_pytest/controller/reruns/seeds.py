@@ -1,5 +1,6 @@
 """`--seeds`: holding a test's report back until it has run under each seed that can differ."""
 
+import tempfile
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,8 +13,9 @@ from torchrig._records.run import FAILURES, SeedsTried
 from torchrig._records.status import Draws, StartMethod
 from torchrig._records.units import counted, some_of
 from torchrig._report.terminal.summary import first_line
-from torchrig._schedule.changes import ABSENT, Tried
-from torchrig._schedule.events import Rerun, Test
+from torchrig._schedule.events import Circumstances
+from torchrig._schedule.reruns.alike import Likeness
+from torchrig._schedule.reruns.rerun import ABSENT, Rerun, RerunResult
 
 _MOST_SEEDS_NAMED = 10
 
@@ -26,7 +28,7 @@ class _Tally:
     """That of the lowest seed that failed or, with none, the first."""
     awaited: int
     run: int = 1
-    failed: dict[int, Tried] = field(default_factory=dict)
+    failed: dict[int, RerunResult] = field(default_factory=dict)
     repeats: bool | None = None
 
 
@@ -41,6 +43,8 @@ class SeedSearch:
         """The tests that seem to draw nothing that varies, but may have found it in a cache."""
         self._draw_when_first: set[int] = set()
         self._imports_draw = any(test.drawn_at_import is Draws.VARYING for test in self._tests)
+        root = str(shared.session.config.rootpath)
+        self._likeness = Likeness([root], [root], tempfile.gettempdir())
         shared.results.hold = self._hear_first
 
     def _hear_first(self, index: int, result: Result) -> None:
@@ -49,7 +53,7 @@ class SeedSearch:
         draws = max(own, self._tests[index].drawn_at_import) if has_run else own
         tally = self._tallies[index] = _Tally(result, self._shared.settings.seeds - 1)
         if record.outcome in FAILURES:
-            tally.failed[self._seed] = result.tried
+            tally.failed[self._seed] = result.in_brief
         if record.outcome == "leaked":
             self._report_after_one_seed(index, draws)
         elif draws is not Draws.VARYING:
@@ -67,7 +71,7 @@ class SeedSearch:
     def _look_for_cached_draws(self) -> None:
         """Run the doubted tests where nothing has drawn before, so that they fill any cache."""
         doubted = sorted(self._doubted)
-        rerun = Rerun(self._seed, self._imports_draw, looks_for_draws=True)
+        circumstances = Circumstances(self._seed, self._imports_draw, looks_for_draws=True)
 
         def hear(position: int, result: Result) -> None:
             draws = self._doubted.pop(index := doubted[position])
@@ -76,16 +80,16 @@ class SeedSearch:
             else:
                 self._report_after_one_seed(index, draws)
 
-        tests = [aside.again(self._tests[index]._replace(leaks=()), rerun) for index in doubted]
-        aside.run(self._shared, tests, hear)
+        tests = (self._tests[index]._replace(leaks=()) for index in doubted)
+        aside.run(self._shared, [Rerun(test, circumstances) for test in tests], hear)
 
-    def _under(self, index: int, seed: int, *, alone: bool = False) -> Test:
+    def _under(self, index: int, seed: int, *, alone: bool = False) -> Rerun:
         test = self._tests[index]._replace(leaks=())
         imports_again = test.drawn_at_import is Draws.VARYING
         if index in self._draw_when_first:
             imports_again |= self._imports_draw
             alone |= self._results.record.start is StartMethod.AFTER_COLLECTION
-        return aside.again(test, Rerun(seed, imports_again), alone=alone)
+        return Rerun(test, Circumstances(seed, imports_again), is_isolated=alone)
 
     def finish(self) -> None:
         if not self._shared.is_stopping():
@@ -93,15 +97,15 @@ class SeedSearch:
         seeds = range(self._seed + 1, self._seed + self._shared.settings.seeds)
         runs = [(index, seed) for seed in seeds for index in sorted(self._tallies)]
         if not self._shared.is_stopping():
-            tests = [self._under(*each) for each in runs]
-            others = aside.run(self._shared, tests, lambda n, result: self._hear(*runs[n], result))
+            asked = [self._under(*each) for each in runs]
+            others = aside.run(self._shared, asked, lambda n, result: self._hear(*runs[n], result))
             self._results.shares += others.shares
             for fault in others.record.faults:
                 self._results.note(fault, True)
             self._repeat_failures()
 
     def _hear(self, index: int, seed: int, result: Result) -> None:
-        tally, tried = self._tallies[index], result.tried
+        tally, tried = self._tallies[index], result.in_brief
         tally.awaited -= 1
         tally.run += tried.why_not_run != ABSENT  # Its id may hold a value that it drew.
         if result.record.outcome in FAILURES and tried.why_not_run != ABSENT:
@@ -121,15 +125,13 @@ class SeedSearch:
             if t.failed
             for s in {min(t.failed), self._seed}
         ]
-        found = aside.try_each(self._shared, [self._under(*each, alone=True) for each in runs])
+        found = aside.results_of(self._shared, [self._under(*each, alone=True) for each in runs])
         for (index, seed), tried in zip(runs, found, strict=True):
             tally = self._tallies[index]
             if seed in tally.failed:
-                tally.repeats = (
-                    tried.failure is not None and tried.cause == tally.failed[seed].cause
-                )
+                tally.repeats = self._likeness.is_among(tally.failed[seed], tried)
         for (index, seed), tried in zip(runs, found, strict=True):
-            if seed not in (tally := self._tallies[index]).failed and tried.failure is not None:
+            if seed not in (tally := self._tallies[index]).failed and tried.symptoms:
                 tally.repeats = False
 
     def release_all(self) -> None:
@@ -149,7 +151,7 @@ class SeedSearch:
             record.reproduce = command.for_sequence([*tally.shown.earlier, self._tests[index]])
         record.seeds = SeedsTried(tally.run, sorted(tally.failed), repeats=tally.repeats)
         if tally.failed and report is not None:
-            self._results.failures[index] = tally.failed[min(tally.failed)]
+            self._results.failures[index] = dict(sorted(tally.failed.items()))
             was = failure_of(report)
             share = f"{len(tally.failed)} of {counted(tally.run, 'seed')}"
             headline = f"failed under {share}: {first_line(was.message)}"
@@ -169,9 +171,9 @@ class SeedSearch:
 
 def _by_line(tally: _Tally) -> str:
     groups: dict[str, list[int]] = defaultdict(list)
-    for seed, (failure, cause, why_not_run) in sorted(tally.failed.items()):
-        what = cause.exception or (failure.outcome if failure else why_not_run)
-        groups[f"{cause.line} {what}".strip()].append(seed)
+    for seed, result in sorted(tally.failed.items()):
+        places = (f"{each.line} {each.exception or each.outcome}" for each in result.symptoms)
+        groups[next(places, result.why_not_run).strip()].append(seed)
     lines = [
         f"{len(seeds)} at {where}: --seed {some_of(seeds, _MOST_SEEDS_NAMED)}"
         for where, seeds in groups.items()

@@ -1,0 +1,1 @@
+"""`--build`: what a build is made from, running it, and keeping what it made."""

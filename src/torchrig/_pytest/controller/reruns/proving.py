@@ -1,0 +1,62 @@
+"""Rerunning tests on other commits, with proof that none of them touched today's version."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from torchrig._baseline.checkout import Checkout
+from torchrig._baseline.limits import Witness
+from torchrig._probes.installed import short_path
+from torchrig._pytest.controller.reruns import aside
+from torchrig._pytest.controller.worker_handle import Shared
+from torchrig._schedule.reruns.rerun import Rerun, RerunResult
+
+Asked = tuple[Checkout, Rerun]
+
+
+def _missed_a_removed_file(checkout: Checkout, result: RerunResult) -> str:
+    """A search for a file that is gone opens nothing, but the failure tells of it."""
+    said = "\n".join(f"{each.message}\n{each.output}" for each in result.symptoms)
+    for name in checkout.differences.removed if said else ():
+        module = name.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
+        if name.endswith(".py") and f"No module named {module!r}" in said:
+            return f"it looked for {module} in today's version, which lacks it"
+        if path := next(
+            (each for each in checkout.tree.places_of(name) if str(each) in said), None
+        ):
+            return f"it looked for today's {short_path(str(path))}, which has been removed"
+    return ""
+
+
+def _judged(checkout: Checkout, result: RerunResult, witness: Witness) -> RerunResult:
+    why = (
+        checkout.limits.breach(witness.heard | result.loaded)
+        or _missed_a_removed_file(checkout, result)
+        # Whatever else it did, only a failure could excuse today's.
+        or (witness.why_deaf if result.symptoms else "")
+    )
+    return RerunResult(why_not_run=why) if why else result
+
+
+def _listen(shared: Shared, asked: Sequence[Asked]) -> tuple[list[RerunResult], Witness]:
+    paths: set[Path] = set().union(*(each.limits.paths() for each in {c for c, _ in asked}))
+    with contextlib.closing(Witness(paths)) as witness:
+        return aside.results_of(shared, [rerun for _, rerun in asked]), witness
+
+
+def proven_results(shared: Shared, asked: Sequence[Asked]) -> list[RerunResult]:
+    """The kernel does not say who opened a file, so if anyone has, each test runs again alone."""
+    together, witness = _listen(shared, asked)
+    found = []
+    for (checkout, rerun), result in zip(asked, together, strict=True):
+        is_alone = len(asked) == 1 and not rerun.after
+        if is_alone or not checkout.limits.breach(witness.heard):
+            found.append(_judged(checkout, result, witness))
+            continue
+        needed = rerun.after if rerun.test.seeded_by_suite else ()
+        single = rerun._replace(after=needed, is_isolated=True)
+        (alone,), own_witness = _listen(shared, [(checkout, single)])
+        judged = _judged(checkout, alone, own_witness)
+        # One that passes among its neighbours is not excused by failing without them.
+        found.append(result if result.has_passed and not judged.why_not_run else judged)
+    return found

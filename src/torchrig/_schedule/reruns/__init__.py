@@ -1,0 +1,1 @@
+"""Runs of a test that answer a question: what is asked, and what the answers mean."""
