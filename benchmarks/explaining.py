@@ -1,10 +1,13 @@
-"""What `--seeds`, `--tolerances` and `--bisect` cost, and what they find in real suites.
+"""What `--seeds`, `--tolerances`, `--bisect` and `--build` cost, and what they find in real suites.
 
 python benchmarks/explaining.py [PART...] [--rounds N]
 """
 
 import json
+import os
+import re
 import subprocess
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -70,6 +73,22 @@ def bisect(rounds: int) -> None:
         report("--bisect / git bisect run pytest, 64 commits", *alternating(rounds, ours, with_git))
 
 
+def builds(rounds: int) -> None:
+    """Bisect the example's kernel, with nothing built or cached. This is one round."""
+    example = Path(__file__).parents[1] / "examples" / "extension" / "make_history.py"
+    flags = "--against=main", "--bisect", f"--build={sys.executable} setup.py build_ext --inplace"
+    for command in (TORCHRIG, [*TORCHRIG[:3], "bench"]):
+        with tempfile.TemporaryDirectory() as folder:
+            subprocess.run([sys.executable, example, project := Path(folder, "rowsum")], check=True)
+            env = os.environ | {"XDG_CACHE_HOME": folder}
+            done = subprocess.run(
+                [*command, *flags], cwd=project, env=env, capture_output=True, text=True
+            )
+        count = (done.stdout + done.stderr).count("torchrig: building")
+        answers = re.findall(r"first (?:bad commit is|slow:) .*", done.stdout)
+        print(f"{command[3]}: {count} builds, the working tree's included; {answers}", flush=True)
+
+
 def findings(rounds: int) -> None:
     for name in suites.load():
         suite, file = Suite.real(name), CACHE / f"{name}-seeds.json"
@@ -90,4 +109,4 @@ def findings(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(str(__doc__), seeds, tolerances, bisect, findings)
+    run_parts(str(__doc__), seeds, tolerances, bisect, builds, findings)

@@ -8,8 +8,8 @@ from projects import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = ROOT / "tests" / "samples"
-# These never end, or need a cluster. Their own tests run them.
-NOT_RUN = ("--watch", "--ray")
+# These never end, or need a cluster or a compiled project. Their own tests run them.
+NOT_RUN = ("--watch", "--ray", "--build")
 
 
 def blocks(page, language):

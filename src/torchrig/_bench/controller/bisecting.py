@@ -49,7 +49,7 @@ class Bisector:
     def _version(self, commit: str, held: contextlib.ExitStack) -> Version:
         if commit == _UNCOMMITTED:
             return self._ours
-        checkout = self._checkouts.of(commit, self._title(commit))
+        checkout = self._checkouts.of(commit, commit[:9])
         held.callback(checkout.close)
         return versions.of_checkout(checkout, self._ours.env)
 

@@ -16,10 +16,12 @@ from torchrig._report.text import harmless
 
 
 def _builder(config: pytest.Config, settings: Settings, machines: Local) -> Builder | None:
+    newlines = iter([1])  # The first line would follow the tests' dots.
+
     def say(text: str) -> None:
         line = f"torchrig: {harmless(text)}"
         if (reporter := config.pluginmanager.get_plugin("terminalreporter")) is not None:
-            reporter.write_line(line)
+            reporter.write_line("\n" * next(newlines, 0) + line)
             reporter.flush()
             return
         if (watch := config.pluginmanager.get_plugin(WATCHER)) is not None:
