@@ -1,8 +1,8 @@
 """Writing a commit's files to a folder, with no effect on the repository's work or its index."""
 
 import contextlib
+import functools
 import os
-import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -40,18 +40,32 @@ def export(repository: Path, commit: str, into: Path) -> dict[str, str]:
     return contents
 
 
+@functools.cache
+def _files_of_a_borrower(repository: Path) -> dict[str, bytes]:
+    """Return what a repository needs, beside HEAD, to have this one's objects and tags."""
+    hashing, common = git(
+        repository, "rev-parse", "--show-object-format", "--git-common-dir"
+    ).split("\n")
+    theirs = (repository / common).resolve()
+    tags = git(repository, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
+    files = {"objects/info/alternates": os.fsencode(theirs / "objects")}
+    files["packed-refs"] = os.fsencode(tags and f"{tags}\n")
+    if hashing != "sha1":
+        settings = f"[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = {hashing}\n"
+        files["config"] = settings.encode()
+    with contextlib.suppress(FileNotFoundError):
+        files["shallow"] = (theirs / "shallow").read_bytes()
+    return files
+
+
 def _make_repository(repository: Path, commit: str, into: Path, index: Path) -> None:
     """Let a build or a test ask git about the commit. The objects are borrowed, not copied."""
-    questions = "--show-object-format", "--git-common-dir"
-    hashing, common = git(repository, "rev-parse", *questions).split("\n")
-    theirs, ours = (repository / common).resolve(), into / ".git"
-    git(into, "init", "--quiet", f"--object-format={hashing}")
-    (ours / "objects/info/alternates").write_bytes(os.fsencode(theirs / "objects"))
+    ours = into / ".git"
+    for folder in ("objects/info", "refs"):
+        (ours / folder).mkdir(parents=True)
+    for name, content in _files_of_a_borrower(repository).items():
+        (ours / name).write_bytes(content)
     (ours / "HEAD").write_text(f"{commit}\n")
-    tags = git(repository, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
-    (ours / "packed-refs").write_bytes(os.fsencode(tags and f"{tags}\n"))
-    with contextlib.suppress(FileNotFoundError):
-        shutil.copy(theirs / "shallow", ours)
     index.rename(ours / "index")
     later = time.time() + 2  # git reads again each file that is as new as its index.
     os.utime(ours / "index", (later, later))

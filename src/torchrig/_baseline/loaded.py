@@ -6,8 +6,6 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from torchrig._baseline.sources import is_library
 from torchrig._probes.installed import file_of, is_installed
 from torchrig._process.interpreter import AT_START
@@ -31,6 +29,14 @@ class Loaded:
         return set(map(Path, (*self.modules.values(), *self.libraries)))
 
 
+def _mapped_files() -> set[str]:
+    """Only Linux lists them. psutil would weigh each too, which takes ten times as long."""
+    with contextlib.suppress(FileNotFoundError):
+        lines = Path("/proc/self/maps").read_bytes().splitlines()
+        return set(map(os.fsdecode, {line.split(maxsplit=5)[-1] for line in lines}))
+    return set()
+
+
 def loaded() -> Loaded:
     modules: dict[str, str] = {}
     for name, module in sorted(sys.modules.copy().items()):
@@ -41,7 +47,5 @@ def loaded() -> Loaded:
             continue
         if (file := file_of(module)) is not None and os.path.isfile(file):
             modules[name] = os.path.realpath(file)
-    mapped: list[str] = []
-    with contextlib.suppress(AttributeError):  # macOS cannot list them.
-        mapped = [each.path for each in psutil.Process().memory_maps()]
-    return Loaded(modules, list(filter(is_library, {*mapped, *modules.values()})), sys.version)
+    libraries = filter(is_library, {*_mapped_files(), *modules.values()})
+    return Loaded(modules, list(libraries), sys.version)

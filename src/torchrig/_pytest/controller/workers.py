@@ -36,6 +36,12 @@ from torchrig._report.terminal.summary import START_METHODS
 from torchrig._schedule.events import Circumstances, Ranks, Test
 from torchrig._schedule.starting import Choice, Patience, Unsafe
 
+_FOR_BASELINES = (
+    "torchrig._baseline.imports",
+    "torchrig._baseline.loaded",
+    "torchrig._pytest.child.causes",
+)
+
 
 class Started(NamedTuple):
     """A worker, or the ranks that stand in for one."""
@@ -152,7 +158,8 @@ class Workers:
         self._importing = importing
         is_needed = self._has_devices or self.settings.bisect
         if is_needed and self.starter.choice.method in FORKS and self._spare is None:
-            self._spare = ForkServer.spawn(self.starter.site, importing, [SESSION])
+            holding = [SESSION, *(_FOR_BASELINES if self.settings.bisect else ())]
+            self._spare = ForkServer.spawn(self.starter.site, importing, holding)
 
     async def _choose_start_method(self) -> None:
         starter, collected = self.starter, self.collected
