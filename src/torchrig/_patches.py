@@ -78,6 +78,10 @@ GENERATOR = Patch("torch._C:Generator", "manual_seed", "seed", "set_state", "ini
 """Seeding or restoring a generator would wipe out the sign that a test has drawn from it."""
 RANDOM = Patch("_random:Random", "seed", "setstate")
 """The same, below the functions of `random`, which torch.compile and Numba know by identity."""
+URANDOM = Patch("os", "urandom")
+"""A test that takes numbers from the system differs from run to run."""
+SYSTEM_RANDOM = Patch("random", "_urandom")
+"""The same, under the name that `SystemRandom` calls."""
 ENTROPY = Patch("numpy.random.bit_generator", "randbits")
 """A NumPy generator that is given no seed differs from run to run."""
 TENSOR_PAIR = Patch("torch.testing._comparison:TensorLikePair", "_compare_regular_values_close")

@@ -24,6 +24,9 @@ HF = "hf_" + "a1B2" * 9
             "--url https://a.invalid/f?v=1&X-Amz-Signature=***&w=2",
         ),
         ('--config={"token":"abc"}', '--config={"token":"***"}'),
+        ("--db=postgres://me:a/b@db/x", "--db=postgres://***@db/x"),
+        ("--db=http://db:80/x@1", "--db=http://db:80/x@1"),
+        ("--dsn=password=a&b;c", "--dsn=password=***"),
         (f"-H {HF}", "-H ***"),
     ],
 )
@@ -33,6 +36,7 @@ def test_a_credential_is_masked(typed, kept):
 
 def test_one_in_a_header_or_with_a_variables_value_is_masked(monkeypatch):
     monkeypatch.setenv("MY_SECRET", "open sesame")
+    assert masked(["Authorization: Token abc"]) == ["Authorization: ***"]
     assert masked(["--header", "X-Id: Bearer abcdefgh", "--with=open sesame"]) == [
         "--header",
         "X-Id: Bearer ***",

@@ -18,6 +18,7 @@ from repositories import commit, git
 STATES = ("right", "wrong", "far off", "nan", "raises", "raises otherwise")
 """`wrong` and `far off` differ only in digits, and the last two only in their second lines."""
 INTERPRETER = """
+KNOWN = {}
 def value(state):
     if state >= 4:
         raise RuntimeError("cannot load:\\n" + ("a key", "a size")[state - 4])
@@ -41,6 +42,8 @@ BODIES = {
     "data by variable": "assert read(os.environ['ROOT'] + '/data/{name}.txt') == 1",
     "data by fixed path": "assert read(where('root') + '/data/{name}.txt') == 1",
     "extension": "from lib import _C\n    assert core.value(_C.answer()) == 1",
+    "earlier file": "assert core.KNOWN.get('{name}', float)() == 1",
+    "option": "assert core.value(int(request.config.getoption('state'))) == 1",
     "doctest": "",
 }
 HEADER = """
@@ -122,6 +125,8 @@ def plan(seed):
         name: rng.randint(1, 3) for name in rng.sample(["core", "tests", "conftest", "readme"], 2)
     }
     flags = [rng.choice(["-j1", "-j2"]), *rng.choice([[], [], ["--bisect"], ["--start=spawn"]])]
+    if "earlier file" in kinds:  # Only one worker keeps files in order.
+        flags[0] = "-j1"
     tests = f"{root}lib/tests" if inside else "tests"
     return Plan(
         root, tests, install, rng.random() < 0.7, flags, Version(units), Version(changed, padding)
@@ -153,7 +158,8 @@ def files(plan, version):
     found = {
         ".gitignore": "*.so\n__pycache__\n.pytest_cache\n",
         "README.md": padded("readme"),
-        "pytest.ini": "[pytest]\n" + "addopts = --doctest-modules\n" * (plan.install == "editable"),
+        "pytest.ini": "[pytest]\naddopts =\n"
+        + "    --doctest-modules\n" * (plan.install == "editable"),
         f"{library}/__init__.py": "",
         f"{library}/core.py": padded("core", INTERPRETER, *map(_function, in_core)),
         f"{library}/lazy.py": "\n".join(
@@ -164,6 +170,14 @@ def files(plan, version):
         ),
         f"{plan.tests}/test_it.py": padded("tests", HEADER, *tests, "def test_fine(): pass\n"),
     }
+    for unit in of("option"):
+        found["pytest.ini"] += f"    --state={unit.state}\n"
+        found["conftest.py"] = "def pytest_addoption(parser): parser.addoption('--state')"
+    for unit in of("earlier file"):
+        registers = f"core.KNOWN['{unit.name}'] = lambda: core.value({unit.state})"
+        found[f"{plan.tests}/test_first.py"] = (
+            f"from lib import core\ndef test_it(): {registers if unit.state < 4 else 'pass'}"
+        )
     if "lib" in plan.tests:
         found[f"{plan.tests}/__init__.py"] = ""
     for unit in version.units:

@@ -14,7 +14,7 @@ from torchrig._baseline.imports import CodePaths
 from torchrig._baseline.limits import OffLimits
 from torchrig._baseline.moving import Mover
 from torchrig._baseline.strays import Strays
-from torchrig._baseline.working_tree import WorkingTree, is_metadata, top_level_names
+from torchrig._baseline.working_tree import WorkingTree, top_level_names
 from torchrig._probes.installed import short_path
 
 _LONG_AGO = 1_000_000_000
@@ -72,6 +72,10 @@ class Checkout:
         """`known` says whether today's file of some name has some content, and is added to."""
         tree = self.tree
         self.contents = export(tree.root, self.commit, self.copy)
+        for name in [name for name in self.contents if name.endswith("/")]:
+            del self.contents[name]
+            if name.removesuffix("/") not in tree.tracked:
+                self.limits.shortfall = f"it lacks its submodule {name}, which has been removed"
         # Or pytest would take a configuration from some folder above.
         (self.copy.parent / "pytest.ini").write_text("[pytest]\n")
         differing = []
@@ -109,7 +113,7 @@ class Checkout:
     def lend_as_bait(self, files: Mapping[Path, str]) -> None:
         """With no extension, a project may quietly fall back on Python. So let it open today's."""
         for file, name in files.items():
-            if not (is_metadata(name) or os.path.lexists(self.copy / name)):
+            if not os.path.lexists(self.copy / name):
                 put_file(file, self.copy, name)
                 self.limits.built[self.copy / name] = short_path(str(file))
 
@@ -121,13 +125,9 @@ class Checkout:
             if file not in self.tree.built and (own := by_module.get(_module_name(file))):
                 self._own[file] = own
         for path in installed:
-            for folder in self.tree.install_folders:
-                if (
-                    path.name.isidentifier()
-                    or path.suffix == ".py"
-                    or sources.is_library(path.name)
-                ):
-                    self._own[folder / path.name] = path
+            is_code = path.name.isidentifier() or path.suffix == ".py"
+            if is_code or path.suffix == ".dist-info" or sources.is_library(path.name):
+                self._own |= {folder / path.name: path for folder in self.tree.install_folders}
 
     def _replace_installed_copies(self) -> None:
         tree, places = self.tree, top_level_names(self.contents)
@@ -165,13 +165,28 @@ class Checkout:
         self.mover = Mover(self.tree, self.copy, self._own)
         self._has_links = self._link()
 
+    def _is_a_folder_of_data(self, value: str) -> bool:
+        """Say whether it holds files that git ignores, and nothing of which this has its own."""
+        tree, folder = self.tree, Path(os.path.realpath(value))
+        if not (os.path.isabs(value) and tree.root in folder.parents):
+            return False
+        prefix = f"{folder.relative_to(tree.root).as_posix()}/"
+        own = (*self.differences.all, *tree.built.values())
+        holds_data = any(name.startswith(prefix) for name in tree.ignored)
+        return holds_data and not any(name.startswith(prefix) for name in own)
+
+    def variables(self, env: Mapping[str, str], *, keeps_new_files: bool = False) -> dict[str, str]:
+        """Return those that must change to name its files."""
+        moved = self.mover.variables(env, keeps_new_files=keeps_new_files)
+        return {name: moved[name] for name in moved if not self._is_a_folder_of_data(env[name])}
+
     def code(self, env: Mapping[str, str], *, is_whole: bool = True) -> CodePaths:
         """Say where it lies. Unless it `is_whole`, it will run today's benchmarks."""
         return CodePaths(
             tree=str(self.tree.root),
             copy=str(self.copy),
             caches=cache.compiler_variables(self.folder),
-            variables=self.mover.variables(env, keeps_new_files=not is_whole),
+            variables=self.variables(env, keeps_new_files=not is_whole),
             links=str(self.links) if self._has_links else None,
             install_folders=list(map(str, self.tree.install_folders)),
         )

@@ -12,11 +12,15 @@ from torchrig._baseline.building.kept import KeptBuilds, refuse_installers
 from torchrig._baseline.cache import Cache
 from torchrig._baseline.checkout import Checkout
 from torchrig._baseline.strays import Strays
-from torchrig._baseline.working_tree import WorkingTree, is_metadata
+from torchrig._baseline.working_tree import WorkingTree
 from torchrig._process.git import git
 
 _SECONDS_OF_DOUBT = 7 * 24 * 3600
 """Uncommitted work may be this much older than the commit that it now stands on."""
+
+
+def _is_a_version_file(name: str) -> bool:
+    return os.path.basename(name) in ("version.py", "_version.py")
 
 
 class Checkouts:
@@ -76,7 +80,9 @@ class Checkouts:
 
     @cached_property
     def _sources(self) -> sources.Sources:
-        return sources.Sources(self.tree.root, self.tree.files, self._command)
+        modules = (name for name in self.tree.built.values() if name.endswith(".py"))
+        generated = [name for name in modules if not _is_a_version_file(name)]
+        return sources.Sources(self.tree.root, self.tree.files, self._command, generated)
 
     def _differing_source(self, checkout: Checkout) -> str | None:
         """Name a file that differs, and that today's build may have read."""
@@ -97,12 +103,25 @@ class Checkouts:
         since = history.first_change(self.tree.root, checkout.commit) - _SECONDS_OF_DOUBT
         return Strays(self.tree, since)
 
+    def _is_metadata(self, name: str, checkout: Checkout) -> bool:
+        """Say whether an install has written it, and no change can have reached it."""
+        if not _is_a_version_file(name):
+            return ".egg-info/" in name
+        scripts = (each for each in checkout.differences.changed if each.endswith(".py"))
+        texts = (sources.text_of(self.tree.root / each) for each in scripts)
+        return not any(os.path.basename(name) in text for text in texts)
+
     def _give_a_build(self, checkout: Checkout) -> None:
-        built, source = self.tree.built, self._differing_source(checkout)
-        code = {file: name for file, name in built.items() if not is_metadata(name)}
+        built = self.tree.built
+        metadata = {file: name for file, name in built.items() if self._is_metadata(name, checkout)}
+        code = {file: name for file, name in built.items() if file not in metadata}
+        source = self._differing_source(checkout)
+        if source is None and any(map(_is_a_version_file, code.values())):
+            source = "a script that may write it"
         if source is None and (self._builds is None or self._last.knows_all_it_reads):
             checkout.borrow(built | {self.tree.root / name: name for name in self._last.made})
             return
+        has_installed = False
         if self._builds is None:
             why = f"since {source} differs; add --build COMMAND"
             checkout.forbid_build(code, why, self._strays(checkout))
@@ -110,10 +129,34 @@ class Checkouts:
         else:
             why = "and the command of --build made none that could take its place"
             checkout.forbid_build(code, why, self._strays(checkout) if source else None)
-            self._build(checkout, self._builds)
-        checkout.borrow({file: name for file, name in built.items() if is_metadata(name)})
+            has_installed = self._build(checkout, self._builds)
+        checkout.borrow(metadata)
+        self._check_entry_points(checkout, has_installed=has_installed)
 
-    def _build(self, checkout: Checkout, builds: KeptBuilds) -> None:
+    def _check_entry_points(self, checkout: Checkout, *, has_installed: bool) -> None:
+        """An install holds today's, and pytest reads those of every install as it starts."""
+        tree = self.tree
+        recipes = [
+            name
+            for name in checkout.differences.all
+            if os.path.basename(name) in ("setup.py", "setup.cfg", "pyproject.toml")
+            if sources.entry_points_in(tree.root / name)
+            != sources.entry_points_in(checkout.copy / name)
+        ]
+        if not recipes:
+            return
+        installs = Strays(tree, since=0).distributions
+        if has_installed:
+            files = (Path(str(file.locate())) for each in installs for file in each.files or ())
+            checkout.limits.files |= {file.resolve() for file in files if file.parent.name == "bin"}
+        elif installs or any(".egg-info/" in name for name in tree.built.values()):
+            checkout.limits.shortfall = (
+                f"it would have today's entry points, which differ in {recipes[0]}; "
+                "give --build a command that installs the project with pip"
+            )
+
+    def _build(self, checkout: Checkout, builds: KeptBuilds) -> bool:
+        """Return whether the build has installed the project."""
         facts = checkout.commit, checkout.label, checkout.contents, set(checkout.limits.files)
         manifest, installed = builds.put_into(checkout.copy, *facts)
         checkout.use_own_build(manifest.made, installed)
@@ -124,3 +167,4 @@ class Checkouts:
             made = [name for name in manifest.made if name not in self.tree.tracked]
             last.made |= dict.fromkeys(made, 0)
             last.knows_all_it_reads = True
+        return any(path.suffix == ".dist-info" for path in installed)

@@ -19,6 +19,8 @@ _WHOLE_TREE = (
 def export(repository: Path, commit: str, into: Path) -> dict[str, str]:
     """Write the files, with those of submodules, and return the id of each one's content.
 
+    A submodule that the clone has not checked out is named with a final slash.
+
     `git archive` would leave some out, and `checkout-index` would fetch a partial clone's singly.
     """
     into.mkdir(parents=True, exist_ok=True)
@@ -37,6 +39,8 @@ def export(repository: Path, commit: str, into: Path) -> dict[str, str]:
         elif (repository / name / ".git").exists():
             inner = export(repository / name, content, into / name)
             contents |= {f"{name}/{each}": found for each, found in inner.items()}
+        else:
+            contents[f"{name}/"] = content
     return contents
 
 

@@ -29,6 +29,10 @@ _TESTS = re.compile(rf"{_BENCHMARKS.pattern}|tests?(_.*)?|.*_test", re.IGNORECAS
 CHILDRENS_VARIABLE = "TORCHRIG_CODE_PATHS"
 
 
+def _is_a_project(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("pyproject.toml", "setup.py", "setup.cfg"))
+
+
 @dataclass(frozen=True)
 class CodePaths:
     """Where one version's code lies, as text: a Path does not unpickle in every other Python."""
@@ -66,8 +70,7 @@ class CodePaths:
             return []
         tree = Path(self.tree)
         above = [each for each in (*file.parents, Path.cwd()) if each.is_relative_to(tree)]
-        markers = ("pyproject.toml", "setup.py", "setup.cfg")
-        projects = [each for each in above if any((each / name).exists() for name in markers)]
+        projects = list(filter(_is_a_project, above))
         return [
             root
             for project in dict.fromkeys([*projects, tree])
@@ -80,7 +83,8 @@ class CodePaths:
         top = Path(self.tree or Path.cwd())
         below = (each for each in file.parents if not top.is_relative_to(each))
         names = _TESTS if _TESTS.fullmatch(file.stem) else _BENCHMARKS
-        return next((each for each in below if names.fullmatch(each.name)), file)
+        folders = (each for each in below if names.fullmatch(each.name) and not _is_a_project(each))
+        return next(folders, file)
 
     def search_path(self, path: Iterable[str], *, is_moved: bool) -> list[str]:
         """Return an import path with the ref's links, and perhaps its folders for the tree's."""

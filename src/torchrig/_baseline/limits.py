@@ -25,6 +25,8 @@ class OffLimits:
     is_stray: Callable[[Path], bool] | None = None
     """Says whether some other library could have been built from them."""
     why_not_built_here: str = ""
+    shortfall: str = ""
+    """What it is known to lack of its commit, or to share with today's version."""
 
     def paths(self) -> set[Path]:
         return {*self.files, *self.new, *self.built}
@@ -45,7 +47,7 @@ class OffLimits:
         for path in sorted(touched & (self.files | self.new), key=lambda p: (p.is_dir(), p)):
             deed = "listed" if path.is_dir() else "opened"
             return f"it {deed} today's {short_path(str(path))}, and not its own"
-        return ""
+        return self.shortfall
 
 
 def _with_bytecode(paths: Iterable[Path]) -> Iterator[tuple[Path, Path]]:

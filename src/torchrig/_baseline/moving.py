@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchrig._baseline.working_tree import WorkingTree
 
-_REST_OF_A_PATH = r"[^:,;'\"\s]*"
+_REST_OF_A_PATH = r"[^:,;'\"\n]*"
 
 
 class Mover:
@@ -41,9 +41,20 @@ class Mover:
 
     def text(self, text: str, *, keeps_new_files: bool = False) -> str:
         """Move each path in it. That of a file which the copy lacks moves too, unless told."""
-        return self._absolute_path.sub(
-            lambda found: self._path(found[0], keeps_new_files=keeps_new_files), text
-        )
+        pieces, position = [], 0
+        while found := self._absolute_path.search(text, position):
+            path = self._longest_path(found[0])
+            moved = self._path(path, keeps_new_files=keeps_new_files)
+            pieces += [text[position : found.start()], moved]
+            position = found.start() + len(path)
+        return "".join([*pieces, text[position:]])
+
+    def _longest_path(self, text: str) -> str:
+        """A space may be part of a name, or may end the path."""
+        least = len(root) if text.startswith(root := str(self._tree.root)) else 1
+        ends = [found.start() for found in re.finditer(r"\s|$", text) if found.start() >= least]
+        existing = (text[:end] for end in reversed(ends) if os.path.lexists(text[:end]))
+        return next(existing, text[: ends[0]])
 
     def variables(self, env: Mapping[str, str], *, keeps_new_files: bool = False) -> dict[str, str]:
         """Return those that change."""

@@ -1,12 +1,14 @@
 """What two versions of a benchmark have loaded, and whether there was anything to compare."""
 
 import itertools
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from torchrig._baseline.loaded import Loaded
 from torchrig._baseline.versions import RefusedError, Version
 from torchrig._probes.installed import is_installed, short_path
+from torchrig._records.units import some_of
 
 SAME_FILES = "both versions imported the very same files, so nothing was compared"
 _NATIVE_SOURCES = ("*.c", "*.cc", "*.cpp", "*.cu", "*.pyx", "*.rs")
@@ -39,6 +41,12 @@ class Proof:
     def __init__(self, ours: Loaded, theirs: Loaded, baseline: Version, file: Path) -> None:
         self._baseline = baseline
         shared = baseline.code.shared(file)
+        changed = baseline.limits.files if baseline.limits else set()
+        self._uncompared = [
+            each
+            for each in sorted(theirs.files & changed)
+            if each != file and each.is_relative_to(shared)
+        ]
         self._ours, self._theirs = (
             {
                 name: path
@@ -59,6 +67,9 @@ class Proof:
         return code.is_projects(Path(file)) if code.tree else not is_installed(file)
 
     def warnings(self) -> list[str]:
+        if self._uncompared:
+            named = some_of(list(map(os.path.relpath, self._uncompared)), _MOST_NAMED)
+            return [f"both versions ran the working tree's {named}, whose change was not compared"]
         if self.compares_nothing:
             return [SAME_FILES]
         both = {

@@ -1,5 +1,6 @@
 """Telling by their names which files a build makes, and which it may be made from."""
 
+import ast
 import contextlib
 import importlib.metadata
 import os
@@ -25,6 +26,7 @@ _FOR_PEOPLE = re.compile(
 )
 _OF_TESTS = re.compile(r"(.*[_-])?(unit)?test(s|ing)?([_-].*)?", re.IGNORECASE)
 _NEVER_COMPILED = re.compile(r"\.\w+|docs?|examples?|bench(es|marks?)?")
+_ENTRY_POINTS = re.compile(r"entry.points|\b(scripts|plugins)\s*[].=]")
 _OF_COMPILERS = re.compile(r"CC|CXX|\w*FLAGS|(CUDA|ROCM)_(HOME|PATH)|\w*ARCH\w*|CMAKE_\w+|NVCC_\w+")
 _NAMES_A_NATIVE_SOURCE = re.compile(r"\.(c|cc|cpp|cu|h|hpp|cuh)['\"]")
 
@@ -57,10 +59,27 @@ def text_of(file: Path) -> str:
     return ""
 
 
+def entry_points_in(recipe: Path) -> str:
+    """Return the part of a recipe that declares entry points, or all of it if that is unclear."""
+    text = text_of(recipe)
+    if recipe.suffix != ".py":
+        sections = re.split(r"^(?=\[)", text, flags=re.MULTILINE)
+        return "".join("".join(filter(_ENTRY_POINTS.search, sections)).split())
+    with contextlib.suppress(SyntaxError, ValueError):
+        keywords = (each for each in ast.walk(ast.parse(text)) if isinstance(each, ast.keyword))
+        if values := [each.value for each in keywords if each.arg == "entry_points"]:
+            return repr(list(map(ast.literal_eval, values)))
+    return text if "entry_points" in text else ""
+
+
 class Sources:
     """Says which of a project's files its build could read, where nobody has watched it."""
 
-    def __init__(self, root: Path, names: Iterable[str], command: str = "") -> None:
+    def __init__(
+        self, root: Path, names: Iterable[str], command: str = "", generated: Iterable[str] = ()
+    ) -> None:
+        """`generated` are the modules that some script of the project's has written."""
+        self._generated = {os.path.basename(name) for name in generated} - {"__init__.py"}
         self._root = root
         self._names = names
         self._command = command
@@ -86,9 +105,23 @@ class Sources:
         ]
 
     @cached_property
+    def _generators(self) -> dict[str, str]:
+        """The text of each script that names a generated module by its file."""
+        scripts = (
+            name for name in self._names if self._generated and name.endswith((".py", ".sh"))
+        )
+        texts = {name: text_of(self._root / name) for name in scripts}
+        return {
+            name: text
+            for name, text in texts.items()
+            if any(map(text.__contains__, self._generated))
+        }
+
+    @cached_property
     def _modules_named(self) -> set[str]:
-        imports = re.findall(r"^\s*(?:from|import) .*| -m \S+", self.recipes, re.MULTILINE)
-        scripts = re.findall(r"(\w+)\.py\b", self.recipes)
+        text = "\n".join([self.recipes, *self._generators, *self._generators.values()])
+        imports = re.findall(r"^\s*(?:from|import) .*| -m \S+", text, re.MULTILINE)
+        scripts = re.findall(r"(\w+)\.py\b", text)
         return {*re.findall(r"\w+", " ".join(imports)), *scripts}
 
     def could_be_read(self, name: str) -> bool:

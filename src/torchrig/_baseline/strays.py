@@ -33,8 +33,9 @@ def _top_level(distribution: importlib.metadata.Distribution) -> set[str]:
 class Strays:
     """A library is cleared if another project installed it, or it is older than the changes."""
 
-    def __init__(self, tree: WorkingTree, since: float) -> None:
-        """No change was made before the time `since`."""
+    def __init__(self, tree: WorkingTree, since: float, named_in: str = "") -> None:
+        """No change was made before the time `since`. Paths that are `named_in` a text count."""
+        self._text = named_in
         self._tree = tree
         self._since = since
         self._until = time.time()  # What is newer than this, a baseline has built for itself.
@@ -69,12 +70,15 @@ class Strays:
             for name in _top_level(distribution)
         }
 
+    @cached_property
+    def distributions(self) -> list[importlib.metadata.Distribution]:
+        """The project's own installs."""
+        folders = list(map(str, self._tree.install_folders))
+        return list(filter(self._is_projects, importlib.metadata.distributions(path=folders)))
+
     def installed_by_the_project(self) -> Iterator[Path]:
         """Yield the libraries that pip has installed from the working tree."""
-        folders = list(map(str, self._tree.install_folders))
-        for distribution in filter(
-            self._is_projects, importlib.metadata.distributions(path=folders)
-        ):
+        for distribution in self.distributions:
             for file in distribution.files or ():
                 if sources.is_library(file.name):
                     yield Path(str(file.locate()))
@@ -116,11 +120,13 @@ class Strays:
                     yield entry
                     for pattern in _PACKAGE_DEPTHS if entry.name.isidentifier() else ():
                         yield from entry.glob(pattern)
-        for value in os.environ.values():
-            for path in map(Path, filter(os.path.isabs, value.split(os.pathsep))):
-                yield path
+        named = [each for value in os.environ.values() for each in value.split(os.pathsep)]
+        named += re.findall(r"(?<![\w.])~?/[\w./+-]+", self._text)
+        for path in map(Path, filter(os.path.isabs, map(os.path.expanduser, set(named)))):
+            yield path
+            for folder in (path, path / "lib"):
                 with contextlib.suppress(OSError):
-                    yield from list(path.iterdir())
+                    yield from list(folder.iterdir())
 
     @cached_property
     def in_reach(self) -> set[Path]:

@@ -45,11 +45,6 @@ def content_of(file: Path) -> str:
     return ""
 
 
-def is_metadata(name: str) -> bool:
-    """Say whether an install has written it, and it holds no code that could break a test."""
-    return ".egg-info/" in name or os.path.basename(name) in ("version.py", "_version.py")
-
-
 def top_level_names(names: Iterable[str]) -> dict[str, str]:
     """Map what an install would call each package or module to its place among these files."""
     scripts = [PurePosixPath(name) for name in names if name.endswith(".py")]

@@ -21,6 +21,8 @@ from torchrig._probes.leaks.census import unobserved
 from torchrig._probes.profiling.compilers import hide_from_dynamo
 from torchrig._records.status import Draws
 
+_GO_BETWEENS = (__name__, "random", "secrets", "torch.random")
+
 
 @dataclass
 class _Stream:
@@ -35,7 +37,7 @@ class _Stream:
 
 def _caller(depth: int) -> Any:
     frame: Any = sys._getframe(depth + 1)
-    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "random", "torch.random"):
+    while frame.f_back and frame.f_globals.get("__name__") in _GO_BETWEENS:
         frame = frame.f_back
     return frame
 
@@ -55,6 +57,7 @@ class DrawWatch:
         for name in _patches.RANDOM.names:
             method = self._around(getattr(_random.Random, name), self._of_random, name)
             _patches.RANDOM.force(_random.Random, **{name: method})
+        self._watch_the_system()
         after_import("numpy.random", self._watch_numpy)
         after_import("torch", self._watch_torch)
         os.register_at_fork(before=self._vary)  # What a child draws is not seen.
@@ -113,7 +116,10 @@ class DrawWatch:
                 is_copy = name == "set_state" and args and _digest(args[0]) in self._varying
                 if is_copy or (is_entropy and not is_installed(caller.f_code.co_filename)):
                     self._vary()
-                return method(generator, *args, **kwargs)
+                result = method(generator, *args, **kwargs)
+                if is_entropy and isinstance(generator, random.Random):
+                    self._follow_private(generator, caller)
+                return result
             self._look(stream)
             result = method(generator, *args, **kwargs)
             stream.state = stream.read()
@@ -128,6 +134,28 @@ class DrawWatch:
 
         hide_from_dynamo(watched, with_callees=True)
         return watched
+
+    def _follow_private(self, generator: random.Random, maker: Any) -> None:
+        """A library may keep an unseeded generator of its own, as SymPy does."""
+        package = str(maker.f_globals.get("__name__")).partition(".")[0]
+        if package in sys.stdlib_module_names or maker.f_code.co_name != "<module>":
+            return
+        stream = _Stream(lambda: hash(_random.Random.getstate(generator)))
+        stream.state = stream.read()
+        self._streams[f"{package} {id(generator)}"] = stream
+
+    def _watch_the_system(self) -> None:
+        """`SystemRandom` and `secrets` have no state, and read `os.urandom` by a name of theirs."""
+        urandom = os.urandom
+
+        def watched(size: int, /) -> bytes:
+            if not is_installed(_caller(0).f_code.co_filename):
+                self._vary()
+            return urandom(size)
+
+        hide_from_dynamo(watched, with_callees=True)
+        _patches.URANDOM.put(os, urandom=watched)
+        _patches.SYSTEM_RANDOM.put(random, _urandom=watched)
 
     def _watch_torch(self) -> None:
         torch = sys.modules["torch"]

@@ -82,12 +82,21 @@ def _own_child() -> str | None:
     return None
 
 
+def _unstarted_process() -> str | None:
+    """multiprocessing lets only the process that made one start it."""
+    module = sys.modules.get("multiprocessing.process")
+    for process in list(getattr(module, "_dangling", ())):
+        if not process._closed and process.pid is None:
+            return f"process {process.name!r} was prepared"
+    return None
+
+
 def hazard_of_suite() -> str | None:
     """Say what a fork would lose of a process that has imported a suite and has no forks yet."""
     reason = hazard()
     if reason is None and (child := _own_child()) is not None:
         return f"process {child!r} was started"
-    return reason
+    return reason or _unstarted_process()
 
 
 def hazard() -> str | None:

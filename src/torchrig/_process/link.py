@@ -117,6 +117,10 @@ class Link:
         with contextlib.suppress(Exception):
             for sentence in locks.awaited(frames):
                 os.write(self._stacks, f"\n{sentence}\n".encode(errors="backslashreplace"))
+        with contextlib.suppress(Exception):
+            main = threading.main_thread().ident
+            others = (top for thread, top in sys._current_frames().items() if thread != main)
+            locks.release_batons(each for top in others for each, _ in traceback.walk_stack(top))
         self.before_unwinding()
         raise Unwinding
 

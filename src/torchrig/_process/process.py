@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from torchrig._probes import locks
 from torchrig._process import debug_log, idling, tree
 from torchrig._process.channel import Channel
 from torchrig._process.link import CAN_PAUSE, CHANNEL_LOST, DUMP_SIGNAL, UNWIND_SIGNAL
@@ -93,6 +94,7 @@ class Process:
         self._seconds = 0.0
         self._allowance: idling.Allowance | None = None
         self._output: tuple[str, str] | None = None
+        self._locks: dict[Path, int] = {}
         self._flood_folder = flood_folder
         self._cap, self._weighed = 0, list[Process]()
         self._deadline = self._next_weighing = self._kill_at = self._killed_at = math.inf
@@ -244,6 +246,8 @@ class Process:
 
     def unwind(self) -> None:
         """Have it write its stacks, run its `finally` blocks and exit."""
+        if self.pid is not None:
+            self._locks = locks.of_builds(tree.family(self.pid))
         if UNWIND_SIGNAL is not None:
             self._signal(UNWIND_SIGNAL)
 
@@ -301,6 +305,7 @@ class Process:
             # Its group is all that can still be found, and keeps the id from being reused.
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
+        locks.remove_left(self._locks)
         stdout, stderr = self._output or self._read_output()
         stacks = excerpt(self._logs[2], self._flood_folder())
         if self.parent is not None and self.parent.is_supervisor and self.parent.ending is not None:

@@ -294,6 +294,8 @@ class Finished(NamedTuple):
     """The project's plugins that follow tests, and whose variables have changed."""
     partly_informed: list[str]
     """The project's plugins whose `pytest_sessionfinish` saw what no other process will."""
+    forgiven: int = 0
+    """How many failures it had, if a hook then changed the exit status to 0."""
 
 
 class Building(NamedTuple):

@@ -4,9 +4,10 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable
+from functools import partial
 
 MASK = "***"
-_SHORTEST_IN_A_VARIABLE = 8
+_SHORTEST_IN_A_TEXT = 8
 _ALWAYS = re.compile(
     r"secret|passw(or)?d|passphrase|credential|api_?key|access_?key|authorization|cookie"
     r"|(^|_)(db|user|admin|proxy)_?pass$"
@@ -17,9 +18,13 @@ _INNOCENT = re.compile(
     r"(^|_)(pad|bos|eos|unk|sep|cls|mask|stop|start|end|first|last|next|per"
     r"|sort|cache|group|primary|config|state|dict|input|output|label|data)_?(token|key)$"
 )
-_IN_A_URL = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_IN_A_URL = re.compile(r"(?<=://)([^/\s:]*:(?!\d+/)\S+|[^/\s]+)(?=@)")
+_IN_A_HEADER = re.compile(r"""\b(?:authorization|cookie): *([^"'\n]+)""", re.IGNORECASE)
 _AFTER_A_SCHEME = re.compile(r"\b((?:Bearer|Basic) +)([\w.~+/=-]{8,})")
-_NAMED_VALUE = re.compile(r"""([\w.-]+)(=["']?|["']: *["']|: +)(?=([^\s"'&;,]+))""")
+# A separator ends a value only if another name follows.
+_NAMED_VALUE = re.compile(
+    r"""([\w.-]+)(=["']?|["']: *["']|: +)(?=((?:[^\s"'&;,]|[&;,](?![\w.-]+=|\s|$))+))"""
+)
 _WELL_KNOWN = re.compile(
     r"\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|sk-[\w-]{30,}"
     r"|(AKIA|ASIA)[A-Z0-9]{16}|xox[a-z]-[\w-]{20,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)"
@@ -49,7 +54,7 @@ def _in_variables() -> dict[str, str]:
     return {
         value: name
         for name, value in os.environ.items()
-        if len(value) >= _SHORTEST_IN_A_VARIABLE
+        if len(value) >= _SHORTEST_IN_A_TEXT
         and name.isidentifier()
         and _names_a_credential(name)
         and not _is_a_path(value)
@@ -60,6 +65,8 @@ def _spans(text: str) -> Iterable[tuple[int, int, str]]:
     """Yield where each credential inside a word begins and ends, and a name for it."""
     for found in _IN_A_URL.finditer(text):
         yield *found.span(), "url_credentials"
+    for found in _IN_A_HEADER.finditer(text):
+        yield *found.span(1), "authorization"
     for found in _AFTER_A_SCHEME.finditer(text):
         yield *found.span(2), "token"
     for found in _NAMED_VALUE.finditer(text):
@@ -99,6 +106,21 @@ def masked(arguments: Iterable[str], hide: Hide = lambda name, value: MASK) -> l
             words.append(masked_text(word, hide))
         awaiting_value = flag if is_telling and not has_value else ""
     return words
+
+
+def masking_those_in(arguments: Iterable[str]) -> Callable[[str], str] | None:
+    """Return what masks these arguments' credentials in a text, such as a traceback's variables."""
+    values: set[str] = set()
+
+    def note(name: str, value: str) -> str:
+        values.update([value, *re.split(r"[ :]", value)[-1:]])
+        return MASK
+
+    masked(arguments, note)
+    telling = sorted((each for each in values if len(each) >= _SHORTEST_IN_A_TEXT), key=len)
+    if not telling:
+        return None
+    return partial(re.compile("|".join(map(re.escape, reversed(telling)))).sub, MASK)
 
 
 def for_a_shell(arguments: Iterable[str]) -> str:

@@ -1,6 +1,6 @@
 """The record of a test run, as `--json` stores it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import msgspec
@@ -154,6 +154,17 @@ class RunRecord(msgspec.Struct, kw_only=True):
     tests: list[TestRecord] = []
     complete: bool = False
     """Every test has a verdict. It comes last, and so is false in a file that was cut short."""
+
+    def rewrite_evidence(self, rewrite: Callable[[str], str]) -> None:
+        """Change each text that came from a test or a hook."""
+        failures = [error.failure for error in self.collection_errors]
+        for test in self.tests:
+            failures += test.failures
+            test.reason, test.on_baseline = rewrite(test.reason), rewrite(test.on_baseline)
+        for each in failures:
+            each.message, each.details = rewrite(each.message), rewrite(each.details)
+            each.output = rewrite(each.output)
+        self.notes, self.faults = list(map(rewrite, self.notes)), list(map(rewrite, self.faults))
 
     def latest_failures(self) -> Iterator[tuple[str, Outcome, Failure, TestRecord | None]]:
         """Yield each file that could not be collected, and each test that failed or was flaky.

@@ -115,7 +115,9 @@ def test_a_moved_layout_a_submodule_a_generated_file_and_a_new_helper(project):
     assert against(project, "benchmarks").results["case"]["verdict"] == "faster"
 
 
-@pytest.mark.parametrize("layout", ["beside it", "named like benchmarks", "loaded by path"])
+@pytest.mark.parametrize(
+    "layout", ["beside it", "named like benchmarks", "a project so named", "loaded by path"]
+)
 def test_a_changed_file_is_compared_or_named(project, layout):
     changed, file, header = {
         "beside it": ("ml/model.py", "ml/bench_it.py", "from model import work"),
@@ -124,6 +126,7 @@ def test_a_changed_file_is_compared_or_named(project, layout):
             "benchlib/perf/bench_it.py",
             "from benchlib.core import work",
         ),
+        "a project so named": ("bench-kit/kit.py", "bench-kit/bench_it.py", "from kit import work"),
         "loaded by path": (
             "kernels/k.py",
             "bench_it.py",
@@ -131,6 +134,7 @@ def test_a_changed_file_is_compared_or_named(project, layout):
         ),
     }[layout]
     library(project, "")
+    project.write("bench-kit/pyproject.toml", "")
     project.write(changed, QUICK)
     commit(project)
     project.write(changed, SLOW)

@@ -136,3 +136,18 @@ def test_under_a_slower_start_one_worker_confirms_many_suspects(project, start):
     )
     assert list(found.values()) == ["retained-once"] * 5 + ["leaked"], run.output
     assert len(project.notes()) == 3  # The lane's worker, the suspects', and the leak's own.
+
+
+def test_a_buffer_that_is_flushed_leaks_only_if_something_stays(project):
+    project.tests("""
+        import torch
+        MEANS, BUFFER = [], []
+        def step(keeps):
+            BUFFER.append(torch.ones(100))
+            if len(BUFFER) == 20:
+                MEANS[len(MEANS) if keeps else 0 :] = [torch.stack(BUFFER).mean(0)]
+                BUFFER.clear()
+        def test_keeps(): step(True)
+        def test_replaces(): step(False)
+    """)
+    assert project.rig("--leaks").outcomes == {"test_keeps": "leaked", "test_replaces": "passed"}

@@ -167,3 +167,36 @@ def test_a_hook_that_raises_only_in_the_controller_leaves_no_green_record(projec
     project.tests("def test_it(): pass")
     run = project.rig()
     assert run.status == run.record["exit_status"] == 1
+
+
+QUARANTINE = """
+    FAILED = set()
+    def pytest_runtest_logreport(report):
+        if report.failed: FAILED.add(report.nodeid)
+    def pytest_sessionfinish(session):
+        real = [each for each in session.items if each.nodeid in FAILED and "known" not in each.name]
+        session.exitstatus = int(bool(real) or not session.items)
+"""
+
+
+@pytest.mark.parametrize("folder", ["", "below/"])
+@pytest.mark.parametrize("test", ["test_real(): 1 / 0", "test_known(): 1 / 0", "test_fine(): pass"])
+def test_a_hook_that_judges_by_the_items_gives_pytests_status(project, folder, test):
+    project.write(f"{folder}conftest.py", QUARANTINE)
+    project.tests(f"def {test}", f"{folder}test_it.py")
+    run = project.rig("-j2")
+    assert run.status == project.pytest().status == int("real" in test), run.output
+
+
+def test_no_worker_forgives_for_another(project):
+    hook = "def pytest_sessionfinish(session): session.exitstatus = int(session.testsfailed > 1)"
+    project.write("below/conftest.py", hook)
+    project.tests("def test_a(): 1 / 0\ndef test_b(): 1 / 0", "below/test_it.py")
+    assert project.rig("--isolate=test").status == 1
+
+
+def test_a_hook_that_cannot_run_twice_gets_the_remedy(project):
+    project.write("conftest.py", "import os\ndef pytest_sessionstart(): os.mkdir('made')")
+    project.tests("def test_it(): pass")
+    run = project.rig()
+    assert (run.status, 'hasattr(config, "workerinput")' in run.output) == (3, True)

@@ -188,3 +188,27 @@ def test_a_debugger_refuses_by_name_what_needs_workers(project, flag):
     project.tests("def test_it(): pass")
     run = project.run("torchrig", "test", "--pdb", flag)
     assert (run.status, f"{flag.partition('=')[0]} needs workers" in run.output) == (4, True)
+
+
+def test_a_parameter_that_another_file_registers(project):
+    project.write("registry.py", "NAMES = []")
+    project.tests("import registry\nregistry.NAMES.append('x')\ndef test_a(): pass", "test_a.py")
+    project.tests(
+        "import registry\n@pytest.mark.parametrize('n', ['a', *registry.NAMES])\ndef test_it(n): assert n == 'a'"
+    )
+    run = project.repeat(project.rig("-j1").tests["test_it[x]"]["reproduce"])
+    assert (run.status, "FAILED test_it.py::test_it[x]" in run.output) == (1, True), run.output
+
+
+def test_a_credential_in_a_traceback_is_masked(project):
+    conftest = """
+        import pytest
+        def pytest_addoption(parser): parser.addoption("--hub-token")
+        @pytest.fixture
+        def token(pytestconfig): return pytestconfig.getoption("hub_token")
+    """
+    project.write("conftest.py", conftest)
+    project.tests("def test_it(token): print(token); assert not token")
+    run = project.rig("--hub-token=opensesame", "--html=run.html")
+    assert "token = '***'" in run.failure("test_it")["details"]
+    assert "opensesame" not in json.dumps(run.record) + (project.path / "run.html").read_text()

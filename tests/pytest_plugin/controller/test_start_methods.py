@@ -262,3 +262,10 @@ def test_numbas_openmp_layer(project):
         def test_total(): assert total(numpy.ones(100)) == 100
     """)
     project.rig("-j1").assert_passed(1)
+
+
+def test_a_process_that_is_made_at_import_can_be_started(project):
+    project.tests(
+        "import multiprocessing\nP = multiprocessing.Process(target=int)\ndef test_it(): P.start(); P.join()"
+    )
+    project.rig().assert_passed(1)

@@ -80,3 +80,26 @@ def test_a_wait_for_a_lock_that_was_left_names_the_file(project):
     project.write("lock", "")
     run = project.rig("--timeout=1", "--start=fork")
     assert "waiting for the lock file lock" in run.failure("test_builds")["details"]
+
+
+@pytest.mark.parametrize("where", ["thread", "child"])
+def test_a_build_lock_that_no_exception_reaches_is_released(project, where):
+    project.write("build.ninja", "")
+    builder = """
+        import helpers
+        from torch.utils.file_baton import FileBaton
+        def build():
+            baton = FileBaton("lock")
+            baton.try_acquire()
+            helpers.note("held")
+            helpers.hang()
+    """
+    project.write("builder.py", builder)
+    project.tests("""
+        import builder, multiprocessing
+        def test_thread(): (each := threading.Thread(target=builder.build)).start(); each.join()
+        def test_child(): (each := multiprocessing.get_context("fork").Process(target=builder.build)).start(); each.join()
+    """)
+    run = project.rig("--timeout=2", "-k", where)
+    assert (run.outcomes, project.notes()) == ({f"test_{where}": "timeout"}, ["held"])
+    assert not (project.path / "lock").exists()

@@ -181,3 +181,17 @@ def test_the_seed_decides_hypothesis_examples(project):
         3,
         "fixed",
     )
+
+
+def test_the_systems_numbers_and_a_librarys_own_generator_are_draws(project):
+    project.tests("""
+        import random, secrets, sympy, tempfile, uuid
+        def test_nothing(): uuid.uuid4(), tempfile.TemporaryFile().close()
+        def test_sympy(): sympy.randprime(2, 100)
+        def test_system(): random.SystemRandom().random()
+        def test_secrets(): secrets.token_hex()
+        def test_urandom(): os.urandom(4)
+    """)
+    run = project.rig("--seeds=3")
+    runs = {name: test["seeds"]["run"] for name, test in run.tests.items()}
+    assert runs == dict.fromkeys(runs, 3) | {"test_nothing": 1}, run.output

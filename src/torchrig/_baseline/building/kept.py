@@ -5,8 +5,9 @@ import os
 import re
 import shutil
 import sysconfig
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,9 +18,13 @@ from torchrig._baseline.building.command import Builder, BuildError
 from torchrig._baseline.cache import Cache, Entry
 from torchrig._baseline.exporting import export
 from torchrig._baseline.moving import Mover
+from torchrig._baseline.strays import Strays
 from torchrig._baseline.working_tree import WorkingTree
+from torchrig._process.fork import packages
 from torchrig._records.files import replace_file
 
+_SECONDS_IN_USE = 90 * 24 * 3600
+"""An older library is taken for a toolkit's, which would be too large to copy."""
 _MANIFEST = "manifest.json"
 _BY_PRODUCTS = (".o", ".obj", ".pyc")
 _CHANGES_THE_ENVIRONMENT = re.compile(
@@ -89,6 +94,36 @@ def _installations() -> dict[Path, int]:
 def _aside_from_the_environment(prefix: Path) -> dict[str, str]:
     """Have `pip install -e .` build the baseline, and leave the user's own install as it is."""
     return {"PIP_PREFIX": str(prefix), "PIP_IGNORE_INSTALLED": "1", "PIP_NO_DEPS": "1"}
+
+
+def libraries_outside(tree: WorkingTree, builder: Builder) -> set[Path]:
+    """Find those outside the tree that today's tests may load, and that a build could write."""
+    recipes = sources.Sources(tree.root, tree.files, builder.command).recipes
+    return Strays(tree, since=time.time() - _SECONDS_IN_USE, named_in=recipes).in_reach
+
+
+@contextlib.contextmanager
+def _guarding(files: Iterable[Path], folder: Path, label: str) -> Iterator[None]:
+    """Put back any of these that a baseline's build overwrites, as an install step would."""
+    folder.mkdir()
+    saved = {file: folder / str(number) for number, file in enumerate(files)}
+    for file, copy in saved.items():
+        shutil.copy2(file, copy)
+    before = packages.stamps(map(str, saved))
+    try:
+        yield
+    finally:
+        after = packages.stamps(before)
+        spoilt = [file for file in saved if after.get(str(file)) != before[str(file)]]
+        for file in spoilt:
+            file.unlink(missing_ok=True)
+            shutil.copy2(saved[file], file)
+        cache.remove(folder)
+    if spoilt:
+        raise BuildError(
+            f"the build of {label} overwrote {spoilt[0]}, which has been put back; "
+            "give --build a command that writes only in the project's folder"
+        )
 
 
 def refuse_installers(command: str) -> None:
@@ -161,7 +196,8 @@ class KeptBuilds:
         self._cache.trim()
         entry = self._cache.hold_new(f"build-{key}")
         folder = self._code_in(entry)
-        contents = export(self._tree.root, commit, folder)
+        exported = export(self._tree.root, commit, folder).items()
+        contents = {name: content for name, content in exported if not name.endswith("/")}
         before = _times(folder)
         try:
             opened = self._run(entry, label, contents, differing)
@@ -173,10 +209,10 @@ class KeptBuilds:
             entry.release()
             raise
         manifest = _manifest(folder, contents, opened)
-        for name, time in _times(folder).items():
+        for name, changed in _times(folder).items():
             if is_by_product(name) and name not in before:
                 (folder / name).unlink()
-            elif before.get(name) != time:
+            elif before.get(name) != changed:
                 manifest.made.append(name)
         replace_file(entry.path / _MANIFEST, msgspec.json.encode(manifest))
         return entry, manifest
@@ -195,7 +231,8 @@ class KeptBuilds:
         env |= _aside_from_the_environment(entry.path / "pip")
         others = (folder / name for name in contents if not sources.is_always_a_source(name))
         installations = _installations()
-        opened = builder.run(label, entry.path / "build.log", env, [*others, *differing])
+        with _guarding(libraries_outside(self._tree, self._builder), entry.path / "guarded", label):
+            opened = builder.run(label, entry.path / "build.log", env, [*others, *differing])
         if _installations() != installations:
             raise BuildError(
                 f"the build of {label} has changed your environment; install your project again, "

@@ -47,6 +47,7 @@ def _on_this_node(ours: Version, theirs: Version, root: Path, copy: Path) -> lis
         files=set(map(here, theirs.limits.files)),
         built={here(path): name for path, name in theirs.limits.built.items()},
         why_not_built_here=theirs.limits.why_not_built_here,
+        shortfall=theirs.limits.shortfall,
     )
     current = CodePaths(str(root), caches=compiler_variables(copy.with_name("current")))
     baseline = CodePaths(

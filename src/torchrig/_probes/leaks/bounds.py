@@ -15,6 +15,7 @@ _MOST_RUNS = 2200
 _MOST_SECONDS = 2.0
 _MOST_BYTES = 256 << 20
 _RUNS_WITHOUT_GROWTH = 8
+_FEWEST_RISES = 4
 
 Find = Callable[[Collection[Address], list[object]], Mapping[Address, Holder]]
 """Finds the holders of some blocks, by ways that avoid some objects."""
@@ -99,6 +100,24 @@ def has_grown(before: Census, after: Census) -> bool:
     return bool(in_bytes or after.block_counts() - before.block_counts())
 
 
+def _rises_between_flushes(step: Callable[[], object], take_census: Callable[[], Census]) -> bool:
+    """A buffer that is emptied now and then may leave a little more behind each time."""
+    deadline = monotonic() + _MOST_SECONDS
+    last, lowest = take_census(), None
+    rises = 0
+    for _ in range(_MOST_RUNS):
+        if monotonic() > deadline or rises == _FEWEST_RISES:
+            break
+        step()
+        before, last = last, take_census()
+        if has_grown(last, before) and not has_grown(before, last):
+            if lowest is not None and not has_grown(lowest, last):
+                return False
+            rises += lowest is not None
+            lowest = last
+    return rises == _FEWEST_RISES
+
+
 def stops_growing(step: Callable[[], object], take_census: Callable[[], Census]) -> bool:
     """Go on for as long as that is cheap, as a history that trims itself needs."""
     deadline = monotonic() + _MOST_SECONDS
@@ -116,7 +135,7 @@ def stops_growing(step: Callable[[], object], take_census: Callable[[], Census])
             runs += count
             before, last = last, take_census()
             if not has_grown(before, last):
-                return True
+                return not (has_grown(last, before) and _rises_between_flushes(step, take_census))
             if (last.totals() - first).total() > _MOST_BYTES / 2:
                 return False
         stretch = runs // 2

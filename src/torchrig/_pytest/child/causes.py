@@ -1,8 +1,12 @@
 """Adding to a failed report its whole message and its frames, which pytest would cut short."""
 
+import contextlib
 import doctest
 import inspect
 import os
+import re
+import subprocess
+import sys
 import traceback
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
@@ -63,6 +67,24 @@ def _messages(error: BaseException | None, seen: set[int]) -> Iterator[str]:
         yield from _messages(each, seen)
 
 
+def _not_finite(entry: Any) -> set[str]:
+    """Say what a failed `assert` has among its arrays, of which pytest shows only the ends."""
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    # A subclass may talk to other ranks, or hold no data.
+    kinds = {torch.Tensor: torch, torch.nn.Parameter: torch} if torch else {}
+    kinds |= {numpy.ndarray: numpy} if numpy else {}
+    found = set()
+    with contextlib.suppress(Exception):
+        words = set(re.findall(r"\w+", str(entry.statement)))
+        for name, value in entry.locals.items():
+            if (name in words or name.startswith("@py_assert")) and type(value) in kinds:
+                library = kinds[type(value)]
+                tests = {"nan": library.isnan, "inf": library.isinf}
+                with contextlib.suppress(Exception):
+                    found |= {f"with {what}" for what, test in tests.items() if test(value).any()}
+    return found
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_assertrepr_compare() -> Generator[None, list[list[str]], list[list[str]]]:
     explanations = yield
@@ -86,6 +108,10 @@ def pytest_runtest_makereport(
         message = "\n".join(_messages(error.value, set()))
         if "Full output truncated" in message:
             message = "\n".join([message, *_comparison])
+        if error.errisinstance(AssertionError):
+            message = "\n".join([message, *sorted(_not_finite(error.traceback[-1]))])
+        if isinstance(error.value, subprocess.CalledProcessError) and error.value.stderr is None:
+            message = "\n".join([message, *report.capstderr.strip().splitlines()[-1:]])
         report.rig_cause = (error.typename, message, frames, where)
     _comparison.clear()
     return report

@@ -32,7 +32,7 @@ from torchrig._pytest.controller.settings import new_record, resolve, threads_fo
 from torchrig._pytest.controller.worker_handle import Shared
 from torchrig._pytest.messages import Collected
 from torchrig._pytest.options import HEAD_START, REPLAY, WATCHER
-from torchrig._records import account
+from torchrig._records import account, credentials
 from torchrig._records.ending import Ending
 from torchrig._records.files import printable
 from torchrig._records.status import (
@@ -51,6 +51,11 @@ from torchrig._schedule.dispatcher import Dispatcher
 
 if TYPE_CHECKING:
     from torchrig._pytest.controller.reruns.baselines import Baselines
+
+_HOOKS_RUN_EVERYWHERE = (
+    "As under xdist, a session's hooks run in each worker and in the controller. If one makes or "
+    'removes a shared file, have it return when hasattr(config, "workerinput").'
+)
 
 
 def _machines(config: pytest.Config, given: dict[str, Any]) -> Local | OnCluster:
@@ -131,7 +136,7 @@ class Controller:
         self._collected = Collected()
         self._shared: Shared | None = None
         self._command: Command | None = None
-        self._has_ended = False
+        self._has_ended = self._is_forgiven = False
         self._blocking_errors = self._owed = self._wanted_status = 0
         self._status = ExitStatus(self._settle)
         self._env_before_hooks = dict(os.environ)
@@ -189,13 +194,20 @@ class Controller:
         try:
             status = yield
         except Exception as error:
+            is_not_found = isinstance(error, pytest.UsageError) and "not found: " in str(error)
+            if is_not_found and (status := self._go_on_after(WRONG_USAGE)) != WRONG_USAGE:
+                return status
             self._add_late_error(error)
             raise
-        if self._settings.after is not None and status == FINE and not config.option.collectonly:
-            from torchrig._pytest.controller.repeating.after import replay_what_passed
+        return self._go_on_after(FINE) if status == FINE else status
 
-            return replay_what_passed(config, self._settings.after, self._record)
-        return status
+    def _go_on_after(self, status: int) -> int:
+        """Return the status of the replay that `--after` asks for, or else the one given."""
+        if self._settings.after is None or self._config.option.collectonly:
+            return status
+        from torchrig._pytest.controller.repeating.after import replay_what_passed
+
+        return replay_what_passed(self._config, self._settings.after, self._record, status)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -217,6 +229,8 @@ class Controller:
             _raise_if_misuse(getattr(error, "ending", None))
             if self._reporter is not None:
                 self._reporter.write_line(f"torchrig: {error}", red=True)
+                if "FileExistsError" in str(error):
+                    self._reporter.write_line(f"torchrig: {_HOOKS_RUN_EVERYWHERE}", red=True)
             pytest.exit("torchrig could not start a process", pytest.ExitCode.INTERNAL_ERROR)
 
     @pytest.hookimpl(tryfirst=True)
@@ -319,6 +333,7 @@ class Controller:
             tasks.run(self._hub, self._machines.finish())
         session.testsfailed += len(self._record.faults)
         self._wanted_status = results.wanted_status
+        self._is_forgiven = 0 < session.testsfailed == results.most_forgiven
         if exits := [stop for stop in shared.stops if stop.how == "exit"]:
             worst = max(exits, key=lambda stop: INTERRUPTED if stop.status is None else stop.status)
             if len(exits) == len(shared.stops) or worst.status != FINE:
@@ -410,8 +425,12 @@ class Controller:
             self._status.settle(session)
             self._keep_inputs()
             self._machines.close()
+            self._status.watch_items(session)
             yield
-            self._status.uphold(session, has_faults=bool(self._record.faults))
+            if warning := self._status.uphold(session, self._record, is_forgiven=self._is_forgiven):
+                self._record.notes.append(warning)
+                if self._reporter is not None:
+                    self._reporter.write_line(warning, yellow=True)
             status = session.exitstatus
         except pytest.exit.Exception as stop:
             status = session.exitstatus if stop.returncode is None else stop.returncode
@@ -466,6 +485,8 @@ class Controller:
 
     def _add_late_error(self, error: Exception) -> None:
         """Mend the record of a run that is about to end with a hook's exception."""
+        if isinstance(error, FileNotFoundError) and self._reporter is not None:
+            self._reporter.write_line(f"torchrig: {_HOOKS_RUN_EVERYWHERE}", red=True)
         if self._has_ended and not isinstance(error, OSError):
             self._record.faults.append(printable(f"A hook raised {error!r} as the session ended."))
             with contextlib.suppress(pytest.exit.Exception):
@@ -475,6 +496,8 @@ class Controller:
         record = self._record
         record.exit_status = status
         record.duration_s = round(time.time() - self._started, 3)
+        if mask := credentials.masking_those_in(map(str, self._config.invocation_params.args)):
+            record.rewrite_evidence(mask)
         if self._command is not None:
             self._place.keep(record)
         failures = []

@@ -71,6 +71,7 @@ class Launcher:
         """
         self.seed, self.lane = draw_seed(seed), lane
         self.site = seeded(site or here(Hub()), self.seed)
+        args = list(args)  # pytest adds its configuration's options to the list that it is given.
         argv, role = list(sys.argv), Role.COLLECTOR
         self.launch = Launch(args, argv, plugins, self.seed, {}, role, watched, code=code)
         self.late_variables: dict[str, str] = {}

@@ -78,6 +78,8 @@ class Results:
         self.record = record
         self.wanted_status = 0
         """What a hook at the end of a worker's session has asked for."""
+        self.most_forgiven = 0
+        """The most failures in one worker whose hooks then set the status to 0."""
         self.summaries: list[str] = []
         """What hooks wrote for the terminal in the workers."""
         self.unreported: dict[int, pytest.TestReport] = {}

@@ -297,6 +297,7 @@ class WorkerHandle:
                 "and then in the controller without. It sees the whole run at once only under "
                 "pytest --no-rig."
             )
+        results.most_forgiven = max(results.most_forgiven, finished.forgiven)
         if finished.status:
             results.wanted_status = max(results.wanted_status, finished.status)
             results.note(

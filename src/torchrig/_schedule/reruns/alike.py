@@ -9,6 +9,8 @@ from torchrig._schedule.reruns.rerun import ABSENT, RerunResult, Symptom
 
 _CUT = "\0"
 _CUT_SHORT = re.compile(r"(?<![^\s,()\[\]])[^\s,()\[\]]*\.\.\.(?=\S)[^\s,()\[\]]*")
+_ENVIRONMENT = re.compile(r"environ\(\{.*\}\)")
+"""pytest shows all of it beside a variable, and each version has some of its own."""
 _NOT_FINITE = re.compile(r"(?<![a-z])-?(?:nan|inf)(?![a-z])", re.IGNORECASE)
 _BY_CHANCE = re.compile(
     r"\b0x[0-9a-f]+\b|\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"
@@ -57,7 +59,8 @@ class Likeness:
         def mark(cut: re.Match[str]) -> str:
             return "".join(_NOT_FINITE.findall(cut[0])) + _CUT
 
-        lines = self._steady(_CUT_SHORT.sub(mark, symptom.message)).splitlines()
+        text = _CUT_SHORT.sub(mark, _ENVIRONMENT.sub(_CUT, symptom.message))
+        lines = self._steady(text).splitlines()
         lines = [line for line in lines if line.strip() and not _MARKS_OF_A_DIFF.fullmatch(line)]
         return ["".join((line if is_exact else _without_numbers(line)).split()) for line in lines]
 

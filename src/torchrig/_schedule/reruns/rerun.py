@@ -78,7 +78,7 @@ def _scheduled(test: Test, rerun: Rerun, name: str, *, is_in_a_chain: bool) -> T
 def as_tests(reruns: Iterable[Rerun]) -> tuple[list[Test], list[int]]:
     """Return the tests to run, and each rerun's position among them.
 
-    Reruns of one file share the tests before them, so give them in the file's order.
+    Reruns that are placed in one file follow each other, and share the tests before them.
     """
     asked = list(reruns)
     names = [

@@ -228,3 +228,15 @@ def test_the_example_with_a_cpp_extension(project):
     assert_changes(run, 1, test_transposed=NEW)
     assert run.tests["test_transposed"]["bisection"].endswith("Skip the copy of the input")
     assert run.output.count("torchrig: building") == 2
+
+
+def test_a_baselines_build_never_replaces_todays_library(project):
+    library = project.scratch / "_C.so"
+    package(project)
+    project.write("pkg/__init__.py", f"import ctypes\nanswer = ctypes.CDLL('{library}').raw")
+    commit(project)
+    kernel(project, 41)
+    for _ in range(2):
+        run = project.rig("--against=main", f"--build={extensions.command(library)}")
+        assert_changes(run, 1, test_it="unknown", test_old="unknown")
+        assert "which has been put back" in run.output

@@ -2,9 +2,10 @@
 
 import os
 import shutil
+import sys
 
 import pytest
-from repositories import assert_changes, commit
+from repositories import assert_changes, commit, git
 
 NEW, ALIKE = "newly-fails", "fails-alike"
 PROGRAM = "import mylib; print(mylib.VALUE)"
@@ -94,7 +95,8 @@ def test_a_conftest_that_takes_todays_code_spoils_every_test(project):
 
 
 def test_variables_follow_the_commit_but_ignored_data_stays(project):
-    project.write(".gitignore", "weights\n__pycache__")
+    project.write(".gitignore", "w.txt\n__pycache__")
+    project.write("weights/.gitkeep", "")
     project.write("weights/w.txt", "heavy")
     project.write("configs/base.txt", "1")
     (link := project.scratch / "link").symlink_to(project.path)
@@ -246,3 +248,52 @@ def test_each_versions_caches_are_kept_by_content(project):
         *(["bb", "bb", "bb"], ["aa"] * 3),
         *(["c", "bbc", "c"], ["aaa"] * 3),
     ]
+
+
+def test_a_removed_submodule(project):
+    project.write(project.scratch / "inner/data.txt", "")
+    commit(project, project.scratch / "inner")
+    project.tests("def test_it(): open('vendor/data.txt').close()")
+    commit(project)
+    git(project, "submodule", "add", project.scratch / "inner", "vendor")
+    commit(project)
+    git(project, "rm", "-q", "vendor")
+    assert_changes(project.rig("--against=main"), 1, test_it="unknown")
+
+
+@pytest.mark.parametrize(("script", "module"), [("tools/emit.py", "_ops"), ("setup.py", "version")])
+def test_a_generated_module_serves_only_while_its_script_is_the_same(project, script, module):
+    def generate(value):
+        project.write(script, f"open('pkg/{module}.py', 'w').write('X = {value}')")
+        project.run(sys.executable, script)
+
+    project.write(".gitignore", f"pkg/{module}.py\n__pycache__")
+    project.write("pkg/__init__.py", "")
+    project.tests(f"def test_it():\n    from pkg.{module} import X\n    assert X == 0")
+    generate(1)
+    commit(project)
+    project.write("pkg/__init__.py", "NEW = 1")
+    assert_changes(project.rig("--against=main"), 0, test_it=ALIKE)
+    generate(22)
+    assert_changes(project.rig("--against=main"), 1, test_it="unknown")
+
+
+def test_entry_points_are_the_baselines_own_or_unknown(project):
+    recipe = '[project]\nname = "mylib"\nversion = "1"\n[project.entry-points.backends]\n{} = "mylib:VALUE"'
+    project.write(".gitignore", "build\n*.egg-info\n__pycache__")
+    project.write("pyproject.toml", recipe.format("mine"))
+    library(project, 1)
+    project.tests(
+        "from importlib.metadata import *\ndef test_it(): entry_points(group='backends')['mine']"
+    )
+    commit(project)
+    project.write("pyproject.toml", recipe.format("typo"))
+    site = project.scratch / f"prefix/lib/python3.{sys.version_info.minor}/site-packages"
+    site.mkdir(parents=True)
+    project.env["PYTHONPATH"] += f":{site}"
+    project.env |= {"PIP_PREFIX": str(project.scratch / "prefix"), "PIP_NO_INDEX": "1"}
+    build = "--build=python -m pip install --no-build-isolation ."
+    assert_changes(project.rig("--against=main", build), 1, test_it=NEW)
+    run = project.rig("--against=main")
+    assert_changes(run, 1, test_it="unknown")
+    assert "today's entry points, which differ in pyproject.toml" in run.output

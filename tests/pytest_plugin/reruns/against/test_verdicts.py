@@ -88,9 +88,10 @@ def test_each_failure_gets_its_change(project):
         ("test_it.py", "== 1", "== 2"),
         ("expected.txt", "1", "2"),
         ("pytest.ini", "[pytest]", "[pytest]\nfilterwarnings = error"),
+        ("pytest.ini", "[pytest]", "[pytest]\naddopts = -W error"),
         ("conftest.py", "os.environ['MODE'] = 'a'", "os.environ['MODE'] = 'b'"),
     ],
-    ids=["conftest", "test", "data", "configuration", "variable"],
+    ids=["conftest", "test", "data", "configuration", "options", "variable"],
 )
 def test_a_change_to_the_suite_itself_is_not_excused(project, file, old, new):
     conftest = "import os, pytest\n@pytest.fixture(autouse=True)\ndef seeded(): pass\n"
@@ -106,6 +107,33 @@ def test_a_change_to_the_suite_itself_is_not_excused(project, file, old, new):
     commit(project)
     project.write(file, (project.path / file).read_text().replace(old, new))
     assert_changes(project.rig("--against=main"), 1, test_it=NEW)
+
+
+def test_another_limit_in_the_configuration_excuses_nothing(project):
+    project.tests("def test_it(): hang()")
+    commit(project)
+    project.write("pytest.ini", "[pytest]\nrig_timeout = 0.5")
+    run = project.rig("--against=main")
+    assert_changes(run, 1, test_it="unknown")
+    assert "the two configurations differ in rig_timeout = 0.5" in run.output
+
+
+@pytest.mark.parametrize("jobs", ["-j1", "-j2"])
+def test_a_test_that_needs_an_earlier_file(project, jobs):
+    project.write("lib.py", "KNOWN = set()\ndef register(): KNOWN.add(1)")
+    project.tests("import lib\ndef test_a(): lib.register(); lib.KNOWN.add(2)", "test_a.py")
+    project.tests("import lib\ndef test_it(): 1 in lib.KNOWN or 1 / 0")
+    commit(project)
+    project.write("lib.py", "KNOWN = set()\ndef register(): pass")
+    assert_changes(project.rig("--against=main", jobs), 1, test_it=NEW)
+
+
+def test_a_project_in_a_folder_with_a_space(project):
+    project.write("a b/pytest.ini", "[pytest]")
+    project.tests("def test_old(): assert False", "a b/c d/test_it.py")
+    commit(project)
+    run = project.rig("--against=main", project.path / "a b/c d", cwd=project.path / "a b")
+    assert_changes(run, 0, test_old=ALIKE)
 
 
 def test_doctests_and_tests_inside_the_package(project):
@@ -134,7 +162,7 @@ def test_doctests_and_tests_inside_the_package(project):
 
 def test_the_whole_result_counts(project):
     project.tests("""
-        import unittest, lib
+        import unittest, lib, torch
         @pytest.fixture
         def closing():
             yield
@@ -146,6 +174,13 @@ def test_the_whole_result_counts(project):
         def test_digits():
             loss = 12345.6 if lib.NEW else 0.11
             assert loss < 0.1
+        def test_nan_out_of_sight():
+            values = torch.zeros(2000)
+            values[1000] = float("nan") if lib.NEW else 2
+            assert torch.allclose(values * 1, torch.ones(2000))
+        def test_uncaptured_child():
+            subprocess.run([sys.executable, "-c", "import lib; raise (KeyError if lib.NEW else OSError)"], check=True)
+        def test_variable(): assert os.environ.get("NOT_SET") == "set"
         def test_second_line(): raise RuntimeError("Errors:\\n" + ("size" if lib.NEW else "key"))
         def test_cause(): raise RuntimeError("failed") from (KeyError() if lib.NEW else OSError())
         def test_dtype(): raise TypeError("float32" if lib.NEW else "float16")
@@ -168,6 +203,7 @@ def test_the_whole_result_counts(project):
     run = project.rig("--against=main")
     expected = dict.fromkeys(run.tests, OTHER) | {
         "test_digits": ALIKE,
+        "test_variable": ALIKE,
         "TestOps::test_fewer": ALIKE,
     }
     if not hasattr(pytest, "Subtests"):

@@ -37,7 +37,7 @@ class SessionEnd:
         self._listening = contextlib.ExitStack()
         self._threads: set[threading.Thread] | None = None
         self._changed: list[Plugin] = []
-        self._status = 0
+        self._status = self._forgiven = 0
         self._has_asked = False
 
     def has_hooks(self, config: pytest.Config) -> bool:
@@ -96,6 +96,8 @@ class SessionEnd:
             raise
         if session.exitstatus not in (before, pytest.ExitCode.OK):
             self._status = int(session.exitstatus)
+        elif session.exitstatus != before:
+            self._forgiven = session.testsfailed
 
     def _summarise(self, session: pytest.Session) -> None:
         """Call each `pytest_terminal_summary`, and pass on what the controller's could not say."""
@@ -138,5 +140,6 @@ class SessionEnd:
             status=self._status or int(has_unexplained_failures),
             remembering=[p.label for p in self._changed if p.is_projects and p in followers],
             partly_informed=[p.label for p in finishing if self._is_only_known_here(p)],
+            forgiven=self._forgiven,
         )
         self._link.send(finished)

@@ -1,11 +1,36 @@
 """Having other plugins' `pytest_sessionfinish` see torchrig's exit status, and not undo it."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
 
+from torchrig._pytest.compat import end_hooks, plugins
+from torchrig._records.run import RunRecord
 from torchrig._records.status import FAILED, FINE
+
+_UNKNOWN_TO_PYTEST = ("flaky", "crashed", "timeout", "out-of-memory", "leaked")
+
+
+class _WatchedItems(list[pytest.Item]):
+    """The controller's stand-in for the session's items, which notes that the project read it."""
+
+    reader: str | None = None
+
+    def _note_reader(self) -> None:
+        namespace = sys._getframe(2).f_globals
+        plugin = plugins.describe(None, namespace.get("__name__"), namespace.get("__file__"))
+        if plugin is not None and plugin.is_projects:
+            self.reader = plugin.label
+
+    def __iter__(self) -> Iterator[pytest.Item]:
+        self._note_reader()
+        return super().__iter__()
+
+    def __len__(self) -> int:
+        self._note_reader()
+        return super().__len__()
 
 
 class ExitStatus:
@@ -16,6 +41,7 @@ class ExitStatus:
         self._decide = decide
         self._ours: int | None = None
         self._passed: int | None = None
+        self._items = _WatchedItems()
 
     def settle(self, session: pytest.Session) -> int:
         if self._ours is None:
@@ -34,11 +60,34 @@ class ExitStatus:
 
         session.config.pluginmanager.add_hookcall_monitoring(before, lambda *_: None)
 
-    def uphold(self, session: pytest.Session, *, has_faults: bool) -> None:
-        """Undo a change that only copied the argument, or that forgave what it could not see.
+    def watch_items(self, session: pytest.Session) -> None:
+        session.items = self._items = _WatchedItems(session.items)
 
-        A hook here does not know what went wrong outside the tests, or in a worker's own hooks.
+    def uphold(
+        self, session: pytest.Session, record: RunRecord, *, is_forgiven: bool
+    ) -> str | None:
+        """Undo a hook's change that had no grounds, and return any warning about that.
+
+        A hook here has no items, and does not know what went wrong outside the tests. The run
+        `is_forgiven` if one worker had every failure, and a hook there has set the status to 0.
         """
+        ours, reader = self.settle(session), self._items.reader
+        was_changed = session.exitstatus != ours
         is_copied = session.exitstatus == self._passed
-        if is_copied or (has_faults and session.exitstatus == FINE):
-            session.exitstatus = self.settle(session)
+        if is_copied or reader or (record.faults and session.exitstatus == FINE):
+            session.exitstatus = ours
+        is_only_for_tests = ours == FAILED and not (record.faults or record.collection_errors)
+        is_only_for_tests &= all(test.outcome not in _UNKNOWN_TO_PYTEST for test in record.tests)
+        if is_forgiven and is_only_for_tests and (reader or not self._has_had_a_say(session)):
+            session.exitstatus = FINE
+        if reader is None or (len(record.sequences) < 2 and not was_changed) or is_forgiven:
+            return None
+        return (
+            f"warning: a hook in {reader} read session.items as the session ended. The controller "
+            "has none, so a status that it set there was not taken, and each worker had run only "
+            "its own. It sees the whole run at once only under pytest --no-rig."
+        )
+
+    def _has_had_a_say(self, session: pytest.Session) -> bool:
+        """A conftest below the folders that pytest was given is loaded in the workers alone."""
+        return bool(end_hooks.having(session.config, ["sessionfinish"]))

@@ -68,7 +68,7 @@ class Comparison:
         self._try_added(self._with_change("added", failed))
         if self._shared.settings.bisect:
             new = self._with_change("newly-fails", failed)
-            # A fork did not pass them, so today's suite has left something in the fork server.
+            # Forks gave no answer, so today's suite may have left something in their fork server.
             self._bisect([n for n in new if not self._records[n].bisection], is_spawned=True)
 
     def _with_change(self, change: Change, indices: Sequence[int]) -> list[int]:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ from torchrig._baseline.checkout import Checkout
 from torchrig._baseline.checkouts import Checkouts
 from torchrig._baseline.imports import CodePaths
 from torchrig._baseline.loaded import loaded
+from torchrig._baseline.sources import text_of
 from torchrig._baseline.versions import RefusedError, Version
 from torchrig._process.fork.fork_server import Site
 from torchrig._process.fork.starter import Starter
@@ -28,6 +30,10 @@ from torchrig._pytest.controller.repeating.arguments import options_of
 from torchrig._pytest.controller.settings import new_record
 from torchrig._pytest.controller.workers import Baseline
 from torchrig._pytest.options import Settings
+
+_DECIDING_SETTING = re.compile(
+    r"rig[_-](?:timeout|max.memory|leaks|allow.leak|ranks|isolate|start)\b[ =\"']*[\w.*]*"
+)
 
 
 class Baselines:
@@ -125,10 +131,19 @@ class Baselines:
         if checkout is None:
             return added
         if not (why := checkout.limits.breach(loaded().files)):
-            return added | checkout.mover.variables(added)
+            return added | checkout.variables(added)
         if not self._todays.nodes.has_spare_ids:
             raise RefusedError(f"today's pytest_configure_node prepares its workers, and {why}")
         return {}
+
+    def refuse_other_settings(self, checkout: Checkout) -> None:
+        """Every version runs under this run's, so the ref's own must not be others."""
+        today = self._config.inipath
+        if today is not None and today.resolve().is_relative_to(self.tree):
+            own = checkout.copy / today.resolve().relative_to(self.tree)
+            new, old = (set(_DECIDING_SETTING.findall(text_of(each))) for each in (today, own))
+            if differing := sorted(new ^ old):
+                raise RefusedError(f"the two configurations differ in {differing[0]}")
 
     def whole(self, checkout: Checkout | None, settings: Settings) -> Local:
         """Start a collector of its own for this commit or, with None, the other environment."""

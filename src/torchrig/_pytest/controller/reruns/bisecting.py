@@ -119,7 +119,9 @@ class Search:
             record.bisection = PASSES_ALONE
         elif at_last == {None}:
             why = self._why_passed_over(index, last)
-            record.bisection = f"it cannot be bisected: alone and with {title(last)}, {why}"
+            record.bisection = (
+                f"it cannot be bisected, since its failure did not come back alone ({why})"
+            )
         elif at_last == before == {True} and is_first:
             record.bisection = f"it failed already where this branch left {self._baselines.label}"
         elif at_last != {True} or True in before:

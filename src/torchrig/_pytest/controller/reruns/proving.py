@@ -53,7 +53,8 @@ def proven_results(shared: Shared, asked: Sequence[Asked]) -> list[RerunResult]:
         if is_alone or not checkout.limits.breach(witness.heard):
             found.append(_judged(checkout, result, witness))
             continue
-        needed = rerun.after if rerun.test.seeded_by_suite else ()
+        file, is_seeded = rerun.test.address.file, rerun.test.seeded_by_suite
+        needed = [each for each in rerun.after if is_seeded and each.address.file == file]
         single = rerun._replace(after=needed, is_isolated=True)
         (alone,), own_witness = _listen(shared, [(checkout, single)])
         judged = _judged(checkout, alone, own_witness)

@@ -1,7 +1,8 @@
 """The baseline as pytest would run it: collected whole, with its own conftests and order."""
 
 import contextlib
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import pytest
@@ -15,6 +16,7 @@ from torchrig._pytest import wire
 from torchrig._pytest.controller.machines import Local
 from torchrig._pytest.controller.reruns import aside
 from torchrig._pytest.controller.reruns.baselines import Baselines
+from torchrig._pytest.controller.reruns.company import Company
 from torchrig._pytest.controller.reruns.proving import proven_results
 from torchrig._pytest.controller.results import last_words
 from torchrig._pytest.controller.worker_handle import Shared
@@ -42,6 +44,7 @@ class WholeBaseline:
     def __init__(self, shared: Shared, baselines: Baselines, checkout: Checkout | None) -> None:
         self._shared, self._baselines, self._checkout = shared, baselines, checkout
         self._todays = shared.dispatcher.tests
+        self._imports_draw = any(each.drawn_at_import is Draws.VARYING for each in self._todays)
 
     def _key(self, test: Test) -> _Key:
         name = test.id
@@ -64,6 +67,8 @@ class WholeBaseline:
 
     def _collect(self) -> Local:
         checkout = self._checkout
+        if checkout is not None:
+            self._baselines.refuse_other_settings(checkout)
         with contextlib.closing(Witness(checkout.limits.paths() if checkout else ())) as witness:
             machines = self._baselines.whole(checkout, self._shared.settings)
             start = self._shared.results.record.start
@@ -91,45 +96,80 @@ class WholeBaseline:
                 return last_words(report.longrepr[2] if is_skip else report.longreprtext)
         return ABSENT
 
-    def _may_come_first(self, test: Test, ran_today: set[_Key], left_out: set[str]) -> bool:
-        """One that today's version has lost may have prepared the way for a later one."""
-        if self._shared.settings.isolate == "test" or test.isolate == "test":
-            return False
-        names_tests = any("::" in each for each in self._shared.session.config.option.file_or_dir)
-        return self._key(test) in ran_today or not (names_tests or test.id in left_out)
-
-    def _rerun(self, test: Test, index: int, seed: int, earlier: Sequence[Test]) -> Rerun:
+    def _rerun(self, test: Test, question: Question, after: Sequence[Test] = ()) -> Rerun:
+        """Ask a question of the baseline's own test."""
+        index, seed = question
         has_leaked = self._shared.results.record.tests[index].outcome == "leaked"
         test = test._replace(leaks=self._todays[index].leaks if has_leaked else ())
-        if seed == self._shared.settings.seed:
-            return Rerun(test, Circumstances(seed), earlier)
-        imports_again = any(each.drawn_at_import is Draws.VARYING for each in self._todays)
-        after = earlier if test.seeded_by_suite else ()
-        return Rerun(test, Circumstances(seed, imports_again), after)
+        is_other_seed = seed != self._shared.settings.seed
+        circumstances = Circumstances(seed, is_other_seed and self._imports_draw)
+        return Rerun(test, circumstances, after, is_isolated=not after and not is_other_seed)
 
-    def _run(self, machines: Local, questions: Sequence[Question]) -> list[RerunResult]:
-        record, own = self._shared.results.record, machines.of(0).collected.tests
-        ran_today = set(map(self._key, self._todays))
-        left_out = {*record.unchanged, *(record.shard.elsewhere if record.shard else ())}
-        wanted: dict[_Key, list[Question]] = {}
-        for question in questions:
-            wanted.setdefault(self._key(self._todays[question[0]]), []).append(question)
-        reruns: dict[Question, Rerun] = {}
-        earlier: dict[str, list[Test]] = {}
-        for test in own:
-            in_file = earlier.setdefault(test.address.file, [])
-            for question in wanted.get(self._key(test), ()):
-                reruns[question] = self._rerun(test, *question, list(in_file))
-            if self._may_come_first(test, ran_today, left_out):
-                in_file.append(test)
+    def _ask(
+        self, machines: Local, reruns: Mapping[Question, Rerun]
+    ) -> dict[Question, RerunResult]:
         shared = replace(self._shared, machines=machines, remembered=[], recorded=[])
         if (checkout := self._checkout) is None:
             results = aside.results_of(shared, [*reruns.values()])
         else:
             results = proven_results(shared, [(checkout, each) for each in reruns.values()])
-        found = dict(zip(reruns, results, strict=True))
-        return [
-            found.get(each)
-            or RerunResult(why_not_run=self._why_lacking(machines, self._todays[each[0]]))
-            for each in questions
+        return dict(zip(reruns, results, strict=True))
+
+    def _in_order(
+        self, own: Sequence[Test], questions: Iterable[Question], company: Company
+    ) -> dict[Question, Rerun]:
+        """Put each question to its test, after those of its company that come before it."""
+        asked: dict[_Key, list[Question]] = defaultdict(list)
+        for question in questions:
+            asked[self._key(self._todays[question[0]])].append(question)
+        reruns: dict[Question, Rerun] = {}
+        waiting: dict[str, list[Test]] = defaultdict(list)
+        in_file: dict[str, list[Test]] = defaultdict(list)
+        for test in own:
+            key, file = self._key(test), test.address.file
+            # Where a suite seeds itself, a test continues the numbers of those before it.
+            needed = list(in_file[file]) if test.seeded_by_suite and key in asked else []
+            home = None
+            for question in asked.get(key, ()):
+                group = company.of_failed(question[0])
+                if group is None or question[1] != self._shared.settings.seed:
+                    reruns[question] = self._rerun(test, question, needed)
+                    continue
+                placed = test._replace(placement=test.placement._replace(file=group))
+                after = [*waiting.pop(group, ()), *needed]
+                rerun = self._rerun(placed, question, after)
+                reruns[question], home = rerun._replace(is_isolated=False), group
+            for group in company.that_need(test, key) - {home}:
+                waiting[group].append(test)
+            in_file[file].append(test)
+        return reruns
+
+    def _run(self, machines: Local, questions: Sequence[Question]) -> list[RerunResult]:
+        own = machines.of(0).collected.tests
+        found = self._ask(
+            machines, self._in_order(own, questions, Company(self._shared, self._key, "none"))
+        )
+        for question in set(questions) - found.keys():
+            why = self._why_lacking(machines, self._todays[question[0]])
+            found[question] = RerunResult(why_not_run=why)
+        passed = [question for question in questions if found[question].has_passed]
+        new = self._failing_alone_today(passed)
+        first_seed = self._shared.settings.seed
+        open_questions = [
+            question
+            for question in questions
+            if question[1] == first_seed and question not in new
+            if found[question].has_passed or found[question].symptoms
         ]
+        # Once the run has failed, a verdict is not worth the time of most of the suite.
+        has_failed = bool(new) or any(result.why_not_run for result in found.values())
+        company = Company(self._shared, self._key, "file" if has_failed else "lane")
+        reruns = self._in_order(own, open_questions, company)
+        if any(rerun.after for rerun in reruns.values()):
+            found |= self._ask(machines, reruns)
+        return [found[question] for question in questions]
+
+    def _failing_alone_today(self, questions: Sequence[Question]) -> set[Question]:
+        reruns = [self._rerun(self._todays[each[0]], each) for each in questions]
+        results = aside.results_of(self._shared, reruns)
+        return {each for each, result in zip(questions, results, strict=True) if result.symptoms}
