@@ -73,3 +73,8 @@ def test_a_hang_is_known_by_the_tests_own_line():
     for outcome, is_alike in (("timeout", True), ("crashed", False)):
         pair = at("/today", "a", outcome), at("/cache/code/today", "b", outcome)
         assert LIKENESS.is_among(*pair) == is_alike
+
+
+def test_a_temporary_folder_whose_own_name_is_random():
+    likeness = Likeness(ROOTS, ROOTS, "/tmp/tmpa1b2c3d4")
+    assert likeness.is_among(failed("/tmp/tmpa1b2c3d4/a/x1"), failed("/tmp/tmpa1b2c3d4/b/c/x2"))

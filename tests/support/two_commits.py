@@ -171,7 +171,7 @@ def files(plan, version):
         f"{plan.tests}/test_it.py": padded("tests", HEADER, *tests, "def test_fine(): pass\n"),
     }
     for unit in of("option"):
-        found["pytest.ini"] += f"    --state={unit.state}\n"
+        found["pytest.ini"] += f"    --state={unit.state} --ignore=conftest.py\n"
         found["conftest.py"] = "def pytest_addoption(parser): parser.addoption('--state')"
     for unit in of("earlier file"):
         registers = f"core.KNOWN['{unit.name}'] = lambda: core.value({unit.state})"

@@ -90,8 +90,7 @@ def test_a_build_lock_that_no_exception_reaches_is_released(project, where):
         from torch.utils.file_baton import FileBaton
         def build():
             baton = FileBaton("lock")
-            baton.try_acquire()
-            helpers.note("held")
+            helpers.note(baton.try_acquire())
             helpers.hang()
     """
     project.write("builder.py", builder)
@@ -101,5 +100,5 @@ def test_a_build_lock_that_no_exception_reaches_is_released(project, where):
         def test_child(): (each := multiprocessing.get_context("fork").Process(target=builder.build)).start(); each.join()
     """)
     run = project.rig("--timeout=2", "-k", where)
-    assert (run.outcomes, project.notes()) == ({f"test_{where}": "timeout"}, ["held"])
+    assert (run.outcomes, set(project.notes())) == ({f"test_{where}": "timeout"}, {True})
     assert not (project.path / "lock").exists()

@@ -52,8 +52,11 @@ class Likeness:
 
     def _steady(self, text: str) -> str:
         """Leave out what differs between any two runs."""
-        text = _BY_CHANCE.sub("?", self._roots.sub("", text))
-        return self._temporary.sub(lambda found: re.sub(r"\d", "", found[2]), text)
+
+        def name_alone(path: re.Match[str]) -> str:
+            return re.sub(r"\d", "", _BY_CHANCE.sub("?", path[2]))
+
+        return _BY_CHANCE.sub("?", self._temporary.sub(name_alone, self._roots.sub("", text)))
 
     def _message(self, symptom: Symptom, *, is_exact: bool) -> list[str]:
         def mark(cut: re.Match[str]) -> str:
