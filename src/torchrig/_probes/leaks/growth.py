@@ -348,6 +348,8 @@ def outlast(check: LeakCheck, step: Repeats, take_census: Callable[[], Census]) 
     """Repeat a leaking step for longer, and take the verdict back if its growth stops."""
     if not check.bytes.keys().isdisjoint(take_census().driver):
         return check
+    if any(each.holder.startswith(holders.HOOKS) for each in check.kept):
+        return check  # No name reaches it, so no code can trim it.
     if not bounds.stops_growing(step, take_census):
         return check
     reason = f"{_by_holders(check.kept)}, in each run until it stopped within {step.runs}"

@@ -23,6 +23,7 @@ _Roots = list[tuple[str, object]]
 
 COMPILER = "the caches of torch's compilers"
 UNSEEN = "autograd or C++: no Python object refers to it"
+HOOKS = "C++, as a tensor's hooks (a cycle through them is never collected)"
 _HARNESS = ("_pytest", "pluggy", "torchrig")
 _COMPILERS = tuple(
     f"torch.{name}."
@@ -204,7 +205,7 @@ def _native_roots(entries: list[object]) -> _Roots:
 
     def label(entry: object) -> str:
         if id(entry) in hooks:
-            return "C++, as a tensor's hooks (a cycle through them is never collected)"
+            return HOOKS
         return "autograd" if references.is_autograd_node(type(entry)) else "C++"
 
     return [(label(each), each) for each in entries if type(each) not in kinds]

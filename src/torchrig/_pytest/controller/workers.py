@@ -1,6 +1,7 @@
 """One machine's test workers: what each start method takes, and who each worker is."""
 
 import itertools
+import sys
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
@@ -154,9 +155,15 @@ class Workers:
         self._has_devices = bool(self.collected.devices)
 
     def _on_torch(self, importing: TorchImport) -> None:
-        """With devices, forking after collection is seldom safe, so prepare the next method."""
+        """Prepare the next start method meanwhile, where a wait for it is likely or costly.
+
+        With devices, forking after collection is seldom safe. Under `--leaks` even the lane that
+        the collector serves would wait, at its first suspect.
+        """
         self._importing = importing
+        has_idle_core = self.settings.jobs > 1 and "torch" not in sys.modules
         is_needed = self._has_devices or self.settings.bisect
+        is_needed |= self.settings.leaks and has_idle_core
         if is_needed and self.starter.choice.method in FORKS and self._spare is None:
             holding = [SESSION, *(_FOR_BASELINES if self.settings.bisect else ())]
             self._spare = ForkServer.spawn(self.starter.site, importing, holding)
