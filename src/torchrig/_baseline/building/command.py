@@ -67,7 +67,10 @@ class Builder(NamedTuple):
             watch = None
             with contextlib.suppress(CannotWatchError):
                 watch = stack.enter_context(contextlib.closing(OpenWatch(watched)))
-            status = self._follow(log, env)
+            try:
+                status = self._follow(log, env)
+            except ValueError as error:  # A NUL, or a letter that the locale lacks.
+                raise BuildError(f"the command cannot be given to a shell: {error}") from None
             opened = None if watch is None else watch.take()
         if status:
             headline = f"the build of {label} ended with status {status}; its log is {log}"

@@ -240,3 +240,13 @@ def test_a_baselines_build_never_replaces_todays_library(project):
         run = project.rig("--against=main", f"--build={extensions.command(library)}")
         assert_changes(run, 1, test_it="unknown", test_old="unknown")
         assert "which has been put back" in run.output
+
+
+def test_a_configured_command_runs_beside_the_configuration(project):
+    project.tests("def test_it(): pass", "below/test_it.py")
+    project.write("pytest.ini", "[pytest]\nrig_build = touch made.so")
+    project.rig(cwd=project.path / "below").assert_passed(1)
+    assert (project.path / "made.so").exists()
+    project.write("pytest.ini", "[pytest]\nrig_build = touch a\0b")
+    run = project.rig()
+    assert (run.status, "cannot be given to a shell" in run.output) == (4, True), run.output
