@@ -10,6 +10,7 @@ import pytest
 from torchrig._records.ending import Ending
 from torchrig._records.files import printable
 from torchrig._records.run import Outcome
+from torchrig._schedule.reruns.alike import without_numbers
 from torchrig._schedule.reruns.rerun import Frame, Symptom
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+) in (\S+)$', re.MULTILINE)
@@ -27,10 +28,11 @@ def _frames(places: Iterable[tuple[str, int, str]]) -> list[Frame]:
     frames = []
     for file, number, function in places:
         linecache.checkcache(file)
-        *above, text = [line.strip() for line in linecache.getlines(file)[:number]] or [""]
-        starts = [n for n, line in enumerate(above) if f"def {function}(" in line]
-        occurrence = above[max(starts, default=0) :].count(text)
-        frames.append(Frame(file, function, text, occurrence))
+        lines = linecache.getlines(file)[:number] or [""]
+        starts = [n for n, line in enumerate(lines) if f"def {function}(" in line]
+        own = lines[max(starts, default=0) :]
+        *above, text = (without_numbers(line.strip()) for line in own)
+        frames.append(Frame(file, function, text, above.count(text)))
     return frames
 
 

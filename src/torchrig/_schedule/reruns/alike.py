@@ -23,7 +23,7 @@ _MARKS_OF_A_DIFF = re.compile(r"\s*\?[ ^+-]*")
 _OF_A_ROW_OF_NUMBERS = re.compile(r"[#,.\[\]()]")
 
 
-def _without_numbers(line: str) -> str:
+def without_numbers(line: str) -> str:
     """Keep `nan`, `inf`, ranks, and the digits of names such as `float16`."""
     return _RANKS_OR_NUMBER.sub(lambda found: found["ranks"] or "#", line)
 
@@ -65,7 +65,7 @@ class Likeness:
         text = _CUT_SHORT.sub(mark, _ENVIRONMENT.sub(_CUT, symptom.message))
         lines = self._steady(text).splitlines()
         lines = [line for line in lines if line.strip() and not _MARKS_OF_A_DIFF.fullmatch(line)]
-        return ["".join((line if is_exact else _without_numbers(line)).split()) for line in lines]
+        return ["".join((line if is_exact else without_numbers(line)).split()) for line in lines]
 
     def _place(self, symptom: Symptom) -> object:
         """Go by the test's own lines, and the project's innermost. A hang is caught at any."""

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from typing import Literal
 
 from torchrig._pytest.controller.worker_handle import Shared
 from torchrig._schedule.events import Test
@@ -13,15 +12,9 @@ _SECONDS_OF_A_QUICK_SUITE = 10
 class Company:
     """Groups of tests, each of which runs in one worker and in the baseline's own order."""
 
-    def __init__(
-        self,
-        shared: Shared,
-        key: Callable[[Test], Hashable],
-        reach: Literal["none", "file", "lane"],
-    ) -> None:
-        """A group is a file, or all the files that had tests in one of today's lanes."""
+    def __init__(self, shared: Shared, key: Callable[[Test], Hashable]) -> None:
+        """A group is all the files that had tests in one of today's lanes, or an isolated file."""
         self._tests, record = shared.dispatcher.tests, shared.results.record
-        self._reach = reach
         self._ran_today = set(map(key, self._tests))
         self._left_out = {*record.unchanged, *(record.shard.elsewhere if record.shard else ())}
         self._names_tests = any("::" in each for each in shared.session.config.option.file_or_dir)
@@ -32,24 +25,21 @@ class Company:
             self._lanes_of_file[test.address.file].add(lane)
         self._every_lane = set(self._lanes)
 
-    def _is_by_lane(self, test: Test) -> bool:
-        return self._reach == "lane" and test.isolate == "worker"
-
     def of_failed(self, index: int) -> str | None:
         """Name the group of one of today's tests, unless it runs alone."""
         test = self._tests[index]
-        if self._reach == "none" or test.isolate == "test":
+        if test.isolate == "test":
             return None
-        return self._lanes[index] if self._is_by_lane(test) else test.address.file
+        return self._lanes[index] if test.isolate == "worker" else test.address.file
 
     def that_need(self, test: Test, key: Hashable) -> set[str]:
         """Name the groups of one of the baseline's tests. One that today's version lacks counts."""
         is_unselected = key not in self._ran_today and (
             self._names_tests or test.id in self._left_out
         )
-        if self._reach == "none" or test.isolate == "test" or is_unselected:
+        if test.isolate == "test" or is_unselected:
             return set()
         file = test.address.file
-        if not self._is_by_lane(test):
+        if test.isolate == "file":
             return {file}
         return self._lanes_of_file.get(file, self._every_lane)

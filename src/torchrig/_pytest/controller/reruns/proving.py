@@ -1,6 +1,7 @@
 """Rerunning tests on other commits, with proof that none of them touched today's version."""
 
 import contextlib
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from torchrig._baseline.limits import Witness
 from torchrig._probes.installed import short_path
 from torchrig._pytest.controller.reruns import aside
 from torchrig._pytest.controller.worker_handle import Shared
+from torchrig._schedule.reruns.alike import Likeness
 from torchrig._schedule.reruns.rerun import Rerun, RerunResult
 
 Asked = tuple[Checkout, Rerun]
@@ -44,6 +46,18 @@ def _listen(shared: Shared, asked: Sequence[Asked]) -> tuple[list[RerunResult], 
         return aside.results_of(shared, [rerun for _, rerun in asked]), witness
 
 
+def _reconciled(
+    checkout: Checkout, together: RerunResult, alone: RerunResult, witness: Witness
+) -> RerunResult:
+    """Alone, it kept to its own files. But its neighbours may have a part in its result."""
+    if together.has_passed:
+        return together
+    roots = [str(checkout.copy), str(checkout.links)]
+    if Likeness(roots, roots, tempfile.gettempdir()).is_among(alone, together):
+        return alone
+    return RerunResult(why_not_run=checkout.limits.breach(witness.heard))
+
+
 def proven_results(shared: Shared, asked: Sequence[Asked]) -> list[RerunResult]:
     """The kernel does not say who opened a file, so if anyone has, each test runs again alone."""
     together, witness = _listen(shared, asked)
@@ -58,6 +72,7 @@ def proven_results(shared: Shared, asked: Sequence[Asked]) -> list[RerunResult]:
         single = rerun._replace(after=needed, is_isolated=True)
         (alone,), own_witness = _listen(shared, [(checkout, single)])
         judged = _judged(checkout, alone, own_witness)
-        # One that passes among its neighbours is not excused by failing without them.
-        found.append(result if result.has_passed and not judged.why_not_run else judged)
+        found.append(
+            judged if judged.why_not_run else _reconciled(checkout, result, alone, witness)
+        )
     return found

@@ -116,9 +116,9 @@ class WholeBaseline:
         return dict(zip(reruns, results, strict=True))
 
     def _in_order(
-        self, own: Sequence[Test], questions: Iterable[Question], company: Company
+        self, own: Sequence[Test], questions: Iterable[Question], company: Company | None
     ) -> dict[Question, Rerun]:
-        """Put each question to its test, after those of its company that come before it."""
+        """Put each question to its test, alone or after those of its company that come first."""
         asked: dict[_Key, list[Question]] = defaultdict(list)
         for question in questions:
             asked[self._key(self._todays[question[0]])].append(question)
@@ -131,7 +131,7 @@ class WholeBaseline:
             needed = list(in_file[file]) if test.seeded_by_suite and key in asked else []
             home = None
             for question in asked.get(key, ()):
-                group = company.of_failed(question[0])
+                group = company.of_failed(question[0]) if company else None
                 if group is None or question[1] != self._shared.settings.seed:
                     reruns[question] = self._rerun(test, question, needed)
                     continue
@@ -139,16 +139,14 @@ class WholeBaseline:
                 after = [*waiting.pop(group, ()), *needed]
                 rerun = self._rerun(placed, question, after)
                 reruns[question], home = rerun._replace(is_isolated=False), group
-            for group in company.that_need(test, key) - {home}:
+            for group in company.that_need(test, key) - {home} if company else ():
                 waiting[group].append(test)
             in_file[file].append(test)
         return reruns
 
     def _run(self, machines: Local, questions: Sequence[Question]) -> list[RerunResult]:
         own = machines.of(0).collected.tests
-        found = self._ask(
-            machines, self._in_order(own, questions, Company(self._shared, self._key, "none"))
-        )
+        found = self._ask(machines, self._in_order(own, questions, None))
         for question in set(questions) - found.keys():
             why = self._why_lacking(machines, self._todays[question[0]])
             found[question] = RerunResult(why_not_run=why)
@@ -161,10 +159,7 @@ class WholeBaseline:
             if question[1] == first_seed and question not in new
             if found[question].has_passed or found[question].symptoms
         ]
-        # Once the run has failed, a verdict is not worth the time of most of the suite.
-        has_failed = bool(new) or any(result.why_not_run for result in found.values())
-        company = Company(self._shared, self._key, "file" if has_failed else "lane")
-        reruns = self._in_order(own, open_questions, company)
+        reruns = self._in_order(own, open_questions, Company(self._shared, self._key))
         if any(rerun.after for rerun in reruns.values()):
             found |= self._ask(machines, reruns)
         return [found[question] for question in questions]
