@@ -55,6 +55,8 @@ class Effect(NamedTuple):
     package: str
     """That of the hook or the module's body that does it, however indirectly."""
     is_projects: bool
+    has_random_name: bool
+    """`tempfile` has chosen it, so no other process asks for the same."""
 
 
 def _doer(frame: FrameType | None) -> FrameType | None:
@@ -102,7 +104,9 @@ def hearing(listener: Callable[[Effect], object]) -> Iterator[None]:
             return
         file = doer.f_code.co_filename
         is_projects = not (file.startswith("<frozen") or is_installed(file))
-        listener(Effect(_EVENTS[event][0], subject, _package_of(doer), is_projects))
+        has_random_name = _package_of(sys._getframe(1)) == "tempfile"
+        act = _EVENTS[event][0]
+        listener(Effect(act, subject, _package_of(doer), is_projects, has_random_name))
 
     hook: Any = functools.partial(hear)
     sys.addaudithook(hook)

@@ -200,3 +200,16 @@ def test_a_hook_that_cannot_run_twice_gets_the_remedy(project):
     project.tests("def test_it(): pass")
     run = project.rig()
     assert (run.status, 'hasattr(config, "workerinput")' in run.output) == (3, True)
+
+
+def test_a_folder_with_a_fixed_name_is_not_the_workers_that_made_it(project):
+    conftest = """
+        import os, shutil
+        def pytest_sessionstart(session):
+            if hasattr(session.config, "workerinput"): os.makedirs("shared", exist_ok=True)
+        def pytest_sessionfinish(): shutil.rmtree("shared", ignore_errors=True)
+    """
+    project.write("conftest.py", conftest)
+    project.tests("def test_it(): os.listdir('shared')")
+    project.rig("-j1", "--debug-log=run.log").assert_passed(1)
+    assert "ClearsUp" in (project.path / "run.log").read_text()

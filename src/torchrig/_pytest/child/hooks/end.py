@@ -53,7 +53,7 @@ class SessionEnd:
             self._changed = memory.changed()
         if not (self.has_hooks(config) and (order.is_heard or order.is_rerun)):
             return
-        self._own_paths = self._start.paths_made()
+        self._own_paths = self._start.own_paths()
         if config.option.basetemp is not None:
             self._own_paths.append(Path(os.path.realpath(config.option.basetemp)))
         self._listening.enter_context(effects.hearing(self._hear))

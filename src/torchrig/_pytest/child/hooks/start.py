@@ -78,12 +78,9 @@ class SessionStart:
         ending = self.acting_at_the_end(config)
         return any(_may_undo(plugin, effect) for effect in self._heard for plugin in ending)
 
-    def paths_made(self) -> list[Path]:
-        return [
-            Path(effect.subject)
-            for effect, is_new in self._heard.items()
-            if is_new and effect.act is Act.MAKES
-        ]
+    def own_paths(self) -> list[Path]:
+        """List those that no other worker uses. One with a fixed name may be shared, new or not."""
+        return [Path(effect.subject) for effect in self._heard if effect.has_random_name]
 
     def has_run_a_program(self, config: pytest.Config) -> bool:
         ending = self.acting_at_the_end(config)
