@@ -23,3 +23,9 @@ def test_those_seeds_make_healthy_suites_and_each_kind_of_fault():
     assert faults.count([]) >= 5
     for kind in ("fixture's setup", "fixture's teardown", "the hook", "a test does"):
         assert kind in str(faults)
+
+
+@pytest.mark.parametrize("seed", [2311, 2414, 2491])
+def test_suites_whose_last_hooks_once_went_unheard(project, seed):
+    *_, wrong = differential.compare(project, seed)
+    assert wrong is None, wrong

@@ -18,6 +18,9 @@ GATES = {
     "summary's status": "def pytest_terminal_summary(terminalreporter):\n"
     "    if state.BAD: terminalreporter._session.exitstatus = 1",
     "summary's exit": "def pytest_terminal_summary():\n    if state.BAD: pytest.exit('bad', 1)",
+    "summary's error": "def pytest_terminal_summary(): 1 / (1 - len(state.BAD))",
+    "unconfigure's status": "def pytest_sessionstart(session): globals()['session'] = session\n"
+    "def pytest_unconfigure():\n    if state.BAD: session.exitstatus = 7",
 }
 
 
@@ -29,6 +32,33 @@ def test_a_gate_fails_the_run_only_if_a_test_left_it_cause(project, gate):
     run = project.rig("-j2")
     assert run.status == run.record["exit_status"] == project.pytest().status != 0, run.output
     project.rig("-j2", "-k", "test_b").assert_passed(1)
+
+
+def test_a_status_that_the_controllers_last_hook_sets_is_in_the_record(project):
+    project.tests(
+        """
+        def pytest_sessionstart(session): globals()["session"] = session
+        def pytest_unconfigure(config):
+            if not hasattr(config, "workerinput"): session.exitstatus = 7
+        """,
+        "conftest.py",
+    )
+    project.tests("def test_it(): pass")
+    run = project.rig()
+    assert run.status == run.record["exit_status"] == 7
+
+
+def test_a_summary_that_needs_every_report_fails_no_healthy_run(project):
+    project.tests(
+        """
+        SEEN = {}
+        def pytest_runtest_logreport(report): SEEN[report.head_line] = report
+        def pytest_terminal_summary(): print(SEEN["test_a"], SEEN["test_b"])
+        """,
+        "conftest.py",
+    )
+    project.tests("def test_a(): meet('both')\ndef test_b(): meet('both', 'b')")
+    project.rig("-j2").assert_passed(2)
 
 
 def test_a_gate_in_a_conftest_that_the_controller_never_loads(project):

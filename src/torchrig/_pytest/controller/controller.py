@@ -199,7 +199,18 @@ class Controller:
                 return status
             self._add_late_error(error)
             raise
+        if self._has_ended and isinstance(status, int):
+            status = self._take_last_status(status)
         return self._go_on_after(FINE) if status == FINE else status
+
+    def _take_last_status(self, status: int) -> int:
+        """Return the run's status, which a hook may have changed after the record was saved."""
+        if status == FINE and self._record.faults:
+            return self._record.exit_status or FAILED
+        if status != self._record.exit_status:
+            with contextlib.suppress(pytest.exit.Exception):
+                self._save(status)
+        return status
 
     def _go_on_after(self, status: int) -> int:
         """Return the status of the replay that `--after` asks for, or else the one given."""

@@ -38,6 +38,8 @@ class SessionEnd:
         self._threads: set[threading.Thread] | None = None
         self._changed: list[Plugin] = []
         self._status = self._forgiven = 0
+        self._finished: tuple[pytest.Session, int] | None = None
+        """The session, and its exit status after `pytest_sessionfinish`."""
         self._has_asked = False
 
     def has_hooks(self, config: pytest.Config) -> bool:
@@ -94,6 +96,10 @@ class SessionEnd:
         except pytest.exit.Exception as stop:
             self._status = stop.returncode or self._status
             raise
+        self._note_status(session, before)
+        self._finished = session, session.exitstatus
+
+    def _note_status(self, session: pytest.Session, before: int) -> None:
         if session.exitstatus not in (before, pytest.ExitCode.OK):
             self._status = int(session.exitstatus)
         elif session.exitstatus != before:
@@ -112,6 +118,9 @@ class SessionEnd:
                 try:
                     plugins.call(config, hook, [plugin.value], config=config, **arguments)
                 except (LookupError, ZeroDivisionError) as error:
+                    if self._is_only_known_here(plugin):
+                        raise
+                    # This worker has only a share of the results. The controller will have all.
                     trouble = f"{hook} in {plugin.label} raised {error!r}"
                     self._link.post(Remark(f"warning: with one worker's results, {trouble}"))
             if self._is_only_known_here(plugin):
@@ -132,6 +141,8 @@ class SessionEnd:
 
     def report(self, config: Any, *, has_unexplained_failures: bool = False) -> None:
         self._listening.close()
+        if self._finished is not None:  # pytest_unconfigure and the cleanups have run since.
+            self._note_status(*self._finished)
         peers.before_finish(config)
         followers = self._memory.followers() if self._memory else []
         finishing = end_hooks.having(config, ["sessionfinish"]) if self._changed else []
