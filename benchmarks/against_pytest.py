@@ -1,8 +1,9 @@
 """Many generated suites under plain pytest and under torchrig. The test suite runs a few dozen.
 
-python benchmarks/against_pytest.py [--changes] [--suites N] [--seed N] [--jobs N]
+python benchmarks/against_pytest.py [--changes | --edits] [--suites N] [--seed N] [--jobs N]
 
 With --changes, each is a project with two commits, and torchrig runs with --against.
+With --edits, each is a project that gets ten edits, and torchrig runs with --changed after each.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 
 import differential
+import edit_series
 import two_commits
 from projects import Project
 
@@ -25,7 +27,7 @@ def one(seed):
     if wrong:
         print(f"seed {seed}: {wrong}", flush=True)
     kind = "red under pytest" if status else "green despite a fault" if suite.faults else "healthy"
-    return kind, bool(wrong)
+    return Counter([kind]), bool(wrong)
 
 
 def one_change(seed):
@@ -33,19 +35,28 @@ def one_change(seed):
         kind, wrong = two_commits.compare(Project(Path(base), temporary), seed)
     if wrong:
         print(f"seed {seed}: {wrong}", flush=True)
-    return kind, bool(wrong)
+    return Counter([kind]), bool(wrong)
+
+
+def one_series(seed):
+    with tempfile.TemporaryDirectory() as base, tempfile.TemporaryDirectory() as temporary:
+        tally, wrong = edit_series.compare(Project(Path(base), temporary), seed, edits=10)
+    for kind, evidence in wrong[:1]:
+        print(f"seed {seed}: {kind}: {evidence}", flush=True)
+    return tally, bool(wrong)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--changes", action="store_true")
+    parser.add_argument("--changes", dest="one", action="store_const", const=one_change)
+    parser.add_argument("--edits", dest="one", action="store_const", const=one_series)
     parser.add_argument("--suites", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     with ProcessPoolExecutor(options.jobs) as pool:
         seeds = range(options.seed, options.seed + options.suites)
-        found = list(pool.map(one_change if options.changes else one, seeds))
+        found = list(pool.map(options.one or one, seeds))
     wrong = sum(is_wrong for _, is_wrong in found)
-    print(f"{dict(Counter(kind for kind, _ in found))}; torchrig was wrong in {wrong}")
+    print(f"{dict(sum((tally for tally, _ in found), Counter()))}; torchrig was wrong in {wrong}")
     sys.exit(bool(wrong))

@@ -49,6 +49,20 @@ FINALIZER = Patch("weakref:finalize._Info", "atexit")
 """An exiting fork must not run its parent's finalizers, which remove temporary folders."""
 STAT = Patch("os", "stat", "access", "readlink")
 """No audit event tells of a path that is looked for and not found."""
+OLD_PATHLIB = Patch("pathlib:Path", "stat")
+"""Before Python 3.11, pathlib keeps the `os.stat` that it found as it was imported."""
+VARIABLES = Patch("os:_Environ", "__getitem__", "__iter__")
+"""No audit event tells of a variable that is read."""
+IMPORT_BY_NAME = Patch("importlib._bootstrap", "_sanity_check")
+"""Each `import_module` calls this first. A wrapper round the import would take its warnings."""
+FIND_SPEC = Patch("importlib.util", "find_spec")
+"""A module that is looked for may come to exist."""
+SOURCE_LINES = Patch("linecache", "getlines")
+"""Source text may come from this cache, with no file opened."""
+SPAWN = Patch("multiprocessing.util", "spawnv_passfds")
+"""It starts Python with no audit event, and perhaps without the variables that follow it."""
+EXIT = Patch("os", "_exit")
+"""A test's fork ends this way, and must first say what its native threads have run."""
 POPEN = Patch("subprocess:Popen", "__init__")
 """A child that is given variables of its own must still run the version that started it."""
 THREAD = Patch("threading:Thread", "start", "run")

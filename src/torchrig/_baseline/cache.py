@@ -70,6 +70,11 @@ class Entry:
         self.lock.release()
 
 
+def users_folder() -> Path:
+    parent = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(parent, "torchrig").resolve()
+
+
 class Cache:
     """The user's cache folder or, where that cannot be written, one for this run alone."""
 
@@ -77,8 +82,7 @@ class Cache:
         self._most_bytes = most_bytes
         self._held: list[Entry] = []
         self._is_temporary = False
-        parent = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self.root = Path(parent, "torchrig").resolve()
+        self.root = users_folder()
         try:
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             (self.root / ".gitignore").write_text("*\n")  # CI keeps its cache in the checkout.

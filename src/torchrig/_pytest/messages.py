@@ -91,8 +91,6 @@ class Configure(NamedTuple):
     """What the controller's own hooks have added."""
     varying: frozenset[str]
     """The keys of `workerinput` that differ between lanes."""
-    unchanged_files: frozenset[str] = frozenset()
-    """They have nothing to run, and are not to be imported."""
     left_out: frozenset[Address] = frozenset()
     """The tests that the collector was made to deselect."""
     controller_selects: bool = False
@@ -150,6 +148,7 @@ class Candidates(NamedTuple):
     """The collected tests. The answer is the addresses of those that may run."""
 
     tests: list[Test]
+    files: list[str]
 
 
 class Warned(NamedTuple):
@@ -196,17 +195,12 @@ class Collected:
     may_read_items: bool = False
     """These two are reasons for each worker to import all the test files."""
     left_out: frozenset[Address] = frozenset()
-    skipped_files: frozenset[str] = frozenset()
-    """Those that `--changed` did not import."""
     files: list[str] = field(default_factory=list)
     """The test files, in the order of their import."""
     parameters: str = ""
     """See `Shard.parameters`."""
     is_in_order: bool = False
     """The likeliest to fail have been put first."""
-    recorded: Recorded | None = None
-    by_file: dict[str, list[Address]] = field(default_factory=dict)
-    """Under `--changed`, the tests of each file that was imported without error, in every shard."""
 
 
 class Again(NamedTuple):
@@ -296,6 +290,8 @@ class Finished(NamedTuple):
     """The project's plugins whose `pytest_sessionfinish` saw what no other process will."""
     forgiven: int = 0
     """How many failures it had, if a hook then changed the exit status to 0."""
+    recorded: Recorded | None = None
+    """Under `--changed`, what its last hooks depended on."""
 
 
 class Building(NamedTuple):

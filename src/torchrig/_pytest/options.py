@@ -86,6 +86,12 @@ def _jobs(value: object) -> int:
     return 0 if value == "auto" else whole_number(1)(value)
 
 
+def _pattern(value: object) -> str:
+    if not (text := str(value).strip()):
+        raise ValueError("it is empty. Put a variable in single quotes, as in '$NAME'")
+    return text
+
+
 def _command(value: Any) -> tuple[str, Path]:
     command, folder = value
     if not isinstance(command, str) or not command.strip():
@@ -164,6 +170,9 @@ class Settings:
     timings: "Timings | None" = _file(timings_file, "Durations to split and schedule by.")
     plan: bool = _flag("Print the schedule and its predicted time; run nothing.")
     changed: bool = _flag("Leave out the tests that passed, and whose inputs are as they were.")
+    changed_ignore: tuple[str, ...] = _option(
+        (), "PATTERN", _pattern, "A path, $VARIABLE or program that is no input. May be repeated."
+    )
     store: Path | None = _file(output_file, "Where --changed keeps those inputs.")
     watch: bool = _flag("Run again whenever a file is saved, last failures first.")
     ray: str | None = _option(None, "ADDRESS", str, "Run on a Ray cluster.")
@@ -177,6 +186,8 @@ class Settings:
     """Where no number of jobs was asked for, the most that GPUs with room may raise it to."""
     timeout_is_ours: bool
     """It was given to torchrig, and so comes before pytest-timeout's configuration."""
+    logs_of_inputs: Path | None = None
+    """Under `--changed`, the folder where the children of tests log what they run and read."""
 
     @property
     def longest(self) -> float:

@@ -38,7 +38,7 @@ def _in_lower_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name).strip("_").lower()
 
 
-def _names_a_credential(name: str) -> bool:
+def names_a_credential(name: str) -> bool:
     name = _in_lower_case(name)
     if _ALWAYS.search(name):
         return True
@@ -56,7 +56,7 @@ def _in_variables() -> dict[str, str]:
         for name, value in os.environ.items()
         if len(value) >= _SHORTEST_IN_A_TEXT
         and name.isidentifier()
-        and _names_a_credential(name)
+        and names_a_credential(name)
         and not _is_a_path(value)
     }
 
@@ -70,7 +70,7 @@ def _spans(text: str) -> Iterable[tuple[int, int, str]]:
     for found in _AFTER_A_SCHEME.finditer(text):
         yield *found.span(2), "token"
     for found in _NAMED_VALUE.finditer(text):
-        if _names_a_credential(found[1]) and not _is_a_path(found[3]):
+        if names_a_credential(found[1]) and not _is_a_path(found[3]):
             yield *found.span(3), found[1]
     for found in _WELL_KNOWN.finditer(text):
         yield *found.span(), "token"
@@ -95,7 +95,7 @@ def masked(arguments: Iterable[str], hide: Hide = lambda name, value: MASK) -> l
     awaiting_value = ""
     for word in arguments:
         flag, has_value, value = word.partition("=")
-        is_telling = flag.startswith("--") and _names_a_credential(flag)
+        is_telling = flag.startswith("--") and names_a_credential(flag)
         if _is_a_path(word):
             words.append(word)
         elif awaiting_value and not word.startswith("-"):

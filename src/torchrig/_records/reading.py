@@ -72,9 +72,9 @@ def parse(text: str, path: Path) -> Any:
         raise UnreadableError(f"{path} {cause}") from None
 
 
-def refuse_newer(version: object, kind: str, path: Path) -> None:
-    if isinstance(version, int) and version > _NEWEST_VERSION:
-        ours = f"this torchrig reads up to {_NEWEST_VERSION}; upgrade it"
+def refuse_newer(version: object, kind: str, path: Path, newest: int = _NEWEST_VERSION) -> None:
+    if isinstance(version, int) and version > newest:
+        ours = f"this torchrig reads up to {newest}; upgrade it"
         raise NewerFormatError(f"{path} is in version {version} of {kind}, and {ours}")
 
 

@@ -1,32 +1,35 @@
 """The store of `--changed`: the inputs under which each test has passed, by their contents."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
 from torchrig._records import reading
 from torchrig._records.files import UnreadableError, replace_file
-from torchrig._records.inputs import Input
+from torchrig._records.inputs import Input, Slot
 
 FORMAT = "torchrig-store"
-_MOST_VERSIONS = 8
+VERSION = 2
+_MOST_RUNS_OF_A_TEST = 8
+_MOST_LISTINGS = 3
 _MOST_SECONDS = 90 * 24 * 3600
 Group = frozenset[tuple[Input, str]]
 """Inputs with their digests. Many tests share one."""
+_Value = TypeVar("_Value", bound=Hashable)
 
 
-class Known(NamedTuple):
-    """What held while some inputs were as they were."""
+class Function(msgspec.Struct, array_like=True):
+    """The digests of all of a file's functions that have one name."""
 
-    at: float
-    groups: tuple[Group, ...]
-    names: tuple[str, ...] = ()
-    """The tests of a file, or the files of a run."""
-    has_leak_check: bool = False
+    digest: str
+    signature: str
+    words: str
+    """The names that it could reach things by, with spaces between them."""
+    imports: list[str]
 
 
 class Outline(msgspec.Struct, array_like=True):
@@ -34,24 +37,81 @@ class Outline(msgspec.Struct, array_like=True):
 
     content: str
     source: str
-    module: str
-    functions: dict[str, tuple[str, str, list[str]]]
-    """Each one's digest, that of its signature, and the file names in it."""
-    lines: list[tuple[int, int, str]]
+    top: str
+    """An entry for each statement of its top level, with spaces between them."""
+    docstrings: str
+    words: str
     imports: list[str]
-    file_names: list[str]
-    imports_by_name: bool
+    functions: dict[str, Function]
+    lines: list[tuple[int, int, str]]
 
 
-class _File(msgspec.Struct, kw_only=True):
-    format: Literal["torchrig-store"]
-    version: int
-    inputs: list[tuple[Input, str]]
-    groups: list[list[int]]
-    known: dict[str, dict[str, list[tuple[float, list[int], tuple[str, ...], bool]]]]
-    failed: dict[str, float]
-    unseen: dict[str, str]
-    outlines: dict[str, Outline]
+class Suite(msgspec.Struct, eq=False):
+    """What one run's collection was asked for, and what it imported."""
+
+    paths: list[str]
+    ignores: list[str]
+    files: frozenset[str]
+    modules: dict[str, str]
+    """The file of each of the project's. An installed package has none."""
+    left: frozenset[Slot]
+
+
+class Leaving(NamedTuple):
+    """One test's change to one slot."""
+
+    test: str
+    slot: Slot
+    version: str
+    """A digest of what the test ran."""
+
+
+@dataclass(frozen=True, eq=False)
+class Occasion:
+    """Some tests that ran together."""
+
+    at: float
+    suite: Suite
+    leavings: tuple[Leaving, ...] = ()
+    """In the order of the tests."""
+
+
+@dataclass(frozen=True, eq=False)
+class Footprint:
+    """Some inputs, and those of whatever filled the slots that were used with them."""
+
+    groups: tuple[Group, ...]
+    earlier: tuple["Footprint", ...] = ()
+
+
+class Known(NamedTuple):
+    """One run of one test."""
+
+    occasion: Occasion
+    footprint: Footprint
+    leavings_before: int
+    """How many of its occasion's came first."""
+    left: tuple[Slot, ...]
+    uses: tuple[str, ...]
+    shape: str
+    """A digest of the test's markers and fixtures."""
+    has_passed: bool
+    has_leak_check: bool
+
+
+class Listing(NamedTuple):
+    """The tests that one command collected, while some inputs were as they were."""
+
+    occasion: Occasion
+    groups: tuple[Group, ...]
+    tests: dict[str, str]
+    """Each one's shape."""
+
+
+class Failure(NamedTuple):
+    at: float
+    sequence: tuple[str, ...] = ()
+    """The tests of its worker, until a pass has been confirmed after them."""
 
 
 @dataclass
@@ -59,84 +119,158 @@ class Store:
     """Each entry says what it depends on, so that stores can simply be put together."""
 
     tests: dict[str, list[Known]] = field(default_factory=dict)
-    files: dict[str, list[Known]] = field(default_factory=dict)
-    runs: dict[str, list[Known]] = field(default_factory=dict)
-    failed: dict[str, float] = field(default_factory=dict)
-    """When each test last failed, which voids its earlier passes."""
-    unseen: dict[str, str] = field(default_factory=dict)
-    """Why a test's inputs could not be kept."""
+    listings: dict[str, list[Listing]] = field(default_factory=dict)
+    failed: dict[str, Failure] = field(default_factory=dict)
+    """A failure voids the test's earlier passes."""
     outlines: dict[str, Outline] = field(default_factory=dict)
-
-    @property
-    def parts(self) -> dict[str, dict[str, list[Known]]]:
-        return {"tests": self.tests, "files": self.files, "runs": self.runs}
+    outdated: list[str] = field(default_factory=list)
+    """The tests that passed in a store of version 1, which saw too little to excuse them."""
 
     def add(self, other: "Store") -> None:
-        for name, at in other.failed.items():
-            self.failed[name] = max(at, self.failed.get(name, 0))
-        self.unseen = {k: v for k, v in self.unseen.items() if k not in other.tests} | other.unseen
-        self.outlines |= other.outlines
         oldest = time.time() - _MOST_SECONDS
-        for ours, theirs in zip(self.parts.values(), other.parts.values(), strict=True):
-            for name in {*theirs, *(self.failed.keys() & ours.keys())}:
-                since, kept = max(oldest, self.failed.get(name, 0)), dict[object, Known]()
-                for each in sorted(
-                    (*ours.pop(name, ()), *theirs.get(name, ())), key=lambda k: -k.at
-                ):
-                    if each.at > since:
-                        kept.setdefault(each[1:], each)
-                if kept:
-                    ours[name] = list(kept.values())[:_MOST_VERSIONS]
+        self.outlines |= other.outlines
+        for name, failure in other.failed.items():
+            self.failed[name] = max(failure, self.failed.get(name, failure))
+        for name in {*other.tests, *(other.failed.keys() & self.tests.keys())}:
+            since = max(oldest, self.failed.get(name, Failure(0)).at)
+            entries = [*other.tests.get(name, ()), *self.tests.pop(name, ())]
+            if kept := _latest(entries, since, _what_was_tried)[:_MOST_RUNS_OF_A_TEST]:
+                self.tests[name] = kept
+            if name in self.failed and any(each.has_passed for each in kept):
+                self.failed[name] = Failure(self.failed[name].at)
+        for name, listings in other.listings.items():
+            both = [*listings, *self.listings.get(name, ())]
+            self.listings[name] = _latest(both, oldest, lambda each: each.groups)[:_MOST_LISTINGS]
+
+
+def _what_was_tried(known: Known) -> Hashable:
+    suite = known.occasion.suite
+    return known.footprint.groups, known.shape, known.has_leak_check, *suite.paths, *suite.ignores
+
+
+def _latest(entries: list[Any], since: float, key: Callable[[Any], Hashable]) -> list[Any]:
+    """Keep the newest of those with the same key, and put the newest first."""
+    kept: dict[Hashable, Any] = {}
+    for each in sorted(entries, key=lambda each: -each.occasion.at):
+        if each.occasion.at >= since:
+            kept.setdefault(key(each), each)
+    return list(kept.values())
+
+
+class _Version1(msgspec.Struct):
+    """What is still of use in such a file."""
+
+    known: dict[str, dict[str, list[Any]]]
+    failed: dict[str, float]
+
+
+class _File(msgspec.Struct, kw_only=True):
+    """Version 2. A number stands for an entry of one of the earlier lists."""
+
+    format: str = FORMAT
+    version: int = VERSION
+    inputs: list[tuple[Input, str]]
+    groups: list[list[int]]
+    suites: list[Suite]
+    occasions: list[tuple[float, int, tuple[Leaving, ...]]]
+    footprints: list[tuple[list[int], list[int]]]
+    sequences: list[tuple[str, ...]]
+    tests: dict[str, list[tuple[int, int, int, tuple[Slot, ...], tuple[str, ...], str, bool, bool]]]
+    listings: dict[str, list[tuple[int, list[int], dict[str, str]]]]
+    failed: dict[str, tuple[float, int]]
+    outlines: dict[str, Outline]
+
+
+def _from_version_1(file: _Version1) -> Store:
+    failed = {name: Failure(at) for name, at in file.failed.items()}
+    return Store(failed=failed, outdated=list(file.known["tests"]))
+
+
+def _from_version_2(file: _File) -> Store:
+    groups = [frozenset(map(file.inputs.__getitem__, each)) for each in file.groups]
+    occasions = [Occasion(at, file.suites[suite], rest) for at, suite, rest in file.occasions]
+    footprints: list[Footprint] = []
+    for own, earlier in file.footprints:
+        footprints.append(
+            Footprint(tuple(groups[n] for n in own), tuple(footprints[n] for n in earlier))
+        )
+    store = Store(outlines=file.outlines)
+    for name, entries in file.tests.items():
+        store.tests[name] = [Known(occasions[e[0]], footprints[e[1]], *e[2:]) for e in entries]
+    for name, listings in file.listings.items():
+        store.listings[name] = [
+            Listing(occasions[occasion], tuple(groups[n] for n in own), tests)
+            for occasion, own, tests in listings
+        ]
+    store.failed = {name: Failure(at, file.sequences[n]) for name, (at, n) in file.failed.items()}
+    return store
 
 
 def read(path: Path) -> Store:
-    fields = reading.parse(reading.read_text(path), path)
+    text = reading.read_text(path)
+    fields = reading.parse(text, path)
     name = fields.get("format") if isinstance(fields, dict) else None
     if name != FORMAT:
         raise reading.ForeignFormatError(f"{path} holds {name or 'other JSON'}, and is no store")
-    reading.refuse_newer(fields.get("version"), FORMAT, path)
+    reading.refuse_newer(fields.get("version"), FORMAT, path, VERSION)
+    if "\\u0000" in text.replace("\\\\", ""):
+        raise UnreadableError(f"{path} is damaged: it holds a null character")
     try:
-        file = msgspec.convert(fields, _File)
-        groups = [frozenset(map(file.inputs.__getitem__, each)) for each in file.groups]
-        tests, files, runs = (
-            {
-                name: [
-                    Known(at, tuple(map(groups.__getitem__, numbers)), names, is_checked)
-                    for at, numbers, names, is_checked in entries
-                ]
-                for name, entries in file.known[part].items()
-            }
-            for part in Store().parts
-        )
+        if fields.get("version") == 1:
+            return _from_version_1(msgspec.convert(fields, _Version1))
+        return _from_version_2(msgspec.convert(fields, _File))
     except (msgspec.ValidationError, LookupError) as error:
         raise UnreadableError(f"{path} is damaged: {error}") from None
-    return Store(tests, files, runs, file.failed, file.unseen, file.outlines)
+
+
+class _Numbers(dict[_Value, int], Generic[_Value]):
+    """Gives each new key the next number."""
+
+    def __missing__(self, key: _Value) -> int:
+        self[key] = len(self)
+        return self[key]
+
+    def of(self, keys: Iterable[_Value]) -> list[int]:
+        return list(map(self.__getitem__, keys))
+
+
+def _numbered_footprints(store: Store) -> _Numbers[Footprint]:
+    """Each comes after those that it refers to. A chain of them may be as long as a suite."""
+    numbers = _Numbers[Footprint]()
+    pending = [known.footprint for entries in store.tests.values() for known in entries]
+    while pending:
+        if unnumbered := [each for each in pending[-1].earlier if each not in numbers]:
+            pending += unnumbered
+        else:
+            numbers.of([pending.pop()])
+    return numbers
 
 
 def write(store: Store, path: Path) -> None:
-    numbers: dict[Group, int] = {}
-
-    def numbered(groups: Iterable[Group]) -> list[int]:
-        return [numbers.setdefault(group, len(numbers)) for group in groups]
-
-    known = {
-        part: {
-            name: [(k.at, numbered(k.groups), k.names, k.has_leak_check) for k in entries]
-            for name, entries in each.items()
-        }
-        for part, each in store.parts.items()
+    inputs, groups = _Numbers[tuple[Input, str]](), _Numbers[Group]()
+    occasions, suites = _Numbers[Occasion](), _Numbers[Suite]()
+    sequences, footprints = _Numbers[tuple[str, ...]](), _numbered_footprints(store)
+    tests = {
+        name: [(occasions[each.occasion], footprints[each.footprint], *each[2:]) for each in known]
+        for name, known in store.tests.items()
     }
-    inputs: dict[tuple[Input, str], int] = {}
-    groups = [sorted(inputs.setdefault(each, len(inputs)) for each in group) for group in numbers]
-    rest = {"failed": store.failed, "unseen": store.unseen, "outlines": store.outlines}
-    whole = {
-        "format": FORMAT,
-        "version": 1,
-        "inputs": list(inputs),
-        "groups": groups,
-        "known": known,
+    listings = {
+        name: [(occasions[each.occasion], groups.of(each.groups), each.tests) for each in found]
+        for name, found in store.listings.items()
     }
-    replace_file(path, msgspec.json.encode(whole | rest) + b"\n")
+    file = _File(  # Each list is taken only after all that adds to it.
+        tests=tests,
+        listings=listings,
+        failed={name: (each.at, sequences[each.sequence]) for name, each in store.failed.items()},
+        sequences=list(sequences),
+        footprints=[(groups.of(each.groups), footprints.of(each.earlier)) for each in footprints],
+        occasions=[(each.at, suites[each.suite], each.leavings) for each in occasions],
+        suites=list(suites),
+        groups=[sorted(inputs.of(group)) for group in groups],
+        inputs=list(inputs),
+        outlines=store.outlines,
+    )
+    replace_file(path, msgspec.json.encode(file) + b"\n")
 
 
 def add_to(path: Path, latest: Store) -> None:

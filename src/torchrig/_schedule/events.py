@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from torchrig._records.devices import Usage
 from torchrig._records.ending import Ending
-from torchrig._records.inputs import Input, Recorded
+from torchrig._records.inputs import Observed, Recorded
 from torchrig._records.leaks import LeakCheck, Place
 from torchrig._records.status import Draws, StartMethod
 from torchrig._schedule.bundles import Placement
@@ -73,6 +73,8 @@ class Test(NamedTuple):
     rerun: Circumstances | None = None
     longest: float = 0
     """Where no limit was given, how long it may go on past `timeout` while it does some work."""
+    shape: str = ""
+    """Under `--changed`, a digest of its markers and fixtures."""
 
     @property
     def id(self) -> str:
@@ -119,7 +121,7 @@ class Done(NamedTuple):
     """Of the devices, where there are any."""
     draws: Draws | None = None
     shares: Sequence[Share] = ()
-    inputs: frozenset[Input] = frozenset()
+    inputs: Observed | None = None
     recorded: Sequence[Recorded] = ()
 
 

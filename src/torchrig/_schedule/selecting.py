@@ -1,6 +1,6 @@
 """Which tests `--changed` runs, and in which order."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import IntEnum, auto
 from typing import NamedTuple
 
@@ -21,17 +21,27 @@ class Reason(NamedTuple):
     text: str
 
 
-def choose(tests: Sequence[Placement], reasons: Sequence[Reason | None]) -> dict[int, Reason]:
+def with_their_groups(
+    tests: Sequence[Placement], chosen: Mapping[int, Reason]
+) -> dict[int, Reason]:
     """Tests that are kept together may count on each other, so they run as one or not at all."""
     names, urgent = clusters(tests), dict[object, Urgency]()
-    for name, reason in zip(names, reasons, strict=True):
-        if name is not None and reason is not None:
+    for index, reason in chosen.items():
+        if (name := names[index]) is not None:
             urgent[name] = min(reason.urgency, urgent.get(name, reason.urgency))
-    chosen = {}
-    for index, (name, reason) in enumerate(zip(names, reasons, strict=True)):
+    found = dict(chosen)
+    for index, name in enumerate(names):
         if name in urgent:
-            text = reason.text if reason else "it is kept together with a test that runs"
-            chosen[index] = Reason(urgent[name], text)
-        elif reason is not None:
-            chosen[index] = reason
-    return dict(sorted(chosen.items(), key=lambda each: each[1].urgency))
+            text = chosen[index].text if index in chosen else "it is kept with a test that runs"
+            found[index] = Reason(urgent[name], text)
+    return found
+
+
+def in_order(chosen: Mapping[int, Reason], related: Collection[int]) -> dict[int, Reason]:
+    """Put the most urgent first. Those that are `related` keep their order among themselves."""
+    shared = min((chosen[index].urgency for index in related), default=Urgency.OTHER)
+    urgent = {
+        index: reason._replace(urgency=shared) if index in related else reason
+        for index, reason in chosen.items()
+    }
+    return dict(sorted(urgent.items(), key=lambda each: (each[1].urgency, each[0])))

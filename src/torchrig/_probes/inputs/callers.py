@@ -1,62 +1,53 @@
-"""Whose code a frame runs: the project's, a compiler's, or a library's that reads for another."""
+"""Whose code a frame runs: the project's, or a library's that reads for another."""
 
-import inspect
+import functools
 import os
-from enum import Enum, auto
 from types import FrameType
 
 import torchrig
 from torchrig._probes.frames import module_of, stack_from
-from torchrig._probes.installed import is_installed
+from torchrig._probes.inputs.packages import is_dependency
 
 _OURS = os.path.dirname(torchrig.__file__) + os.sep
-_COMPILERS = (
-    *("torch/_dynamo/eval_frame.py", "torch/jit/_script.py", "torch/jit/_trace.py"),
-    "triton/runtime/jit.py",
-)
-_READERS = ("/pathlib.py", "/importlib/__init__.py", "/importlib/util.py", "/_pytest/outcomes.py")
 _GO_BETWEENS = frozenset(
     {"os", "posixpath", "genericpath", "pathlib", "collections", "_collections_abc", "tokenize"}
     | {"inspect", "glob", "subprocess", "functools", "contextlib"}
 )
+_WATCHERS = ("torchrig._pytest.child.identity_watch", "torchrig._probes.inputs.hooks")
 
 
-class Role(Enum):
-    """What a file is to the recording."""
-
-    OWN = auto()
-    READER = auto()
-    COMPILER = auto()
-
-
-class _Roles(dict[str, Role | None]):
-    """By file name."""
-
-    def __missing__(self, file: str) -> Role | None:
-        role = None
-        if file in ("<frozen os>", "<frozen importlib.util>", os.__file__, inspect.__file__) or (
-            is_installed(file) and file.replace(os.sep, "/").endswith(_READERS)
-        ):
-            role = Role.READER
-        elif file.replace(os.sep, "/").endswith(_COMPILERS):
-            role = Role.COMPILER
-        elif file.endswith(".py") and not (file.startswith(_OURS) or is_installed(file)):
-            role = Role.OWN
-        self[file] = role
-        return role
-
-
-roles = _Roles()
-
-
+@functools.cache
 def is_own(file: str) -> bool:
-    return roles[file] is Role.OWN
+    """Say whether it is a source file of the project. What Inductor has generated is not."""
+    if not file.endswith(".py") or file.startswith(_OURS):
+        return False
+    return not (is_dependency(file) or f"{os.sep}torchinductor_" in file)
+
+
+def runs_own_code(frame: FrameType) -> bool:
+    return is_own(frame.f_code.co_filename)
 
 
 def reader_of(frame: FrameType) -> FrameType:
-    """The frame that wanted it, above the standard library's wrappers."""
+    """Return the frame that wanted it, above the standard library's wrappers."""
     for each in stack_from(frame):
         name = module_of(each)
-        if name.partition(".")[0] not in _GO_BETWEENS and not name.endswith("identity_watch"):
+        if name.partition(".")[0] not in _GO_BETWEENS and name not in _WATCHERS:
             return each
     return frame
+
+
+def own_caller(frame: FrameType) -> str:
+    """Return the project's file that is nearest on the stack, if there is one."""
+    files = (each.f_code.co_filename for each in stack_from(frame))
+    return next(filter(is_own, files), "")
+
+
+def is_a_librarys_import(frame: FrameType) -> bool:
+    """Say whether an installed package is doing this for itself, as it is imported."""
+    for each in stack_from(frame):
+        if runs_own_code(each):
+            return False
+        if each.f_code.co_name == "<module>" and module_of(each) != "__main__":
+            return True
+    return False

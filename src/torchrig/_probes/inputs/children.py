@@ -5,53 +5,61 @@ import contextlib
 import os
 import sys
 import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from types import CodeType
 
 from torchrig._probes import start_up
-from torchrig._probes.inputs.hooks import Hooks
-from torchrig._records.inputs import AMBIENT, Input, Kind
+from torchrig._probes.inputs import hooks
+from torchrig._probes.inputs.callers import is_own
+from torchrig._probes.inputs.calls import Calls, follow_calls, functions_in
+from torchrig._probes.inputs.reads import LOG_VARIABLE
+from torchrig._records.inputs import Input, Kind, is_ambient
 
-_VARIABLE = "TORCHRIG_INPUTS_LOG"
 _STARTED, _LAUNCHED = "started", "launched"
+_UNFOLLOWED = Input(Kind.UNSEEN, "it starts a Python that could not be followed")
 
 
 class Writer:
     """A listener. It keeps nothing back, since a child may end without warning."""
 
-    def __init__(self, path: str) -> None:
-        self._path, self._seen = path, set[object]()
+    def __init__(self, path: str, calls: Calls) -> None:
+        self._path, self._calls = path, calls
+        self._seen: set[object] = set()
+        calls.report_at_once(self._ran)
 
     def _write(self, *fields: object) -> None:
         with contextlib.suppress(OSError):
             descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
-            os.write(descriptor, f"{fields!a}\n".encode())
+            os.write(descriptor, f"{(os.getpid(), *fields)!a}\n".encode())
             os.close(descriptor)
 
-    def ran(self, code: CodeType) -> None:
-        self.read(Input(Kind.FUNCTION, code.co_filename, code.co_firstlineno), by_project=True)
+    def _ran(self, code: CodeType) -> None:
+        if is_own(code.co_filename) and code.co_name != "<module>":
+            self.read(Input(Kind.FUNCTION, code.co_filename, code.co_firstlineno), by_project=True)
 
     def read(self, what: Input, *, by_project: bool) -> None:
-        is_ambient = what.kind is Kind.VARIABLE and what.name.startswith(AMBIENT)
-        if (
-            (by_project or not is_ambient)
-            and what not in self._seen
-            and what.name not in self._seen
-        ):
+        if what in self._seen or what.name in self._seen:
+            return
+        if by_project or not (what.kind is Kind.VARIABLE and is_ambient(what.name)):
             self._seen.add(what)
             name = os.path.abspath(what.name) if isinstance(what.within, int) else what.name
             self._write(what.kind.value, name, what.within)
 
-    def wrote(self, path: str) -> None:
-        self._seen.add(path)
+    def opened(self, path: str, *, replaces: bool) -> None:
+        if replaces:
+            self._seen.add(path)
 
-    def begin_import(self, file: str) -> None:
-        self.read(Input(Kind.MODULE, os.path.abspath(file)), by_project=True)
+    def made_folder(self, path: str) -> None:
+        """What it goes on to list there is heard of by itself."""
 
-    def end_import(self, file: str) -> None:
-        """All of a child's imports are the test's."""
+    def set_variable(self, name: str) -> None:
+        """That ends with this process."""
 
-    def used_a_compiler(self) -> None:
-        """What it reads is heard of by itself."""
+    def begin_import(self, code: CodeType) -> None:
+        self.read(Input(Kind.MODULE, os.path.abspath(code.co_filename)), by_project=True)
+        for each in functions_in(code):
+            self._calls.watch(each)
 
     def started_python(self) -> None:
         self._write(_LAUNCHED)
@@ -61,25 +69,58 @@ class Writer:
 
 
 def record_here() -> None:
-    Hooks(writer := Writer(os.environ[_VARIABLE]))
-    if not any("multiprocessing." in word for word in sys.orig_argv):  # Its launch is not heard.
+    hooks.listen(writer := Writer(os.environ[LOG_VARIABLE], follow_calls()))
+    if not any("multiprocessing." in word for word in sys.orig_argv):  # Its launch is not counted.
         writer.has_started()
+
+
+def without_log(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if name != LOG_VARIABLE}
 
 
 class Log:
     """The worker's end."""
 
-    def __init__(self, folder: str | None) -> None:
-        self._file = tempfile.NamedTemporaryFile(prefix="inputs-", dir=folder)  # noqa: SIM115
-        self.path = os.environ[_VARIABLE] = self._file.name
+    def __init__(self, folder: str) -> None:
+        descriptor, self.path = tempfile.mkstemp(dir=folder)
+        os.close(descriptor)
+        self._read_so_far = 0
+        self._by_process: dict[int, set[Input]] = defaultdict(set)
+        self._counts = Counter[str]()
+        os.environ[LOG_VARIABLE] = self.path
         os.environ.update(start_up.reaching_children(os.environ))
 
-    def take(self) -> tuple[set[Input], int]:
-        """Return the new inputs, and how many more interpreters have started than were launched."""
-        lines = [
-            ast.literal_eval(line.decode())
-            for line in self._file.readlines()
-            if line.endswith(b"\n")
-        ]
-        inputs = {Input(Kind(line[0]), *line[1:]) for line in lines if line[1:]}
-        return inputs, lines.count((_STARTED,)) - lines.count((_LAUNCHED,))
+    def launched(self) -> None:
+        self._counts[_LAUNCHED] += 1
+
+    def _new_lines(self) -> list[bytes]:
+        """The file is opened each time, since a test may close descriptors or count them."""
+        if os.path.getsize(self.path) == self._read_so_far:
+            return []
+        with open(self.path, "rb") as file:
+            file.seek(self._read_so_far)
+            lines = [line for line in file if line.endswith(b"\n")]
+        self._read_so_far += sum(map(len, lines))
+        return lines
+
+    def take(self) -> set[Input]:
+        inputs = set()
+        for line in self._new_lines():
+            process, word, *rest = ast.literal_eval(line.decode())
+            if rest:
+                inputs.add(what := Input(Kind(word), *rest))
+                self._by_process[process].add(what)
+            else:
+                self._counts[word] += 1
+        if self._counts[_LAUNCHED] > self._counts[_STARTED]:
+            inputs.add(_UNFOLLOWED)
+        self._counts.clear()
+        return inputs
+
+    def of_the_living(self) -> set[Input]:
+        """Return all that the children that are still there have told. Each tells a thing once."""
+        import psutil  # Not in each child, which imports this file as it starts.
+
+        for process in [each for each in self._by_process if not psutil.pid_exists(each)]:
+            del self._by_process[process]
+        return set().union(*self._by_process.values())

@@ -1,212 +1,326 @@
 """Putting each input down to the import, the fixture or the test that was running."""
 
 import contextlib
+import functools
 import os
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, ModuleType
-from typing import Any
 
-from torchrig._probes import machine
-from torchrig._probes.inputs import children, hooks, memos
+from torchrig._probes.frames import stack_from
+from torchrig._probes.inputs import children, compilers, hooks, tree
 from torchrig._probes.inputs.callers import is_own
-from torchrig._probes.installed import file_of, is_installed
-from torchrig._records.inputs import AMBIENT, EXTENSIONS, Input, Kind, Recorded
+from torchrig._probes.inputs.calls import address_of, follow_calls, functions_in
+from torchrig._probes.inputs.opens import CannotWatchError, DataWatch
+from torchrig._probes.inputs.packages import is_dependency
+from torchrig._probes.inputs.slots import Slots
+from torchrig._probes.installed import file_of
+from torchrig._probes.state import TorchState
+from torchrig._records.inputs import (
+    A_FILE,
+    ANYTHING,
+    COMPILED,
+    DATA_FILES,
+    EVERY_TEST,
+    EXTENSIONS,
+    Input,
+    Kind,
+    Place,
+    Recorded,
+    Slot,
+    is_ambient,
+)
 
-_COMPILERS, _CHILDREN = ("compilers",), ("children",)
+_LONGEST_NAME = 80
 
 
-@dataclass
+def _names_in(code: CodeType) -> frozenset[str]:
+    texts = [each for each in code.co_consts if type(each) is str and len(each) <= _LONGEST_NAME]
+    return frozenset(
+        [code.co_name, *code.co_names, *(p for each in texts for p in each.split("."))]
+    )
+
+
+@dataclass(eq=False)
 class Scope:
-    """What one import, fixture or test has depended on."""
+    """What one import, fixture or test has depended on, and has changed."""
 
     file: str | None = None
-    codes: dict[int, CodeType] = field(default_factory=dict)
+    """The one that is being imported or collected."""
+    ran: set[Place] = field(default_factory=set)
     inputs: set[Input] = field(default_factory=set)
+    left: set[Slot] = field(default_factory=set)
+    names: set[str] = field(default_factory=set)
+    """Those that its code could reach a slot by."""
+    files: set[str] = field(default_factory=set)
+    """Those that its code is in."""
     written: set[str] = field(default_factory=set)
-    uses: set[object] = field(default_factory=set)
-    """Each stands for something that keeps results, and that it has both used and added to."""
+    made: set[str] = field(default_factory=set)
+    uses: set[str] = field(default_factory=set)
+    """The slots that it has reached without naming them."""
+    code: "weakref.ref[CodeType] | None" = None
+    """A module's own, which Python frees as the import ends."""
+    names_in_module: set[str] = field(default_factory=set)
 
     def everything(self) -> set[Input]:
-        codes = (code for code in list(self.codes.values()) if code.co_name != "<module>")
-        return self.inputs | {Input(Kind.FUNCTION, c.co_filename, c.co_firstlineno) for c in codes}
+        return self.inputs | {Input(Kind.FUNCTION, *place) for place in self.ran}
 
 
 class Recorder:
     """The listener of one process, and of the workers that are forked from it."""
 
-    def __init__(self, *, leaves_trace: bool) -> None:
-        self._scopes = [Scope("")]
-        self._codes = self._scopes[0].codes
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self._calls = follow_calls()
+        self._scopes = [Scope(EVERY_TEST)]
+        self._codes: dict[int, tuple[CodeType, Place, frozenset[str]]] = {}
+        self._entrances: set[int] = set()
+        self.slots = Slots()
         self._unsent: dict[str, set[Input]] = defaultdict(set)
         self._sent: set[Input] = set()
-        self._modules: dict[str, ModuleType] = {}
+        self._left_by_imports: set[Slot] = set()
+        self._written: set[str] = set()
+        self._made_from: dict[str, tuple[tuple[Place, ...], tuple[Input, ...]]] = {}
+        """For each file that a test or a fixture has written, what that ran and read."""
+        self._modules_seen: set[str] = set()
         self._new_modules: dict[str, str] = {}
-        self._names_seen: set[str] = set()
-        self._caches: dict[Any, tuple[int, int]] = {}
-        self._variables: dict[str, memos.Variables] = {}
-        self._kept: dict[object, set[Input]] = defaultdict(set)
-        """The inputs of the results that each cache or variable holds."""
+        self._settings = TorchState(lambda found: self._last_settings.update(found))
+        self._last_settings = self._settings.read()
         self._log: children.Log | None = None
-        self._writer: children.Writer | None = None
-        self._launched = 0
+        self._watch: DataWatch | None = None
         self._find_modules()
-        self._scopes[0].inputs |= {Input(Kind.SOURCE, file) for file in self._modules}
-        self._hooks = hooks.Hooks(self, leaves_trace=leaves_trace)
+        self._scopes[0].inputs |= {Input(Kind.SOURCE, each) for each in self._new_modules.values()}
+        compilers.for_each_entrance(self._watch_entrance)
+        self.reads = hooks.listen(self)
         os.register_at_fork(after_in_child=self._on_fork)
 
-    def follow_children(self, folder: str | None) -> None:
-        """Until now, a fork has been a worker."""
-        self._log = children.Log(folder)
+    def follow_children(self, folder: str) -> None:
+        if self._log is None:
+            self._log = children.Log(folder)
+
+    def stop_following_children(self) -> None:
+        """From now on, a fork is a worker."""
+        self._log = None
 
     def _on_fork(self) -> None:
         if self._log is not None:
-            self._writer = children.Writer(self._log.path)
+            self.reads.listener = children.Writer(self._log.path, self._calls)
 
-    def ran(self, code: CodeType) -> None:
-        if self._writer is None:
-            self._codes[id(code)] = code
-        else:
-            self._writer.ran(code)
+    @functools.cached_property
+    def _folders(self) -> dict[str, list[os.DirEntry[str]]]:
+        return tree.folders_of(self._root)
+
+    def watch_data(self) -> None:
+        """Ask the kernel which of the project's files are opened, until `stop_watching_data`."""
+        try:
+            self._watch = self._watch or DataWatch(self._folders)
+        except (CannotWatchError, OSError):
+            self._scopes[0].inputs.add(DATA_FILES)
+
+    def stop_watching_data(self) -> None:
+        self._settle()
+        if self._watch is not None:
+            self._watch.close()
+            self._watch = None
+
+    def _watch_entrance(self, code: CodeType) -> None:
+        self._entrances.add(address_of(code))
+        self._calls.watch(code)
 
     def read(self, what: Input, *, by_project: bool) -> None:
         scope = self._scopes[-1]
-        if what.kind is Kind.VARIABLE and not by_project:
-            if not what.name.startswith(AMBIENT):  # A library may read it only once.
+        if what.kind in (Kind.VARIABLE, Kind.VARIABLES) and not by_project:
+            if not is_ambient(what.name):  # A library may read it only once.
                 self._scopes[0].inputs.add(what)
-        elif self._writer is not None:
-            self._writer.read(what, by_project=True)
         elif what.kind is Kind.FILE and what.name.endswith(EXTENSIONS):
             self._scopes[0].inputs.add(what)  # It stays loaded.
         elif (by_project or scope.file is None) and what.name not in scope.written:
             scope.inputs.add(what)
+            if what.kind is Kind.FILE and what.name in self._made_from:
+                ran, inputs = self._made_from[what.name]
+                scope.ran.update(ran)
+                scope.inputs.update(inputs)
+                scope.uses.add(A_FILE + os.path.basename(what.name))
 
-    def wrote(self, path: str) -> None:
-        self._scopes[-1].written.add(path)
+    def opened(self, path: str, *, replaces: bool) -> None:
+        if replaces:
+            self._scopes[-1].written.add(path)
+        if path.startswith(self._root):
+            self._written.add(path)
 
-    def used_a_compiler(self) -> None:
-        self._scopes[-1].uses.add(_COMPILERS)
+    def made_folder(self, path: str) -> None:
+        self._scopes[-1].made.add(path)
+
+    def set_variable(self, name: str) -> None:
+        """A library may read it. What a test sets is seen as pollution, and reaches no other."""
+        if self._scopes[-1].code is not None:
+            self._scopes[-1].left.add(ANYTHING)
 
     def started_python(self) -> None:
-        if self._writer is not None:
-            self._writer.started_python()
-        elif self._log is None:
-            self.read(Input(Kind.UNSEEN, "it starts Python as it is imported"), by_project=True)
+        if self._log is None:
+            self.read(Input(Kind.PROGRAM, "python"), by_project=True)
         else:
-            self._launched += 1
+            self._log.launched()
 
-    def begin_import(self, file: str) -> None:
-        if self._writer is not None:
-            self._writer.begin_import(file)
-            return
+    def begin_import(self, code: CodeType) -> None:
+        self._end_finished_imports()
+        self._settle()
+        file, functions = code.co_filename, functions_in(code)
         self._scopes[-1].inputs.add(Input(Kind.MODULE, file))
-        self._push(Scope(file))
-
-    def end_import(self, file: str) -> None:
-        if self._writer is None and any(scope.file == file for scope in self._scopes):
-            while self._pop().file != file:  # An import that raised has had no end.
-                pass
-
-    def _push(self, scope: Scope) -> None:
+        scope = Scope(file, names=set(_names_in(code)), files={file})
+        scope.code = weakref.ref(code, lambda _: self._end(scope))
+        scope.names_in_module.update(code.co_names, *(each.co_names for each in functions))
         self._scopes.append(scope)
-        self._codes = scope.codes
+        for each in functions:
+            self._calls.watch(each)
+        if self._watch is not None and not file.startswith(self._root):
+            with contextlib.suppress(CannotWatchError):
+                self._watch.add_package(os.path.dirname(file))
 
-    def _pop(self) -> Scope:
-        scope = self._scopes.pop()
-        self._codes = self._scopes[-1].codes
-        scope.inputs = scope.everything()
+    def _end_finished_imports(self) -> None:
+        """A traceback or a tracer may keep a module's code alive, after its import has ended."""
+        while (reference := self._scopes[-1].code) is not None:
+            code = reference()
+            if any(frame.f_code is code for frame in stack_from(sys._getframe())):
+                return
+            self._end(self._scopes[-1])
+
+    def _end(self, scope: Scope) -> None:
+        while scope in self._scopes and self.reads.listener is self:
+            self._settle(is_last=True)
+            self._close(self._scopes.pop())
+
+    def _close(self, scope: Scope) -> None:
+        scope.inputs -= {Input(Kind.PATH, each) for each in scope.made}
+        if scope.file is None:
+            if scope.written:
+                sources = tuple(scope.ran), tuple(scope.inputs)
+                self._made_from.update(dict.fromkeys(scope.written, sources))
+                scope.left.update(Slot("", A_FILE + os.path.basename(p)) for p in scope.written)
+            return
+        self._unsent[scope.file] |= scope.everything()
+        changed = (each for each in scope.left if each.file != scope.file)
+        left = {each._replace(through=each.through or scope.file) for each in changed}
+        tests = [each for each in self._scopes if each.file is None]
+        (tests[-1].left if tests else self._left_by_imports).update(left)
+
+    def _settle(self, *, is_last: bool = False) -> None:
+        """Put all that has happened since the last call down to the innermost scope."""
+        scope = self._scopes[-1]
         try:
-            self._pass_results_on(scope)
+            self._hear_others(scope)
+            has_run = self._hear_calls(scope)
+            if has_run or is_last or scope.code is not None:
+                scope.left |= self.slots.changed(scope.names, scope.files)
+            if scope.code is not None:
+                self._look_at_settings(scope)
+                if is_last:
+                    self._add_module(scope)
         except Exception as error:  # It would be raised in the user's import, or fail their test.
             why = f"what it keeps could not be looked at ({type(error).__name__})"
             scope.inputs.add(Input(Kind.UNSEEN, why))
-        if scope.file is not None:
-            self._unsent[scope.file] |= scope.inputs
-        return scope
+
+    def _hear_calls(self, scope: Scope) -> bool:
+        codes = self._calls.take()
+        for code in codes:
+            if (address := address_of(code)) in self._entrances:
+                scope.uses.add(COMPILED.name)
+                scope.left.add(COMPILED)
+                continue
+            if address not in self._codes:
+                place = code.co_filename, code.co_firstlineno
+                self._codes[address] = code, place, _names_in(code)
+            _, place, names = self._codes[address]
+            scope.ran.add(place)
+            scope.files.add(place[0])
+            scope.names |= names
+        return bool(codes)
+
+    def _hear_others(self, scope: Scope) -> None:
+        """Take what other processes and native code have read."""
+        heard = self._log.take() if self._log is not None else set()
+        for what in self._watch.take() if self._watch is not None else ():
+            # pytest lists every folder as it collects.
+            if what.kind is not Kind.FOLDER or scope.file != EVERY_TEST:
+                heard.add(what)
+        for what in heard:
+            self.read(what, by_project=True)
+
+    def _look_at_settings(self, scope: Scope) -> None:
+        settings = self._settings.read()
+        if settings != self._last_settings:
+            scope.left.add(ANYTHING)
+        self._last_settings = settings
+
+    def _add_module(self, scope: Scope) -> None:
+        assert scope.file is not None
+        for module in reversed(list(sys.modules.values())):
+            if issubclass(type(module), ModuleType) and file_of(module) == scope.file:
+                self.slots.add_module(module, scope.file, scope.names_in_module)
+                return
 
     @contextlib.contextmanager
-    def scope(self, file: str | None = None, *, is_apart: bool = False) -> Iterator[Scope]:
-        """Its `inputs` are whole once it has ended. One apart lacks what children did before."""
-        self._hooks.resume()
-        if is_apart:
-            self._hear_children(self._scopes[-1])
-        may_use_children = self._log is not None and not is_apart
-        has_children = may_use_children and bool(machine.children(os.getpid()))
-        self._push(scope := Scope(file, uses={_CHILDREN} if has_children else set()))
+    def scope(self, file: str | None = None, *, uses_children: bool = True) -> Iterator[Scope]:
+        """It is whole once it has ended. It may hand work to a child that is already there."""
+        self._end_finished_imports()
+        self._settle()
+        self._scopes.append(scope := Scope(file))
+        if file is not None:  # Tests may have changed them since the last import.
+            self._last_settings = self._settings.read()
+        elif uses_children and self._log is not None:
+            scope.inputs |= self._log.of_the_living()
         try:
             yield scope
         finally:
-            while self._scopes[-1] is not scope:
-                self._pop()
-            self._hear_children(scope)
-            self._pop()
-
-    def _hear_children(self, scope: Scope) -> None:
-        if self._log is None or self._writer is not None:
-            return
-        inputs, spare = self._log.take()
-        if self._launched > spare:
-            inputs.add(Input(Kind.UNSEEN, "it starts a Python that could not be followed"))
-        self._launched = 0
-        scope.inputs |= {each for each in inputs if each.name not in scope.written}
-        if _CHILDREN in scope.uses:  # One that lasts tells of each input only once.
-            scope.uses.remove(_CHILDREN)
-            scope.inputs |= self._kept[_CHILDREN]
-        self._kept[_CHILDREN] |= {each for each in inputs if each.kind is not Kind.UNSEEN}
-
-    def _find_modules(self) -> None:
-        if len(sys.modules) == len(self._names_seen):
-            return
-        modules = dict(sys.modules)
-        for name in modules.keys() - self._names_seen:
-            file = file_of(modules[name]) or ""
-            if is_own(file) or (file.endswith(EXTENSIONS) and not is_installed(file)):
-                self._modules[file], self._new_modules[name] = modules[name], file
-        self._names_seen = set(modules)
-
-    def _pass_results_on(self, scope: Scope) -> None:
-        """A cache's hit runs no code, so it stands for all that ran when the cache was filled."""
-        self._find_modules()
-        used, filled = set(scope.uses), set(scope.uses)
-        if (module := self._modules.get(scope.file or "")) is not None:
-            self._variables[str(scope.file)] = variables = memos.Variables(module)
-            self._caches |= {c: (0, 0) for c in variables.caches() if c not in self._caches}
-        for cache, before in self._caches.items():
-            if (now := cache.cache_info()[:2]) != before:
-                used.add(cache)
-                filled.update([cache] * (now[1] != before[1] or now[0] < before[0]))
-                # An enclosing scope may have done it, and so looks again.
-                self._caches[cache] = now if len(self._scopes) == 1 else before
-        codes = list(scope.codes.values())
-        names = {code.co_name for code in codes}.union(*(code.co_names for code in codes))
-        for file in {code.co_filename for code in codes} & self._modules.keys() - {scope.file}:
-            if file in self._variables:
-                filled |= self._variables[file].changed(names, remember=len(self._scopes) == 1)
-            else:
-                self._variables[file] = memos.Variables(self._modules[file])
-        used |= names & self._kept.keys()
-        for each in used & self._kept.keys():
-            scope.inputs |= self._kept[each]
-        for each in filled:
-            self._kept[each] |= scope.inputs
+            self._end(scope)
 
     def add_to_files(self, files: Iterable[str], inputs: set[Input]) -> None:
         for file in files:
             self._unsent[file] |= inputs
 
+    def _find_modules(self) -> None:
+        if len(sys.modules) == len(self._modules_seen):
+            return
+        modules = dict(sys.modules)
+        for name in modules.keys() - self._modules_seen:
+            file = file_of(modules[name]) or ""
+            if is_own(file):
+                self._new_modules[name] = file
+            elif file.endswith(EXTENSIONS) and not is_dependency(file):
+                self._new_modules[name] = file
+                self._scopes[0].inputs.add(Input(Kind.FILE, file))
+            elif file and "." not in name and name not in sys.stdlib_module_names:
+                top = os.path.dirname(file) if file.endswith("__init__.py") else file
+                self._scopes[0].inputs.add(Input(Kind.INSTALLED, top))
+        self._modules_seen = set(modules)
+
     def take(self) -> Recorded | None:
         """Return what is new, apart from the inputs of tests and fixtures."""
         self._find_modules()
-        if new := self._scopes[0].everything() - self._sent:
+        whole_run = self._scopes[0]
+        if new := whole_run.everything() - self._sent:
             self._sent |= new
-            self._unsent[""] |= new
-        if not (self._unsent or self._new_modules):
+            self._unsent[EVERY_TEST] |= new
+        whole_run.ran, whole_run.inputs = set(), set()
+        left = self._left_by_imports | self.slots.exported
+        if not (self._unsent or self._new_modules or left or self._written):
             return None
-        by_file = {file: frozenset(inputs) for file, inputs in self._unsent.items()}
-        modules, self._new_modules, self._unsent = self._new_modules, {}, defaultdict(set)
         folders = [os.path.abspath(each) for each in map(str, sys.path)]
-        return Recorded(
-            by_file, modules, [each for each in folders if is_own(os.path.join(each, "a.py"))]
+        recorded = Recorded(
+            by_file={file: frozenset(inputs) for file, inputs in self._unsent.items()},
+            modules=self._new_modules,
+            folders=[each for each in folders if is_own(os.path.join(each, "a.py"))],
+            left=frozenset(left),
+            written=frozenset(self._written),
         )
+        self._unsent, self._new_modules = defaultdict(set), {}
+        self._left_by_imports, self.slots.exported, self._written = set(), set(), set()
+        return recorded
+
+    def settle(self) -> None:
+        """Call this before `take`, if something has run outside every scope."""
+        self._end_finished_imports()
+        self._settle()

@@ -14,7 +14,6 @@ from torchrig._probes.imports import at_each_import
 from torchrig._probes.seeds import Seeds
 from torchrig._process.link import Link
 from torchrig._pytest.child import parameters
-from torchrig._pytest.compat import end_hooks
 from torchrig._pytest.messages import Collecting, Launch, Role
 from torchrig._records.shards import steady
 from torchrig._schedule.events import Address
@@ -68,15 +67,12 @@ class Catalogue:
         self._by_values: dict[object, list[pytest.Item]] = {}
         self._announced_at, self._pid = 0.0, os.getpid()
         self._announces = launch.role is Role.COLLECTOR
-        self.unchanged_files: frozenset[str] = frozenset()
-        self.skipped_files: set[str] = set()
         self.left_out: frozenset[Address] = frozenset()
         self.choose_left_out: Callable[[list[pytest.Item]], frozenset[Address]] | None = None
         """The collector's. Other processes are told what it chose."""
         self._occurrences: Counter[tuple[str, str]] = Counter()
         self.files: dict[str, None] = {}
         self._errors: dict[str, str] = {}
-        self.broken: set[str] = set()
         self.import_seconds: dict[str, float] = {}
         self.addresses: dict[pytest.Item, Address] = {}
 
@@ -122,8 +118,6 @@ class Catalogue:
             vars(report)["rig_fault"] = True
         if report.outcome != "passed":
             self._errors[_file_of(collector)] = report.longreprtext
-        if report.failed:
-            self.broken.add(_file_of(collector))
         return report
 
     def _announce(self, nodeids: list[str]) -> None:
@@ -142,17 +136,10 @@ class Catalogue:
     ) -> pytest.CollectReport | None:
         if (evidence := self._launch.broken.get(collector.nodeid)) is not None:
             return pytest.CollectReport(collector.nodeid, "failed", evidence, None, rig_fault=True)
-        if isinstance(collector, pytest.File) and self._may_skip(collector):
-            self.skipped_files.add(_file_of(collector))
-            return pytest.CollectReport(collector.nodeid, "passed", None, [])
         if self._lazy and isinstance(collector, pytest.File):
             self._put_off.setdefault(_file_of(collector), []).append(collector)
             return pytest.CollectReport(collector.nodeid, "passed", None, [])
         return None
-
-    def _may_skip(self, file: pytest.File) -> bool:
-        is_unchanged = _file_of(file) in self.unchanged_files
-        return is_unchanged and not end_hooks.needs_every_file(file.config)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, None, None]:

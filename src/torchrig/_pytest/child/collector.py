@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Generator, Sequence
 from functools import cached_property
 from itertools import compress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -25,10 +25,12 @@ from torchrig._pytest.child.identity_watch import IdentityWatch
 from torchrig._pytest.compat import dependency, end_hooks, peers, private, xdist
 from torchrig._pytest.messages import Candidates, Collected, Configure
 from torchrig._pytest.options import DEFAULT_TIMEOUT, Settings
-from torchrig._records.inputs import Recorded
 from torchrig._records.shards import steady
 from torchrig._schedule.bundles import Bond, Placement
 from torchrig._schedule.events import Address, Ranks, Stop, Test
+
+if TYPE_CHECKING:
+    from torchrig._pytest.child.inputs import Inputs
 
 
 def _is_found_by_id(item: pytest.Item) -> bool:
@@ -46,6 +48,7 @@ class Collector:
         self, link: Link, catalogue: Catalogue, seeds: Seeds, start: SessionStart, *, watched: bool
     ) -> None:
         self._start = start
+        self.inputs: Inputs | None = None
         self._descriptions: dict[pytest.Item, Test] = {}
         self._candidates: list[pytest.Item] = []
         self._left_by_controller: set[pytest.Item] = set()
@@ -107,12 +110,18 @@ class Collector:
         self._candidates = list(compress(items, self._are_in_shard(tests)))
         wanted = {self._descriptions[item].address for item in self._candidates}
         if self._controller_selects and end_hooks.may_hear_of_selection(self._config):
-            self._link.send(Candidates(self._describe_all(self._candidates)))
+            self._send_recorded()
+            candidates = self._describe_all(self._candidates)
+            self._link.send(Candidates(candidates, list(self._catalogue.files)))
             wanted = self._link.receive()
             self._left_by_controller = {
                 item for item in self._candidates if self._descriptions[item].address not in wanted
             }
         return frozenset(test.address for test in tests if test.address not in wanted)
+
+    def _send_recorded(self) -> None:
+        if self.inputs is not None and (recorded := self.inputs.end_collection()) is not None:
+            self._link.post(recorded)
 
     def _are_in_shard(self, tests: list[Test]) -> list[bool]:
         if (shard := self._settings.shard) is None:
@@ -139,12 +148,6 @@ class Collector:
         collected, catalogue = self._collected, self._catalogue
         collected.tests = self._describe_all(items)
         collected.left_out = catalogue.left_out
-        collected.skipped_files = frozenset(catalogue.skipped_files)
-        if self._settings.changed:
-            sound = catalogue.files.keys() - catalogue.broken - catalogue.skipped_files
-            collected.by_file = {file: [] for file in catalogue.files if file in sound}
-            for test in self._descriptions.values():
-                collected.by_file.get(test.address.file, []).append(test.address)
         self._descriptions = {}
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -202,6 +205,7 @@ class Collector:
             ranks=ranks,
             longest=longest,
             drawn_at_import=self._seeds.drawn_at_import(address.file),
+            shape="" if self.inputs is None else self.inputs.shape_of(item),
         )
 
     @cached_property
@@ -216,9 +220,9 @@ class Collector:
             else None
         )
 
-    def report(self, session: pytest.Session, reporter: Any, recorded: Recorded | None) -> None:
+    def report(self, session: pytest.Session, reporter: Any) -> None:
         config, collected = session.config, self._collected
-        collected.recorded = recorded
+        self._send_recorded()
         self.watch.stop()
         self._describe_devices(session)
         if self._settings.jobs == 1:
@@ -248,7 +252,7 @@ class Collector:
             collected.leak_caveat = census.caveat()
         if any(test.ranks for test in collected.tests):
             from torchrig._pytest.child.ranks import rank  # noqa: F401 (for forks to inherit)
-        collected.env = dict(os.environ)
+        collected.env = dict(os.environ) if self.inputs is None else self.inputs.variables()
         collected.modules = preloadable(list(sys.modules))
         collected.import_seconds = self._catalogue.import_seconds
         collected.packages = self._imports.finish() if self._imports else None

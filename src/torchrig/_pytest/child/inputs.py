@@ -2,27 +2,58 @@
 
 import contextlib
 import functools
+import hashlib
+import os
+from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import pytest
 
-from torchrig._probes.inputs import memos
-from torchrig._probes.inputs.recorder import Recorder
+from torchrig._probes.inputs import children
+from torchrig._probes.inputs.calls import address_of
+from torchrig._probes.inputs.fingerprints import ATOMS
+from torchrig._probes.inputs.recorder import Scope
+from torchrig._probes.inputs.slots import Namespace
 from torchrig._pytest.compat import private
-from torchrig._records.inputs import Input, Kind
+from torchrig._pytest.recording import SessionInputs
+from torchrig._records.inputs import Input, Kind, Observed, Recorded
+from torchrig._records.shards import steady
 
-_DEPTH_IN_A_FIXTURE = 3
+_WITH_TELLING_TEXTS = ("filterwarnings", "usefixtures", "skipif", "xfail")
+
+
+def _shape_of(item: pytest.Item) -> str:
+    """Return a digest of what collection has made of a test: its function, markers and fixtures."""
+    function = getattr(item, "function", None)
+    parts: list[object] = [getattr(function, name, None) for name in ("__module__", "__qualname__")]
+    parts.append(sorted(getattr(item, "fixturenames", ())))
+    for mark in item.iter_markers():
+        kinds = (bool, str) if mark.name in _WITH_TELLING_TEXTS else (bool,)
+        given = [each for name, each in mark.kwargs.items() if name != "reason"]
+        parts += [mark.name, *(each for each in (*mark.args, *given) if type(each) in kinds)]
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=6).hexdigest()
+
+
+def _parameters(item: pytest.Item) -> dict[str, object]:
+    values: dict[str, object] = getattr(getattr(item, "callspec", None), "params", {})
+    return values
+
+
+def _observed(scope: Scope) -> Observed:
+    return Observed(
+        frozenset(scope.ran), frozenset(scope.inputs), frozenset(scope.left), frozenset(scope.uses)
+    )
 
 
 @dataclass
 class _Shared:
-    """A shared fixture, whose value a test may add to for the later ones."""
+    """A shared fixture, whose value a test may change for the later ones."""
 
-    inputs: set[Input] = field(default_factory=set)
-    value: object = None
-    outline: object = None
+    setup: Observed = field(default_factory=Observed)
+    value: Namespace | None = None
     needs: set[str] = field(default_factory=set)
     """The fixtures that it may have asked for as it ran."""
     files: set[str] = field(default_factory=set)
@@ -30,17 +61,48 @@ class _Shared:
     ending: contextlib.ExitStack | None = None
 
 
-class Inputs:
+class Inputs(SessionInputs):
     """A plugin, made before the first conftest is imported."""
 
-    def __init__(self, *, leaves_trace: bool) -> None:
-        self.recorder = Recorder(leaves_trace=leaves_trace)
+    def __init__(self, config: pytest.Config, logs: Path, *, is_collector: bool) -> None:
+        """The children of tests keep their logs in the folder `logs`."""
+        super().__init__(config)
+        self._logs = str(logs)
         self._shared: dict[Any, _Shared] = {}
-        self._used: dict[Any, _Shared] = {}
-        self._found: set[Input] = set()
-        self._in_parameters: dict[int, set[Input]] = {}
-        """By identity: the inputs of what tests have added to a parameter's value."""
+        self._first_changes: dict[Any, Observed] = {}
+        self._found: Observed | None = None
+        self._test: Scope | None = None
+        self._names_of_parameters: dict[int, str] = {}
+        self._users_of_parameters = Counter[int]()
+        self._held_parameters: set[int] = set()
         self._endings = contextlib.ExitStack()
+        self._session_end = contextlib.ExitStack()
+        self.recorder.follow_children(self._logs)
+        if is_collector:  # Another would hear the tests that are running meanwhile.
+            self.recorder.watch_data()
+
+    shape_of = staticmethod(_shape_of)
+
+    def variables(self) -> dict[str, str]:
+        """Return the environment, less what has the children of this one process followed."""
+        return children.without_log(os.environ)
+
+    def end_collection(self) -> Recorded | None:
+        self.recorder.stop_watching_data()
+        return self.recorder.take()
+
+    def begin_work(self) -> None:
+        self.recorder.settle()
+        self.recorder.follow_children(self._logs)
+        self.recorder.watch_data()
+
+    def end_work(self) -> None:
+        self.recorder.stop_watching_data()
+        self._session_end.enter_context(self.ending())
+
+    def end_session(self) -> Recorded | None:
+        self._session_end.close()
+        return self.recorder.take()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
@@ -50,24 +112,79 @@ class Inputs:
         with self.recorder.scope(str(collector.path)):
             return (yield)
 
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        """Name each parameter's value after the first test that has it."""
+        for name, value in _parameters(item).items():
+            if type(value) not in ATOMS:
+                self._users_of_parameters[address := address_of(value)] += 1
+                if address not in self._names_of_parameters:
+                    self._names_of_parameters[address] = f"{name} of {steady(item.nodeid)}"
+
+    def _shared_parameters(self, item: pytest.Item) -> Iterator[str]:
+        for value in _parameters(item).values():
+            if self._users_of_parameters[address := address_of(value)] > 1:
+                if address not in self._held_parameters:
+                    self._held_parameters.add(address)
+                    with contextlib.suppress(Exception):
+                        self.recorder.slots.add_value(self._names_of_parameters[address], value, "")
+                yield self._names_of_parameters[address]
+
+    def _add(self, observed: Observed) -> None:
+        self._found = observed if self._found is None else self._found.joined(observed)
+
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
         self, fixturedef: Any, request: Any
     ) -> Generator[None, object, object]:
         __tracebackhide__ = True
-        if request.scope == "function":
-            return (yield)
+        if request.scope != "function":
+            return (yield from self._set_up_shared(fixturedef, request))
+        if private.is_autouse(fixturedef, request):
+            return (yield from self._set_up_for_each_test(fixturedef))
+        return (yield)
+
+    def _as_the_fixtures(self, scope: Scope, name: str) -> Observed:
+        """Put a setup's changes down to the fixture, and return what each of its users gets."""
+        left = (each._replace(through=each.through or name) for each in scope.left)
+        self._add(Observed(left=frozenset(left)))
+        observed = _observed(scope)
+        return observed._replace(left=frozenset(), uses=observed.uses | {name})
+
+    def _set_up_for_each_test(self, fixturedef: Any) -> Generator[None, object, object]:
+        """Its first change is one that any test would have made, and owes nothing to this one."""
+        __tracebackhide__ = True
+        try:
+            with self.recorder.scope(uses_children=False) as scope:
+                scope.names.update(self._names_of(set(fixturedef.argnames)))
+                return (yield)
+        finally:
+            if scope.left and fixturedef not in self._first_changes:
+                name = f"{fixturedef.argname} of each test in {fixturedef.baseid}"
+                self._first_changes[fixturedef] = self._as_the_fixtures(scope, name)
+            else:
+                self._add(_observed(scope))
+            self._add(self._first_changes.get(fixturedef, Observed()))
+
+    def _set_up_shared(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        name = f"{fixturedef.argname} of {request.node.nodeid or 'the session'}"
         shared = self._shared[fixturedef] = _Shared()
         request.addfinalizer(functools.partial(self._end_teardown, fixturedef, shared))
         try:
             with self.recorder.scope() as scope:
-                shared.value = yield
+                scope.names.update(self._names_of(set(fixturedef.argnames)))
+                value = yield
         finally:
-            shared.inputs = scope.inputs
-        if any("getfixturevalue" in code.co_names for code in scope.codes.values()):
+            shared.setup = self._as_the_fixtures(scope, name)
+        if "getfixturevalue" in scope.names:
             shared.needs = set(request.fixturenames)
-        shared.outline = memos.outline(shared.value, _DEPTH_IN_A_FIXTURE)
-        return shared.value
+        with contextlib.suppress(Exception):
+            shared.value = self.recorder.slots.add_value(name, value, "")
+        return value
+
+    def _names_of(self, fixtures: set[str]) -> set[str]:
+        used = (each for fixture, each in self._shared.items() if fixture.argname in fixtures)
+        return {name for each in used for name in each.setup.uses}
 
     def _begin_teardown(self, shared: _Shared) -> None:
         if shared.ending is None:
@@ -77,55 +194,54 @@ class Inputs:
     @contextlib.contextmanager
     def _tearing_down(self, shared: _Shared) -> Iterator[None]:
         """The tests that need it have been reported, and the one that is ending may not use it."""
-        with self.recorder.scope(is_apart=True) as scope:
+        with self.recorder.scope(uses_children=False) as scope:
             yield
-        self.recorder.add_to_files(shared.files, scope.inputs)
-        self._found |= scope.inputs
+        self.recorder.add_to_files(shared.files, scope.everything())
+        self._add(_observed(scope)._replace(left=frozenset()))
 
     def _end_teardown(self, fixturedef: Any, shared: _Shared) -> None:
         self._shared.pop(fixturedef, None)
-        shared.value = None
         if shared.ending is not None:
             shared.ending.close()
+        if shared.value is not None:
+            self.recorder.slots.remove(shared.value)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> None:
-        names, self._used = set(private.fixture_names(item)), {}
+        names = set(private.fixture_names(item))
         while more := {
             name for f, each in self._shared.items() if f.argname in names for name in each.needs
         }.difference(names):
             names |= more
         for fixturedef, shared in self._shared.items():
             if fixturedef.argname in names:
-                self._used[fixturedef] = shared
+                self._add(shared.setup)
                 shared.files.add(str(item.path))
                 # The last to be added runs first, and this test may have added some.
                 fixturedef.addfinalizer(functools.partial(self._begin_teardown, shared))
+        if self._test is not None:
+            self._test.names |= self._names_of(names)
 
     @contextlib.contextmanager
     def running(self, item: pytest.Item) -> Iterator[None]:
         """It serves a late teardown too."""
-        values = getattr(getattr(item, "callspec", None), "params", {}).values()
-        before = [(each, memos.outline(each)) for each in values]
+        parameters = frozenset(self._shared_parameters(item))
         with self.recorder.scope() as scope, self._endings:
+            self._test = scope
+            scope.names |= parameters
+            scope.names.update(each for each in _parameters(item).values() if type(each) is str)
             yield
-        self._found |= scope.inputs
-        for value, then in before:
-            self._found.update(self._in_parameters.get(id(value), ()))
-            if memos.outline(value) != then:
-                self._in_parameters.setdefault(id(value), set()).update(scope.inputs)
-        for shared in self._used.values():
-            self._found |= shared.inputs
-            if (now := memos.outline(shared.value, _DEPTH_IN_A_FIXTURE)) != shared.outline:
-                shared.inputs, shared.outline = shared.inputs | scope.inputs, now
-        self._used = {}
-        if isinstance(
-            item, pytest.Function
-        ):  # A new function could take the place of an imported one.
-            self._found.add(Input(Kind.FUNCTION, str(item.path), item.originalname))
-        else:
-            self._found.add(Input(Kind.FILE, str(item.path)))
+        self._add(_observed(scope))
+        self._add(Observed(inputs=frozenset([_own_source(item)]), uses=parameters))
 
-    def take(self) -> frozenset[Input]:
-        found, self._found = self._found, set()
-        return frozenset(found)
+    def take(self) -> Observed | None:
+        found, self._found = self._found, None
+        return found
+
+
+def _own_source(item: pytest.Item) -> Input:
+    """A test that skips may never run its function."""
+    if isinstance(item, pytest.Function):
+        classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+        return Input(Kind.FUNCTION, str(item.path), "." + ".".join([*classes, item.originalname]))
+    return Input(Kind.FILE, str(item.path))

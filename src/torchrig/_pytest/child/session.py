@@ -121,11 +121,7 @@ class Child:
         importlib.invalidate_caches()  # In a watch, that may have been a long wait.
         self._worker = Worker(self._link, settings, self._catalogue, self._seeds, self._code)
         if settings.changed and self._code is None:
-            from torchrig._pytest.child.inputs import Inputs
-
-            is_measured = bool(getattr(early_config.known_args_namespace, "cov_source", None))
-            self._worker.inputs = Inputs(leaves_trace=is_measured)
-            early_config.pluginmanager.register(self._worker.inputs)
+            self._record_inputs(early_config)
         if settings.seeds:
             from torchrig._probes.draws import DrawWatch
 
@@ -141,13 +137,27 @@ class Child:
         peers.before_conftests(early_config, plans=settings.plan)
         return (yield)
 
+    def _record_inputs(self, config: pytest.Config) -> None:
+        from torchrig._probes.inputs.calls import CannotFollowError
+        from torchrig._pytest.child.inputs import Inputs
+
+        assert self._settings.logs_of_inputs is not None
+        is_collector = self._collector is not None
+        try:
+            inputs = Inputs(config, self._settings.logs_of_inputs, is_collector=is_collector)
+        except CannotFollowError as error:
+            raise pytest.UsageError(f"--changed cannot be used, since {error}") from None
+        config.pluginmanager.register(inputs)
+        self._worker.inputs = self._end.inputs = inputs
+        if self._collector is not None:
+            self._collector.inputs = inputs
+
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
         self._config = config
         order: Configure = self._link.receive()
         self._identity = identity = order.identity
         os.environ.update(order.env)
-        self._catalogue.unchanged_files = order.unchanged_files
         self._catalogue.left_out = order.left_out
         workerinput = identity.workerinput
         if identity.seed is not None and workerinput["randomly_seed"] == self._settings.seed:
@@ -201,10 +211,7 @@ class Child:
         self.collected = True
         self._worker.save_imported_lines(session.config)
         if self._collector is not None:
-            inputs = self._worker.inputs
-            self._collector.report(
-                session, self._reporter, inputs.recorder.take() if inputs else None
-            )
+            self._collector.report(session, self._reporter)
         else:
             self._link.send(None)  # It has started.
         self._worker.install(session)
@@ -219,6 +226,8 @@ class Child:
 
     def _serve(self) -> None:
         """Be the fork server. This returns in each process that is to end the session."""
+        if self._worker.inputs is not None:
+            self._worker.inputs.recorder.stop_following_children()
         is_fork = serve(self._link)
         order = self._link.receive()
         if is_fork:

@@ -147,8 +147,7 @@ class Worker:
         if identity.rank is not None:
             self._become_rank(identity, identity.rank.number)
         if self.inputs is not None:
-            folder = str(identity.basetemp.parent) if identity.basetemp else None
-            self.inputs.recorder.follow_children(folder)
+            self.inputs.begin_work()
         self._modules = len(sys.modules)
         self._meter = Meter()
         self._coverage.save()

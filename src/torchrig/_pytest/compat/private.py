@@ -36,10 +36,23 @@ def configured_value(config: pytest.Config, name: str) -> object:
         return config._inicfg[name].value
 
 
+_SWITCH_ACTIONS = ("store_true", "store_false", "store_const", "count")
+
+
 def configuration(config: Any) -> dict[str, object]:
     """All that the configuration file sets."""
     values = config._inicfg if hasattr(config, "_inicfg") else config.inicfg
     return {name: getattr(each, "value", each) for name, each in values.items()}
+
+
+def is_a_switch(config: Any, flag: str) -> bool:
+    """Say whether it is known to take no value. A conftest may not have added its options yet."""
+    groups = [*config._parser._groups, config._parser._anonymous]
+    for option in (each for group in groups for each in group.options):
+        if flag in option.names():
+            attributes = option.attrs()
+            return attributes.get("nargs") == 0 or attributes.get("action") in _SWITCH_ACTIONS
+    return False
 
 
 def add_short_option(parser: pytest.Parser, *names: str, **attributes: Any) -> None:
@@ -203,6 +216,10 @@ def report_stray_exceptions(config: pytest.Config) -> None:
 def fixture_names(item: pytest.Item) -> set[str]:
     """With those that it has asked for as it ran."""
     return set(getattr(getattr(item, "_request", None) or item, "fixturenames", ()))
+
+
+def is_autouse(fixturedef: Any, request: Any) -> bool:
+    return fixturedef.argname in request._fixturemanager._getautousenames(request._pyfuncitem)
 
 
 def forget_failure() -> None:

@@ -18,6 +18,7 @@ from torchrig._pytest.controller.launcher import Launcher
 from torchrig._pytest.messages import Candidates, Collected, Collecting, Retire
 from torchrig._pytest.options import Settings
 from torchrig._records.ending import Ending
+from torchrig._records.inputs import Recorded
 from torchrig._records.shards import steady
 from torchrig._records.units import some_of
 from torchrig._schedule.events import Address, Stop, Test
@@ -50,8 +51,9 @@ class CollectorHandle:
         self._earlier: list[Process] = []
         self.processes = [launcher.first_collector]
         """Under `--ranks`, one for each."""
-        self.select: Callable[[list[Test]], set[Address]] | None = None
+        self.select: Callable[[list[Test], list[str]], set[Address]] | None = None
         """Chooses among the collected tests, if the controller is to run only some."""
+        self.recorded: list[Recorded] = []
         self.faults: dict[str, Ending] = {}
         self.is_free = False
         """It has collected, and is neither a fork server nor a worker."""
@@ -94,8 +96,10 @@ class CollectorHandle:
                     resumes = bool(self._earlier or not file)
                     process.limit_time(seconds, resumes=resumes, longest=settings.longest)
                     process.limit_memory(settings.max_memory if file else 0)
-                case Candidates(tests) if self.select is not None:
-                    process.send(self.select(tests))
+                case Candidates(tests, imported) if self.select is not None:
+                    process.send(self.select(tests, imported))
+                case Recorded():
+                    self.recorded.append(message)
                 case TorchImport() if process is self.process:
                     self._on_torch(message)
                 case pytest.UsageError() | Stop():

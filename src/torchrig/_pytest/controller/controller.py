@@ -50,6 +50,7 @@ from torchrig._schedule import tolerances
 from torchrig._schedule.dispatcher import Dispatcher
 
 if TYPE_CHECKING:
+    from torchrig._pytest.controller.changed.taking_part import Changed
     from torchrig._pytest.controller.reruns.baselines import Baselines
 
 _HOOKS_RUN_EVERYWHERE = (
@@ -109,12 +110,14 @@ class Controller:
         config.add_cleanup(self._interrupts.close)
         self._baselines = self._prepare_versions()
         self._store = settings.store or private.cache_folder(config) / "d/torchrig/store.json"
-        self._selection = None
+        self._changed: Changed | None = None
         if settings.changed:
-            from torchrig._pytest.controller.changed.selection import Selection
+            from torchrig._pytest.controller.changed import taking_part
 
-            is_watched = config.pluginmanager.has_plugin(WATCHER)
-            self._selection = Selection(config, settings, self._store, is_watched=is_watched)
+            self._changed = taking_part.Changed(config, settings, self._store)
+            given |= {"logs_of_inputs": self._changed.logs}
+            self._settings = settings = replace(settings, logs_of_inputs=self._changed.logs)
+        self._selection = None if self._changed is None else self._changed.selection
         self._is_idle = self._selection is not None and self._selection.has_nothing_to_run
         self.needs_no_conftest = bool(settings.ranks) or self._is_idle
         """One might wait for other ranks as it loads, or import torch for nothing."""
@@ -255,10 +258,11 @@ class Controller:
         added = {name: value for name, value in os.environ.items() if before.get(name) != value}
         if self._is_idle:
             return self._report_collection(session, Collected(), {})
-        if self._selection is not None:
-            self._machines.of(0).unchanged_files = self._selection.unchanged_files
+        if self._changed is not None:
+            self._changed.before_collection()
+            self._machines.of(0).collector.recorded = self._changed.selection.recorded
             if self._settings.jobs > 1:
-                self._hub.spare_work = self._selection.read_ahead()
+                self._hub.spare_work = self._changed.selection.read_ahead()
         selector = self._selection or self._replay
         if selector is not None:
             self._machines.of(0).collector.select = selector.wanted
@@ -283,17 +287,9 @@ class Controller:
     def _report_collection(
         self, session: pytest.Session, collected: Collected, faults: Mapping[str, Ending]
     ) -> bool:
-        if (selection := self._selection) is not None:
-            collected = selection.choose(collected, self._record)
+        if self._selection is not None:
+            collected = self._selection.choose(collected, self._record)
             self._tests = collected.tests
-            if selection.trouble:
-                collected.lines.append(f"torchrig: every test runs, because {selection.trouble}")
-            elif self._config.option.verbose > 0:
-                collected.lines += [f"{name}: {why.text}" for name, why in selection.reasons]
-            if covering.is_measured(self._config) and self._record.unchanged:
-                self._record.notes.append(
-                    "The coverage is partial, since --changed left tests out."
-                )
         self._collected = collected
         self._place = place = RecordPlace(self._config, self._settings)
         self._command = command = Command(self._config, self._settings.seed, place.name)
@@ -332,8 +328,7 @@ class Controller:
         self._shared = shared
         if self._replay is not None:
             dispatcher.earlier, shared.names = self._replay.earlier, self._replay.names
-        only_looks = settings.plan or option.collectonly or getattr(option, "setuponly", False)
-        self._owed = 0 if only_looks else len(tests)
+        self._owed = 0 if self._only_looks else len(tests)
         blocked = self._blocking_errors and not option.continue_on_collection_errors
         with self._watching():
             if self._settings.plan:
@@ -394,6 +389,8 @@ class Controller:
             search = SeedSearch(shared) if self._settings.seeds else None
             if search is not None:
                 stack.callback(search.release_all)
+            if self._changed is not None:
+                self._changed.before_tests(shared)
             lane.run_lanes(shared, reporter)
             if search is not None:
                 search.finish()
@@ -401,6 +398,8 @@ class Controller:
             from torchrig._pytest.controller.reruns.against import Comparison
 
             Comparison(shared, self._baselines).judge()
+        if self._changed is not None and not self._only_looks:
+            self._changed.after_tests()
         if self._has_frozen:  # The reports too.
             gc.freeze()
 
@@ -434,20 +433,19 @@ class Controller:
         status: int = pytest.ExitCode.INTERNAL_ERROR
         try:
             self._status.settle(session)
-            self._keep_inputs()
             self._machines.close()
             self._status.watch_items(session)
-            yield
+            with self._changed.around_last_hooks() if self._changed else contextlib.nullcontext():
+                yield
             if warning := self._status.uphold(session, self._record, is_forgiven=self._is_forgiven):
-                self._record.notes.append(warning)
-                if self._reporter is not None:
-                    self._reporter.write_line(warning, yellow=True)
+                self._warn(warning)
             status = session.exitstatus
         except pytest.exit.Exception as stop:
             status = session.exitstatus if stop.returncode is None else stop.returncode
             raise
         finally:  # A closed pipe or another reporter's failure must not cost the record.
             self._has_ended = True
+            self._keep_inputs(int(status))
             History(self._config).add(self._record, self._collected)
             self._save(int(status))
 
@@ -457,6 +455,8 @@ class Controller:
         if status == NOTHING_RAN and (self._collected.elsewhere or record.unchanged):
             status = FINE  # An empty shard, or nothing changed.
         private.count_in_last_line(self._reporter, "unchanged", len(record.unchanged))
+        if self._selection is not None:
+            record.notes += self._selection.notes(record)
         if self._replay is not None:
             record.notes += self._replay.remarks(record)
             if status in (FINE, NOTHING_RAN):
@@ -480,19 +480,29 @@ class Controller:
             fault = "A plugin has failed the run, as a coverage gate does. That is never excused."
             self._record.faults.append(fault)
 
-    def _keep_inputs(self) -> None:
-        record, shared, tests = self._record, self._shared, self._collected.tests
-        if shared is not None and self._selection is not None:
-            if not (self._config.option.collectonly or self._settings.plan) and (
-                self._owed or not tests
-            ):
-                record.notes += self._selection.save(
-                    tests, record, shared.results.inputs, shared.recorded
-                )
-        elif any(test.failures for test in record.tests) and self._store.exists():
-            from torchrig._pytest.controller.changed.selection import add_failures
+    def _keep_inputs(self, status: int) -> None:
+        record = self._record
+        if self._changed is None:
+            if any(test.failures for test in record.tests) and self._store.exists():
+                from torchrig._pytest.controller.changed.selection import add_failures
 
-            add_failures(self._store, tests, record)
+                add_failures(self._store, self._collected.tests, record)
+        elif not self._only_looks:
+            for warning in self._changed.save(record, status):
+                self._warn(warning)
+
+    @property
+    def _only_looks(self) -> bool:
+        option = self._config.option
+        return bool(
+            self._settings.plan or option.collectonly or getattr(option, "setuponly", False)
+        )
+
+    def _warn(self, warning: str) -> None:
+        """For when the summary has been written."""
+        self._record.notes.append(warning)
+        if self._reporter is not None:
+            self._reporter.write_line(warning, yellow=True)
 
     def _add_late_error(self, error: Exception) -> None:
         """Mend the record of a run that is about to end with a hook's exception."""

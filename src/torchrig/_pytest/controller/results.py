@@ -16,7 +16,7 @@ from torchrig._pytest.controller.repeating.command import Command
 from torchrig._pytest.messages import Collected, Remark
 from torchrig._records.ending import Ending
 from torchrig._records.files import printable
-from torchrig._records.inputs import Input
+from torchrig._records.inputs import Observed
 from torchrig._records.leaks import LeakCheck, explanation
 from torchrig._records.run import CollectionError, Failure, Outcome, RunRecord, TestRecord
 from torchrig._records.status import Draws
@@ -65,8 +65,8 @@ class Results:
         """If set, it gets each finished result, whose reports wait for `Result.release`."""
         self.is_aside = False
         """Its tests are reruns, whose warnings and properties have been reported once."""
-        self.inputs: dict[int, frozenset[Input]] = {}
-        self._alike: dict[frozenset[Input], frozenset[Input]] = {}
+        self.inputs: dict[int, Observed] = {}
+        self._alike: dict[Observed, Observed] = {}
         self.keeps_symptoms = False
         self.failures: dict[int, dict[int, RerunResult]] = {}
         """If it keeps them, how each failed test went under each seed that it failed under."""
@@ -96,10 +96,11 @@ class Results:
             result.announce()
         return result
 
-    def add_inputs(self, index: int, inputs: frozenset[Input]) -> None:
-        if inputs:
-            inputs |= self.inputs.get(index, frozenset())
-            self.inputs[index] = self._alike.setdefault(inputs, inputs)
+    def add_inputs(self, index: int, observed: Observed | None) -> None:
+        if observed is not None:
+            if index in self.inputs:
+                observed = observed.joined(self.inputs[index])
+            self.inputs[index] = self._alike.setdefault(observed, observed)
 
     def by_category(self) -> dict[str, list[Any]]:
         """Return every result so far, as pytest's terminal reporter sorts them."""
@@ -304,6 +305,10 @@ class Result:
             return command.with_seed(self._test.rerun.seed).for_test(self._test, after_others=False)
         after_others = bool(self._final.position) or len(self._results.record.imports_s) > 1
         return command.for_test(self._test, after_others=after_others)
+
+    @property
+    def inputs(self) -> Observed | None:
+        return self._results.inputs.get(self._index)
 
     @property
     def follows_a_draw(self) -> bool:

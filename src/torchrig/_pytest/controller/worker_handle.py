@@ -287,6 +287,7 @@ class WorkerHandle:
         results = self._shared.results
         self._unsaved, self.remembering = 0, finished.remembering
         self._has_finished = True
+        self._shared.recorded += filter(None, [finished.recorded])
         if results.is_aside:
             return
         if is_first_rank:

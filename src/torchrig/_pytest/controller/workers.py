@@ -69,7 +69,6 @@ class Workers:
         self._launcher, self.settings, self._record = launcher, settings, record
         self._has_devices = bool(visible)
         self.launch = launcher.launch
-        self.unchanged_files: frozenset[str] = frozenset()
         self.baselines: list[Baseline] = []
         self.collected = Collected()
         self.cleared_up: str | None = None
@@ -138,7 +137,6 @@ class Workers:
             identity=identity,
             env={**self._added_env, **env},
             varying=self._nodes.varying(),
-            unchanged_files=self.unchanged_files,
             left_out=collected.left_out,
             controller_selects=self.collector.select is not None,
         )

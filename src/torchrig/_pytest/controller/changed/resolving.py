@@ -1,7 +1,6 @@
 """From what processes have reported to the groups of inputs that are stored."""
 
 import bisect
-import contextlib
 import functools
 import os
 import re
@@ -11,17 +10,33 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torchrig
-from torchrig._pytest.controller.changed.digests import BUILT, Digests
+from torchrig._pytest.controller.changed.reading import words
+from torchrig._pytest.controller.changed.reading.digests import Digests
+from torchrig._pytest.controller.changed.sight import Sights
 from torchrig._records.files import printable
-from torchrig._records.inputs import Input, Kind, Recorded
-from torchrig._records.store import Group
+from torchrig._records.inputs import (
+    AT_THE_END,
+    BY_THE_KERNEL,
+    EVERY_TEST,
+    EXTENSIONS,
+    Input,
+    Kind,
+    Observed,
+    Place,
+    Recorded,
+    Slot,
+)
+from torchrig._records.store import Group, Outline
 
-_OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/lib", "/run/", "/bin/", "/sbin/")
+UNSETTLED = "unsettled"
+"""The digest of an input that changed while the run was under way, which no later one equals."""
+_OF_THE_MOMENT = ("/proc/", "/sys/", "/dev/", "/run/")
 _OF_TOOLS = re.compile(
     r"(^|/)(__pycache__|\.(pytest_cache|hypothesis|triton|coverage(\.[^/]*)?))(/|$)"
-    r"|^/.*/torchinductor_"
+    r"|(^|/)torchinductor_"
 )
 # These are on the import path, and lie elsewhere on another machine.
 _OF_PYTHON = (
@@ -33,205 +48,284 @@ _READ_NATIVELY = (
     *(".png", ".jpg", ".jpeg", ".wav", ".flac", ".mp3", ".mp4", ".model", ".csv", ".json"),
 )
 _ABOUT_FILES = (Kind.FILE, Kind.PATH, Kind.FOLDER)
+_ABOUT_CODE = (Kind.FUNCTION, Kind.SIGNATURE, Kind.MODULE, Kind.DOCSTRINGS, Kind.SOURCE)
+_A_VARIABLES_NAME = re.compile(r"[A-Z][A-Z0-9_]+")
 
 
-class UnseenError(Exception):
-    """Some inputs cannot be kept, for the reason given."""
+class _Part(NamedTuple):
+    """Some inputs, apart from the modules that they lie in or import."""
+
+    group: Group
+    modules: frozenset[str]
 
 
-def _loaded(file: str) -> Input:
-    return Input(Kind.MODULE if file.endswith(".py") else Kind.FILE, file)
+def absolute_name(written: str, module: str, file: str) -> list[str]:
+    """Return the parts of a name that `module` imports."""
+    package = (module if file.endswith("__init__.py") else module.rpartition(".")[0]).split(".")
+    level = len(written) - len(rest := written.lstrip("."))
+    return [*(package[: len(package) + 1 - level] if level else ()), *rest.split(".")]
+
+
+def _is_a_test(file: str) -> bool:
+    return os.path.basename(file).startswith("test")
+
+
+def _functions_at(outline: Outline, within: int | str) -> list[str]:
+    """Find them by a line, by a full name after a dot, or by a bare name, which may be nested."""
+    if isinstance(within, int):
+        position = bisect.bisect(outline.lines, within, key=lambda each: each[0])
+        return [name for _, last, name in outline.lines[:position][-1:] if within <= last]
+    if within.startswith("."):
+        return [within[1:]]
+    named = [name for name in outline.functions if name.rpartition(".")[2] == within]
+    return named or [name for name, f in outline.functions.items() if within in f.words.split()]
+
+
+class Imports:
+    """What the processes of a run have said of the project's modules."""
+
+    def __init__(self, digests: Digests, recorded: Iterable[Recorded]) -> None:
+        name_of = digests.files.name_of
+        self.by_file: dict[str, set[Input]] = defaultdict(set)
+        self.files: dict[str, str] = {}
+        self.folders: set[str] = set()
+        self.left: set[Slot] = set()
+        self.written: set[str] = set()
+        self._name_of = name_of
+        for each in recorded:
+            for file, inputs in each.by_file.items():
+                self.by_file[file if file in (EVERY_TEST, AT_THE_END) else name_of(file)] |= inputs
+            self.files |= {name: name_of(file) for name, file in each.modules.items()}
+            self.folders.update(map(name_of, each.folders))
+            self.left.update(map(self.stored, each.left))
+            self.written.update(map(name_of, each.written))
+
+    def stored(self, slot: Slot) -> Slot:
+        through = self._name_of(slot.through) if os.path.isabs(slot.through) else slot.through
+        file = slot.file and self._name_of(slot.file)
+        return Slot(file, printable(slot.name), slot.owner, slot.is_cache, printable(through))
+
+    @property
+    def installed(self) -> set[str]:
+        found = (each for each in self.by_file[EVERY_TEST] if each.kind is Kind.INSTALLED)
+        return {os.path.basename(each.name).partition(".")[0] for each in found}
 
 
 class Resolver:
-    """It refuses an input that has changed since the run `started`: tests may not have seen it."""
+    """An input that has changed since the run `started` is unsettled: tests may not have met it."""
 
-    def __init__(
-        self, digests: Digests, recorded: Iterable[Recorded], started: float, facts: Iterable[str]
-    ) -> None:
-        self._digests, self._root, self._started = digests, digests.root, started
-        self._by_file: dict[str, set[Input]] = defaultdict(set)
-        self._files: dict[str, str] = {}
-        self._folders: set[str] = set()
-        self._name = functools.cache(self._name_of)
-        for by_file, modules, folders in recorded:
-            for file, inputs in by_file.items():
-                self._by_file[file and self._name(file)] |= inputs
-            self._files |= {name: self._name(file) for name, file in modules.items()}
-            self._folders.update(map(self._name, folders))
-        self._names = {file: name for name, file in self._files.items()}
+    def __init__(self, digests: Digests, sights: Sights, imports: Imports, started: float) -> None:
+        self._digests, self._files, self._sights = digests, digests.files, sights
+        self._imports, self._started = imports, started
+        self._root, self._name = self._files.root, self._files.name_of
+        self._names = {file: name for name, file in imports.files.items()}
         self._inside: dict[str, list[str]] = defaultdict(list)
-        for name, file in self._files.items():
-            if "." in name and not os.path.basename(file).startswith("test"):
+        for name, file in imports.files.items():
+            if file.endswith(".py"):
+                self._files.outline(file)  # The words in these say which variables are public.
+            if "." in name and not _is_a_test(file):
                 self._inside[name.rpartition(".")[0]].append(file)
-        self._everywhere = frozenset(
-            {*self._by_file.pop("", ()), BUILT, *(Input(Kind.RUN, each) for each in facts)}
-        )
         self._stored = functools.cache(self._store)
+        self._at = functools.cache(self._at_place)
         self._module = functools.cache(self._of_module)
         self._closure = functools.cache(self._of_closure)
-        self._group = functools.cache(self._of_inputs)
+        self._part = functools.cache(self._of_inputs)
+        self._around = functools.cache(self._around_file)
+        self._groups = functools.cache(self._groups_of)
         self._alike: dict[Group, Group] = {}
-
-    def _name_of(self, path: str) -> str:
-        full = Path(os.path.normpath(self._root / path))
-        return printable(
-            (full.relative_to(self._root) if full.is_relative_to(self._root) else full).as_posix()
+        self._everywhere = self._part(
+            frozenset({*imports.by_file[EVERY_TEST], *digests.of_every_test})
         )
 
     def _is_new(self, name: str) -> bool:
-        with contextlib.suppress(OSError, ValueError):
-            return (self._root / name).stat().st_ctime >= self._started
-        return False
+        return self._files.has_changed_since(name, self._started)
 
     def _is_of_no_account(self, name: str, kind: Kind) -> bool:
         if _OF_TOOLS.search(name) or str(self._root / name).startswith(_OF_PYTHON):
             return True
         if not os.path.isabs(name):
-            return False
+            return name in self._digests.ignored.outputs
         is_temporary = "pytest-of-" in name or Path(name).is_relative_to(tempfile.gettempdir())
         if is_temporary and not self._root.is_relative_to(name):
-            was_made = self._is_new(name) and name not in self._digests.known
+            was_made = self._is_new(name) and name not in self._files.known
             return was_made or not os.path.exists(name)
-        return name.startswith(_OF_THE_SYSTEM) or (
-            kind is Kind.PATH and self._root.is_relative_to(name)
-        )
+        is_above = kind is Kind.PATH and self._root.is_relative_to(name)
+        return is_above or name.startswith(_OF_THE_MOMENT)
+
+    def _is_anothers_work(self, what: Input) -> bool:
+        """The kernel does not say who opened a file, nor whether to write it."""
+        name = self._name(what.name)
+        if what.kind is Kind.FOLDER:
+            return self._is_new(name)
+        is_inside = not (os.path.isabs(name) or name.startswith("../"))
+        return name in self._imports.written or (is_inside and name not in self._files.at_the_start)
 
     def _resolve(self, what: Input) -> Iterator[Input]:
-        kind, name, within = what
-        if kind in (Kind.VARIABLE, Kind.RUN, Kind.NAMED, Kind.UNSEEN):
-            yield what._replace(name=printable(name))
-        elif kind is Kind.IMPORT:
-            for each in self._importing(name.split(".")):
+        if what.kind is Kind.IMPORT:
+            for each in self._importing(what.name.split(".")):
                 yield from self._resolve(each)
-        elif kind in _ABOUT_FILES:
-            if not self._is_of_no_account(name := self._name(name), kind):
-                yield Input(kind, name)
-                found = (
-                    [f"{name}/{each}" for each in self._digests.listed(name)]
-                    if kind is Kind.FOLDER
-                    else [name]
-                )
-                # Native code may go on to read what Python has only looked for.
-                yield from (
-                    Input(Kind.FILE, self._name(each))
-                    for each in found
-                    if each.endswith(_READ_NATIVELY)
-                )
-        elif os.path.isabs(name := self._name(name)) and self._is_of_no_account(name, kind):
+        elif what.kind in _ABOUT_FILES:
+            yield from self._resolve_file(what)
+        elif what.kind in _ABOUT_CODE:
+            yield from self._resolve_code(what)
+        elif what.kind is Kind.INSTALLED:
+            folder, name = os.path.split(what.name)
+            if folder in self._digests.packages.folders:
+                yield Input(Kind.INSTALLED, printable(name))
+            elif name != "torchrig":
+                yield Input(Kind.INSTALLED, printable(what.name))
+        else:
+            yield what._replace(name=printable(what.name))
+
+    def _resolve_file(self, what: Input) -> Iterator[Input]:
+        kind, name, reader = what.kind, self._name(what.name), str(what.within)
+        if self._is_of_no_account(name, kind):
             return
-        elif (outline := self._digests.outline(name)) is not None:
-            yield Input(Kind.MODULE if kind is not Kind.SOURCE else kind, name)
-            if isinstance(within, int):
-                before = outline.lines[
-                    : bisect.bisect(outline.lines, within, key=lambda each: each[0])
-                ]
-                within = next((each[2] for each in before[-1:] if within <= each[1]), "")
-            if within:
-                yield Input(kind, name, within)
-                yield from self._named(outline.functions.get(within, ("", "", []))[2])
+        if reader == BY_THE_KERNEL and self._is_anothers_work(what):
+            return
+        yield Input(kind, name, reader if reader in ("", BY_THE_KERNEL) else self._name(reader))
+        if kind is Kind.FILE and name.endswith(EXTENSIONS) and not os.path.isabs(name):
+            yield Input(Kind.NATIVE_VARIABLES, name)
+        if os.path.isabs(name) or name.startswith("../"):
+            # The kernel is not asked of these, and native code may read what Python looked for.
+            listed = self._digests.listed(name) if kind is Kind.FOLDER else []
+            found = [name, *(f"{name}/{each}" for each in listed)]
+            yield from (Input(Kind.FILE, each) for each in found if each.endswith(_READ_NATIVELY))
 
-    def _named(self, names: Iterable[str]) -> Iterator[Input]:
-        return (Input(Kind.NAMED, name) for name in names if name in self._digests.by_name)
+    def _resolve_code(self, what: Input) -> Iterator[Input]:
+        kind, name = what.kind, self._name(what.name)
+        is_passing = os.path.isabs(name) and self._is_of_no_account(name, kind)
+        if is_passing or (outline := self._files.outline(name)) is None:
+            return
+        yield Input(Kind.MODULE, name)
+        if kind in (Kind.SOURCE, Kind.DOCSTRINGS):
+            yield Input(kind, name)
+        for each in _functions_at(outline, what.within) if what.within else ():
+            yield Input(kind, name, each)
+            if kind is Kind.FUNCTION and (function := outline.functions.get(each)):
+                for needed in self._needed_by(name, function.imports, function.words.split()):
+                    yield from self._resolve(needed)
 
-    def _store(self, what: Input) -> list[tuple[Input, str]]:
-        return [(each, self._digests.of(each)) for each in map(self._settled, self._resolve(what))]
-
-    def _settled(self, what: Input) -> Input:
-        kind, name, _ = what
-        paths = [] if kind in (Kind.VARIABLE, Kind.RUN, Kind.UNSEEN) else [name]
-        if kind is Kind.FOLDER:
-            paths = [
-                f"{name}/{each}"
-                for each in self._digests.listed(name)
-                if not (self._root / name / each).is_dir()
-            ]
-        elif kind is Kind.NAMED:
-            paths = self._digests.by_name.get(name, [])
-        elif kind in (Kind.PATH, Kind.FILE) and (self._root / name).is_dir():
-            paths = []
-        new = next(filter(self._is_new, paths), None)
-        return (
-            what
-            if new is None
-            else Input(Kind.UNSEEN, f"{new} changed while the run was under way")
-        )
-
-    def _of_inputs(self, inputs: frozenset[Input]) -> tuple[Group, frozenset[str]]:
-        """Return them apart from the modules that they lie in."""
-        pairs = {pair for each in inputs for pair in self._stored(each)}
-        modules = frozenset(what.name for what, _ in pairs if what.kind is Kind.MODULE)
-        group = frozenset(pair for pair in pairs if pair[0].kind is not Kind.MODULE)
-        return self._alike.setdefault(group, group), modules
+    def _needed_by(self, file: str, imports: list[str], names: list[str]) -> Iterator[Input]:
+        """Python runs a module once, so what else imports it can be told only from the source."""
+        for written in imports:
+            yield from self._importing(absolute_name(written, self._names.get(file, ""), file))
+        if words.IMPORTS_BY_NAME in names:
+            modules = (each for each in self._names if each.endswith(".py"))
+            yield from (Input(Kind.MODULE, each) for each in modules if not _is_a_test(each))
+        if "importorskip" in names:  # Before pytest 9, it imports in a way that is not heard.
+            found = (n for n in self._imports.files if set(n.split(".")).issubset(names))
+            yield from (Input(Kind.IMPORT, each) for each in found)
+        if "environ" in names or "getenv" in names:  # dynamo reads these without Python's help.
+            yield from (Input(Kind.VARIABLE, n) for n in names if _A_VARIABLES_NAME.fullmatch(n))
 
     def _importing(self, parts: list[str]) -> Iterator[Input]:
-        folders = self._folders
+        folders = self._imports.folders
         for depth, part in enumerate(parts, start=1):
             # A file that appears here later would be imported.
-            yield from (
-                Input(Kind.PATH, f"{folder}/{part}{end}")
-                for folder in folders
-                for end in ("", ".py")
-                if part.isidentifier()
-            )
-            found = self._files.get(".".join(parts[:depth]))
+            for folder in folders if part.isidentifier() else ():
+                yield from (Input(Kind.PATH, f"{folder}/{part}{end}") for end in ("", ".py"))
+            found = self._imports.files.get(".".join(parts[:depth]))
+            files = [found] if found else []
             if part == "*":  # `__all__` may name modules.
-                yield from map(_loaded, self._inside.get(".".join(parts[:-1]), ()))
-            elif found is not None:
-                yield _loaded(found)
+                files = self._inside.get(".".join(parts[:-1]), [])
+            yield from (Input(Kind.MODULE, each) for each in files if each.endswith(".py"))
             folders = {os.path.dirname(found)} if found and found.endswith("__init__.py") else set()
 
-    def _imports(self, file: str) -> Iterator[Input]:
-        """Python runs a module once, so what else imports it can be told only from the source."""
-        outline, own = self._digests.outline(file), self._names.get(file, "")
-        package = (own if file.endswith("__init__.py") else own.rpartition(".")[0]).split(".")
-        for written in (*(outline.imports if outline else ()), own):
-            level = len(written) - len(rest := written.lstrip("."))
-            parts = [*(package[: len(package) + 1 - level] if level else ()), *rest.split(".")]
-            yield from self._importing(parts)
-        if outline is not None and outline.imports_by_name:
-            yield from (
-                Input(Kind.MODULE, each)
-                for each in self._names
-                if not os.path.basename(each).startswith("test") and each.endswith(".py")
-            )
-        yield from self._named(outline.file_names if outline else ())
+    def _is_settled(self, what: Input) -> bool:
+        kind, name, _ = what
+        if kind is Kind.FOLDER:
+            paths = [f"{name}/{each}" for each in self._digests.listed(name)]
+        else:
+            paths = [name] * (kind in _ABOUT_CODE or kind in _ABOUT_FILES)
+        return not any(self._is_new(each) and not (self._root / each).is_dir() for each in paths)
 
-    def _of_module(self, file: str) -> tuple[Group, frozenset[str]]:
-        group, modules = self._group(
-            frozenset({*self._by_file.get(file, ()), *self._imports(file)})
-        )
-        return group | {*self._stored(Input(Kind.MODULE, file))}, modules
+    def _pair(self, what: Input) -> tuple[Input, str]:
+        return what, self._digests.to_store(what) if self._is_settled(what) else UNSETTLED
+
+    def _store(self, what: Input) -> _Part:
+        found = set(self._resolve(what))
+        modules = frozenset(each.name for each in found if each.kind is Kind.MODULE)
+        others = (self._pair(each) for each in found if each.kind is not Kind.MODULE)
+        return _Part(frozenset(others), modules)
+
+    def _at_place(self, place: Place) -> _Part:
+        return self._stored(Input(Kind.FUNCTION, *place))
+
+    def _joined(self, parts: Iterable[_Part]) -> _Part:
+        listed = list(parts)
+        group: Group = frozenset().union(*(each.group for each in listed))
+        modules: frozenset[str] = frozenset().union(*(each.modules for each in listed))
+        return _Part(self._alike.setdefault(group, group), modules)
+
+    def _of_inputs(self, inputs: frozenset[Input], ran: frozenset[Place] = frozenset()) -> _Part:
+        return self._joined([*map(self._stored, inputs), *map(self._at, ran)])
+
+    def _of_module(self, file: str) -> _Part:
+        inputs = set(self._imports.by_file.get(file, ()))
+        if (outline := self._files.outline(file) if file.endswith(".py") else None) is None:
+            return self._part(frozenset(inputs))
+        imports = [*outline.imports, self._names.get(file, "")]
+        inputs.update(self._needed_by(file, imports, outline.words.split()))
+        own = frozenset(self._pair(Input(kind, file)) for kind in (Kind.MODULE, Kind.DOCSTRINGS))
+        return self._joined([_Part(own, frozenset()), *map(self._stored, inputs)])
 
     def _of_closure(self, roots: frozenset[str]) -> Group:
         seen, pending = set(roots), list(roots)
         while pending:
-            pending += (new := self._module(pending.pop())[1] - seen)
+            pending += (new := self._module(pending.pop()).modules - seen)
             seen |= new
-        group: Group = frozenset().union(*(self._module(each)[0] for each in seen))
-        return self._alike.setdefault(group, group)
+        return self._joined(map(self._module, seen)).group
 
-    def groups(self, file: str, inputs: frozenset[Input]) -> tuple[Group, ...]:
-        """Those of a test, or of a listing, in this file."""
+    def _around_file(self, file: str) -> _Part:
         folders = [Path(file).parent, *Path(file).parent.parents]
-        around = frozenset(
-            Input(Kind.PATH, (folder / name).as_posix())
-            for folder in folders
-            for name in ("conftest.py", "__init__.py")
-        )
-        parts = [self._group(each) for each in (inputs, around, self._everywhere)]
-        conftests = {each.name for each in around} & self._by_file.keys()
-        shared = parts[2][1]
-        groups = (
-            *(group for group, _ in parts),
-            self._closure(frozenset({file, *conftests, *parts[0][1], *shared})),
-        )
-        for group in groups:
-            if why := _why_unseen(group):
-                raise UnseenError(why)
-        return groups
+        names = [
+            (each / name).as_posix() for each in folders for name in ("conftest.py", "__init__.py")
+        ]
+        part = self._part(frozenset(Input(Kind.PATH, name) for name in names))
+        return part._replace(modules=frozenset({file, *self._imports.by_file.keys() & names}))
 
+    def _groups_of(self, file: str, own: _Part, rest: _Part) -> tuple[Group, ...]:
+        """Add the modules whose import has changed a slot that this code can see."""
+        parts = (own, rest, self._around(file), self._everywhere)
+        roots = frozenset().union(*(each.modules for each in parts))
+        while True:
+            groups = (*(each.group for each in parts), self._closure(roots))
+            seen = self._sights.of_all(groups).among(self._imports.left)
+            if not (more := {each.through for each in seen} - roots):
+                return groups
+            roots |= more
 
-@functools.lru_cache(maxsize=4096)
-def _why_unseen(group: Group) -> str | None:
-    return min((what.name for what, _ in group if what.kind is Kind.UNSEEN), default=None)
+    def groups(self, file: str, observed: Observed) -> tuple[Group, ...]:
+        """Return a test's: see `sight.OWN` for their order."""
+        own_file = str(self._root / file)
+        own = frozenset(each for each in observed.ran if each[0] == own_file)
+        tests = frozenset(each for each in own if self._is_a_tests_body(file, each))
+        sources = frozenset(each for each in observed.inputs if str(each.within).startswith("."))
+        own_part = self._part(sources, tests)
+        return self._groups(
+            file, own_part, self._part(observed.inputs - sources, observed.ran - tests)
+        )
+
+    def _is_a_tests_body(self, file: str, place: Place) -> bool:
+        outline = self._files.outline(file)
+        starts = (name for first, _, name in outline.lines if first == place[1]) if outline else ()
+        return any(name.rpartition(".")[2].startswith("test") for name in starts)
+
+    def lacks_a_maker(self, file: str, slots: Iterable[Slot]) -> bool:
+        """Say whether a test file reaches one of these slots, but not the import that set it."""
+        closure = self._closure(self._around(file).modules | self._everywhere.modules)
+        sight = self._sights.of_all([closure])
+        reached = (each for each in slots if not each.file or sight.imports(each.file))
+        return not all(sight.imports(each.through) for each in reached)
+
+    def of_collection(self, files: list[str], more: Iterable[Input]) -> tuple[Group, ...]:
+        """Return all that the collection of these files read, and the session's last hooks."""
+        known = self._imports.by_file
+        modules = {*self._everywhere.modules, *(m for f in files for m in self._around(f).modules)}
+        inputs = {*more, *known[AT_THE_END]}
+        inputs.update(Input(Kind.SOURCE, each) for each in self._names if each.endswith(".py"))
+        inputs.update(Input(Kind.SOURCE if f.endswith(".py") else Kind.FILE, f) for f in files)
+        parts = [self._part(frozenset(inputs)), *map(self._around, files)]
+        closure = self._closure(frozenset(modules | parts[0].modules))
+        return self._joined(parts).group, self._everywhere.group, closure

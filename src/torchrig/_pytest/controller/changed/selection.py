@@ -3,221 +3,254 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from torchrig._baseline.sources import is_native_source
-from torchrig._pytest.controller.changed import facts
-from torchrig._pytest.controller.changed.digests import (
+from torchrig._pytest.compat import covering
+from torchrig._pytest.controller.changed import choosing, gates, learning
+from torchrig._pytest.controller.changed.differences import Differences
+from torchrig._pytest.controller.changed.judging import Judgement, id_of
+from torchrig._pytest.controller.changed.learning import Learner, Tried, key
+from torchrig._pytest.controller.changed.reading.digests import (
     ALL_FILES,
-    BUILT,
     MAY_HOLD_TESTS,
-    MISSING,
     TEST_FILES,
     Digests,
 )
-from torchrig._pytest.controller.changed.outlines import digest
-from torchrig._pytest.controller.changed.resolving import Resolver, UnseenError
+from torchrig._pytest.controller.changed.reading.words import digest
+from torchrig._pytest.controller.changed.resolving import Imports, Resolver
+from torchrig._pytest.controller.changed.sight import Sights
 from torchrig._pytest.messages import Collected
-from torchrig._pytest.options import Settings
+from torchrig._pytest.options import WATCHER, Settings
 from torchrig._records import store
 from torchrig._records.files import UnreadableError, printable
-from torchrig._records.inputs import ALL_VARIABLES, Input, Kind, Recorded
-from torchrig._records.run import FAILURES, RunRecord, TestRecord
+from torchrig._records.inputs import Recorded
+from torchrig._records.run import RunRecord
 from torchrig._records.shards import steady
-from torchrig._records.store import Known, Store
-from torchrig._schedule import selecting
+from torchrig._records.status import FINE, NOTHING_RAN
+from torchrig._records.store import Listing, Occasion, Store, Suite
 from torchrig._schedule.events import Address, Test
 from torchrig._schedule.selecting import Reason, Urgency
 
 _CLOCKS_GRAIN = 0.02
 
 
-def key(address: Address) -> str:
-    return printable(steady(address.id)) + (f"\n{address.occurrence}" if address.occurrence else "")
-
-
-def _in_words(what: Input, is_gone: bool) -> str:
-    kind, name, within = what
-    if kind is Kind.VARIABLE:
-        return "the environment changed" if name == ALL_VARIABLES else f"${name} changed"
-    if kind is Kind.PATH:
-        return f"{name} {'is gone' if is_gone else 'has appeared'}"
-    subject = {Kind.MODULE: f"the top level of {name}", Kind.FOLDER: f"the listing of {name}"}
-    return f"{f'{within} in {name}' if within else subject.get(kind, name)} changed"
-
-
-def add_failures(path: Path, tests: Iterable[Test], record: RunRecord) -> None:
+def add_failures(path: Path, tests: Sequence[Test], record: RunRecord) -> None:
     """A run without `--changed` must void the passes of what it has seen fail."""
-    pairs = zip(tests, record.tests, strict=False)
-    if failed := {key(test.address): time.time() for test, each in pairs if _has_failed(each)}:
+    if failed := learning.failures(tests, record.tests, record.sequences):
         with contextlib.suppress(OSError):
             store.add_to(path, Store(failed=failed))
 
 
-def _has_failed(test: TestRecord) -> bool:
-    return test.outcome in (*FAILURES, "flaky")
+def _read(path: Path) -> tuple[Store, str]:
+    """Return the store, and why it can excuse no test if that is so."""
+    try:
+        found = store.read(path)
+    except UnreadableError as error:
+        return Store(), str(error) if path.exists() else f"there is no store at {path} yet"
+    if found.outdated:
+        return found, f"{path} is a store of version 1, which recorded too little to excuse a test"
+    return found, ""
+
+
+def _outputs(config: pytest.Config, settings: Settings, path: Path) -> list[Path]:
+    options, here = config.known_args_namespace, config.invocation_params.dir
+    typed = [getattr(options, name, None) for name in ("xmlpath", "log_file")]
+    ours = [path, settings.json, settings.html, settings.debug_log]
+    return [here / each for each in (*typed, *ours) if each]
 
 
 class Selection:
     """Make it before any conftest is imported."""
 
-    def __init__(
-        self, config: pytest.Config, settings: Settings, path: Path, *, is_watched: bool
-    ) -> None:
-        self._path, self._wants_leaks = path, settings.leaks
-        self._started, variables = time.time() - _CLOCKS_GRAIN, dict(os.environ)
-        self._facts, invocation = facts.of_run(config, variables)
-        self._store, self.trouble = Store(), ""
-        try:
-            self._store = store.read(path)
-        except UnreadableError as error:
-            self.trouble = str(error) if path.exists() else f"there is no store at {path} yet"
-        self._digests = Digests(config.rootpath, self._facts, variables, self._store.outlines)
-        for name in self._store.outlines:
-            self._digests.outline(name)
-        self._digests.of(BUILT)  # So that the files are listed before the collection.
-        self._filters = digest(ascii(invocation.filters))
-        self._run = digest(ascii((invocation.filters, invocation.paths)))
-        self._lists_files = invocation.takes_whole_files
+    def __init__(self, config: pytest.Config, settings: Settings, path: Path) -> None:
+        self._config, self._path, self._wants_leaks = config, path, settings.leaks
+        self._started = time.time() - _CLOCKS_GRAIN
+        self._store, self._trouble = _read(path)
+        self._latest = Store()
+        outputs = _outputs(config, settings, path)
+        self._digests = Digests(config, self._store.outlines, settings.changed_ignore, outputs)
+        self._sights = Sights(self._digests.files)
+        self.recorded: list[Recorded] = []
+        """Whoever hears from a process adds to this."""
+        self.tests: list[Test] = []
+        """All that were collected."""
+        self.reasons: list[Reason] = []
+        self._collected = Collected()
+        self._suite: Suite | None = None
+        self._gate: str | None = None
+        self._deselected: set[str] = set()
+        invocation = self._digests.invocation
+        words = invocation.filters, invocation.ignores, invocation.paths, invocation.folder
+        self._command = digest(ascii(words))
         # Shards must split the same tests, and a watch learns from the imports what to keep warm.
-        may_skip = self._lists_files and not (settings.shard or is_watched or settings.plan)
-        self._skipped = self._unchanged_files() if may_skip else {}
-        whole = self._valid(self._store.runs.get(self._run, ()))
-        self.has_nothing_to_run = may_skip and any(
-            self._skipped.keys() >= {*each.names} for each in whole
-        )
-        self._files = next((k.names for k in whole if self._skipped.keys() >= {*k.names}), ())
-        self.reasons: list[tuple[str, Reason]] = []
+        is_watched = config.pluginmanager.has_plugin(WATCHER)
+        self._can_be_listed = invocation.can_be_listed and settings.shard is None
+        is_measured = getattr(config.known_args_namespace, "cov_source", None)  # It may be a gate.
+        may_be_idle = self._can_be_listed and not (is_watched or settings.plan or is_measured)
+        self._idle = self._listing_with_nothing_to_run() if may_be_idle else None
 
     @property
-    def unchanged_files(self) -> frozenset[str]:
-        return frozenset(self._skipped)
+    def has_nothing_to_run(self) -> bool:
+        return self._idle is not None
+
+    @property
+    def file_names(self) -> list[str]:
+        return self._digests.files.unhidden
+
+    def _listing_with_nothing_to_run(self) -> Listing | None:
+        strict = Differences(self._digests, self._sights, None)
+        for listing in self._store.listings.get(self._command, ()):
+            if not strict.is_any_in(listing.groups):
+                judgement = self._judge(listing.tests, listing.occasion.suite)
+                return None if any(judgement.reasons) else listing
+        return None
 
     def warning_of_old_extension(self) -> str | None:
-        names = [name for paths in self._digests.by_name.values() for name in paths]
-        if not any(map(is_native_source, names)):
+        if not any(map(is_native_source, self.file_names)):
             return None
         from torchrig._baseline.building import in_place
 
-        return in_place.warning_of_old_extension(self._digests.root, names)
+        return in_place.warning_of_old_extension(self._digests.files.root, self.file_names)
 
     def read_ahead(self) -> Iterator[str]:
         """A first run has every source to outline, and a free core while torch is imported."""
-        return iter(()) if self._store.outlines else self._digests.read_ahead()
+        return iter(()) if self._store.outlines else self._digests.files.read_ahead()
 
-    def _valid(self, entries: Iterable[Known]) -> list[Known]:
-        return [each for each in entries if not any(map(self._digests.first_change, each.groups))]
+    def _judge(self, shapes: dict[str, str], suite: Suite) -> Judgement:
+        differences = Differences(self._digests, self._sights, suite)
+        return Judgement(
+            self._store, differences, self._sights, shapes, wants_leaks=self._wants_leaks
+        )
 
-    def _unchanged_files(self) -> dict[str, tuple[str, ...]]:
-        return {
-            file: known.names
-            for name, entries in self._store.files.items()
-            if name.startswith(self._filters) and (file := name.removeprefix(self._filters))
-            for known in self._valid(entries)
-            if not any(self._reason(each, self._wants_leaks) for each in known.names)
-        }
+    def judge(self) -> Judgement:
+        """Judge the collected tests by all that is known, what has been learnt so far included."""
+        assert self._suite is not None
+        return self._judge({key(test.address): test.shape for test in self.tests}, self._suite)
 
-    def _reason(self, name: str, wants_leaks: bool) -> Reason | None:
-        entries = self._store.tests.get(name, ())
-        if valid := self._valid(entries):
-            is_enough = not wants_leaks or any(each.has_leak_check for each in valid)
-            return None if is_enough else Reason(Urgency.OTHER, "it has not been checked for leaks")
-        if name in self._store.unseen:
-            return Reason(Urgency.OTHER, f"it always runs, since {self._store.unseen[name]}")
-        if not entries and name in self._store.failed:
-            return Reason(Urgency.FAILED, "it failed, or was flaky, last time")
-        if not entries:
-            return Reason(Urgency.NEW, "it has no recorded pass")
-        what = next(filter(None, map(self._digests.first_change, entries[0].groups)))
-        urgency = Urgency.REACHED if what.kind in (Kind.FUNCTION, Kind.FILE) else Urgency.OTHER
-        return Reason(urgency, _in_words(what, self._digests.of(what) == MISSING))
+    def _survey(self, tests: Sequence[Test], files: Sequence[str]) -> None:
+        imports, invocation = Imports(self._digests, self.recorded), self._digests.invocation
+        self.tests = list(tests)
+        self._suite = Suite(
+            paths=[printable(each) for each in invocation.paths or [invocation.folder]],
+            ignores=list(map(printable, invocation.ignores)),
+            files=frozenset(map(printable, files)),
+            modules=dict.fromkeys(sorted(imports.installed), "") | imports.files,
+            left=frozenset(imports.left),
+        )
 
-    def _choose(self, tests: Sequence[Test]) -> dict[int, Reason]:
-        reasons = [self._reason(key(test.address), self._wants_leaks) for test in tests]
-        return selecting.choose([test.placement for test in tests], reasons)
+    def _choose(self) -> tuple[Judgement, dict[int, Reason]]:
+        assert self._suite is not None
+        judgement = self.judge()
+        self._gate = gates.hook_that_judges(self._digests.files, self._suite.modules.values())
+        if gates.has_coverage_gate(self._config):
+            self._gate = self._gate or "the least coverage that is asked for"
+        if self._gate is None:
+            return judgement, choosing.choose(self.tests, judgement)
+        reason = Reason(Urgency.OTHER, f"{self._gate} judges the whole run")
+        own = (each and each._replace(urgency=Urgency.OTHER) for each in judgement.reasons)
+        return judgement, {index: each or reason for index, each in enumerate(own)}
 
-    def wanted(self, tests: Sequence[Test]) -> set[Address]:
-        return {tests[index].address for index in self._choose(tests)}
+    def wanted(self, tests: Sequence[Test], files: Sequence[str]) -> set[Address]:
+        self._survey(tests, files)
+        return {tests[index].address for index in self._choose()[1]}
 
     def choose(self, collected: Collected, record: RunRecord) -> Collected:
+        if self._idle is not None:
+            record.unchanged = list(map(id_of, self._idle.tests))
+            return collected
         self._collected = collected
-        tests = collected.tests
-        chosen = self._choose(tests)
-        self.reasons = [(tests[index].id, reason) for index, reason in chosen.items()]
-        skipped = tuple(file for file in collected.files if file in collected.skipped_files)
-        files = self._files if self.has_nothing_to_run else skipped
-        record.unchanged = [
-            name.partition("\n")[0] for file in files for name in self._skipped.get(file, ())
-        ]
-        record.unchanged += [
-            printable(test.id) for index, test in enumerate(tests) if index not in chosen
-        ]
-        is_in_order = len({reason.urgency for reason in chosen.values()}) > 1
-        return replace(collected, tests=[tests[index] for index in chosen], is_in_order=is_in_order)
+        self._deselected = {printable(steady(each)) for each in collected.deselected}
+        self._survey(collected.tests, collected.files)
+        judgement, chosen = self._choose()
+        self.reasons = list(chosen.values())
+        left_out = (test for index, test in enumerate(self.tests) if index not in chosen)
+        record.unchanged = [printable(test.id) for test in left_out]
+        if self._trouble:
+            collected.lines.append(f"torchrig: every test runs, because {self._trouble}")
+        elif self._config.option.verbose > 0:
+            collected.lines += [f"{self.tests[n].id}: {why.text}" for n, why in chosen.items()]
+        collected.needs_every_file |= self._needs_every_file(self.tests[n] for n in chosen)
+        return replace(
+            collected,
+            tests=choosing.kept_together(self.tests, judgement, list(chosen)),
+            is_in_order=len({reason.urgency for reason in self.reasons}) > 1,
+        )
 
-    def save(
-        self,
-        tests: Sequence[Test],
-        record: RunRecord,
-        inputs: Mapping[int, frozenset[Input]],
-        recorded: list[Recorded],
-    ) -> Iterator[str]:
+    def _resolver(self) -> tuple[Resolver, Imports]:
+        imports = Imports(self._digests, self.recorded)
+        return Resolver(self._digests, self._sights, imports, self._started), imports
+
+    def _needs_every_file(self, tests: Iterator[Test]) -> bool:
+        """Say whether one test file's import changes what the tests of another could see."""
+        assert self._suite is not None
+        slots = [each for each in self._suite.left if not each.is_cache]
+        if self._collected.hazard is None or not slots:  # Forks have every file anyway.
+            return False
+        resolver, _ = self._resolver()
+        files = {test.address.file for test in tests}
+        return any(resolver.lacks_a_maker(file, slots) for file in files)
+
+    def notes(self, record: RunRecord) -> Iterator[str]:
+        if self.reasons and not self._trouble:
+            yield "\n".join(choosing.tally(self.reasons))
+        if covering.is_measured(self._config) and record.unchanged:
+            yield "The coverage is partial, since --changed left tests out."
+
+    def learn(self, tried: Sequence[Tried], sequences: Sequence[Sequence[int]]) -> None:
+        assert self._suite is not None
+        learnt = Learner(*self._resolver(), self._sights, self._suite).learn(tried, sequences)
+        self._latest.add(learnt)
+        self._store.add(learnt)
+
+    def forget(self, name: str) -> None:
+        """Do not store a pass that has not been shown to stand."""
+        if name not in self._latest.failed:
+            self._latest.tests.pop(name, None)
+
+    def earlier_failures(self) -> dict[str, tuple[str, ...]]:
+        """For each test whose last failure had company, the tests of its worker."""
+        return {name: each.sequence for name, each in self._store.failed.items() if each.sequence}
+
+    def is_only_unselected(self, name: str) -> bool:
+        """Say whether a test that is not among this run's would be in a larger one."""
+        test_id = id_of(name)
+        if test_id in self._deselected:
+            return True
+        file = test_id.partition("::")[0]
+        is_whole = file in self._collected.files and self._digests.invocation.can_be_listed
+        return not is_whole and os.path.exists(self._digests.files.root / file)
+
+    def save(self, record: RunRecord, status: int) -> Iterator[str]:
         """Yield notes for the summary."""
-        collected, now, latest = self._collected, time.time(), Store()
-        if self.has_nothing_to_run:
+        if self._suite is None:
             return
-        parts = [*filter(None, [collected.recorded]), *recorded]
-        resolver = Resolver(self._digests, parts, self._started, self._facts)
-        for index, (test, result) in enumerate(zip(tests, record.tests, strict=False)):
-            name, check = key(test.address), result.leak_check
-            is_checked = check is not None and check.verdict != "not-confirmed"
-            is_checked &= check is not None and (check.verdict != "not-checked" or not test.leaks)
-            if _has_failed(result):
-                latest.failed[name] = now
-            elif result.outcome != "not-run" and index not in inputs:
-                latest.unseen[name] = "its process ends before it can report its inputs"
-            elif result.outcome != "not-run" and not record.faults:  # A fault has no known test.
-                try:
-                    latest.tests[name] = [
-                        Known(
-                            now, resolver.groups(test.address.file, inputs[index]), (), is_checked
-                        )
-                    ]
-                except UnseenError as error:
-                    latest.unseen[name] = str(error)
-        if self._lists_files:
-            self._add_listings(latest, resolver, now)
-        latest.outlines = {name: each for name, each in self._digests.outlines.items() if each}
+        latest = self._latest
+        is_unexplained = status not in (FINE, NOTHING_RAN) and self._gate is not None
+        if record.faults or is_unexplained:  # No test is known to be at fault, so any may be.
+            latest.tests = {k: v for k, v in latest.tests.items() if k in latest.failed}
+        elif self._can_be_listed and status in (FINE, NOTHING_RAN):
+            self._add_listing()
+        latest.outlines = {
+            name: each for name, each in self._digests.files.outlines.items() if each
+        }
         try:
             store.add_to(self._path, latest)
         except OSError as error:
             yield f"warning: --changed could not write {self._path}: {error.strerror}"
-        if latest.unseen:
-            (name, why), count = min(latest.unseen.items()), len(latest.unseen)
-            yield f"--changed will run {count} of these again each time. For {name}, {why}."
 
-    def _add_listings(self, latest: Store, resolver: Resolver, now: float) -> None:
-        collected = self._collected
-        for file, addresses in collected.by_file.items():
-            whole = Input(Kind.SOURCE if file.endswith(".py") else Kind.FILE, file)
-            with contextlib.suppress(UnseenError):
-                groups = resolver.groups(file, frozenset([whole]))
-                latest.files[self._filters + file] = [
-                    Known(now, groups, tuple(map(key, addresses)))
-                ]
-        if collected.files and not any(each["outcome"] == "failed" for each in collected.reports):
-            takes_any_file = not all(
-                each.endswith(MAY_HOLD_TESTS) for each in collected.files
-            ) or any(
-                each and "pytest_collect_file" in each.functions
-                for each in self._digests.outlines.values()
-            )
-            files = ALL_FILES if takes_any_file else TEST_FILES
-            listing = frozenset([(files, self._digests.of(files))])
-            with contextlib.suppress(UnseenError):
-                groups = (listing, *resolver.groups(collected.files[0], frozenset())[2:3])
-                latest.runs[self._run] = [Known(now, groups, tuple(collected.files))]
+    def _add_listing(self) -> None:
+        assert self._suite is not None
+        files, outlines = self._collected.files, self._digests.files.outlines.values()
+        takes_any_file = not all(each.endswith(MAY_HOLD_TESTS) for each in files)
+        takes_any_file |= any(each and "pytest_collect_file" in each.functions for each in outlines)
+        resolver, _ = self._resolver()
+        groups = resolver.of_collection(files, [ALL_FILES if takes_any_file else TEST_FILES])
+        shapes = {key(test.address): test.shape for test in self.tests}
+        if shapes:
+            occasion = Occasion(time.time(), self._suite)
+            self._latest.listings[self._command] = [Listing(occasion, groups, shapes)]

@@ -1,5 +1,6 @@
 """Making one attempt of what each rank has reported."""
 
+import functools
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from torchrig._pytest import symptoms
 from torchrig._pytest.controller.attempt import Attempt, Verdict
 from torchrig._records.devices import Usage, Use
 from torchrig._records.ending import Ending
+from torchrig._records.inputs import Observed
 from torchrig._records.run import Outcome
 from torchrig._report.terminal import ranks as wording
 from torchrig._schedule import deadlocks, ranks
@@ -111,6 +113,7 @@ def _done(dones: Sequence[Done]) -> Done:
     largest = max(dones, key=lambda each: each.peaks.get("resident", 0))
     places = {place for each in dones for place in each.peaks}
     usages = [each.usage for each in dones if each.usage]
+    observed = [each.inputs for each in dones if each.inputs is not None]
     return largest._replace(
         pollution=list(dict.fromkeys(text for each in dones for text in each.pollution)),
         is_spoiled=any(each.is_spoiled for each in dones),
@@ -122,7 +125,7 @@ def _done(dones: Sequence[Done]) -> Done:
         fails_alone=any(each.fails_alone for each in dones),
         usage=_usage(usages) if usages else None,
         draws=max((each.draws for each in dones if each.draws is not None), default=None),
-        inputs=frozenset().union(*(each.inputs for each in dones)),
+        inputs=functools.reduce(Observed.joined, observed) if observed else None,
         recorded=[part for each in dones for part in each.recorded],
         shares=[share for each in dones for share in each.shares],
     )

@@ -20,6 +20,7 @@ _DROPPED_WITH_VALUE = {
     *("--rig-json", "--rig-html", "--rig-debug-log", "--rig-traces", "--rig-store"),
     *("--rig-seed", "--rig-seeds", "--rig-shard", "--rig-timings", "--rig-only", "--rig-after"),
     *("--rig-retries", "--rig-against", "--rig-against-python", "--rig-build"),
+    "--rig-changed-ignore",
 }
 _OF_PYTEST_SPLIT = ("--splits", "--group")
 

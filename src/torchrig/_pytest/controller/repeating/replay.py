@@ -102,7 +102,7 @@ class Replay:
             yield f"left out, since it is not known to be harmless: {options}"
             yield "to use any of that, give it after the record and the ids"
 
-    def wanted(self, collected: Sequence[Test]) -> set[Address]:
+    def wanted(self, collected: Sequence[Test], files: Sequence[str]) -> set[Address]:
         """Return the failures, which are the only tests that are reported."""
         keys = _keys([test.id for test in self._record.tests])
         failures = {keys[index] for index in self._earlier}

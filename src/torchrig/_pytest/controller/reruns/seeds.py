@@ -107,6 +107,7 @@ class SeedSearch:
     def _hear(self, index: int, seed: int, result: Result) -> None:
         tally, tried = self._tallies[index], result.in_brief
         tally.awaited -= 1
+        self._results.add_inputs(index, result.inputs)
         tally.run += tried.why_not_run != ABSENT  # Its id may hold a value that it drew.
         if result.record.outcome in FAILURES and tried.why_not_run != ABSENT:
             if seed < min(tally.failed, default=seed + 1):

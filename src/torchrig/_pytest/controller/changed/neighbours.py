@@ -1,0 +1,112 @@
+"""Which tests leave something that a later one could see, and so must run before it."""
+
+import bisect
+import functools
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from torchrig._pytest.controller.changed.reading.words import digest
+from torchrig._pytest.controller.changed.sight import RAN, Sight, Sights
+from torchrig._records.inputs import Slot
+from torchrig._records.store import Group, Known, Leaving, Occasion
+
+_NEVER = float("inf")
+
+
+@functools.lru_cache(maxsize=4096)
+def _digest_of(group: Group) -> str:
+    return digest(ascii(sorted((*map(str, what[:2]), then) for what, then in group)))
+
+
+def version_of(groups: Sequence[Group]) -> str:
+    """Return a digest of what a test ran and read."""
+    return digest("".join(map(_digest_of, groups[RAN])))
+
+
+def names_in_id(key: str) -> list[str]:
+    """A parameter may be the name that the test looks something up by."""
+    return re.findall(r"[^\W\d]\w*", key.partition("[")[2])
+
+
+class Seeing:
+    """Finds, among some slots, those that a test could see."""
+
+    def __init__(self, sights: Sights, slots: Iterable[Slot]) -> None:
+        self._sights, self._slots = sights, list(slots)
+        self._names = {each.name for each in self._slots} | {each.owner for each in self._slots}
+        self._seen = functools.cache(self._look)
+
+    def _look(self, groups: tuple[Group, ...], more: tuple[str, ...]) -> list[Slot]:
+        sight: Sight = self._sights.of_test(groups, more)
+        return sight.among(self._slots)
+
+    def by(self, key: str, groups: tuple[Group, ...], uses: Iterable[str]) -> list[Slot]:
+        if not self._slots:
+            return []
+        named = self._names.intersection(names_in_id(key))
+        return self._seen(groups, (*uses, *sorted(named)))
+
+
+class Neighbours:
+    """Of the tests of one collection, in its order, as each was when it last ran."""
+
+    def __init__(self, sights: Sights, keys: Sequence[str], latest: Sequence[Known | None]) -> None:
+        self._keys, self._latest = keys, latest
+        self.leavers: dict[Slot, list[int]] = defaultdict(list)
+        for index, known in enumerate(latest):
+            for slot in known.left if known else ():
+                if not slot.is_cache:
+                    self.leavers[slot].append(index)
+        self._seeing = Seeing(sights, self.leavers)
+        self._positions = functools.cache(self._positions_in)
+        self._last_met = functools.cache(self._find_last_met)
+
+    def seen_by(self, index: int, known: Known | None = None) -> list[Slot]:
+        """List the slots that it could see, and that an earlier test leaves changed."""
+        if (known := known or self._latest[index]) is None:
+            return []
+        slots = self._seeing.by(self._keys[index], known.footprint.groups, known.uses)
+        return [slot for slot in slots if self.leavers[slot][0] < index]
+
+    def before(self, index: int, slot: Slot) -> list[int]:
+        return self.leavers[slot][: bisect.bisect_left(self.leavers[slot], index)]
+
+    def _positions_in(self, occasion: Occasion) -> dict[Leaving, int]:
+        return {leaving: position for position, leaving in enumerate(occasion.leavings)}
+
+    def _find_last_met(self, slot: Slot, occasion: Occasion) -> list[float]:
+        """For each of a slot's leavers, the latest position then of it and of those before it."""
+        positions: list[float] = []
+        for index in self.leavers[slot]:
+            known = self._latest[index]
+            assert known is not None
+            leaving = Leaving(self._keys[index], slot, version_of(known.footprint.groups))
+            positions.append(self._positions(occasion).get(leaving, _NEVER))
+        return list(itertools.accumulate(positions, max))
+
+    def unmet(self, index: int, known: Known) -> Iterator[tuple[int, Slot]]:
+        """Yield an earlier test for each slot that was not as it is now when this one ran."""
+        for slot in self.seen_by(index, known):
+            count = bisect.bisect_left(self.leavers[slot], index)
+            last_met = self._last_met(slot, known.occasion)
+            first_unmet = bisect.bisect_left(last_met, known.leavings_before)
+            if first_unmet < count:
+                yield self.leavers[slot][first_unmet], slot
+
+    def needed_by(self, indices: Collection[int]) -> dict[int, Slot]:
+        """Return the earlier tests that these need, and that those need, each with a slot."""
+        needed: dict[int, Slot] = {}
+        taken: dict[Slot, int] = defaultdict(int)
+        pending = list(indices)
+        for index in pending:
+            for slot in self.seen_by(index):
+                count = bisect.bisect_left(self.leavers[slot], index)
+                new = [
+                    each for each in self.leavers[slot][taken[slot] : count] if each not in needed
+                ]
+                taken[slot] = max(taken[slot], count)
+                needed.update(dict.fromkeys(new, slot))
+                pending += new
+        return needed

@@ -1,0 +1,1 @@
+"""What the project, its packages and the environment are like now."""
