@@ -3,6 +3,7 @@
 python benchmarks/changed.py [PART...] [--rounds N]
 """
 
+import json
 import os
 import shutil
 import statistics
@@ -154,6 +155,39 @@ def recording(rounds: int) -> None:
         report(f"recording / not, {name}, the same outcomes: {is_same}", *times)
 
 
+def elsewhere(rounds: int) -> None:
+    """The manual's recipe for CI: main saves a store, and another job in another folder uses it."""
+    command = [*TORCHRIG, "--changed", "--store=store.json", "--json=../record.json"]
+    for name in os.environ.get("SUITES", "gpytorch ignite accelerate transformers").split():
+        with tempfile.TemporaryDirectory() as base:
+            jobs = [_as_a_job(name, Path(base), number) for number in (4101, 4102)]
+            first = jobs[0].seconds(command)
+            shutil.copy(Path(jobs[0].cwd, "store.json"), jobs[1].cwd)
+            for folder in (Path(jobs[0].cwd).parent, Path(base, "cache")):
+                shutil.rmtree(folder, ignore_errors=True)
+            second = jobs[1].seconds(command)
+            record = json.loads(Path(jobs[1].cwd, "../record.json").read_text())
+        left_out = len(record.get("unchanged", ()))
+        report(f"{name}: left out / all", left_out, left_out + len(record["tests"]), "tests")
+        report(f"{name}: second job / first", second, first)
+        print(*record["notes"], sep="\n")
+
+
+def _as_a_job(name: str, base: Path, number: int) -> Suite:
+    folder = base / f"job-{number}"
+    suite = _copy(name, str(folder))
+    for cached in list(folder.rglob("__pycache__")):
+        shutil.rmtree(cached)
+    variables = {
+        "CI": "true",
+        "XDG_CACHE_HOME": str(base / "cache"),
+        "GITHUB_WORKSPACE": suite.cwd,
+        **dict.fromkeys(["GITHUB_RUN_ID", "CI_JOB_ID", "BUILD_NUMBER", "MY_JOB_ID"], str(number)),
+        "DEPLOY_TOKEN": f"secret-{number}",
+    }
+    return replace(suite, env=suite.env | variables)
+
+
 def scale(rounds: int) -> None:
     """Files of 100 tests."""
     figures = []
@@ -174,4 +208,4 @@ def scale(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(str(__doc__), misses, own_misses, recording, scale)
+    run_parts(str(__doc__), misses, own_misses, recording, elsewhere, scale)

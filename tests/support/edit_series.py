@@ -55,7 +55,7 @@ class Generated:
         for line in template.format(**knobs).splitlines():
             if (switch := _SWITCH.search(line)) is None or knobs[switch[1]] % 2:
                 lines.append(_SWITCH.sub("", line))
-        text = re.sub(r"\bM\.(?=\w+#\b)(?!scale#\(backend)", f"{module}.", "\n".join(lines))
+        text = re.sub(r"\bM\.", f"{module}.", "\n".join(lines))
         return text.replace("MODULE", module).replace("#", str(number))
 
     def _test(self, position):

@@ -168,7 +168,7 @@ HABITS = {
         "def scale#(backend): return len(backend) + {a}",
         ("M.scale#('')",),
         files={
-            "test_eager#.py": "from values import *\nimport pytest, MODULE as M\n@pytest.fixture\n"
+            "test_eager#.py": "from values import *\nimport pytest, MODULE\n@pytest.fixture\n"
             "def backend(): return 'eager'\ndef test_one(backend): check(M.scale#(backend))\n"
             "def test_two(backend): check(M.scale#(backend) + {b}) ?x",
             "test_fused#.py": "from test_eager# import *\n@pytest.fixture\n"

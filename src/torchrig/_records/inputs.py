@@ -1,5 +1,6 @@
 """What a test can depend on, and what it can leave for another."""
 
+import re
 from enum import Enum
 from typing import NamedTuple
 
@@ -86,6 +87,8 @@ class Recorded(NamedTuple):
     """The files that Python code has written."""
 
 
+ABOUT_FILES = (Kind.FILE, Kind.PATH, Kind.FOLDER)
+ABOUT_CODE = (Kind.FUNCTION, Kind.SIGNATURE, Kind.MODULE, Kind.DOCSTRINGS, Kind.SOURCE)
 EVERY_TEST, AT_THE_END = "", "<the session's end>"
 ANYTHING = Slot("", "*")
 """A change that may reach any later test, such as a replaced function of a library."""
@@ -105,6 +108,15 @@ _OF_A_JOB = (
     *("GITHUB_", "RUNNER_", "ACTIONS_", "CI_", "GITLAB_", "BUILDKITE_", "CIRCLE_", "JENKINS_"),
     *("SLURM_", "SSH_", "XDG_", "TERM_", "PYTEST_", "TORCHRIG_", "COV_CORE_", "COVERAGE_"),
 )
+_OF_TOOLS = re.compile(
+    r"(^|/)(__pycache__|\.(pytest_cache|hypothesis|triton|coverage(\.[^/]*)?))(/|$)"
+    r"|(^|/)torchinductor_|^/(proc|sys|dev|run)/"
+)
+
+
+def is_a_tools(path: str) -> bool:
+    """Say whether it is in a tool's own cache, or is one of the system's files of the moment."""
+    return bool(_OF_TOOLS.search(path))
 
 
 def is_ambient(variable: str) -> bool:

@@ -22,15 +22,15 @@ def records_in(folder: str) -> dict[Path, list[str]]:
     return records
 
 
-def first_name(line: str) -> str:
-    """Return the file or folder at the top of a record's line."""
-    return line.partition("/")[0].partition(",")[0]
+def first_names(lines: list[str]) -> set[str]:
+    """Return the files and folders that a record's lines begin with."""
+    return {first.partition(",")[0] for first in {line.partition("/")[0] for line in lines}}
 
 
 @functools.cache
 def _installed_in(folder: str) -> frozenset[str]:
     records = {} if is_installed(folder) else records_in(folder)
-    names = {first_name(line) for lines in records.values() for line in lines}
+    names = {name for lines in records.values() for name in first_names(lines)}
     return frozenset(os.path.join(os.path.abspath(folder), name, "") for name in names)
 
 

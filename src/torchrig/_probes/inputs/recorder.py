@@ -14,6 +14,7 @@ from torchrig._probes.frames import stack_from
 from torchrig._probes.inputs import children, compilers, hooks, tree
 from torchrig._probes.inputs.callers import is_own
 from torchrig._probes.inputs.calls import address_of, follow_calls, functions_in
+from torchrig._probes.inputs.names import names_in
 from torchrig._probes.inputs.opens import CannotWatchError, DataWatch
 from torchrig._probes.inputs.packages import is_dependency
 from torchrig._probes.inputs.slots import Slots
@@ -21,7 +22,9 @@ from torchrig._probes.installed import file_of
 from torchrig._probes.state import TorchState
 from torchrig._records.inputs import (
     A_FILE,
+    ABOUT_FILES,
     ANYTHING,
+    BY_THE_KERNEL,
     COMPILED,
     DATA_FILES,
     EVERY_TEST,
@@ -31,17 +34,9 @@ from torchrig._records.inputs import (
     Place,
     Recorded,
     Slot,
+    is_a_tools,
     is_ambient,
 )
-
-_LONGEST_NAME = 80
-
-
-def _names_in(code: CodeType) -> frozenset[str]:
-    texts = [each for each in code.co_consts if type(each) is str and len(each) <= _LONGEST_NAME]
-    return frozenset(
-        [code.co_name, *code.co_names, *(p for each in texts for p in each.split("."))]
-    )
 
 
 @dataclass(eq=False)
@@ -143,7 +138,6 @@ class Recorder:
                 ran, inputs = self._made_from[what.name]
                 scope.ran.update(ran)
                 scope.inputs.update(inputs)
-                scope.uses.add(A_FILE + os.path.basename(what.name))
 
     def opened(self, path: str, *, replaces: bool) -> None:
         if replaces:
@@ -170,7 +164,7 @@ class Recorder:
         self._settle()
         file, functions = code.co_filename, functions_in(code)
         self._scopes[-1].inputs.add(Input(Kind.MODULE, file))
-        scope = Scope(file, names=set(_names_in(code)), files={file})
+        scope = Scope(file, names=set(names_in(code)), files={file})
         scope.code = weakref.ref(code, lambda _: self._end(scope))
         scope.names_in_module.update(code.co_names, *(each.co_names for each in functions))
         self._scopes.append(scope)
@@ -196,16 +190,34 @@ class Recorder:
     def _close(self, scope: Scope) -> None:
         scope.inputs -= {Input(Kind.PATH, each) for each in scope.made}
         if scope.file is None:
-            if scope.written:
-                sources = tuple(scope.ran), tuple(scope.inputs)
-                self._made_from.update(dict.fromkeys(scope.written, sources))
-                scope.left.update(Slot("", A_FILE + os.path.basename(p)) for p in scope.written)
+            self._note_shared_files(scope)
             return
         self._unsent[scope.file] |= scope.everything()
         changed = (each for each in scope.left if each.file != scope.file)
         left = {each._replace(through=each.through or scope.file) for each in changed}
         tests = [each for each in self._scopes if each.file is None]
         (tests[-1].left if tests else self._left_by_imports).update(left)
+
+    def _note_shared_files(self, scope: Scope) -> None:
+        """A file may carry one test's result to another, unless its folder is the test's own."""
+        own_folders = tuple(os.path.join(each, "") for each in scope.made)
+
+        def may_be_shared(path: str) -> bool:
+            is_its_own = path.startswith(own_folders) and not path.startswith(self._root)
+            return not (is_its_own or path in scope.made or is_a_tools(path))
+
+        if lasting := [
+            each for each in scope.written if may_be_shared(each) and os.path.lexists(each)
+        ]:
+            sources = tuple(scope.ran), tuple(scope.inputs)
+            self._made_from.update(dict.fromkeys(lasting, sources))
+            paths = {*lasting, *map(os.path.dirname, lasting)}
+            scope.left.update(Slot("", A_FILE + os.path.basename(each)) for each in paths)
+        for kind, path, reader in scope.inputs:
+            if kind in ABOUT_FILES and reader != BY_THE_KERNEL and not path.endswith(".py"):
+                is_only_passed = kind is Kind.PATH and os.path.isdir(path)
+                if may_be_shared(path) and not is_only_passed:
+                    scope.uses.add(A_FILE + os.path.basename(path))
 
     def _settle(self, *, is_last: bool = False) -> None:
         """Put all that has happened since the last call down to the innermost scope."""
@@ -232,7 +244,7 @@ class Recorder:
                 continue
             if address not in self._codes:
                 place = code.co_filename, code.co_firstlineno
-                self._codes[address] = code, place, _names_in(code)
+                self._codes[address] = code, place, names_in(code)
             _, place, names = self._codes[address]
             scope.ran.add(place)
             scope.files.add(place[0])

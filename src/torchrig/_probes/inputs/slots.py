@@ -10,12 +10,15 @@ from typing import Any
 from torchrig._probes.inputs.callers import is_own
 from torchrig._probes.inputs.calls import address_of
 from torchrig._probes.inputs.fingerprints import ATOMS, CACHE, Fingerprint, fingerprint
+from torchrig._probes.inputs.names import STORED
 from torchrig._probes.installed import file_of
 from torchrig._records.inputs import ANYTHING, Slot
 
 # Their own variables are settings, which are watched apart, or bookkeeping.
 _CORE = frozenset({*sys.stdlib_module_names, "torch", "numpy", "pytest", "_pytest"})
 _DEPTH_IN_LIBRARIES = 3
+_OF_TOOLS = ("@", "___", "__compiled_fn", "__resume_at", "__builtins_dict", "__import_")
+"""pytest and dynamo add variables with such names to the project's modules."""
 _ABSENT = object()
 
 
@@ -42,7 +45,7 @@ def _cache_of(value: Any) -> Any:
 
 def _is_pythons(name: object, value: object) -> bool:
     """Python and its libraries keep their notes under names such as `__annotations__`."""
-    if not isinstance(name, str) or name.startswith("@"):
+    if not isinstance(name, str) or name.startswith(_OF_TOOLS):
         return True
     is_special = name.startswith("__") and name.endswith("__")
     return is_special and type(value) not in (FunctionType, CACHE)
@@ -90,6 +93,16 @@ class _Holding:
             if address_of(value) == self.address:
                 return value
         return _ABSENT
+
+
+def _is_a_librarys_doing(namespace: Namespace, name: str, value: Any, names: set[str]) -> bool:
+    """torch wraps methods of its own and of the project's, as it first meets them."""
+    if STORED + name in names:
+        return False
+    if type(value) is FunctionType:
+        is_a_wrapper = namespace.is_class and "__wrapped__" in vars(value)
+        return not is_own(value.__code__.co_filename) and (namespace.is_foreign or is_a_wrapper)
+    return namespace.is_foreign
 
 
 def _misses(value: object) -> int | None:
@@ -276,7 +289,7 @@ class Slots:
             if was_bound and namespace.bound[name][0] == address_of(value):
                 continue
             before = self._unbind(namespace, name)
-            if _is_pythons(name, value) or (namespace.is_foreign and name not in names):
+            if _is_pythons(name, value) or _is_a_librarys_doing(namespace, name, value, names):
                 if value is not _ABSENT:
                     namespace.bound[name] = address_of(value), None
                 continue

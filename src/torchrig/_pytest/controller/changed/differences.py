@@ -65,14 +65,19 @@ class Differences:
         self._in_groups = functools.cache(self._reaching)
         self._is_loaded = functools.cache(self._loads_nothing_new)
         self._since = functools.cache(self._between_suites)
+        self._unchanged: set[tuple[Input, str]] = set()
         self._of_footprints: dict[Footprint, Reason | None] = {}
 
     def is_any_in(self, groups: Sequence[Group]) -> bool:
         return any(any(self._in_group(group)) for group in groups)
 
+    def _is_plainly_unchanged(self, pair: tuple[Input, str]) -> bool:
+        return pair[0].kind not in OF_THE_ENVIRONMENT and self._digests.is_as(*pair)
+
     def _compare(self, group: Group) -> _Changes:
         changes, certain = _Changes(None, [], [], []), []
-        for what, then in group:
+        self._unchanged.update(filter(self._is_plainly_unchanged, group - self._unchanged))
+        for what, then in group - self._unchanged:
             if self._digests.ignored.covers(what):
                 continue
             if what.kind in OF_THE_ENVIRONMENT:
@@ -82,7 +87,7 @@ class Differences:
                     changes.variables.extend(names)
                 elif names:
                     certain.append((what, _other(f"${names[0]} changed")))
-            elif not (self._digests.is_as(what, then) or self._add_if_slight(what, then, changes)):
+            elif not self._add_if_slight(what, then, changes):
                 certain.append((what, self._in_words(what, then)))
 
         def rank(change: tuple[Input, Reason]) -> tuple[object, ...]:

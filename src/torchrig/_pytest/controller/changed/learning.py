@@ -1,7 +1,7 @@
 """Turning some tests that have run together into entries for the store."""
 
 import time
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from torchrig._pytest.controller.changed.neighbours import Seeing, version_of
@@ -9,7 +9,7 @@ from torchrig._pytest.controller.changed.reading.facts import CHOICE_OF_TESTS
 from torchrig._pytest.controller.changed.resolving import Imports, Resolver
 from torchrig._pytest.controller.changed.sight import OWN, Sights
 from torchrig._records.files import printable
-from torchrig._records.inputs import A_FILE, Input, Kind, Observed, Slot
+from torchrig._records.inputs import Input, Kind, Observed, Slot
 from torchrig._records.run import FAILURES, TestRecord
 from torchrig._records.shards import steady
 from torchrig._records.store import (
@@ -76,11 +76,10 @@ class Learner:
             observed = observed._replace(inputs=observed.inputs | {CHOICE_OF_TESTS})
         return self._resolver.groups(tried.test.address.file, observed)
 
-    def _left(self, tried: Tried, used: Container[str]) -> tuple[Slot, ...]:
+    def _left(self, tried: Tried) -> tuple[Slot, ...]:
         if tried.observed is None or tried.test.isolate == "test":
             return ()
         slots = list(map(self._imports.stored, tried.observed.left))
-        slots = [each for each in slots if each.name in used or not each.name.startswith(A_FILE)]
         if tried.test.isolate == "file":  # Only the tests of its own file can see them.
             slots = [each._replace(file=tried.test.address.file) for each in slots]
         return tuple(sorted(set(slots)))
@@ -93,8 +92,7 @@ class Learner:
         uses = {
             i: tuple(sorted(map(printable, (tried[i].observed or Observed()).uses))) for i in ran
         }
-        used = {name for names in uses.values() for name in names}
-        left = {index: self._left(tried[index], used) for index in ran}
+        left = {index: self._left(tried[index]) for index in ran}
         seeing = Seeing(self._sights, {slot for slots in left.values() for slot in slots})
         footprints: dict[int, Footprint] = {}
         alike: dict[object, Footprint] = {}
@@ -102,7 +100,7 @@ class Learner:
         for sequence in (*sequences, *([index] for index in alone)):
             fillers: dict[Slot, Footprint] = {}
             for index in filter(keys.__contains__, sequence):
-                seen = seeing.by(keys[index], groups[index], uses[index])
+                seen = seeing.by(keys[index], groups[index], uses[index], left[index])
                 parts = groups[index], tuple(fillers[slot] for slot in seen if slot in fillers)
                 footprints[index] = own = alike.setdefault(parts, Footprint(*parts))
                 for slot in left[index]:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from torchrig._pytest.controller.changed.reading.words import digest
-from torchrig._pytest.controller.changed.sight import RAN, Sight, Sights
+from torchrig._pytest.controller.changed.sight import RAN, Sights
 from torchrig._records.inputs import Slot
 from torchrig._records.store import Group, Known, Leaving, Occasion
 
@@ -38,15 +38,20 @@ class Seeing:
         self._names = {each.name for each in self._slots} | {each.owner for each in self._slots}
         self._seen = functools.cache(self._look)
 
-    def _look(self, groups: tuple[Group, ...], more: tuple[str, ...]) -> list[Slot]:
-        sight: Sight = self._sights.of_test(groups, more)
-        return sight.among(self._slots)
+    def _look(
+        self, groups: tuple[Group, ...], more: tuple[str, ...], left: tuple[Slot, ...]
+    ) -> list[Slot]:
+        """One that wrote to a slot and changed nothing may have found its value there already."""
+        sight = self._sights.of_test(groups, more)
+        return [slot for slot in self._slots if sight.sees(slot, or_writes=slot not in left)]
 
-    def by(self, key: str, groups: tuple[Group, ...], uses: Iterable[str]) -> list[Slot]:
+    def by(
+        self, key: str, groups: tuple[Group, ...], uses: Iterable[str], left: tuple[Slot, ...]
+    ) -> list[Slot]:
         if not self._slots:
             return []
         named = self._names.intersection(names_in_id(key))
-        return self._seen(groups, (*uses, *sorted(named)))
+        return self._seen(groups, (*uses, *sorted(named)), left)
 
 
 class Neighbours:
@@ -67,7 +72,7 @@ class Neighbours:
         """List the slots that it could see, and that an earlier test leaves changed."""
         if (known := known or self._latest[index]) is None:
             return []
-        slots = self._seeing.by(self._keys[index], known.footprint.groups, known.uses)
+        slots = self._seeing.by(self._keys[index], known.footprint.groups, known.uses, known.left)
         return [slot for slot in slots if self.leavers[slot][0] < index]
 
     def before(self, index: int, slot: Slot) -> list[int]:

@@ -18,6 +18,8 @@ from torchrig._pytest.controller.changed.reading.digests import Digests
 from torchrig._pytest.controller.changed.sight import Sights
 from torchrig._records.files import printable
 from torchrig._records.inputs import (
+    ABOUT_CODE,
+    ABOUT_FILES,
     AT_THE_END,
     BY_THE_KERNEL,
     EVERY_TEST,
@@ -28,16 +30,12 @@ from torchrig._records.inputs import (
     Place,
     Recorded,
     Slot,
+    is_a_tools,
 )
 from torchrig._records.store import Group, Outline
 
 UNSETTLED = "unsettled"
 """The digest of an input that changed while the run was under way, which no later one equals."""
-_OF_THE_MOMENT = ("/proc/", "/sys/", "/dev/", "/run/")
-_OF_TOOLS = re.compile(
-    r"(^|/)(__pycache__|\.(pytest_cache|hypothesis|triton|coverage(\.[^/]*)?))(/|$)"
-    r"|(^|/)torchinductor_"
-)
 # These are on the import path, and lie elsewhere on another machine.
 _OF_PYTHON = (
     *(os.path.join(each, "") for each in (sysconfig.get_path("scripts"), *torchrig.__path__)),
@@ -47,8 +45,6 @@ _READ_NATIVELY = (
     *(".pt", ".pth", ".safetensors", ".onnx", ".bin", ".h5", ".hdf5", ".parquet", ".arrow", ".db"),
     *(".png", ".jpg", ".jpeg", ".wav", ".flac", ".mp3", ".mp4", ".model", ".csv", ".json"),
 )
-_ABOUT_FILES = (Kind.FILE, Kind.PATH, Kind.FOLDER)
-_ABOUT_CODE = (Kind.FUNCTION, Kind.SIGNATURE, Kind.MODULE, Kind.DOCSTRINGS, Kind.SOURCE)
 _A_VARIABLES_NAME = re.compile(r"[A-Z][A-Z0-9_]+")
 
 
@@ -141,7 +137,7 @@ class Resolver:
         return self._files.has_changed_since(name, self._started)
 
     def _is_of_no_account(self, name: str, kind: Kind) -> bool:
-        if _OF_TOOLS.search(name) or str(self._root / name).startswith(_OF_PYTHON):
+        if is_a_tools(name) or str(self._root / name).startswith(_OF_PYTHON):
             return True
         if not os.path.isabs(name):
             return name in self._digests.ignored.outputs
@@ -149,8 +145,7 @@ class Resolver:
         if is_temporary and not self._root.is_relative_to(name):
             was_made = self._is_new(name) and name not in self._files.known
             return was_made or not os.path.exists(name)
-        is_above = kind is Kind.PATH and self._root.is_relative_to(name)
-        return is_above or name.startswith(_OF_THE_MOMENT)
+        return kind is Kind.PATH and self._root.is_relative_to(name)
 
     def _is_anothers_work(self, what: Input) -> bool:
         """The kernel does not say who opened a file, nor whether to write it."""
@@ -164,9 +159,9 @@ class Resolver:
         if what.kind is Kind.IMPORT:
             for each in self._importing(what.name.split(".")):
                 yield from self._resolve(each)
-        elif what.kind in _ABOUT_FILES:
+        elif what.kind in ABOUT_FILES:
             yield from self._resolve_file(what)
-        elif what.kind in _ABOUT_CODE:
+        elif what.kind in ABOUT_CODE:
             yield from self._resolve_code(what)
         elif what.kind is Kind.INSTALLED:
             folder, name = os.path.split(what.name)
@@ -237,7 +232,7 @@ class Resolver:
         if kind is Kind.FOLDER:
             paths = [f"{name}/{each}" for each in self._digests.listed(name)]
         else:
-            paths = [name] * (kind in _ABOUT_CODE or kind in _ABOUT_FILES)
+            paths = [name] * (kind in ABOUT_CODE or kind in ABOUT_FILES)
         return not any(self._is_new(each) and not (self._root / each).is_dir() for each in paths)
 
     def _pair(self, what: Input) -> tuple[Input, str]:

@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from itertools import repeat
+from operator import contains
 from typing import NamedTuple
 
 from torchrig._pytest.controller.changed.reading import words
@@ -33,16 +35,20 @@ class Sight:
     def __init__(
         self, code: Sequence[_Words], around: Sequence[_Words], more: Iterable[str]
     ) -> None:
-        self._code, self._all = code, [*code, *around]
+        self._code = code
         self._more = frozenset(more)
+        self._words = [self._more, *(each.words for each in code)]
+        self._modules = [each.modules for each in (*code, *around)]
+        self._reflecting = frozenset[str]().union(*(each.reflecting for each in code))
+        self._is_searching = self.has(words.LOOKS_UP) or self.has(words.LISTS)
 
     def has(self, word: str) -> bool:
-        return word in self._more or any(word in each.words for each in self._code)
+        return any(map(contains, self._words, repeat(word)))
 
     def imports(self, file: str) -> bool:
-        return any(file in each.modules for each in self._all)
+        return any(map(contains, self._modules, repeat(file)))
 
-    def sees(self, slot: Slot) -> bool:
+    def sees(self, slot: Slot, *, or_writes: bool = False) -> bool:
         """Say whether it could notice a change that it has not brought about for itself."""
         if slot.through and (slot.through in self._more or self.imports(slot.through)):
             return False
@@ -50,10 +56,11 @@ class Sight:
             return True
         if slot.file and not self.imports(slot.file):
             return False
-        if self.has(slot.name) or any(slot.file in each.reflecting for each in self._code):
+        if self.has(slot.name) or slot.file in self._reflecting:
             return True
-        is_searching = self.has(words.LOOKS_UP) or self.has(words.LISTS)
-        return is_searching and bool(slot.owner) and self.has(slot.owner)
+        if or_writes and self.has(words.WRITES + slot.name):
+            return True
+        return self._is_searching and bool(slot.owner) and self.has(slot.owner)
 
     def among(self, slots: Iterable[Slot]) -> list[Slot]:
         return list(filter(self.sees, slots))
@@ -71,10 +78,14 @@ class Sight:
 
     def could_ask_for(self, variable: str) -> bool:
         """Settings libraries find a variable by a field's name in any case, after some prefix."""
-        pieces = variable.split("_")
-        prefixes = ["_".join(pieces[:n]) + "_" for n in range(1, len(pieces))]
         spellings = (str.upper, str.lower, str)
-        return any(self.has(spell(each)) for each in (variable, *prefixes) for spell in spellings)
+
+        def has_somehow(word: str) -> bool:
+            return any(self.has(spell(word)) for spell in spellings)
+
+        pieces = variable.partition("__")[0].split("_")
+        cuts = [("_".join(pieces[:n]) + "_", "_".join(pieces[n:])) for n in range(1, len(pieces))]
+        return has_somehow("_".join(pieces)) or any(all(map(has_somehow, cut)) for cut in cuts)
 
 
 class Sights:

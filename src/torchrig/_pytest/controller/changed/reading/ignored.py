@@ -4,10 +4,7 @@ import functools
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from torchrig._records.inputs import Input, Kind
-
-_OF_CODE = (Kind.FUNCTION, Kind.SIGNATURE, Kind.MODULE, Kind.DOCSTRINGS, Kind.SOURCE)
-_OF_FILES = (Kind.FILE, Kind.PATH, Kind.FOLDER)
+from torchrig._records.inputs import ABOUT_CODE, ABOUT_FILES, Input, Kind
 
 
 class Ignored:
@@ -23,9 +20,9 @@ class Ignored:
 
     def _covers(self, what: Input) -> bool:
         """A wildcard never rules out code that runs, only the reading of its text."""
-        if what.kind in _OF_CODE:
+        if what.kind in ABOUT_CODE:
             return what.name in self._patterns
-        if what.kind in _OF_FILES:
+        if what.kind in ABOUT_FILES:
             forms = (form for each in self._patterns for form in (each, f"{each}/*"))
             return any(fnmatchcase(what.name, form) for form in forms)
         return what.kind is Kind.PROGRAM and any(fnmatchcase(what.name, p) for p in self._patterns)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from torchrig._probes.inputs.packages import first_name, records_in
+from torchrig._probes.inputs.packages import first_names, records_in
 from torchrig._probes.installed import is_installed
 from torchrig._pytest.controller.changed.reading.words import digest
 from torchrig._records.inputs import EXTENSIONS
@@ -62,7 +62,7 @@ class Packages:
         else:  # Its code is followed as the project's.
             found = digest(name_of(source) + _content(info / "entry_points.txt"))
         self.records.setdefault(name, found)
-        for top in set(map(first_name, lines)):
+        for top in first_names(lines):
             self._owners[str(info.parent / top)].append((info, lines if source is None else []))
 
     def digest(self, name: str) -> str:

@@ -20,7 +20,10 @@ _OF_TORCH = re.compile(
     r"|ONEDNN|DNNL|HIP_(?!VISIBLE)|MIOPEN|GLOO|LD_PRELOAD|LC_ALL$|TZ$"
     r"|PYTHON(HASHSEED|OPTIMIZE|WARNINGS|DEVMODE|UTF8)|PYTEST_(PLUGINS|DISABLE)"
 )
-_OF_A_LOCALE = ("LANG", "LC_")
+_OF_A_SETTING = re.compile(
+    r"^(LANG|LC_)|(^|_)(TIMEOUT|SIZE|PORT|SEED|THREADS|NUM|MAX|MIN|LIMIT|LEVEL|VERSION|ARCH)(_|$)"
+)
+_A_PLACE = re.compile(r"/|https?://")
 _COMMON_VALUE = re.compile(r"\d{0,3}|true|false|yes|no|on|off|none|auto|cpu|cuda", re.IGNORECASE)
 _KEY_BYTES = 32
 _KEYED = "~"
@@ -69,9 +72,7 @@ class Variables:
             return True
         if credentials.names_a_credential(name) or credentials.masked_text(value) != value:
             return False
-        if _OF_TORCH.match(name) or name.startswith(_OF_A_LOCALE):
-            return True
-        if any(os.path.isabs(each) and os.path.exists(each) for each in value.split(os.pathsep)):
+        if _OF_TORCH.match(name) or _OF_A_SETTING.search(name) or _A_PLACE.match(value):
             return True
         rare = [each for each in re.split(r"\W+", value) if not _COMMON_VALUE.fullmatch(each)]
         return all(each in self._project_words() for each in rare)

@@ -18,13 +18,14 @@ REFLECTS = "<reflects>"  # It does either to anything, its own class included.
 READS_DOCSTRINGS = "<reads-docstrings>"
 IMPORTS_BY_NAME = "<imports-by-name>"
 CAN_FAIL_A_RUN = "<can-fail-a-run>"
+WRITES = "="  # Before a name that it sets or adds to.
 LAMBDA = "<lambda>"
 
 _NAME = re.compile(r"[^\W\d]\w*|^--help$|^-h$")
 _LONGEST_STRING = 120
 _LISTERS = frozenset({"dir", "vars", "getmembers", "getmembers_static", "create_autospec"})
 _OWN_LISTERS = frozenset({"dir", "vars", "globals"})
-_LOOKERS = frozenset({"getattr", "hasattr", "getattr_static"})
+_LOOKERS = frozenset({"getattr", "hasattr", "setattr", "getattr_static"})
 _NEVER_THE_PROJECTS = frozenset({*sys.stdlib_module_names, "torch", "nn", "F", "np", "numpy"})
 _WRITERS = frozenset({"append", "add", "extend", "update", "appendleft", "insert"})
 _SIGNS = {
@@ -97,6 +98,8 @@ class Reading:
             parts.append(node.id)
             if type(node.ctx) is ast.Load and node not in self._unread:
                 self.variables.add(node.id)
+            elif type(node.ctx) is ast.Load:
+                self.words.add(WRITES + node.id)
         elif type(node) is ast.Constant:
             parts.append((node.value,))
             if type(text := node.value) is str and len(text) < _LONGEST_STRING and " " not in text:
@@ -121,9 +124,10 @@ class Reading:
         self._unread.add(node)
 
     def _attribute(self, node: ast.Attribute) -> None:
-        if type(node.ctx) is not ast.Load:
+        if type(node.ctx) is not ast.Load or node in self._unread:
             self._writes_docstrings |= node.attr == "__doc__"
-        elif node not in self._unread:
+            self.words.add(WRITES + node.attr)
+        else:
             self.words.add(node.attr)
             if node.attr == "__dict__":
                 self._reflects(LISTS, node.value)
@@ -168,6 +172,9 @@ class Reading:
     def _function(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> None:
         self.words.add(getattr(node, "name", LAMBDA))
 
+    def _declaration(self, node: ast.Global) -> None:
+        self.words.update(WRITES + name for name in node.names)
+
     def _failure(self, node: ast.Raise | ast.Assert) -> None:
         self.words.add(CAN_FAIL_A_RUN)
 
@@ -177,6 +184,7 @@ _NOTES: dict[type, Callable[[Reading, Any], None]] = {
     ast.Subscript: Reading._subscript,
     ast.Expr: Reading._statement,
     ast.Call: Reading._call,
+    ast.Global: Reading._declaration,
     **dict.fromkeys([ast.Assign, ast.AugAssign], Reading._assignment),
     **dict.fromkeys([ast.Import, ast.ImportFrom], Reading._import),
     **dict.fromkeys([ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda], Reading._function),
