@@ -22,11 +22,10 @@ def choose(tests: Sequence[Test], judgement: Judgement) -> dict[int, Reason]:
     while len(chosen) > count:
         count = len(chosen)
         chosen = selecting.with_their_groups(placements, chosen)
-        needed = judgement.neighbours.needed_by(chosen)
-        for index, slot in needed.items():
+        for index, slot in judgement.neighbours.needed_by(chosen).items():
             text = f"it changes {in_words(slot)} for a test that runs"
             chosen.setdefault(index, Reason(Urgency.OTHER, text))
-    related = {*needed, *filter(judgement.neighbours.seen_by, chosen)}
+    related = judgement.neighbours.related(chosen)
     related.update(index for index in chosen if related and placements[index].bonds)
     return selecting.in_order(chosen, related)
 

@@ -45,11 +45,17 @@ class FollowUp:
         results, sequences = self._shared.results, self._record.sequences
         tests = enumerate(self._shared.dispatcher.tests)
         tried = [Tried(test, self._record.tests[n], results.inputs.get(n)) for n, test in tests]
-        self._selection.learn(tried, sequences)
+        self._selection.learn(tried, sequences, self._in_the_suites_order(sequences))
         for sequence in sequences:
             indices = [self._chosen[place] for place in sequence]
             self._workers.update(dict.fromkeys(indices, indices))
         self._unconfirmed = set(filter(self._lacked_its_company, self._workers))
+
+    def _in_the_suites_order(self, sequences: list[list[int]]) -> list[list[int]]:
+        """A failure must not be held to an order that only `--changed` has brought about."""
+        if self._chosen == sorted(self._chosen):
+            return sequences
+        return [sorted(sequence, key=self._chosen.__getitem__) for sequence in sequences]
 
     def forget_the_unconfirmed(self) -> None:
         for index in self._unconfirmed:
@@ -123,7 +129,7 @@ class FollowUp:
         for index in waiting:
             latest = judgement.latest[index]
             for leaver, slot in neighbours.unmet(index, latest) if latest else ():
-                if leaver in self._workers and leaver not in found:
+                if leaver < index and leaver in self._workers and leaver not in found:
                     earlier = neighbours.before(leaver, slot)
                     if not set(earlier).issubset(self._before(leaver)):
                         reason = Reason(
@@ -189,7 +195,7 @@ class FollowUp:
                 tried[position] = tried[position]._replace(record=reported)
             elif self._shared.settings.seeds and index not in self._chosen:
                 self._unconfirmed.add(index)
-        self._selection.learn(tried, sequences)
+        self._selection.learn(tried, sequences, sequences)
         for sequence in sequences:
             worker = [indices[position] for position in sequence]
             self._workers.update(dict.fromkeys(worker, worker))

@@ -67,6 +67,6 @@ class Judgement:
         unmet = [next(self.neighbours.unmet(index, each), None) for each in passes]
         if unmet[0] is None or not all(unmet):
             return None
-        earlier, slot = unmet[0]
-        text = f"{id_of(self.keys[earlier])} changes {in_words(slot)} before it"
+        leaver, slot = unmet[0]
+        text = f"it could see {in_words(slot)}, which {id_of(self.keys[leaver])} changes"
         return Reason(Urgency.OTHER, text)

@@ -19,7 +19,6 @@ from torchrig._records.store import (
     Known,
     Leaving,
     Occasion,
-    Store,
     Suite,
 )
 from torchrig._schedule.events import Address, Test
@@ -84,7 +83,9 @@ class Learner:
             slots = [each._replace(file=tried.test.address.file) for each in slots]
         return tuple(sorted(set(slots)))
 
-    def learn(self, tried: Sequence[Tried], sequences: Sequence[Sequence[int]]) -> Store:
+    def learn(
+        self, tried: Sequence[Tried], sequences: Sequence[Sequence[int]]
+    ) -> dict[str, list[Known]]:
         """`tried` is in the order of the run, and `sequences` has each worker's part of it."""
         ran = [index for index, each in enumerate(tried) if each.record.outcome != "not-run"]
         keys = {index: key(tried[index].test.address) for index in ran}
@@ -111,9 +112,8 @@ class Learner:
             before[index] = len(leavings)
             lasting = [slot for slot in left[index] if not slot.is_cache]
             leavings += [Leaving(keys[index], slot, version_of(groups[index])) for slot in lasting]
-        failed = failures([each.test for each in tried], [each.record for each in tried], sequences)
         occasion = Occasion(time.time(), self._suite, tuple(leavings))
-        tests = {
+        return {
             keys[index]: [
                 Known(
                     occasion=occasion,
@@ -122,13 +122,12 @@ class Learner:
                     left=left[index],
                     uses=uses[index],
                     shape=tried[index].test.shape,
-                    has_passed=keys[index] not in failed,
+                    has_passed=not has_failed(tried[index].record),
                     has_leak_check=_has_leak_check(tried[index]),
                 )
             ]
             for index in ran
         }
-        return Store(tests=tests, failed=failed)
 
 
 def _filled(slot: Slot, filler: Footprint, earlier: Footprint | None) -> Footprint:

@@ -6,6 +6,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from torchrig._pytest.controller.changed.reading.words import digest
 from torchrig._pytest.controller.changed.sight import RAN, Sights
@@ -13,6 +14,15 @@ from torchrig._records.inputs import Slot
 from torchrig._records.store import Group, Known, Leaving, Occasion
 
 _NEVER = float("inf")
+
+
+class _Turns(NamedTuple):
+    """For each of a slot's leavers in turn, positions among the leavings of one occasion."""
+
+    last_so_far: list[float]
+    """The latest of its own and those of the leavers before it."""
+    first_to_come: list[float]
+    """The earliest of its own and those of the leavers after it."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -66,14 +76,17 @@ class Neighbours:
                     self.leavers[slot].append(index)
         self._seeing = Seeing(sights, self.leavers)
         self._positions = functools.cache(self._positions_in)
-        self._last_met = functools.cache(self._find_last_met)
+        self._turns = functools.cache(self._find_turns)
 
-    def seen_by(self, index: int, known: Known | None = None) -> list[Slot]:
-        """List the slots that it could see, and that an earlier test leaves changed."""
+    def in_sight_of(self, index: int, known: Known | None = None) -> list[Slot]:
+        """List the slots that it could see, and that some test leaves changed."""
         if (known := known or self._latest[index]) is None:
             return []
-        slots = self._seeing.by(self._keys[index], known.footprint.groups, known.uses, known.left)
-        return [slot for slot in slots if self.leavers[slot][0] < index]
+        return self._seeing.by(self._keys[index], known.footprint.groups, known.uses, known.left)
+
+    def seen_by(self, index: int) -> list[Slot]:
+        """List those of them that an earlier test leaves changed."""
+        return [slot for slot in self.in_sight_of(index) if self.leavers[slot][0] < index]
 
     def before(self, index: int, slot: Slot) -> list[int]:
         return self.leavers[slot][: bisect.bisect_left(self.leavers[slot], index)]
@@ -81,24 +94,39 @@ class Neighbours:
     def _positions_in(self, occasion: Occasion) -> dict[Leaving, int]:
         return {leaving: position for position, leaving in enumerate(occasion.leavings)}
 
-    def _find_last_met(self, slot: Slot, occasion: Occasion) -> list[float]:
-        """For each of a slot's leavers, the latest position then of it and of those before it."""
+    def _find_turns(self, slot: Slot, occasion: Occasion) -> _Turns:
         positions: list[float] = []
         for index in self.leavers[slot]:
             known = self._latest[index]
             assert known is not None
             leaving = Leaving(self._keys[index], slot, version_of(known.footprint.groups))
             positions.append(self._positions(occasion).get(leaving, _NEVER))
-        return list(itertools.accumulate(positions, max))
+        backwards = itertools.accumulate(reversed(positions), min)
+        return _Turns(list(itertools.accumulate(positions, max)), list(backwards)[::-1])
 
     def unmet(self, index: int, known: Known) -> Iterator[tuple[int, Slot]]:
-        """Yield an earlier test for each slot that was not as it is now when this one ran."""
-        for slot in self.seen_by(index, known):
-            count = bisect.bisect_left(self.leavers[slot], index)
-            last_met = self._last_met(slot, known.occasion)
-            first_unmet = bisect.bisect_left(last_met, known.leavings_before)
-            if first_unmet < count:
-                yield self.leavers[slot][first_unmet], slot
+        """Yield a test for each slot that was not as it would now be, when this one ran."""
+        for slot in self.in_sight_of(index, known):
+            leavers, turns = self.leavers[slot], self._turns(slot, known.occasion)
+            first_absent = bisect.bisect_left(turns.last_so_far, known.leavings_before)
+            last_present = bisect.bisect_left(turns.first_to_come, known.leavings_before) - 1
+            if first_absent < bisect.bisect_left(leavers, index):
+                yield leavers[first_absent], slot
+            elif last_present >= bisect.bisect_right(leavers, index):
+                yield leavers[last_present], slot
+
+    def related(self, indices: Collection[int]) -> set[int]:
+        """Return those of some tests whose order matters: one could see what another leaves."""
+        seers: dict[Slot, set[int]] = defaultdict(set)
+        for index in indices:
+            for slot in self.in_sight_of(index):
+                seers[slot].add(index)
+        found: set[int] = set()
+        for slot, seeing in seers.items():
+            leaving = {each for each in self.leavers[slot] if each in indices}
+            if leaving and len(seeing | leaving) > 1:
+                found |= seeing | leaving
+        return found
 
     def needed_by(self, indices: Collection[int]) -> dict[int, Slot]:
         """Return the earlier tests that these need, and that those need, each with a slot."""

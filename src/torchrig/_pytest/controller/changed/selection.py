@@ -201,9 +201,14 @@ class Selection:
         if covering.is_measured(self._config) and record.unchanged:
             yield "The coverage is partial, since --changed left tests out."
 
-    def learn(self, tried: Sequence[Tried], sequences: Sequence[Sequence[int]]) -> None:
+    def learn(
+        self, tried: Sequence[Tried], sequences: list[list[int]], company: list[list[int]]
+    ) -> None:
+        """`sequences` has each worker's tests, and `company` those to repeat a failure after."""
         assert self._suite is not None
-        learnt = Learner(*self._resolver(), self._sights, self._suite).learn(tried, sequences)
+        failed = learning.failures([t.test for t in tried], [t.record for t in tried], company)
+        learnt = Store(failed=failed)
+        learnt.tests = Learner(*self._resolver(), self._sights, self._suite).learn(tried, sequences)
         self._latest.add(learnt)
         self._store.add(learnt)
 
