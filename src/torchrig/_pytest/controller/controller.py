@@ -335,7 +335,8 @@ class Controller:
                 for line in plan.lines() if self._reporter is not None else ():
                     self._reporter.write_line(line)
             elif tests and not (blocked or option.collectonly or shared.is_stopping()):
-                self._run(shared)
+                with self._around_tests(shared):
+                    self._run(shared)
             tasks.run(self._hub, self._machines.finish())
         session.testsfailed += len(self._record.faults)
         self._wanted_status = results.wanted_status
@@ -355,6 +356,11 @@ class Controller:
         if blocked:
             raise session.Interrupted(f"{counted(session.testsfailed, 'error')} during collection")
         return True
+
+    def _around_tests(self, shared: Shared) -> contextlib.AbstractContextManager[None]:
+        if self._changed is None or self._only_looks:
+            return contextlib.nullcontext()
+        return self._changed.around_tests(shared)
 
     def _add_jobs(self, gpus: Gpus) -> None:
         """A project that has prepared each of xdist's nodes has settled their number."""
@@ -389,8 +395,6 @@ class Controller:
             search = SeedSearch(shared) if self._settings.seeds else None
             if search is not None:
                 stack.callback(search.release_all)
-            if self._changed is not None:
-                self._changed.before_tests(shared)
             lane.run_lanes(shared, reporter)
             if search is not None:
                 search.finish()
@@ -398,8 +402,6 @@ class Controller:
             from torchrig._pytest.controller.reruns.against import Comparison
 
             Comparison(shared, self._baselines).judge()
-        if self._changed is not None and not self._only_looks:
-            self._changed.after_tests()
         if self._has_frozen:  # The reports too.
             gc.freeze()
 

@@ -36,6 +36,27 @@ class FollowUp:
         """For each test that has run, the tests of its last worker."""
         self._unconfirmed: set[int] = set()
         self._has_learnt = self._has_probed = False
+        self._held: dict[int, Result] = {}
+        """Failures that are not yet reported, since a test that was left out may be missed."""
+
+    def hold_doubtful_failures(self) -> None:
+        """Call this before the chosen tests run."""
+        could_miss = self._selection.looking_for_absent_neighbours(self._chosen)
+
+        def hear(place: int, result: Result) -> None:
+            index = self._chosen[place]
+            if has_failed(result.record) and could_miss and could_miss(index, result.inputs):
+                self._held[index] = result
+            else:
+                result.release(place)
+
+        if could_miss is not None:
+            self._shared.results.hold = hear
+
+    def release_held(self) -> None:
+        while self._held:
+            index, result = self._held.popitem()
+            result.release(self._places[index])
 
     def learn_of_the_chosen(self) -> None:
         """A run that is interrupted comes here too."""
@@ -62,7 +83,8 @@ class FollowUp:
             self._selection.forget(key(self._tests[index].address))
 
     def _has_failed(self, index: int) -> bool:
-        return index in self._places and has_failed(self._record.tests[self._places[index]])
+        is_reported = index in self._places and index not in self._held
+        return is_reported and has_failed(self._record.tests[self._places[index]])
 
     def _before(self, index: int) -> list[int]:
         worker = self._workers.get(index, [index])
@@ -75,7 +97,7 @@ class FollowUp:
         return sequence[: sequence.index(name)] if name in sequence else ()
 
     def _lacked_its_company(self, index: int) -> bool:
-        if self._has_failed(index) or not (company := self._company(index)):
+        if self._has_failed(index) or index in self._held or not (company := self._company(index)):
             return False
         needed = {self._indices[name] for name in company if name in self._indices}
         return self._lacks_a_test(index) or not needed.issubset(self._before(index))
@@ -116,7 +138,7 @@ class FollowUp:
     def _unmet(self, judgement: Judgement) -> Iterator[tuple[int, Reason]]:
         """Yield the tests that have not run after the neighbours that they now have."""
         for index, reason in enumerate(judgement.reasons):
-            if reason is not None and index not in self._places:
+            if reason is not None and (index not in self._places or index in self._held):
                 yield index, reason
             elif index in self._workers and not self._has_failed(index):
                 latest = judgement.latest[index]
@@ -153,7 +175,7 @@ class FollowUp:
 
     def _rerun(self, index: int, after: Sequence[Test]) -> Rerun:
         test = self._tests[index]
-        leaks = () if index in self._places else test.leaks
+        leaks = () if index in self._places and index not in self._held else test.leaks
         placed = test._replace(placement=test.placement._replace(file="", bonds=()), leaks=leaks)
         return Rerun(placed, Circumstances(self._shared.settings.seed), after)
 
@@ -215,6 +237,8 @@ class FollowUp:
             record.unchanged.remove(printable(test.id))
             self._selection.reasons.append(reason)
             self._shared.session.testscollected += 1
+        elif self._held.pop(index, None) is not None:
+            record.tests[self._places[index]] = result.record
         elif has_failed(result.record) and not self._has_failed(index):
             record.tests[self._places[index]] = result.record
             self._shared.results.note(

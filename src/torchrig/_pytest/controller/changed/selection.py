@@ -1,9 +1,10 @@
 """Choosing what a run leaves out, and adding what it has learnt to the store."""
 
 import contextlib
+import functools
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from torchrig._pytest.controller.changed import choosing, gates, learning
 from torchrig._pytest.controller.changed.differences import Differences
 from torchrig._pytest.controller.changed.judging import Judgement, id_of
 from torchrig._pytest.controller.changed.learning import Learner, Tried, key
+from torchrig._pytest.controller.changed.neighbours import Seeing
 from torchrig._pytest.controller.changed.reading.digests import (
     ALL_FILES,
     MAY_HOLD_TESTS,
@@ -28,7 +30,7 @@ from torchrig._pytest.messages import Collected
 from torchrig._pytest.options import WATCHER, Settings
 from torchrig._records import store
 from torchrig._records.files import UnreadableError, printable
-from torchrig._records.inputs import Recorded
+from torchrig._records.inputs import Observed, Recorded
 from torchrig._records.run import RunRecord
 from torchrig._records.shards import steady
 from torchrig._records.status import FINE, NOTHING_RAN
@@ -83,6 +85,7 @@ class Selection:
         self._collected = Collected()
         self._suite: Suite | None = None
         self._gate: str | None = None
+        self._first_judgement: Judgement | None = None
         self._deselected: set[str] = set()
         invocation = self._digests.invocation
         words = invocation.filters, invocation.ignores, invocation.paths, invocation.folder
@@ -167,6 +170,7 @@ class Selection:
         self._deselected = {printable(steady(each)) for each in collected.deselected}
         self._survey(collected.tests, collected.files)
         judgement, chosen = self._choose()
+        self._first_judgement = judgement
         self.reasons = list(chosen.values())
         left_out = (test for index, test in enumerate(self.tests) if index not in chosen)
         record.unchanged = [printable(test.id) for test in left_out]
@@ -194,6 +198,24 @@ class Selection:
         resolver, _ = self._resolver()
         files = {test.address.file for test in tests}
         return any(resolver.lacks_a_maker(file, slots) for file in files)
+
+    def looking_for_absent_neighbours(
+        self, chosen: Collection[int]
+    ) -> Callable[[int, Observed | None], bool] | None:
+        """Return what says whether a test could see what an earlier one leaves, if left out."""
+        assert self._first_judgement is not None
+        leavers, is_chosen = self._first_judgement.neighbours.leavers, set(chosen)
+        absent = {slot: [n for n in leavers[slot] if n not in is_chosen] for slot in leavers}
+        seeing = Seeing(self._sights, filter(absent.get, absent))
+        resolver = functools.cache(self._resolver)
+
+        def could_miss(index: int, observed: Observed | None) -> bool:
+            address = self.tests[index].address
+            groups = resolver()[0].groups(address.file, observed or Observed())
+            seen = seeing.by(key(address), groups, sorted(observed.uses if observed else ()), ())
+            return any(absent[slot][0] < index for slot in seen)
+
+        return could_miss if any(absent.values()) else None
 
     def notes(self, record: RunRecord) -> Iterator[str]:
         if self.reasons and not self._trouble:

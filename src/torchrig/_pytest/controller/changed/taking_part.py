@@ -59,13 +59,18 @@ class Changed:
         if self._recording is not None:
             self._paused.enter_context(self._recording.recorder.reads.paused())
 
-    def before_tests(self, shared: Shared) -> None:
+    @contextlib.contextmanager
+    def around_tests(self, shared: Shared) -> Iterator[None]:
         shared.recorded = self.selection.recorded
         self._follow_up = FollowUp(shared, self.selection)
-
-    def after_tests(self) -> None:
-        assert self._follow_up is not None
-        self._follow_up.run()
+        settings = shared.settings
+        if not (settings.seeds or settings.against or settings.against_python):  # They judge first.
+            self._follow_up.hold_doubtful_failures()
+        try:
+            yield
+            self._follow_up.run()
+        finally:
+            self._follow_up.release_held()
 
     @contextlib.contextmanager
     def around_last_hooks(self) -> Iterator[None]:
