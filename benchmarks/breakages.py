@@ -30,6 +30,19 @@ def _another(node: ast.AST | None) -> str | None:
     return None
 
 
+def _harmless_looking(path: Path, source: bytes, node: ast.FunctionDef) -> Iterator[Breakage]:
+    """Reword the function's docstring, and add a function after it if it is at the top level."""
+    docstring = ast.get_docstring(node, clean=False)
+    if docstring is not None:
+        reworded = repr(docstring + " It is reworded.")
+        yield Breakage("docstring", path, node.lineno, _replaced(source, node.body[0], reworded))
+    if node.col_offset == 0:
+        lines = source.splitlines(keepends=True)
+        end = node.end_lineno or node.lineno
+        lines.insert(end, b"\n\ndef newly_added(x):\n    return x + 1\n")
+        yield Breakage("added function", path, end, b"".join(lines))
+
+
 def _in_source(path: Path, ran: set[int]) -> Iterator[Breakage]:
     tree, defaults = ast.parse(source := path.read_bytes()), set[object]()
     for node in ast.walk(tree):
@@ -38,6 +51,7 @@ def _in_source(path: Path, ran: set[int]) -> Iterator[Breakage]:
             first = next((each for each in node.body if each.lineno in ran), None)
             if first is None:
                 continue
+            yield from _harmless_looking(path, source, node)
             if not hasattr(first, "decorator_list"):
                 yield Breakage(
                     "raise", path, first.lineno, _replaced(source, first, "raise OSError")

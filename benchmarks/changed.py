@@ -117,6 +117,7 @@ def _break(name: str, folder: str, count: int, names: list[str]) -> list[list[Sh
                 where = f"{file.relative_to(root)}:{line}"
                 print(f"  {label} missed {len(missed)} for a {kind} at {where}: {min(missed)}")
         ratios.append(times)
+        print(f"  {kind} at {file.name}:{line} selected {times[0][1]:.3f}", flush=True)
         file.write_bytes(sound)
     print(f"{name}: {dict(totals)}", flush=True)
     return ratios

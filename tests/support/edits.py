@@ -11,3 +11,12 @@ def selected(project, *flags):
     run = project.rig("--changed", "-j1", *flags)
     assert run.status == 0, run.output
     return {name.removeprefix("test_") for name in run.tests}
+
+
+def goes_red(project, *flags):
+    """Plain pytest fails, and so does `--changed`, this time and the next."""
+    assert project.pytest(*flags).status == 1
+    for _ in range(2):
+        run = project.rig("--changed", "-j1", *flags)
+        assert run.status == 1, run.output
+    return run

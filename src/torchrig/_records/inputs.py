@@ -17,6 +17,7 @@ class Kind(str, Enum):
     FILE = "file"
     PATH = "path"  # Whether it is a file, a program, a folder or missing.
     FOLDER = "folder"
+    COMMAND = "command"  # Whether there is a program of this name on $PATH.
     VARIABLE = "variable"
     VARIABLES = "variables"  # Those that begin with the name, or with no name, any of them.
     NATIVE_VARIABLES = "native variables"  # Those that a library names, or else torch's.

@@ -57,7 +57,7 @@ TESTS = """
     def test_file(): pathlib.Path("data/a.txt").read_text()
     def test_folder(): os.listdir("data")
     def test_missing(): os.path.exists("maybe.cfg")
-    def test_native(): ctypes.CDLL(None).access("data/weights.bin".encode(), 0)
+    def test_native(): os.close(ctypes.CDLL(None).open(b"data/weights" + b".bin", 0))
     def test_variable(): os.environ.get("MODE")
     def test_own_files(tmp_path):
         (tmp_path / "x").write_text("x")
@@ -105,7 +105,7 @@ def test_each_edit_selects_the_tests_that_it_reaches(project):
         ("lib.py", "    pass", "    def name(self): pass", of_lib),
         ("apart.py", "return 1", "return 2", {"first_importer", "second_importer"}),
         ("data/a.txt", "a", "b", {"file"}),
-        ("data/weights.bin", "a", "b", {"native", "folder"}),
+        ("data/weights.bin", "a", "b", {"native"}),
         ("test_it.py", "def test_other", "def test_added(): pass\ndef test_other", {"added"}),
     ]:
         edit(project, name, old, new)
@@ -133,6 +133,7 @@ def test_each_edit_selects_the_tests_that_it_reaches(project):
     "flags", [[], ["-p", "pytest_cov", "--cov=lib"]], ids=["plain", "coverage"]
 )
 def test_what_torch_reads_and_python_never_runs(project, flags):
+    pytest.importorskip("torch")
     project.write(
         "lib.py",
         """
@@ -208,24 +209,21 @@ def test_results_kept_in_any_kind_of_object_are_followed(project):
         """,
     )
     kinds = ["slot", "queue", "inner_cache", "local"]
-    project.tests(f"""
-        import lib
-        @pytest.mark.parametrize("kind", {kinds * 2})
-        def test_it(kind): getattr(lib, kind)()
-    """)
+    tests = [f"def test_{kind}{n}(): lib.{kind}()" for n in range(2) for kind in kinds]
+    project.tests("\n".join(["import lib", *tests]))
     selected(project)
     for number, kind in enumerate(kinds, 1):
         edit(project, "lib.py", f"return {number}", "return 0")
-        assert selected(project) == {f"it[{kind}0]", f"it[{kind}1]"}
+        assert selected(project) == {f"{kind}0", f"{kind}1"}
 
 
 def test_a_fault_in_recording_costs_the_test_its_excuse_and_not_its_pass(project):
     project.write("lib.py", "def work(): pass")
     project.tests("""
         import lib
-        from torchrig._probes.inputs import memos
+        from torchrig._probes.inputs import slots
         def test_it():
-            memos.Variables.changed = None
+            slots.Slots.changed = None
             lib.work()
     """)
     assert selected(project) == selected(project) == {"it"}
@@ -236,8 +234,9 @@ def test_what_cannot_be_followed_always_runs_and_says_why(project):
     project.tests("""
         def test_shell(): subprocess.run(["true"])
         def test_isolated(): subprocess.run([sys.executable, "-I", "-c", ""])
-        def test_reads(): open("state.txt").read()
         def test_writes(): open("state.txt", "w").close()
+        def test_reads(): open("state.txt").read()
+        def test_cleared(): subprocess.run([sys.executable, "-c", ""], env={})
         @pytest.mark.rig(crashes=True)
         def test_crashes(): segfault()
     """)
@@ -246,8 +245,9 @@ def test_what_cannot_be_followed_always_runs_and_says_why(project):
     assert list(run.tests) == [
         "test_shell",
         "test_isolated",
-        "test_reads",
         "test_writes",
+        "test_reads",
+        "test_cleared",
         "test_crashes",
     ]
     assert "test_shell: it always runs, since it runs true" in run.output

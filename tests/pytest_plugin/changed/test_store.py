@@ -6,7 +6,11 @@ import shutil
 import sys
 
 import pytest
+from edits import edit, selected
 from projects import ROOT
+
+from torchrig._pytest.controller.changed.reading.words import digest
+from torchrig._records import store
 
 STORE = ".pytest_cache/d/torchrig/store.json"
 
@@ -32,7 +36,7 @@ def test_with_nothing_to_run_nothing_is_imported(project):
     )
     project.write("lib_b.py", "def work(): return 2")
     run = project.rig(*flags)
-    assert (run.last_line, {*project.notes()}) == ("1 passed, 1 unchanged", {"conftest", "b"})
+    assert (run.last_line, {*project.notes()}) == ("1 passed, 1 unchanged", {"conftest", "a", "b"})
     project.tests("def test_c(): pass", "more/test_c.py")
     assert list(project.rig(*flags).tests) == ["test_c"]
     assert len(project.rig("--changed", "--level", "2").tests) == 3
@@ -99,7 +103,7 @@ def test_two_runs_at_once_lose_nothing(project):
     for event in ("began_a", "began_b", "end_a", "end_b"):
         project.wait_for(event)
     assert [project.finish(each).status for each in started] == [0, 0]
-    assert len(json.loads((project.path / STORE).read_text())["known"]["tests"]) == 2
+    assert len(json.loads((project.path / STORE).read_text())["tests"]) == 2
 
 
 @pytest.mark.parametrize(
@@ -107,7 +111,8 @@ def test_two_runs_at_once_lose_nothing(project):
     [
         (lambda text: text[: len(text) // 2], "is cut short", True),
         (lambda text: text.replace('"groups":[[', '"groups":[[99999,'), "is damaged", True),
-        (lambda text: text.replace('"version":1', '"version":2'), "is in version 2", False),
+        (lambda text: text.replace('"test_it.py"', '"test\\u0000"'), "is damaged", True),
+        (lambda text: text.replace('"version":2', '"version":3'), "is in version 3", False),
         (lambda text: '{"mine": 1}', "is no store", False),
     ],
 )
@@ -120,12 +125,69 @@ def test_with_a_bad_store_everything_runs(project, spoil, said, is_replaced):
     assert (run.output.count(said), path.read_text() != spoiled) == (1, is_replaced)
 
 
-def test_the_stored_sample_opens():
-    from torchrig._records import store
+def test_a_store_of_version_1_opens_and_excuses_nothing(project):
+    shutil.copytree(ROOT / "examples" / "changed", project.path, dirs_exist_ok=True)
+    project.tests("def test_it(): pass")
+    path = shutil.copy(ROOT / "tests" / "samples" / "store-1.json", project.path / "old.json")
+    assert store.read(path).outdated == list(json.loads(path.read_text())["known"]["tests"]) != []
+    run = project.rig("--changed", "--store=old.json", "test_it.py")
+    run.assert_passed(1)
+    assert "every test runs, because" in run.output
+    assert "old.json is a store of version 1" in run.output
+    assert project.rig("--changed", "--store=old.json", "test_it.py").last_line == "1 unchanged"
 
-    found = store.read(ROOT / "tests" / "samples" / "store-1.json")
+
+def test_the_sample_of_version_2_opens_whole(tmp_path):
+    sample = ROOT / "tests" / "samples" / "store-2.json"
+    found = store.read(sample)
     assert "scale" in found.outlines["ops.py"].functions
-    assert [len(entries[0].groups) for entries in found.tests.values()] == [4] * 4
+    store.write(found, tmp_path / "again.json")
+    before, after = (json.loads(each.read_text()) for each in (sample, tmp_path / "again.json"))
+    assert sorted(map(str, before["inputs"])) == sorted(map(str, after["inputs"]))
+    assert [len(before[name]) for name in before if name != "version"] == [
+        len(after[name]) for name in before if name != "version"
+    ]
+
+
+def test_a_fresh_store_serves_though_pytest_adds_to_the_configured_markers(project):
+    (project.path / "pytest.ini").unlink()
+    project.write("pyproject.toml", '[tool.pytest.ini_options]\nmarkers = ["heavy: takes long"]')
+    project.tests("def test_it(): pass")
+    assert [selected(project), selected(project)] == [{"it"}, set()]
+    edit(project, "pyproject.toml", "long", "longer")
+    assert "1  pytest's configuration changed: markers" in project.rig("--changed").output
+
+
+def test_no_secret_can_be_guessed_from_it(project):
+    secrets = {"API_TOKEN": "true", "ODD_NAME": "hunter2", "DATABASE": "pg://me:word@127.0.0.1/db"}
+    project.env |= secrets | {"PRECISION": "bf16"}
+    project.write(".env", "PIN=1234")
+    project.tests("""
+        def test_token(): os.environ["API_TOKEN"]
+        def test_odd(): os.environ["ODD_NAME"]
+        def test_url(): os.environ["DATABASE"]
+        def test_file(): open(".env").read()
+        def test_setting(): assert os.environ["PRECISION"] == "bf16"
+    """)
+    everything = selected(project)
+    text = (project.path / STORE).read_text()
+    assert digest("bf16") in text
+    assert not any(digest(each) in text for each in [*secrets.values(), "PIN=1234\n"])
+    assert selected(project) == set()
+    project.env["ODD_NAME"] = "hunter3"
+    assert selected(project) == {"odd"}
+    project.env["XDG_CACHE_HOME"] += "-of-another-machine"
+    assert selected(project) == everything - {"setting"}
+
+
+def test_a_moved_project_is_followed_in_its_new_place(project):
+    project.env.pop("PYTHONDONTWRITEBYTECODE", None)
+    project.tests("def helper(): return 1\ndef test_it(): assert helper() == 1")
+    project.pytest()
+    moved = shutil.copytree(project.path, project.scratch / "moved")
+    project.rig("--changed", cwd=moved).assert_passed(1)
+    edit(project, moved / "test_it.py", "return 1", "return 22")
+    assert project.rig("--changed", cwd=moved).status == 1
 
 
 def test_coverage_is_said_to_be_partial(project):

@@ -178,7 +178,11 @@ class Reads:
 
     def on_stat(self, frame: FrameType, path: object) -> None:
         self._on_path(frame, path, Kind.PATH)
-        if runs_own_code(reader := reader_of(frame)):
+        reader = reader_of(frame)
+        if module_of(reader) == "shutil" and reader.f_code.co_name == "_access_check":
+            command = Input(Kind.COMMAND, os.path.basename(_full_path(path) or ""))
+            self.listener.read(command, by_project=bool(own_caller(reader)))
+        elif runs_own_code(reader):
             called = [each.f_code.co_name for each in _between(frame, reader)[-1:]]
             if _TELLS_THE_SIZE.issuperset(called):
                 self._on_path(frame, path, Kind.FILE)

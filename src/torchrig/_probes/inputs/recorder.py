@@ -226,6 +226,7 @@ class Recorder:
             self._hear_others(scope)
             has_run = self._hear_calls(scope)
             if has_run or is_last or scope.code is not None:
+                scope.uses |= self.slots.caches_hit()
                 scope.left |= self.slots.changed(scope.names, scope.files)
             if scope.code is not None:
                 self._look_at_settings(scope)

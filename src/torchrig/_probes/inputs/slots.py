@@ -124,6 +124,8 @@ class Slots:
         """By a file, by a name for the namespace, or by the name of an atom in it."""
         self._holdings: dict[int, _Holding] = {}
         self._named: dict[str | tuple[str, str], set[_Holding]] = defaultdict(set)
+        self._hits: dict[_Holding, int] = {}
+        """For each cache, its count of hits when it was last seen."""
         self._owners: dict[int, _Holding] = {}
         self.exported: set[Slot] = set()
         """Names that have come to stand for what another file defines, as in a lazy module."""
@@ -205,6 +207,8 @@ class Slots:
                 return found.number
             holding = self._holdings[address] = _Holding(address, found.number, _misses(value))
             self._note_parts(holding, found)
+            if holding.misses is not None:
+                self._hits[holding] = _cache_of(value).cache_info().hits
         namespace.bound[name] = address, None
         holding.slots.add((namespace, name))
         # Many classes have a method of one name, and its state matters only if it runs.
@@ -222,6 +226,7 @@ class Slots:
         holding.slots.remove((namespace, name))
         if not holding.slots:
             del self._holdings[address]
+            self._hits.pop(holding, None)
             self._named[name].discard(holding)
             self._named[namespace.file, name].discard(holding)
         return holding.number
@@ -233,6 +238,22 @@ class Slots:
                     each.overlaps.add(holding)
                     holding.overlaps.add(each)
         self._owners.update(dict.fromkeys(found.parts, holding))
+
+    def caches_hit(self) -> set[str]:
+        """Name the caches that have given out a result since the last call.
+
+        A hit runs none of the project's code, and `len(data)` or a library makes one unnamed.
+        """
+        names: set[str] = set()
+        for holding, before in self._hits.items():
+            cache = _cache_of(holding.value())
+            if cache is None:
+                continue
+            hits = cache.cache_info().hits
+            if hits != before:
+                self._hits[holding] = hits
+                names.update(name for _, name in holding.slots)
+        return names
 
     def changed(self, names: set[str], files: set[str]) -> set[Slot]:
         """Return what has changed since it was last seen, given what some code names and is in."""

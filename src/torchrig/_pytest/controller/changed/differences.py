@@ -117,7 +117,7 @@ class Differences:
         if then == UNSETTLED:
             return _other(f"{ALWAYS} {name} changed while the run was under way")
         now = self._digests.now(what)
-        if kind is Kind.PATH:
+        if kind in (Kind.PATH, Kind.COMMAND):
             how = "has appeared" if then == MISSING else "changed"
             return _other(f"{name} {'is gone' if now == MISSING else how}")
         if kind in (Kind.FILE, Kind.FOLDER):

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -47,6 +48,7 @@ class Digests:
         self._facts = facts.of_run(self.invocation, configuration, self.packages, files.name_of)
         self.of_every_test = [Input(Kind.RUN, name) for name in self._facts]
         self.of_every_test += [BUILT, Input(Kind.NATIVE_VARIABLES, "")]
+        self._search_path = os.environ.get("PATH")
         self._now = functools.cache(self._of)
 
     def _project_words(self) -> set[str]:
@@ -90,6 +92,8 @@ class Digests:
                 return self.files.kind_of(name)
             case Kind.FOLDER:
                 return digest(ascii(self.listed(name)))
+            case Kind.COMMAND:
+                return "found" if shutil.which(name, path=self._search_path) else MISSING
             case Kind.INSTALLED:
                 return self.packages.digest(name)
             case Kind.RUN:

@@ -25,4 +25,6 @@ class Ignored:
         if what.kind in ABOUT_FILES:
             forms = (form for each in self._patterns for form in (each, f"{each}/*"))
             return any(fnmatchcase(what.name, form) for form in forms)
-        return what.kind is Kind.PROGRAM and any(fnmatchcase(what.name, p) for p in self._patterns)
+        if what.kind in (Kind.PROGRAM, Kind.COMMAND):
+            return any(fnmatchcase(what.name, each) for each in self._patterns)
+        return False
