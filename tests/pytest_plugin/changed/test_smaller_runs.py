@@ -187,3 +187,13 @@ def test_every_seeds_inputs_count(project):
     assert [selected(project, *flags), selected(project, *flags)] == [{"it"}, set()]
     edit(project, "lib.py", "-x", "oops")
     assert project.rig("--changed", *flags).status == 1
+
+
+def test_a_registration_that_another_file_no_longer_imports(project):
+    project.write("lib.py", "MODELS = {}")
+    project.write("vit.py", "import lib\nlib.MODELS['vit'] = 1")
+    project.tests("import lib\ndef test_it(): assert 'vit' in lib.MODELS", "test_a.py")
+    project.tests("import vit\ndef test_other(): pass", "test_b.py")
+    selected(project)
+    edit(project, "test_b.py", "import vit", "")
+    assert "test_it" in goes_red(project).tests

@@ -32,6 +32,15 @@ class _Changes(NamedTuple):
     """These three reach only code that could see them."""
 
 
+class _SuiteChanges(NamedTuple):
+    """How today's collection differs from that of a stored run."""
+
+    was_smaller: bool
+    gained: list[Slot]
+    """The slots that an import changes now, and did not then."""
+    lost: list[Slot]
+
+
 def _other(text: str) -> Reason:
     return Reason(Urgency.OTHER, text)
 
@@ -69,7 +78,12 @@ class Differences:
         self._of_footprints: dict[Footprint, Reason | None] = {}
 
     def is_any_in(self, groups: Sequence[Group]) -> bool:
-        return any(any(self._in_group(group)) for group in groups)
+        """Say whether any change reaches what a collection has run and read."""
+        changes = list(map(self._in_group, groups))
+        if any(each.certain or each.additions or each.docstrings for each in changes):
+            return True
+        variables = [name for each in changes for name in each.variables]
+        return bool(variables) and any(map(self._sights.of_all(groups).could_ask_for, variables))
 
     def _is_plainly_unchanged(self, pair: tuple[Input, str]) -> bool:
         return pair[0].kind not in OF_THE_ENVIRONMENT and self._digests.is_as(*pair)
@@ -162,17 +176,19 @@ class Differences:
             return True
         return whole.has(words.LOOKS_UP) and whole.could_spell(name)
 
-    def _between_suites(self, then: Suite) -> tuple[bool, list[Slot]]:
-        """Say whether that run was a smaller one, and list what imports have come to change."""
+    def _between_suites(self, then: Suite) -> _SuiteChanges:
         assert self._suite is not None
-        slots = sorted(each for each in self._suite.left - then.left if not each.is_cache)
-        return _was_smaller(then, self._suite), slots
+        return _SuiteChanges(
+            was_smaller=_was_smaller(then, self._suite),
+            gained=sorted(each for each in self._suite.left - then.left if not each.is_cache),
+            lost=sorted(each for each in then.left - self._suite.left if not each.is_cache),
+        )
 
     def _seen(self, groups: tuple[Group, ...], then: Suite) -> Iterator[Reason]:
         changes = list(map(self._in_group, groups))
         yield from sorted(filter(None, (each.certain for each in changes)))
-        _, slots = self._since(then)
-        if not (slots or any(any(each) for each in changes)):
+        since = self._since(then)
+        if not (since.gained or since.lost or any(any(each) for each in changes)):
             return
         whole, in_test = self._sights.of_all(groups), self._sights.of_test(groups)
         for each in changes:
@@ -183,16 +199,19 @@ class Differences:
             if each.docstrings and whole.has(words.READS_DOCSTRINGS):
                 yield _other(f"a docstring in {min(each.docstrings)} changed")
             yield from (_other(f"${n} changed") for n in each.variables if whole.could_ask_for(n))
-        for slot in whole.among(slots):
+        for slot in whole.among(since.gained):
             yield _other(f"the import of {slot.through} changes {in_words(slot)}")
+        for slot in since.lost:
+            # The stored inputs have that import even if only another file asked for it.
+            if whole.sees(slot._replace(through="")):
+                yield _other(f"no import of {slot.through} changes {in_words(slot)} any more")
 
     def _reaching(self, groups: tuple[Group, ...], then: Suite) -> Reason | None:
         return next(self._seen(groups, then), None)
 
     def reaching(self, footprint: Footprint, then: Suite) -> Reason | None:
         """Return a change that reaches a test, or an earlier one whose results it used."""
-        was_smaller, _ = self._since(then)
-        if was_smaller:
+        if self._since(then).was_smaller:
             return _other("it passed only in a run that imported fewer files")
         found, pending = self._of_footprints, [footprint]
         while footprint not in found:  # With no recursion, since a chain may be as long as a suite.
