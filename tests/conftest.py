@@ -19,8 +19,7 @@ def project(tmp_path):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("torchscript"):
-        import torch
-
+        torch = pytest.importorskip("torch")
         if not hasattr(torch.jit, "script"):
             pytest.skip("this torch has no TorchScript")
     if item.get_closest_marker("gpu") and (is_standin() or not devices.current.visible()):

@@ -181,6 +181,115 @@ HABITS = {
         marker="@pytest.mark.skipif(not M.is_ready#(), reason='not ready')",
         files={"ready#": "yes ?x"},
     ),
+    "a submodule that another file imports": Habit(
+        "",
+        ("hasattr(pkg, 'sub#') and pkg.sub#.VALUE",),
+        files={
+            "pkg/sub#.py": "VALUE = {a}",
+            "test_sub#.py": "import pkg.sub# ?x\ndef test_sub(): pass",
+        },
+    ),
+    "subclasses": Habit(
+        "class Layer#:\n    size = 0\nclass Norm#:\n    kinds = []\n"
+        "    def __init_subclass__(cls): cls.kinds.append(cls.size)",
+        ("[each.size for each in M.Layer#.__subclasses__()]", "M.Norm#.kinds"),
+        files={
+            "pkg/layers#.py": "from MODULE import Layer#, Norm#\n"
+            "class Wide(Layer#): size = {a} ?y\nclass Batch(Norm#): size = {b} ?z",
+            "test_layers#.py": "import pkg.layers# ?x\ndef test_layers(): pass",
+        },
+    ),
+    "modules that are discovered": Habit(
+        "def zoo#():\n    import importlib, pkgutil\n"
+        "    folder = os.path.join(os.path.dirname(__file__), 'zoo#')\n"
+        "    names = [each.name for each in pkgutil.iter_modules([folder])]\n"
+        "    return [importlib.import_module('pkg.zoo#.' + name).size() for name in names]",
+        ("M.zoo#()",),
+        files={
+            "pkg/zoo#/__init__.py": "pass",
+            "pkg/zoo#/bert.py": "def size(): return {a}",
+            "pkg/zoo#/gpt.py": "def size(): return {b} ?x",
+        },
+    ),
+    "dispatch by type": Habit(
+        "@functools.singledispatch\ndef cast#(value): return {a}",
+        ("M.cast#(1)", "M.cast#('')"),
+        files={
+            "pkg/casts#.py": "from MODULE import cast#\ncast#.register(int, lambda _: {b} + 10) ?y",
+            "test_casts#.py": "import pkg.casts# ?x\ndef test_casts(): pass",
+        },
+    ),
+    "values in classes": Habit(
+        "import dataclasses, enum\nclass Mode#(enum.Enum):\n    FAST = {a}\n"
+        "@dataclasses.dataclass\nclass Options#:\n    depth: int = {b}\n"
+        "    sizes: list = dataclasses.field(default_factory=lambda: [{c}])",
+        ("M.Mode#.FAST.value", "M.Options#().depth", "M.Options#().sizes"),
+    ),
+    "a shared generator": Habit(
+        "def count#():\n    n = 0\n    while True:\n        n += {a}\n        yield n\n"
+        "NAMES# = count#()\nimport random\nRANDOM# = random.Random({b})",
+        ("next(M.NAMES#)", "M.RANDOM#.random()"),
+        needs_an_order=True,
+    ),
+    "a command": Habit(
+        "def command#():\n    import subprocess, sys\n"
+        "    return subprocess.check_output([sys.executable, '-m', 'pkg.command#'])",
+        ("M.command#()",),
+        files={
+            "pkg/command#.py": "def main(): print({a}, open('settings#.txt').read())\nmain()",
+            "settings#.txt": "{b}",
+        },
+    ),
+    "cases from a file": Habit(
+        "def cases#(): return pathlib.Path('cases#.txt').read_text().split()",
+        ("M.cases#()",),
+        files={
+            "cases#.txt": "{a}\n{b} ?x",
+            "test_cases#.py": "from values import *\nimport pytest, MODULE\n"
+            "@pytest.mark.parametrize('case', [[each] for each in M.cases#()])\n"
+            "def test_case(case): check(case)",
+        },
+    ),
+    "a class's set-up": Habit(
+        "def weights#(): return [{a}]",
+        ("M.weights#()",),
+        files={
+            "test_class#.py": "from values import *\nimport unittest, MODULE\n"
+            "class TestIt(unittest.TestCase):\n    @classmethod\n"
+            "    def setUpClass(cls): cls.weights = M.weights#()\n"
+            "    def setUp(self): self.weights.append({b}) ?x\n"
+            "    def test_one(self): check(self.weights)\n"
+            "    def test_three(self): self.weights.append({c}) ?y\n"
+            "    def test_two(self): check(self.weights)",
+        },
+        needs_an_order=True,
+    ),
+    "a nearer conftest": Habit(
+        "",
+        ("device#",),
+        conftest="@pytest.fixture\ndef device#(): return {a}",
+        fixtures=("device#",),
+        files={
+            "unit#/conftest.py": "import pytest ?x\n@pytest.fixture ?x\n"
+            "def device#(): return {b} + 10 ?x",
+            "unit#/test_unit#.py": "from values import *\ndef test_unit(device#): check(device#)",
+        },
+    ),
+    "a variable that is left set": Habit(
+        "def export#():\n    os.environ['RANK#'] = '{a}' ?x\n    return 0",
+        ("M.export#()", "os.getenv('RANK#')", "os.environ.setdefault('RANK#', '{b}')", "ranks#"),
+        conftest="@pytest.fixture(scope='session')\ndef ranks#(): os.environ['RANK#'] = '{c}'",
+        fixtures=("ranks#",),
+        needs_an_order=True,
+    ),
+    "a patch around each test": Habit(
+        "LEVEL# = 0\nSEEN# = []\ndef level#(): return LEVEL#\n"
+        "def see#():\n    SEEN#.append({b})\n    return len(SEEN#)",
+        ("M.level#()", "M.see#()", "setattr(MODULE, 'LEVEL#', 5)"),
+        conftest="@pytest.fixture(autouse=True)\ndef patched#(monkeypatch):\n"
+        "    monkeypatch.setattr(MODULE, 'LEVEL#', {a}) ?x\n    yield\n    M.SEEN#.clear() ?y",
+        needs_an_order=True,
+    ),
     "variables": Habit(
         "AT_IMPORT# = os.environ.get('FIRST#')\n"
         "def settings#(): return {{k.lower(): v for k, v in os.environ.items()}}",

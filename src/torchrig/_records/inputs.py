@@ -86,6 +86,8 @@ class Recorded(NamedTuple):
     """What imports have changed in other modules."""
     written: frozenset[str]
     """The files that Python code has written."""
+    importers: dict[str, frozenset[Input]]
+    """For each file that was imported during a test, the functions that led to that."""
 
 
 ABOUT_FILES = (Kind.FILE, Kind.PATH, Kind.FOLDER)
@@ -96,6 +98,8 @@ ANYTHING = Slot("", "*")
 COMPILED = Slot("", "<compiled code>", is_cache=True)
 A_FILE = "the file "
 """Followed by its own name, it stands for a file that one test writes and another reads."""
+A_VARIABLE = "$"
+"""Followed by its name, it stands for a variable that one test sets and another reads."""
 BY_THE_KERNEL = "native code or another process"
 DATA_FILES = Input(Kind.RUN, "a file that native code may read")
 """It stands for them all, where the kernel will not say which were opened."""

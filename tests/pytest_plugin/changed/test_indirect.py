@@ -1,6 +1,6 @@
 """Inputs that no import statement, call or `open` in the test leads to."""
 
-from edits import edit, selected
+from edits import edit, goes_red, selected
 
 
 def test_a_module_that_is_loaded_already_or_only_looked_for(project):
@@ -158,3 +158,11 @@ def test_the_watched_functions_of_os_behave_as_before(project):
             assert os.stat in os.supports_fd and os.stat.__name__ == "stat"
     """)
     assert selected(project) == {"it"}
+
+
+def test_a_generator_that_is_made_and_never_started(project):
+    project.write("lib.py", "def batches(): yield 1")
+    project.tests("import lib\ndef test_it(): assert hasattr(lib.batches(), '__next__')")
+    selected(project)
+    edit(project, "lib.py", "yield 1", "return [1]")
+    goes_red(project)

@@ -133,7 +133,6 @@ def test_each_edit_selects_the_tests_that_it_reaches(project):
     "flags", [[], ["-p", "pytest_cov", "--cov=lib"]], ids=["plain", "coverage"]
 )
 def test_what_torch_reads_and_python_never_runs(project, flags):
-    pytest.importorskip("torch")
     project.write(
         "lib.py",
         """

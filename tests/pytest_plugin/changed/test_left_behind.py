@@ -174,3 +174,115 @@ def test_a_file_that_an_earlier_test_writes_is_there_for_the_one_that_reads_it(p
     selected(project)
     edit(project, "test_it.py", '== "1"', '< "2"')
     assert selected(project) == {"saves", "loads"}
+
+
+# The library, what the first test does, what the second asserts, and an edit to the library.
+NEIGHBOURS = {
+    "a variable": (
+        "def prepare(): os.environ['BACKEND'] = 'gloo'",
+        "lib.prepare()",
+        "os.environ['BACKEND'] == 'gloo'",
+        ("gloo", "nccl2"),
+    ),
+    "a variable that it begins to set": (
+        "def prepare(): pass",
+        "lib.prepare()",
+        "'BACKEND' not in os.environ",
+        ("pass", "os.environ['BACKEND'] = 'gloo'"),
+    ),
+    "a registration by an import that goes": (
+        "MODELS = {}\ndef prepare(): import vit",
+        "lib.prepare()",
+        "lib.MODELS['vit']",
+        ("import vit", "pass"),
+    ),
+    "a submodule whose import goes": (
+        "def prepare(): import pkg.sub",
+        "lib.prepare()",
+        "pkg.sub.VALUE",
+        ("import pkg.sub", "pass"),
+    ),
+    "a reload": (
+        "class Kind: pass\ndef make(): return Kind()\ndef prepare(): pass\nFIRST = Kind",
+        "global KIND; KIND = lib.Kind; lib.prepare()",
+        "isinstance(lib.make(), KIND)",
+        ("prepare(): pass", "prepare(): importlib.reload(sys.modules['lib'])"),
+    ),
+    "a file in pytest's base folder": (
+        "def prepare(folder): (folder / 'saved').write_text('1')",
+        "lib.prepare(tmp_path_factory.getbasetemp())",
+        "(tmp_path_factory.getbasetemp() / 'saved').read_text() == '1'",
+        ("'1'", "'22'"),
+    ),
+    "a logger's level": (
+        "LOG = logging.getLogger('lib')\ndef prepare(): pass",
+        "lib.prepare()",
+        "lib.LOG.isEnabledFor(30)",
+        ("pass", "LOG.setLevel(50)"),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", NEIGHBOURS)
+def test_an_edit_reaches_a_test_through_what_its_neighbour_does(project, case):
+    library, first, second, (old, new) = NEIGHBOURS[case]
+    project.write("lib.py", f"import importlib, logging, os, sys\n{library}")
+    project.write("vit.py", "import lib\nlib.MODELS['vit'] = 1")
+    project.write("pkg/__init__.py", "")
+    project.write("pkg/sub.py", "VALUE = 1")
+    project.tests(f"""
+        import lib, pkg
+        def test_first(tmp_path_factory): {first}
+        def test_apart(): pass
+        def test_second(tmp_path_factory): assert {second}
+    """)
+    selected(project)
+    edit(project, "lib.py", old, new)
+    assert "test_apart" not in goes_red(project).tests
+
+
+def test_a_variable_that_an_earlier_test_sets_is_there_for_the_one_that_reads_it(project):
+    project.tests("""
+        def test_sets(): os.environ["PORT"] = "1"
+        def test_reads(): assert os.environ["PORT"] == "1"
+    """)
+    selected(project)
+    edit(project, "test_it.py", '== "1"', "")
+    assert selected(project) == {"sets", "reads"}
+
+
+def test_what_a_fixture_patches_for_each_test_ties_none_together(project):
+    project.write("lib.py", "MODE = 0\ndef mode(): return MODE")
+    project.tests("""
+        import colorsys, lib
+        @pytest.fixture(autouse=True)
+        def patched(monkeypatch):
+            monkeypatch.setattr(lib, "MODE", 1)
+            monkeypatch.setattr(colorsys, "rgb_to_hls", lambda: 1)
+            monkeypatch.setenv("MODE", "1")
+        def look(): return lib.mode(), colorsys.rgb_to_hls(), os.environ["MODE"]
+        def test_a(): look(), 1
+        def test_b(): look(), 2
+        def test_c(): look(), 3
+    """)
+    selected(project)
+    for name, number in [("a", 1), ("c", 3)]:
+        edit(project, "test_it.py", f"look(), {number}", "look()")
+        assert selected(project) == {name}
+
+
+def test_a_new_subclass_in_another_file_reaches_the_test_that_lists_them(project):
+    project.write("lib.py", "class Base: pass\ndef kinds(): return Base.__subclasses__()")
+    project.tests("import lib\ndef test_it(): assert not lib.kinds()\ndef test_apart(): pass")
+    selected(project)
+    project.tests("import lib\nclass Dummy(lib.Base): pass", "test_new.py")
+    assert list(goes_red(project).tests) == ["test_it"]
+
+
+def test_new_tests_keep_their_place_among_those_that_share_something(project):
+    project.write("lib.py", "import itertools\nNUMBERS = itertools.count()")
+    project.tests("import lib\ndef test_first(): assert next(lib.NUMBERS) == 0", "test_a.py")
+    selected(project)
+    edit(project, "test_a.py", "== 0", "< 1")
+    project.tests("import lib\ndef test_new(): assert next(lib.NUMBERS) == 1", "test_b.py")
+    assert selected(project) == {"first", "new"}

@@ -9,6 +9,7 @@ import functools
 import gc
 import io
 import itertools
+import logging
 import marshal
 import random
 import sys
@@ -150,6 +151,7 @@ _STATES: dict[type, Callable[[Any], list[Any]]] = {
     dict: _of_mapping,
     types.FunctionType: _of_function,
     CACHE: _of_cache,
+    logging.Logger: lambda value: [value.level, value.disabled, value.propagate],
     random.Random: lambda value: [hash(random.Random.getstate(value)[1])],
     itertools.count: lambda value: [repr(value)],
     contextvars.ContextVar: lambda value: [value.get(None)],

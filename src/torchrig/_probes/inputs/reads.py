@@ -128,7 +128,8 @@ class Reads:
             self.listener.read(Input(Kind.VARIABLES, prefix), by_project=by_project)
 
     def _on_setting(self, frame: FrameType, name: str | bytes, *_: object) -> None:
-        if runs_own_code(reader_of(frame)):
+        setter = reader_of(frame)
+        if runs_own_code(setter) or module_of(setter) == "_pytest.monkeypatch":
             self.listener.set_variable(os.fsdecode(name))
 
     def on_import(self, frame: FrameType, name: str, package: Any = None, level: int = 0) -> None:
@@ -218,6 +219,8 @@ class Reads:
             self.listener.opened(name, replaces=True)
 
     def _on_mkdir(self, frame: FrameType, path: object, *_: object) -> None:
+        if any(each.f_code.co_name == "getbasetemp" for each in stack_from(frame)):
+            return  # Every test shares that folder, whichever was the first to need it.
         if (name := _full_path(path)) is not None and not os.path.lexists(name):
             self.listener.made_folder(name)
 

@@ -14,6 +14,7 @@ from torchrig._probes.frames import stack_from
 from torchrig._probes.inputs import children, compilers, hooks, tree
 from torchrig._probes.inputs.callers import is_own
 from torchrig._probes.inputs.calls import address_of, follow_calls, functions_in
+from torchrig._probes.inputs.journal import Journal
 from torchrig._probes.inputs.names import names_in
 from torchrig._probes.inputs.opens import CannotWatchError, DataWatch
 from torchrig._probes.inputs.packages import is_dependency
@@ -22,6 +23,7 @@ from torchrig._probes.installed import file_of
 from torchrig._probes.state import TorchState
 from torchrig._records.inputs import (
     A_FILE,
+    A_VARIABLE,
     ABOUT_FILES,
     ANYTHING,
     BY_THE_KERNEL,
@@ -56,12 +58,24 @@ class Scope:
     made: set[str] = field(default_factory=set)
     uses: set[str] = field(default_factory=set)
     """The slots that it has reached without naming them."""
+    variables: set[str] = field(default_factory=set)
+    """Those of the environment that it has set."""
+    is_reload: bool = False
     code: "weakref.ref[CodeType] | None" = None
     """A module's own, which Python frees as the import ends."""
     names_in_module: set[str] = field(default_factory=set)
 
     def everything(self) -> set[Input]:
         return self.inputs | {Input(Kind.FUNCTION, *place) for place in self.ran}
+
+
+def _functions_under_way() -> frozenset[Input]:
+    codes = (each.f_code for each in stack_from(sys._getframe()))
+    return frozenset(
+        Input(Kind.FUNCTION, each.co_filename, each.co_firstlineno)
+        for each in codes
+        if is_own(each.co_filename) and each.co_name != "<module>"
+    )
 
 
 class Recorder:
@@ -73,13 +87,16 @@ class Recorder:
         self._scopes = [Scope(EVERY_TEST)]
         self._codes: dict[int, tuple[CodeType, Place, frozenset[str]]] = {}
         self._entrances: set[int] = set()
-        self.slots = Slots()
+        self.journal = Journal()
+        self.slots = Slots(self.journal)
         self._unsent: dict[str, set[Input]] = defaultdict(set)
         self._sent: set[Input] = set()
         self._left_by_imports: set[Slot] = set()
         self._written: set[str] = set()
         self._made_from: dict[str, tuple[tuple[Place, ...], tuple[Input, ...]]] = {}
         """For each file that a test or a fixture has written, what that ran and read."""
+        self._imported: set[str] = set()
+        self._importers: dict[str, frozenset[Input]] = {}
         self._modules_seen: set[str] = set()
         self._new_modules: dict[str, str] = {}
         self._settings = TorchState(lambda found: self._last_settings.update(found))
@@ -127,6 +144,9 @@ class Recorder:
 
     def read(self, what: Input, *, by_project: bool) -> None:
         scope = self._scopes[-1]
+        is_inherited = what.kind is Kind.VARIABLE and what.name not in scope.variables
+        if is_inherited and (by_project or not is_ambient(what.name)):
+            scope.uses.add(A_VARIABLE + what.name)
         if what.kind in (Kind.VARIABLE, Kind.VARIABLES) and not by_project:
             if not is_ambient(what.name):  # A library may read it only once.
                 self._scopes[0].inputs.add(what)
@@ -149,9 +169,14 @@ class Recorder:
         self._scopes[-1].made.add(path)
 
     def set_variable(self, name: str) -> None:
-        """A library may read it. What a test sets is seen as pollution, and reaches no other."""
-        if self._scopes[-1].code is not None:
-            self._scopes[-1].left.add(ANYTHING)
+        """Call this before the variable is set or removed."""
+        scope = self._scopes[-1]
+        if scope.code is not None:  # Any library may read it, and only once.
+            scope.left.add(ANYTHING)
+        elif scope.file is None:
+            scope.variables.add(name)
+            scope.left.add(Slot("", A_VARIABLE + name))
+            self.journal.note_variable(name)
 
     def started_python(self) -> None:
         if self._log is None:
@@ -165,6 +190,10 @@ class Recorder:
         file, functions = code.co_filename, functions_in(code)
         self._scopes[-1].inputs.add(Input(Kind.MODULE, file))
         scope = Scope(file, names=set(names_in(code)), files={file})
+        scope.is_reload = file in self._imported
+        self._imported.add(file)
+        if any(each.file is None for each in self._scopes):
+            self._importers[file] = _functions_under_way()
         scope.code = weakref.ref(code, lambda _: self._end(scope))
         scope.names_in_module.update(code.co_names, *(each.co_names for each in functions))
         self._scopes.append(scope)
@@ -195,6 +224,10 @@ class Recorder:
         self._unsent[scope.file] |= scope.everything()
         changed = (each for each in scope.left if each.file != scope.file)
         left = {each._replace(through=each.through or scope.file) for each in changed}
+        if scope.is_reload:  # Its names now stand for other objects than those that tests hold.
+            left.update(each for each in scope.left if each.file == scope.file)
+        if left:
+            self.journal.forget()
         tests = [each for each in self._scopes if each.file is None]
         (tests[-1].left if tests else self._left_by_imports).update(left)
 
@@ -328,7 +361,9 @@ class Recorder:
             folders=[each for each in folders if is_own(os.path.join(each, "a.py"))],
             left=frozenset(left),
             written=frozenset(self._written),
+            importers=self._importers,
         )
+        self._importers = {}
         self._unsent, self._new_modules = defaultdict(set), {}
         self._left_by_imports, self.slots.exported, self._written = set(), set(), set()
         return recorded

@@ -10,6 +10,7 @@ from typing import Any
 from torchrig._probes.inputs.callers import is_own
 from torchrig._probes.inputs.calls import address_of
 from torchrig._probes.inputs.fingerprints import ATOMS, CACHE, Fingerprint, fingerprint
+from torchrig._probes.inputs.journal import Journal
 from torchrig._probes.inputs.names import STORED
 from torchrig._probes.installed import file_of
 from torchrig._records.inputs import ANYTHING, Slot
@@ -116,7 +117,8 @@ class Slots:
     No value is kept alive, and a change that has been undone is none.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
         self._namespaces: dict[int, Namespace] = {}
         self._values: list[Mapping[str, Any]] = []
         self._sizes: list[int] = []
@@ -128,7 +130,10 @@ class Slots:
         """For each cache, its count of hits when it was last seen."""
         self._owners: dict[int, _Holding] = {}
         self.exported: set[Slot] = set()
-        """Names that have come to stand for what another file defines, as in a lazy module."""
+        """Names that have come to stand for what another file defines, as in a lazy module.
+
+        A new class counts too, since its bases list it.
+        """
 
     def add_module(self, module: ModuleType, file: str, names: Collection[str]) -> None:
         """Add one of the project's, with its classes and what its `names` reach in libraries."""
@@ -143,6 +148,7 @@ class Slots:
             if _is_class(value) and vars(value).get("__module__") == module_name:
                 if self._add(value, Namespace(vars(value), value.__name__, file, is_class=True)):
                     pending += [(each, depth) for each in vars(value).items()]
+                    self.exported.add(Slot("", "__subclasses__", is_cache=True, through=file))
             elif depth <= _DEPTH_IN_LIBRARIES:
                 pending += [(each, depth + 1) for each in self._add_foreign(value, name, names)]
             if (known := self._namespaces.get(address_of(value))) is not None:
@@ -283,6 +289,7 @@ class Slots:
         for holding in pending:
             if (value := holding.value()) is _ABSENT:
                 continue
+            before = holding.address, holding.number
             if holding.number is not None:  # One that could not be read is not tried again.
                 found = fingerprint(value)
                 if found.number == holding.number:
@@ -291,7 +298,9 @@ class Slots:
                 self._note_parts(holding, found)
             misses, holding.misses = holding.misses, _misses(value)
             for namespace, name in holding.slots:
-                yield from self._slots(namespace, name, is_cache=misses != holding.misses)
+                slots = list(self._slots(namespace, name, is_cache=misses != holding.misses))
+                self._journal.note(namespace.values, name, before, slots, is_inside=True)
+                yield from slots
             pending += holding.overlaps - holdings
             holdings |= holding.overlaps
 
@@ -307,7 +316,8 @@ class Slots:
         for name in values.keys() | namespace.bound.keys():
             value = values.get(name, _ABSENT)
             was_bound = name in namespace.bound
-            if was_bound and namespace.bound[name][0] == address_of(value):
+            old_address = namespace.bound[name][0] if was_bound else None
+            if old_address == address_of(value):
                 continue
             before = self._unbind(namespace, name)
             if _is_pythons(name, value) or _is_a_librarys_doing(namespace, name, value, names):
@@ -320,6 +330,10 @@ class Slots:
                 if is_own(home):
                     self.exported.add(Slot(namespace.file, name, namespace.owner, True, home))
             elif now is None or now != before:
-                yield from self._slots(namespace, name)
+                slots = list(self._slots(namespace, name))
                 if was_bound and namespace.is_foreign and callable(value):
-                    yield ANYTHING
+                    slots.append(ANYTHING)
+                self._journal.note(
+                    namespace.values, name, (old_address, before), slots, is_inside=False
+                )
+                yield from slots

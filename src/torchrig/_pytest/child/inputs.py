@@ -19,9 +19,10 @@ from torchrig._probes.inputs.recorder import Scope
 from torchrig._probes.inputs.slots import Namespace
 from torchrig._pytest.compat import private
 from torchrig._pytest.recording import SessionInputs
-from torchrig._records.inputs import Input, Kind, Observed, Recorded
+from torchrig._records.inputs import Input, Kind, Observed, Recorded, Slot
 from torchrig._records.shards import steady
 
+_OF_EACH_TEST = " of each test in "
 _WITH_TELLING_TEXTS = ("filterwarnings", "usefixtures", "skipif", "xfail")
 
 
@@ -158,8 +159,11 @@ class Inputs(SessionInputs):
                 scope.names.update(self._names_of(set(fixturedef.argnames)))
                 return (yield)
         finally:
+            if scope.left and self._test is not None:  # Its teardown may change them back.
+                self._test.names |= scope.names
+                self._test.files |= scope.files
             if scope.left and fixturedef not in self._first_changes:
-                name = f"{fixturedef.argname} of each test in {fixturedef.baseid}"
+                name = f"{fixturedef.argname}{_OF_EACH_TEST}{fixturedef.baseid}"
                 self._first_changes[fixturedef] = self._as_the_fixtures(scope, name)
             else:
                 self._add(_observed(scope))
@@ -176,6 +180,8 @@ class Inputs(SessionInputs):
                 value = yield
         finally:
             shared.setup = self._as_the_fixtures(scope, name)
+            if scope.left:
+                self.recorder.journal.forget()
         if "getfixturevalue" in scope.names:
             shared.needs = set(request.fixturenames)
         with contextlib.suppress(Exception):
@@ -227,12 +233,29 @@ class Inputs(SessionInputs):
         """It serves a late teardown too."""
         parameters = frozenset(self._shared_parameters(item))
         with self.recorder.scope() as scope, self._endings:
+            self.recorder.journal.forget()
             self._test = scope
             scope.names |= parameters
             scope.names.update(each for each in _parameters(item).values() if type(each) is str)
             yield
         self._add(_observed(scope))
         self._add(Observed(inputs=frozenset([_own_source(item)]), uses=parameters))
+        self._drop_undone()
+
+    def _drop_undone(self) -> None:
+        """Drop the changes that the test or its own fixtures have put back."""
+        undone: set[Slot] = set()
+        with contextlib.suppress(Exception):  # Then each counts as left.
+            undone = self.recorder.journal.take_undone()
+        if not undone or self._found is None:
+            return
+
+        def is_undone(slot: Slot) -> bool:
+            is_the_tests = not slot.through or _OF_EACH_TEST in slot.through
+            return is_the_tests and slot._replace(through="") in undone
+
+        left = frozenset(slot for slot in self._found.left if not is_undone(slot))
+        self._found = self._found._replace(left=left)
 
     def take(self) -> Observed | None:
         found, self._found = self._found, None

@@ -180,8 +180,8 @@ class Differences:
         assert self._suite is not None
         return _SuiteChanges(
             was_smaller=_was_smaller(then, self._suite),
-            gained=sorted(each for each in self._suite.left - then.left if not each.is_cache),
-            lost=sorted(each for each in then.left - self._suite.left if not each.is_cache),
+            gained=sorted(self._suite.left - then.left),
+            lost=sorted(then.left - self._suite.left),
         )
 
     def _seen(self, groups: tuple[Group, ...], then: Suite) -> Iterator[Reason]:

@@ -121,11 +121,14 @@ class Neighbours:
         for index in indices:
             for slot in self.in_sight_of(index):
                 seers[slot].add(index)
+        unknown = {index for index in indices if self._latest[index] is None}
         found: set[int] = set()
         for slot, seeing in seers.items():
             leaving = {each for each in self.leavers[slot] if each in indices}
-            if leaving and len(seeing | leaving) > 1:
+            if unknown or (leaving and len(seeing | leaving) > 1):
                 found |= seeing | leaving
+        if found:  # A new test may leave or see any slot.
+            found |= unknown
         return found
 
     def needed_by(self, indices: Collection[int]) -> dict[int, Slot]:

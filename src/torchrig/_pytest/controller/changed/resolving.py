@@ -53,6 +53,8 @@ class _Part(NamedTuple):
 
     group: Group
     modules: frozenset[str]
+    imported: frozenset[str] = frozenset()
+    """Those of the modules that they import. Another may be there only by a neighbour's doing."""
 
 
 def absolute_name(written: str, module: str, file: str) -> list[str]:
@@ -87,10 +89,13 @@ class Imports:
         self.folders: set[str] = set()
         self.left: set[Slot] = set()
         self.written: set[str] = set()
+        self.importers: dict[str, set[Input]] = defaultdict(set)
         self._name_of = name_of
         for each in recorded:
             for file, inputs in each.by_file.items():
                 self.by_file[file if file in (EVERY_TEST, AT_THE_END) else name_of(file)] |= inputs
+            for file, functions in each.importers.items():
+                self.importers[name_of(file)] |= functions
             self.files |= {name: name_of(file) for name, file in each.modules.items()}
             self.folders.update(map(name_of, each.folders))
             self.left.update(map(self.stored, each.left))
@@ -124,6 +129,7 @@ class Resolver:
         self._stored = functools.cache(self._store)
         self._at = functools.cache(self._at_place)
         self._module = functools.cache(self._of_module)
+        self._reached = functools.cache(self._reached_from)
         self._closure = functools.cache(self._of_closure)
         self._part = functools.cache(self._of_inputs)
         self._around = functools.cache(self._around_file)
@@ -242,7 +248,9 @@ class Resolver:
         found = set(self._resolve(what))
         modules = frozenset(each.name for each in found if each.kind is Kind.MODULE)
         others = (self._pair(each) for each in found if each.kind is not Kind.MODULE)
-        return _Part(frozenset(others), modules)
+        if what.kind in (Kind.FUNCTION, Kind.SIGNATURE):
+            return _Part(frozenset(others), modules, modules - {self._name(what.name)})
+        return _Part(frozenset(others), modules, modules)
 
     def _at_place(self, place: Place) -> _Part:
         return self._stored(Input(Kind.FUNCTION, *place))
@@ -251,7 +259,8 @@ class Resolver:
         listed = list(parts)
         group: Group = frozenset().union(*(each.group for each in listed))
         modules: frozenset[str] = frozenset().union(*(each.modules for each in listed))
-        return _Part(self._alike.setdefault(group, group), modules)
+        imported: frozenset[str] = frozenset().union(*(each.imported for each in listed))
+        return _Part(self._alike.setdefault(group, group), modules, imported)
 
     def _of_inputs(self, inputs: frozenset[Input], ran: frozenset[Place] = frozenset()) -> _Part:
         return self._joined([*map(self._stored, inputs), *map(self._at, ran)])
@@ -265,12 +274,17 @@ class Resolver:
         own = frozenset(self._pair(Input(kind, file)) for kind in (Kind.MODULE, Kind.DOCSTRINGS))
         return self._joined([_Part(own, frozenset()), *map(self._stored, inputs)])
 
-    def _of_closure(self, roots: frozenset[str]) -> Group:
+    def _reached_from(self, roots: frozenset[str]) -> frozenset[str]:
+        """Return some modules, with all that they import."""
         seen, pending = set(roots), list(roots)
         while pending:
-            pending += (new := self._module(pending.pop()).modules - seen)
+            new = self._module(pending.pop()).modules - seen
+            pending += new
             seen |= new
-        return self._joined(map(self._module, seen)).group
+        return frozenset(seen)
+
+    def _of_closure(self, roots: frozenset[str]) -> Group:
+        return self._joined(map(self._module, self._reached(roots))).group
 
     def _around_file(self, file: str) -> _Part:
         folders = [Path(file).parent, *Path(file).parent.parents]
@@ -287,9 +301,24 @@ class Resolver:
         while True:
             groups = (*(each.group for each in parts), self._closure(roots))
             seen = self._sights.of_all(groups).among(self._imports.left)
-            if not (more := {each.through for each in seen} - roots):
-                return groups
+            more = {each.through for each in seen} - roots
+            if not more:
+                break
             roots |= more
+        imported = self._around(file).modules | self._everywhere.modules
+        lenders = self._lenders(roots, imported | own.imported | rest.imported)
+        if lenders:
+            return (*groups[:-1], groups[-1] | lenders)
+        return groups
+
+    def _lenders(self, used: frozenset[str], imported: frozenset[str]) -> Group:
+        """Return the functions by which other tests imported what this one only finds loaded."""
+        importers = self._imports.importers
+        if not importers:
+            return frozenset()
+        borrowed = (self._reached(used) - self._reached(imported)) & importers.keys()
+        functions = frozenset(each for file in borrowed for each in importers[file])
+        return self._part(functions).group
 
     def groups(self, file: str, observed: Observed) -> tuple[Group, ...]:
         """Return a test's: see `sight.OWN` for their order."""

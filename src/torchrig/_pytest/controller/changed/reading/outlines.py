@@ -1,12 +1,15 @@
 """Digests of a Python file's parts, in which comments, layout and position have no say."""
 
 import ast
+import inspect
 import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any, NamedTuple
 
+from torchrig._probes.inputs.calls import functions_in
 from torchrig._pytest.controller.changed.reading.words import (
     Reading,
     digest,
@@ -74,9 +77,25 @@ def _is_literal(node: ast.expr) -> bool:
     return all(isinstance(each, _OF_LITERALS) for each in ast.walk(node))
 
 
-def _hollow(function: _Function) -> None:
-    """Leave what an import runs or can show. A plain default matters only to a call."""
-    function.body = []
+def _first_line(function: _Function) -> int:
+    return min(each.lineno for each in (function, *function.decorator_list))
+
+
+def _generators(code: CodeType) -> set[tuple[str, int]]:
+    """Return the name and the first line of each generator function."""
+    return {
+        (each.co_name, each.co_firstlineno)
+        for each in functions_in(code)
+        if each.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR)
+    }
+
+
+def _hollow(function: _Function, *, is_generator: bool) -> None:
+    """Leave what an import runs or can show. A plain default matters only to a call.
+
+    A generator is marked, since a call of one runs none of its body.
+    """
+    function.body = [ast.Expr(ast.Yield())] if is_generator else []
     defaults: Any
     for defaults in (function.args.defaults, function.args.kw_defaults):
         defaults[:] = [
@@ -211,16 +230,25 @@ def outline(source: bytes, *, holds_tests: bool) -> Outline:
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            compile(tree := ast.parse(source, _NAME), _NAME, "exec", dont_inherit=True)
+            tree = ast.parse(source, _NAME)
+            code = compile(tree, _NAME, "exec", dont_inherit=True)
         # An import gives these, whichever function they are in, and a project may make them errors.
         warned = sorted(str(each.message) for each in caught if each.filename == _NAME)
         types = [each.strip() for each in _TYPE_COMMENT.findall(source)]
-        return _outline(tree, content, holds_tests, digest(repr([*types, *warned])))
+        remarks = digest(repr([*types, *warned]))
+        return _outline(tree, _generators(code), content, remarks, holds_tests=holds_tests)
     except (SyntaxError, ValueError, RecursionError):
         return Outline(content, content, content, content, "", [], {}, [])
 
 
-def _outline(tree: ast.Module, content: str, holds_tests: bool, remarks: str) -> Outline:
+def _outline(
+    tree: ast.Module,
+    generators: set[tuple[str, int]],
+    content: str,
+    remarks: str,
+    *,
+    holds_tests: bool,
+) -> Outline:
     docstrings = [("", _take_docstring(tree))]
     lines = []
     by_name: dict[str, list[tuple[_Function, str | None]]] = defaultdict(list)
@@ -229,12 +257,12 @@ def _outline(tree: ast.Module, content: str, holds_tests: bool, remarks: str) ->
         docstrings.append((name, docstring := _take_docstring(node)))
         if isinstance(node, _Function):
             by_name[name].append((node, docstring))
-            first = min(each.lineno for each in (node, *node.decorator_list))
+            first = _first_line(node)
             lines.append((first, node.end_lineno or first, name))
     functions = {name: _function(name, nodes) for name, nodes in by_name.items()}
     for _, node in definitions:
         if isinstance(node, _Function):
-            _hollow(node)
+            _hollow(node, is_generator=(node.name, _first_line(node)) in generators)
     classes = [node for _, node in definitions if isinstance(node, ast.ClassDef)]
     holders: list[Any] = [tree, *classes] if holds_tests else []
     for holder in holders:
