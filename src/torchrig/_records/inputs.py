@@ -11,6 +11,7 @@ class Kind(str, Enum):
     FUNCTION = "function"
     SIGNATURE = "signature"  # Of a function that was only inspected.
     MODULE = "module"  # All of a file but its docstrings and the insides of its functions.
+    IMPORTS = "imports"  # What a top level imports. A fresh Python loads each, and in that order.
     DOCSTRINGS = "docstrings"
     SOURCE = "source"  # All of a file but its comments and layout.
     IMPORT = "import"  # A dotted name. It is stored as the modules and paths behind it.
@@ -80,6 +81,8 @@ class Recorded(NamedTuple):
     """What ran as each file was imported or collected. `EVERY_TEST` and `AT_THE_END` are keys."""
     modules: dict[str, str]
     """The file of each of the project's modules."""
+    submodules: frozenset[str]
+    """The dotted names of the modules that are loaded from installed packages and from Python."""
     folders: list[str]
     """The project's folders on the import path."""
     left: frozenset[Slot]
@@ -91,7 +94,14 @@ class Recorded(NamedTuple):
 
 
 ABOUT_FILES = (Kind.FILE, Kind.PATH, Kind.FOLDER)
-ABOUT_CODE = (Kind.FUNCTION, Kind.SIGNATURE, Kind.MODULE, Kind.DOCSTRINGS, Kind.SOURCE)
+ABOUT_CODE = (
+    Kind.FUNCTION,
+    Kind.SIGNATURE,
+    Kind.MODULE,
+    Kind.IMPORTS,
+    Kind.DOCSTRINGS,
+    Kind.SOURCE,
+)
 EVERY_TEST, AT_THE_END = "", "<the session's end>"
 ANYTHING = Slot("", "*")
 """A change that may reach any later test, such as a replaced function of a library."""

@@ -54,6 +54,10 @@ class Suite(msgspec.Struct, eq=False):
     files: frozenset[str]
     modules: dict[str, str]
     """The file of each of the project's. An installed package has none."""
+    submodules: frozenset[str]
+    """Those of installed packages, and of Python, that the project's modules import by name."""
+    folders: frozenset[str]
+    """The project's, on the import path."""
     left: frozenset[Slot]
 
 

@@ -166,3 +166,16 @@ def test_a_generator_that_is_made_and_never_started(project):
     selected(project)
     edit(project, "lib.py", "yield 1", "return [1]")
     goes_red(project)
+
+
+def test_a_new_import_reaches_a_test_that_imports_the_package_in_a_fresh_python(project):
+    project.write("pkg/__init__.py", "")
+    project.write("pkg/plots.py", "import colorsys")
+    project.tests("""
+        import pkg.plots
+        PROGRAM = "import pkg, sys; assert 'colorsys' not in sys.modules"
+        def test_light(): subprocess.run([sys.executable, "-c", PROGRAM], check=True)
+    """)
+    selected(project)
+    project.write("pkg/__init__.py", "from . import plots")
+    goes_red(project)

@@ -57,7 +57,7 @@ class Writer:
         """That ends with this process."""
 
     def begin_import(self, code: CodeType) -> None:
-        self.read(Input(Kind.MODULE, os.path.abspath(code.co_filename)), by_project=True)
+        self.read(Input(Kind.IMPORTS, os.path.abspath(code.co_filename)), by_project=True)
         for each in functions_in(code):
             self._calls.watch(each)
 

@@ -99,6 +99,7 @@ class Recorder:
         self._importers: dict[str, frozenset[Input]] = {}
         self._modules_seen: set[str] = set()
         self._new_modules: dict[str, str] = {}
+        self._new_submodules: set[str] = set()
         self._settings = TorchState(lambda found: self._last_settings.update(found))
         self._last_settings = self._settings.read()
         self._log: children.Log | None = None
@@ -338,7 +339,9 @@ class Recorder:
             elif file.endswith(EXTENSIONS) and not is_dependency(file):
                 self._new_modules[name] = file
                 self._scopes[0].inputs.add(Input(Kind.FILE, file))
-            elif file and "." not in name and name not in sys.stdlib_module_names:
+            elif "." in name:
+                self._new_submodules.add(name)
+            elif file and name not in sys.stdlib_module_names:
                 top = os.path.dirname(file) if file.endswith("__init__.py") else file
                 self._scopes[0].inputs.add(Input(Kind.INSTALLED, top))
         self._modules_seen = set(modules)
@@ -358,12 +361,14 @@ class Recorder:
         recorded = Recorded(
             by_file={file: frozenset(inputs) for file, inputs in self._unsent.items()},
             modules=self._new_modules,
+            submodules=frozenset(self._new_submodules),
             folders=[each for each in folders if is_own(os.path.join(each, "a.py"))],
             left=frozenset(left),
             written=frozenset(self._written),
             importers=self._importers,
         )
         self._importers = {}
+        self._new_submodules = set()
         self._unsent, self._new_modules = defaultdict(set), {}
         self._left_by_imports, self.slots.exported, self._written = set(), set(), set()
         return recorded

@@ -39,6 +39,10 @@ class _SuiteChanges(NamedTuple):
     gained: list[Slot]
     """The slots that an import changes now, and did not then."""
     lost: list[Slot]
+    displaced: dict[str, str]
+    """For a module's name that now leads to another file, the file that it led to."""
+    lost_submodules: list[str]
+    lost_folders: list[str]
 
 
 def _other(text: str) -> Reason:
@@ -144,6 +148,7 @@ class Differences:
             return _other(f"{name} changed: {some_of(differing)}")
         subjects = {
             Kind.MODULE: f"the top level of {name}",
+            Kind.IMPORTS: f"the imports of {name}",
             Kind.DOCSTRINGS: f"a docstring in {name}",
             Kind.SIGNATURE: f"the signature of {within} in {name}",
             Kind.INSTALLED: f"the installed {name}",
@@ -178,33 +183,58 @@ class Differences:
 
     def _between_suites(self, then: Suite) -> _SuiteChanges:
         assert self._suite is not None
+        now = self._suite.modules
         return _SuiteChanges(
             was_smaller=_was_smaller(then, self._suite),
             gained=sorted(self._suite.left - then.left),
             lost=sorted(then.left - self._suite.left),
+            displaced={
+                name: file for name, file in then.modules.items() if now.get(name, file) != file
+            },
+            lost_submodules=sorted(then.submodules - self._suite.submodules),
+            lost_folders=sorted(then.folders - self._suite.folders),
         )
+
+    def _by_other_imports(self, since: _SuiteChanges, whole: Sight) -> Iterator[str]:
+        """Yield how the imports of other files now bear on a test, whose own may be the same."""
+        for slot in whole.among(since.gained):
+            yield f"the import of {slot.through} changes {in_words(slot)}"
+        for slot in since.lost:
+            # The stored inputs have that import even if only another file asked for it.
+            if whole.sees(slot._replace(through="")):
+                yield f"no import of {slot.through} changes {in_words(slot)} any more"
+        for name, file in since.displaced.items():
+            if not file or whole.imports(file):
+                yield f"the module {name} now comes from another file"
+        for name in since.lost_submodules:
+            if all(map(whole.has, name.split("."))):
+                yield f"no file imports {name} any more"
+        if since.lost_folders:
+            late = whole.modules().difference(self._names)
+            for folder in since.lost_folders:
+                if any(_covers(folder, file) for file in late):
+                    yield f"{folder} has left the import path"
 
     def _seen(self, groups: tuple[Group, ...], then: Suite) -> Iterator[Reason]:
         changes = list(map(self._in_group, groups))
         yield from sorted(filter(None, (each.certain for each in changes)))
         since = self._since(then)
-        if not (since.gained or since.lost or any(any(each) for each in changes)):
+        if not (any(since) or any(any(each) for each in changes)):
             return
         whole, in_test = self._sights.of_all(groups), self._sights.of_test(groups)
         for each in changes:
             for file, (kind, name, detail) in each.additions:
+                if kind == "test":  # Another may call it, as `super().test_it()` does.
+                    if whole.has(name):
+                        yield _other(f"{detail}.{name} is new in {file}")
+                    continue
                 is_new_code = kind == "import" and not self._is_loaded(detail, file, then)
                 if is_new_code or self._could_see(file, name, whole, in_test):
                     yield _other(f"{name} {_ADDITIONS[kind]} in {file}")
             if each.docstrings and whole.has(words.READS_DOCSTRINGS):
                 yield _other(f"a docstring in {min(each.docstrings)} changed")
             yield from (_other(f"${n} changed") for n in each.variables if whole.could_ask_for(n))
-        for slot in whole.among(since.gained):
-            yield _other(f"the import of {slot.through} changes {in_words(slot)}")
-        for slot in since.lost:
-            # The stored inputs have that import even if only another file asked for it.
-            if whole.sees(slot._replace(through="")):
-                yield _other(f"no import of {slot.through} changes {in_words(slot)} any more")
+        yield from map(_other, self._by_other_imports(since, whole))
 
     def _reaching(self, groups: tuple[Group, ...], then: Suite) -> Reason | None:
         return next(self._seen(groups, then), None)

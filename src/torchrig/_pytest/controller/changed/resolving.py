@@ -86,6 +86,7 @@ class Imports:
         name_of = digests.files.name_of
         self.by_file: dict[str, set[Input]] = defaultdict(set)
         self.files: dict[str, str] = {}
+        self.submodules: set[str] = set()
         self.folders: set[str] = set()
         self.left: set[Slot] = set()
         self.written: set[str] = set()
@@ -97,6 +98,7 @@ class Imports:
             for file, functions in each.importers.items():
                 self.importers[name_of(file)] |= functions
             self.files |= {name: name_of(file) for name, file in each.modules.items()}
+            self.submodules |= each.submodules
             self.folders.update(map(name_of, each.folders))
             self.left.update(map(self.stored, each.left))
             self.written.update(map(name_of, each.written))
@@ -126,6 +128,7 @@ class Resolver:
                 self._files.outline(file)  # The words in these say which variables are public.
             if "." in name and not _is_a_test(file):
                 self._inside[name.rpartition(".")[0]].append(file)
+        self._is_a_folder = functools.cache(lambda name: os.path.isdir(self._root / name))
         self._stored = functools.cache(self._store)
         self._at = functools.cache(self._at_place)
         self._module = functools.cache(self._of_module)
@@ -199,7 +202,7 @@ class Resolver:
         if is_passing or (outline := self._files.outline(name)) is None:
             return
         yield Input(Kind.MODULE, name)
-        if kind in (Kind.SOURCE, Kind.DOCSTRINGS):
+        if kind in (Kind.SOURCE, Kind.IMPORTS, Kind.DOCSTRINGS):
             yield Input(kind, name)
         for each in _functions_at(outline, what.within) if what.within else ():
             yield Input(kind, name, each)
@@ -223,15 +226,24 @@ class Resolver:
     def _importing(self, parts: list[str]) -> Iterator[Input]:
         folders = self._imports.folders
         for depth, part in enumerate(parts, start=1):
-            # A file that appears here later would be imported.
-            for folder in folders if part.isidentifier() else ():
-                yield from (Input(Kind.PATH, f"{folder}/{part}{end}") for end in ("", ".py"))
+            paths = [f"{folder}/{part}" for folder in folders if part.isidentifier()]
+            packages = set(filter(self._is_a_folder, paths))
+            # A file that appears in one of these places later would be imported.
+            for path in paths:
+                yield Input(Kind.PATH, path)
+                yield Input(Kind.PATH, f"{path}.py")
+            yield from (Input(Kind.PATH, f"{each}/__init__.py") for each in packages)
             found = self._imports.files.get(".".join(parts[:depth]))
             files = [found] if found else []
             if part == "*":  # `__all__` may name modules.
                 files = self._inside.get(".".join(parts[:-1]), [])
             yield from (Input(Kind.MODULE, each) for each in files if each.endswith(".py"))
-            folders = {os.path.dirname(found)} if found and found.endswith("__init__.py") else set()
+            if found is None:  # It may be a namespace package, in several folders.
+                folders = packages
+            elif found.endswith("__init__.py"):
+                folders = {os.path.dirname(found)}
+            else:
+                folders = set()
 
     def _is_settled(self, what: Input) -> bool:
         kind, name, _ = what

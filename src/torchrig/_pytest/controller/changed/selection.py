@@ -143,8 +143,17 @@ class Selection:
             ignores=list(map(printable, invocation.ignores)),
             files=frozenset(map(printable, files)),
             modules=dict.fromkeys(sorted(imports.installed), "") | imports.files,
+            submodules=frozenset(imports.submodules & self._named_in_imports(imports)),
+            folders=frozenset(imports.folders),
             left=frozenset(imports.left),
         )
+
+    def _named_in_imports(self, imports: Imports) -> set[str]:
+        """Return each dotted name that a top level imports, with the packages that it is in."""
+        sources = [file for file in imports.files.values() if file.endswith(".py")]
+        outlines = filter(None, map(self._digests.files.outline, sources))
+        written = {name for outline in outlines for name in outline.imports}
+        return {name.rsplit(".", cut)[0] for name in written for cut in range(name.count("."))}
 
     def _choose(self) -> tuple[Judgement, dict[int, Reason]]:
         assert self._suite is not None

@@ -48,6 +48,9 @@ class Sight:
     def imports(self, file: str) -> bool:
         return any(map(contains, self._modules, repeat(file)))
 
+    def modules(self) -> frozenset[str]:
+        return frozenset[str]().union(*self._modules)
+
     def sees(self, slot: Slot, *, or_writes: bool = False) -> bool:
         """Say whether it could notice a change that it has not brought about for itself."""
         if slot.through and (slot.through in self._more or self.imports(slot.through)):

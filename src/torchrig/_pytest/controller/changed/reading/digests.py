@@ -116,6 +116,8 @@ class Digests:
             if (function := found.functions.get(str(what.within))) is None:
                 return MISSING
             return function.digest if what.kind is Kind.FUNCTION else function.signature
+        if what.kind is Kind.IMPORTS:
+            return digest(" ".join(found.imports))
         parts = {Kind.MODULE: found.top, Kind.DOCSTRINGS: found.docstrings}
         return parts.get(what.kind, found.source)
 

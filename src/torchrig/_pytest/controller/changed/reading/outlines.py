@@ -22,6 +22,7 @@ from torchrig._records.store import Function, Outline
 _TYPE_COMMENT = re.compile(rb"#\s*type:\s*(?!ignore)(\S.*)")  # TorchScript reads these.
 _OF_LITERALS = (ast.Constant, ast.Tuple, ast.List, ast.Load, ast.UnaryOp, ast.USub)
 _NAME = "<outlined>"
+_A_TEST = "test:"
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _PLAIN_DECORATORS = frozenset(
     {"no_grad", "enable_grad", "inference_mode", "cache", "lru_cache", "contextmanager"}
@@ -36,15 +37,18 @@ class Addition(NamedTuple):
     kind: str
     name: str
     detail: str
-    """For an import, the dotted name as it is written."""
+    """For an import, the dotted name as it is written. For a test, its class."""
 
 
 def additions(then: str, now: str) -> list[Addition] | None:
     """Return what a top level has gained, or None if anything else in it has changed."""
     found = []
-    earlier = iter(then.split())
+    old_tests = {entry for entry in then.split() if entry.startswith(_A_TEST)}
+    earlier = (entry for entry in then.split() if entry not in old_tests)
     awaited = next(earlier, None)
     for entry in now.split():
+        if entry in old_tests:
+            continue
         if entry == awaited:
             awaited = next(earlier, None)
         elif ":" in entry:
@@ -118,6 +122,25 @@ def _is_plain_test(node: ast.stmt) -> bool:
             ast.unparse(each).startswith(("pytest.mark.", "mark.")) for each in node.decorator_list
         )
     )
+
+
+def _is_a_class_of_tests(node: ast.ClassDef) -> bool:
+    """A model's `test_step` is no test, and a library may call it."""
+    names = [last_name(each) for each in node.bases] or [node.name]
+    return any("Test" in each for each in names)
+
+
+def _take_tests(tree: ast.Module, classes: list[ast.ClassDef]) -> list[str]:
+    """Remove the plain tests, and return an entry for each that was a method."""
+    entries = []
+    tree.body = [each for each in tree.body if not _is_plain_test(each)]
+    for holder in filter(_is_a_class_of_tests, classes):
+        tests = [
+            each for each in holder.body if isinstance(each, _Function) and _is_plain_test(each)
+        ]
+        holder.body = [each for each in holder.body if each not in tests]
+        entries += [f"{_A_TEST}{each.name}:{holder.name}" for each in tests]
+    return entries
 
 
 def _is_plain_function(node: _Function) -> bool:
@@ -203,7 +226,7 @@ class _Top:
             names = [str(getattr(each, "value", "")) for each in exports.elts]
             if all(name.isidentifier() for name in names):
                 yield digest(type(node).__name__)
-                yield from (f"export:{name}:" for name in sorted(names))
+                yield from (f"export:{name}:" for name in names)
                 return
         yield Reading(node).digest
 
@@ -264,11 +287,9 @@ def _outline(
         if isinstance(node, _Function):
             _hollow(node, is_generator=(node.name, _first_line(node)) in generators)
     classes = [node for _, node in definitions if isinstance(node, ast.ClassDef)]
-    holders: list[Any] = [tree, *classes] if holds_tests else []
-    for holder in holders:
-        holder.body = [each for each in holder.body if not _is_plain_test(each)]
+    tests = _take_tests(tree, classes) if holds_tests else []
     top = _Top(tree.body)
-    entries = " ".join([remarks, *top.entries])
+    entries = " ".join([remarks, *top.entries, *tests])
     written = digest(repr([each for each in docstrings if each[1] is not None]))
     return Outline(
         content=content,

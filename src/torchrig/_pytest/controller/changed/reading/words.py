@@ -29,7 +29,7 @@ _LOOKERS = frozenset({"getattr", "hasattr", "setattr", "getattr_static"})
 _NEVER_THE_PROJECTS = frozenset({*sys.stdlib_module_names, "torch", "nn", "F", "np", "numpy"})
 _WRITERS = frozenset({"append", "add", "extend", "update", "appendleft", "insert"})
 _SIGNS = {
-    LISTS: {"__all__", "testmod", "DocTestFinder", "DocTestSuite"},
+    LISTS: {"__all__", "testmod", "DocTestFinder", "DocTestSuite", "get_type_hints"},
     LOOKS_UP: {"attrgetter", "methodcaller"},
     IMPORTS_BY_NAME: {"__import__"},
     READS_DOCSTRINGS: {"__doc__", "getdoc", "render_doc", "doctest", "pydoc", "--help", "-h"}
