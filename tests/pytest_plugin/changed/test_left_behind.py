@@ -286,3 +286,21 @@ def test_new_tests_keep_their_place_among_those_that_share_something(project):
     edit(project, "test_a.py", "== 0", "< 1")
     project.tests("import lib\ndef test_new(): assert next(lib.NUMBERS) == 1", "test_b.py")
     assert selected(project) == {"first", "new"}
+
+
+def test_a_test_that_runs_only_for_anothers_sake_brings_in_no_more(project):
+    project.write(
+        "lib.py",
+        "import functools\nLOADED = {}\n@functools.cache\ndef table(): return 1\n"
+        "def load(): LOADED['cpu'] = table()",
+    )
+    project.tests("""
+        import lib
+        def test_warms(): lib.table()
+        def test_loads(): lib.load()
+        def test_edited(): assert len(lib.LOADED) == 1
+        def test_other(): assert lib.LOADED
+    """)
+    selected(project)
+    edit(project, "test_it.py", "== 1", "> 0")
+    assert selected(project) == {"loads", "edited"}

@@ -137,6 +137,7 @@ def install(project, folder, source):
     path = project.write(folder / "mylib/__init__.py", source)
     found = base64.urlsafe_b64encode(hashlib.sha256(path.read_bytes()).digest()).decode()
     project.write(folder / "mylib-0.1.dist-info/RECORD", f"mylib/__init__.py,sha256={found[:-1]},1")
+    project.write(folder / "mylib-0.1.dist-info/INSTALLER", "pip")
 
 
 @pytest.mark.parametrize("folder", ["site-packages", "vendored"])

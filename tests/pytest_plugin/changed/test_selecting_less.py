@@ -138,3 +138,30 @@ def test_the_summary_names_each_cause_and_each_can_be_ruled_out(project):
 def test_an_empty_pattern_is_refused(project):
     run = project.rig("--changed", "--changed-ignore=")
     assert (run.status, "single quotes" in run.output) == (4, True)
+
+
+def test_a_wheel_that_was_only_unpacked_is_the_projects_code(project):
+    project.write("lib.py", "def one(): return 1\ndef two(): return 2")
+    project.write("lib-1.0.dist-info/RECORD", "lib.py,sha256=x,1")
+    project.tests("import lib\ndef test_one(): lib.one()\ndef test_two(): lib.two()")
+    selected(project)
+    edit(project, "lib.py", "return 2", "return 22")
+    assert selected(project) == {"two"}
+
+
+def test_a_new_function_reaches_only_the_lookups_that_could_have_missed_it(project):
+    project.write("ops.py", "def relu(): pass")
+    project.write("names.txt", "relu gelu")
+    project.tests("""
+        import ops
+        def names(): return open("names.txt").read().split()
+        def test_finds(): getattr(ops, names()[0])
+        def test_asks(): hasattr(ops, names()[1])
+        def test_has_a_default(): getattr(ops, names()[1], None)
+        def test_catches():
+            try: getattr(ops, names()[1])
+            except AttributeError: pass
+    """)
+    everything = selected(project)
+    edit(project, "ops.py", "pass", "pass\ndef gelu(): pass")
+    assert selected(project) == everything - {"finds"}

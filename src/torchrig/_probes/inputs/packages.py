@@ -10,9 +10,14 @@ from torchrig._probes.installed import is_installed
 
 
 def records_in(folder: str) -> dict[Path, list[str]]:
-    """Return the lines of each wheel's record that name its code and data, by its own folder."""
+    """Return the lines of each wheel's record that name its code and data, by its own folder.
+
+    Outside Python's own folders, a wheel that was only unpacked is code that someone is working on.
+    """
     records = {}
     for info in Path(folder).glob("*.dist-info"):
+        if not (is_installed(folder) or (info / "INSTALLER").exists()):
+            continue
         with contextlib.suppress(OSError):
             lines = (info / "RECORD").read_text(errors="replace").splitlines()
             others = ("..", "bin/", info.name)  # These depend on the installer and on the place.

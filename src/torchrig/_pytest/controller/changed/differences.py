@@ -177,7 +177,10 @@ class Differences:
         return True
 
     def _could_see(self, file: str, name: str, whole: Sight, in_test: Sight) -> bool:
-        if whole.has(name) or whole.lists(file) or in_test.has(words.LOOKS_UP):
+        if whole.has(name) or whole.lists(file):
+            return True
+        # It may get a name from anywhere. But it passed, so it found each unless it forgives.
+        if in_test.has(words.LOOKS_UP) and in_test.has(words.FORGIVES):
             return True
         return whole.has(words.LOOKS_UP) and whole.could_spell(name)
 

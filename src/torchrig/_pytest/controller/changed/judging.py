@@ -31,11 +31,12 @@ class Judgement:
         self._store, self._differences, self._wants_leaks = store, differences, wants_leaks
         self.keys, self.failed = list(shapes), store.failed
         judged = [self._judge(key, shape) for key, shape in shapes.items()]
-        self.latest = [
-            next(iter(passes or store.tests.get(key, [])), None)
+        runs = [
+            passes or store.tests.get(key, [])[:1]
             for key, (passes, _) in zip(self.keys, judged, strict=True)
         ]
-        self.neighbours = Neighbours(sights, self.keys, self.latest)
+        self.neighbours = Neighbours(sights, self.keys, runs)
+        self.latest = self.neighbours.latest
         self.reasons = [
             reason or self._for_neighbours(index, passes)
             for index, (passes, reason) in enumerate(judged)

@@ -67,10 +67,13 @@ class Seeing:
 class Neighbours:
     """Of the tests of one collection, in its order, as each was when it last ran."""
 
-    def __init__(self, sights: Sights, keys: Sequence[str], latest: Sequence[Known | None]) -> None:
-        self._keys, self._latest = keys, latest
+    def __init__(self, sights: Sights, keys: Sequence[str], runs: Sequence[list[Known]]) -> None:
+        """`runs` has, for each test, those that show what it would do now, the latest first."""
+        self._keys = keys
+        self._runs = runs
+        self.latest = [next(iter(each), None) for each in runs]
         self.leavers: dict[Slot, list[int]] = defaultdict(list)
-        for index, known in enumerate(latest):
+        for index, known in enumerate(self.latest):
             for slot in known.left if known else ():
                 if not slot.is_cache:
                     self.leavers[slot].append(index)
@@ -80,7 +83,7 @@ class Neighbours:
 
     def in_sight_of(self, index: int, known: Known | None = None) -> list[Slot]:
         """List the slots that it could see, and that some test leaves changed."""
-        if (known := known or self._latest[index]) is None:
+        if (known := known or self.latest[index]) is None:
             return []
         return self._seeing.by(self._keys[index], known.footprint.groups, known.uses, known.left)
 
@@ -97,10 +100,10 @@ class Neighbours:
     def _find_turns(self, slot: Slot, occasion: Occasion) -> _Turns:
         positions: list[float] = []
         for index in self.leavers[slot]:
-            known = self._latest[index]
-            assert known is not None
-            leaving = Leaving(self._keys[index], slot, version_of(known.footprint.groups))
-            positions.append(self._positions(occasion).get(leaving, _NEVER))
+            # With the caches that its neighbours have filled, a test runs other functions.
+            versions = (version_of(each.footprint.groups) for each in self._runs[index])
+            leavings = (Leaving(self._keys[index], slot, version) for version in versions)
+            positions.append(min(self._positions(occasion).get(each, _NEVER) for each in leavings))
         backwards = itertools.accumulate(reversed(positions), min)
         return _Turns(list(itertools.accumulate(positions, max)), list(backwards)[::-1])
 
@@ -121,7 +124,7 @@ class Neighbours:
         for index in indices:
             for slot in self.in_sight_of(index):
                 seers[slot].add(index)
-        unknown = {index for index in indices if self._latest[index] is None}
+        unknown = {index for index in indices if self.latest[index] is None}
         found: set[int] = set()
         for slot, seeing in seers.items():
             leaving = {each for each in self.leavers[slot] if each in indices}

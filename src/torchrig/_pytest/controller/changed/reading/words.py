@@ -14,6 +14,7 @@ from typing import Any
 LISTS = "<lists>"  # It goes through the names of something that may be any module.
 LISTS_ITS_OWN = "<lists-its-own>"
 LOOKS_UP = "<looks-up>"  # It works out a name, and looks for it in what may be any module.
+FORGIVES = "<forgives>"  # It may go on when a name that it looks for is not there.
 REFLECTS = "<reflects>"  # It does either to anything, its own class included.
 READS_DOCSTRINGS = "<reads-docstrings>"
 IMPORTS_BY_NAME = "<imports-by-name>"
@@ -31,6 +32,7 @@ _WRITERS = frozenset({"append", "add", "extend", "update", "appendleft", "insert
 _SIGNS = {
     LISTS: {"__all__", "testmod", "DocTestFinder", "DocTestSuite", "get_type_hints"},
     LOOKS_UP: {"attrgetter", "methodcaller"},
+    FORGIVES: {"AttributeError", "Exception", "BaseException", "__getattr__", "xfail"},
     IMPORTS_BY_NAME: {"__import__"},
     READS_DOCSTRINGS: {"__doc__", "getdoc", "render_doc", "doctest", "pydoc", "--help", "-h"}
     | {"testmod", "format_help", "print_help", "get_help", "model_json_schema", "get_json_schema"},
@@ -152,6 +154,8 @@ class Reading:
             self._reflects(LISTS, node.args[0])
         elif name in _LOOKERS and node.args[1:] and type(node.args[1]) is not ast.Constant:
             self._reflects(LOOKS_UP, node.args[0])
+            if name == "hasattr" or node.args[2:]:
+                self.words.add(FORGIVES)
         elif name in ("eval", "exec") and type(node.func) is ast.Name:
             self.words.update([LISTS, REFLECTS])
         elif name == "get" and last_name(getattr(node.func, "value", node)) == "modules":
@@ -175,6 +179,10 @@ class Reading:
     def _declaration(self, node: ast.Global) -> None:
         self.words.update(WRITES + name for name in node.names)
 
+    def _handler(self, node: ast.ExceptHandler) -> None:
+        if node.type is None:
+            self.words.add(FORGIVES)
+
     def _failure(self, node: ast.Raise | ast.Assert) -> None:
         self.words.add(CAN_FAIL_A_RUN)
 
@@ -184,6 +192,7 @@ _NOTES: dict[type, Callable[[Reading, Any], None]] = {
     ast.Subscript: Reading._subscript,
     ast.Expr: Reading._statement,
     ast.Call: Reading._call,
+    ast.ExceptHandler: Reading._handler,
     ast.Global: Reading._declaration,
     **dict.fromkeys([ast.Assign, ast.AugAssign], Reading._assignment),
     **dict.fromkeys([ast.Import, ast.ImportFrom], Reading._import),
