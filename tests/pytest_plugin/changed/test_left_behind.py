@@ -214,6 +214,13 @@ NEIGHBOURS = {
         "(tmp_path_factory.getbasetemp() / 'saved').read_text() == '1'",
         ("'1'", "'22'"),
     ),
+    "a warning that is given once": (
+        "SAID = []\n@functools.cache\ndef warn_once(): SAID.append(1)\ndef prepare(): pass\n"
+        "def warns():\n    SAID.clear()\n    warn_once()\n    return SAID.pop()",
+        "lib.prepare()",
+        "lib.warns()",
+        ("prepare(): pass", "prepare(): warn_once(), SAID.clear()"),
+    ),
     "a logger's level": (
         "LOG = logging.getLogger('lib')\ndef prepare(): pass",
         "lib.prepare()",
@@ -226,7 +233,7 @@ NEIGHBOURS = {
 @pytest.mark.parametrize("case", NEIGHBOURS)
 def test_an_edit_reaches_a_test_through_what_its_neighbour_does(project, case):
     library, first, second, (old, new) = NEIGHBOURS[case]
-    project.write("lib.py", f"import importlib, logging, os, sys\n{library}")
+    project.write("lib.py", f"import functools, importlib, logging, os, sys\n{library}")
     project.write("vit.py", "import lib\nlib.MODELS['vit'] = 1")
     project.write("pkg/__init__.py", "")
     project.write("pkg/sub.py", "VALUE = 1")

@@ -1,5 +1,6 @@
 """Noticing what an import, a fixture or a test has changed in a module, a class or a fixture."""
 
+import gc
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -109,6 +110,14 @@ def _is_a_librarys_doing(namespace: Namespace, name: str, value: Any, names: set
 def _misses(value: object) -> int | None:
     cache = _cache_of(value)
     return None if cache is None else int(cache.cache_info().misses)
+
+
+def _keeps_a_none(value: object) -> bool:
+    """Say whether a cache is there to skip an effect, as that of a `warn_once` is."""
+    held = gc.get_referents(_cache_of(value))
+    tables = [each for each in held if type(each) is dict and "__wrapped__" not in each]
+    results = [each for table in tables for each in table.values()]
+    return any(each is None for each in (*held, *results))
 
 
 class Slots:
@@ -297,8 +306,9 @@ class Slots:
                 holding.number = found.number
                 self._note_parts(holding, found)
             misses, holding.misses = holding.misses, _misses(value)
+            is_cache = misses != holding.misses and not _keeps_a_none(value)
             for namespace, name in holding.slots:
-                slots = list(self._slots(namespace, name, is_cache=misses != holding.misses))
+                slots = list(self._slots(namespace, name, is_cache=is_cache))
                 self._journal.note(namespace.values, name, before, slots, is_inside=True)
                 yield from slots
             pending += holding.overlaps - holdings
