@@ -251,3 +251,11 @@ def test_what_cannot_be_followed_always_runs_and_says_why(project):
     ]
     assert "test_shell: it always runs, since it runs true" in run.output
     assert "since state.txt changed while the run was under way" in run.output
+
+
+def test_a_plugin_may_import_torch_before_the_recording_begins(project):
+    pytest.importorskip("torch")
+    project.env["PYTHONPATH"] += f":{project.path}"
+    project.write("early.py", "import torch")
+    project.tests("def test_it(): pass")
+    assert [selected(project, "-pearly"), selected(project, "-pearly")] == [{"it"}, set()]

@@ -58,7 +58,9 @@ def test_the_projects_code_is_never_stale_and_torch_stays_warm(project, watch):
     assert project.notes() == [["first", False, 1], [1, 1]]
     save_unseen_by_python(library, "VALUE = 2\n")
     assert " 2 passed in" in running.next_run()
-    assert project.notes() == [[2, 1], ["first", True, 1]]
+    last_failure_first = [[2, 1], ["first", True, 1]]
+    then_as_it_had_failed = [["first", True, 1], [2, 1]]
+    assert project.notes() == last_failure_first + then_as_it_had_failed
     save_unseen_by_python(editable, "VALUE = 3\n")
     running.next_run()
     assert project.notes() == [["first", True, 1], [2, 3]]

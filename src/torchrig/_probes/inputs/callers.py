@@ -2,6 +2,8 @@
 
 import functools
 import os
+import sys
+import sysconfig
 from types import FrameType
 
 import torchrig
@@ -22,6 +24,18 @@ def is_own(file: str) -> bool:
     if not file.endswith(".py") or file.startswith(_OURS):
         return False
     return not (is_dependency(file) or f"{os.sep}torchinductor_" in file)
+
+
+def own_import_folders() -> list[str]:
+    """List the project's folders on the import path.
+
+    Python's archive and the folder of its commands are on it too, and differ by machine.
+    """
+    library = os.path.dirname(sysconfig.get_path("stdlib"))
+    archive = os.path.join(library, f"python{sysconfig.get_config_var('py_version_nodot')}.zip")
+    of_python = (archive, sysconfig.get_path("scripts"))
+    folders = [os.path.abspath(str(each)) for each in sys.path]
+    return [f for f in folders if f not in of_python and is_own(os.path.join(f, "a.py"))]
 
 
 def runs_own_code(frame: FrameType) -> bool:

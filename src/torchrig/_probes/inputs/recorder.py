@@ -12,7 +12,7 @@ from types import CodeType, ModuleType
 
 from torchrig._probes.frames import stack_from
 from torchrig._probes.inputs import children, compilers, hooks, tree
-from torchrig._probes.inputs.callers import is_own
+from torchrig._probes.inputs.callers import is_own, own_import_folders
 from torchrig._probes.inputs.calls import address_of, follow_calls, functions_in
 from torchrig._probes.inputs.journal import Journal
 from torchrig._probes.inputs.names import names_in
@@ -100,8 +100,9 @@ class Recorder:
         self._modules_seen: set[str] = set()
         self._new_modules: dict[str, str] = {}
         self._new_submodules: set[str] = set()
+        self._last_settings: dict[str, object] = {}
         self._settings = TorchState(lambda found: self._last_settings.update(found))
-        self._last_settings = self._settings.read()
+        self._last_settings.update(self._settings.read())
         self._log: children.Log | None = None
         self._watch: DataWatch | None = None
         self._find_modules()
@@ -357,12 +358,11 @@ class Recorder:
         left = self._left_by_imports | self.slots.exported
         if not (self._unsent or self._new_modules or left or self._written):
             return None
-        folders = [os.path.abspath(each) for each in map(str, sys.path)]
         recorded = Recorded(
             by_file={file: frozenset(inputs) for file, inputs in self._unsent.items()},
             modules=self._new_modules,
             submodules=frozenset(self._new_submodules),
-            folders=[each for each in folders if is_own(os.path.join(each, "a.py"))],
+            folders=own_import_folders(),
             left=frozenset(left),
             written=frozenset(self._written),
             importers=self._importers,

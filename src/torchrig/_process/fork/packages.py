@@ -20,7 +20,7 @@ def _variables() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.copy().items()
-        if not name.startswith("PYTEST_") and machine.defaulted.get(name) != value
+        if not name.startswith(("PYTEST_", "TORCHRIG_")) and machine.defaulted.get(name) != value
     }
 
 

@@ -157,7 +157,7 @@ def test_with_no_word_from_the_kernel_nothing_is_excused(project):
     deaf = """
         from torchrig._probes.inputs import opens
         def refuse(*_): raise opens.CannotWatchError("it is switched off")
-        opens.OpenWatch._start = refuse
+        opens._watching = refuse
     """
     project.write("conftest.py", deaf)
     project.write("lib.py", "NEW = False")
