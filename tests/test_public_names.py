@@ -13,7 +13,7 @@ from torchrig._bench.api import Grid
 from torchrig._cli.main import cli
 from torchrig._probes.profiling import counting, tracing
 from torchrig._pytest import marker
-from torchrig._pytest.options import OPTIONS
+from torchrig._pytest.registry import all_options
 from torchrig._records.traces import trace_memory, trace_spans
 
 LISTED = Path(__file__).with_name("public_names.txt").read_text().splitlines()
@@ -59,7 +59,7 @@ def python_names():
 
 
 def flags():
-    for option in OPTIONS:
+    for option in all_options():
         yield f"test --{option.name}"
     yield "test --rig-only"
     for name, command in cli.commands.items():

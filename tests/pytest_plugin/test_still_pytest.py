@@ -234,6 +234,8 @@ def test_the_idle_plugin_imports_nothing_heavy_and_starts_nothing(project):
     assert set(*project.notes()) == {
         *("torchrig", "torchrig._pytest", "torchrig._pytest.plugin", "torchrig._pytest.options"),
         *("torchrig._records", "torchrig._records.units", "torchrig._records.files"),
+        *("torchrig._pytest.registry", "torchrig._pytest.features"),
+        *(f"torchrig._pytest.features.{name}" for name in features.NAMES),  # Not their code.
     }
 
 

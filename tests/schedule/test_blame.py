@@ -4,7 +4,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchrig._schedule.reruns.blame import find_culprits
+from torchrig._pytest.features.blame.search import find_culprits
 
 
 def blame(count, fails):

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
+from torchrig._pytest.features.leaks.findings import LeakFinding, LookForLeaks
 from torchrig._records.ending import Ending
 from torchrig._records.leaks import LeakCheck
 from torchrig._records.status import StartMethod
@@ -30,12 +31,12 @@ UNFAILED = ("passes", "pollutes", "keeps memory", "asks to stop")
 COMMON = [*DEATHS, "passes", "pollutes", "keeps memory", "fails", "is missing"]
 COMMON.remove("ends the run")
 FATES = ["passes"] * 12 + [*COMMON, "loses its node"] * 3 + ["ends the run", "asks to stop"]
-USUAL = {"isolate": "worker", "crashes": False, "leaks": (), "max_memory": 0, "bonds": ()}
+USUAL = {"isolate": "worker", "crashes": False, "checks": (), "max_memory": 0, "bonds": ()}
 UNUSUAL = [
     *({"isolate": each} for each in ("file", "test")),
     {"isolate": "test", "crashes": True},
-    {"leaks": ("cpu",)},
-    {"leaks": ("cpu",), "bonds": (Bond("group", "db"),)},
+    {"checks": (LookForLeaks(("cpu",)),)},
+    {"checks": (LookForLeaks(("cpu",)),), "bonds": (Bond("group", "db"),)},
     {"max_memory": 100},
 ]
 
@@ -53,8 +54,9 @@ def attempted(fate, *, method=StartMethod.SPAWN, suspects=False):
     if phase and not ending:
         early = attempts.takes_early(failed=failed, stops=bool(stop), is_spoiled=is_spoiled)
         leak = LeakCheck("not-confirmed" if fate == "keeps memory" else "clean")
-        usage = [], {}, None, 50, (0, 0)
-        done = events.Done([], is_spoiled, early, *usage, leak if suspects else None, False)
+        memory = events.Memory({}, None, growth=50)
+        findings = [LeakFinding(leak)] if suspects else []
+        done = events.Done(is_spoiled, early, memory=memory, findings=findings)
     stop = stop and events.Stop(stop, "")
     return events.Attempted(done, ending, phase, failed, fate in UNFAILED, stop, 0.001, method)
 
@@ -87,7 +89,7 @@ class AnyRun(RuleBasedStateMachine):
         seed=st.integers(),
         lanes=st.integers(1, 3),
         retries=st.sampled_from([0, 0, 2]),
-        switches=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+        switches=st.tuples(st.booleans(), st.booleans()),
     )
     def plan(self, seed, lanes, retries, switches):
         # Hypothesis favours small lists, and sending early takes a long run of plain tests.
@@ -101,8 +103,8 @@ class AnyRun(RuleBasedStateMachine):
         places = [test.placement for test in self.tests]
         costs = Costs([0.001] * len(places), {})
         queue = Queue(places, costs, pack(places, costs, lanes), lanes)
-        leaks, blame, holds_back = switches
-        self.dispatcher = Dispatcher(self.tests, queue, retries, leaks, (), blame, not holds_back)
+        inquires, holds_back = switches
+        self.dispatcher = Dispatcher(self.tests, queue, retries, inquires, not holds_back)
         self.lanes, self.now = [ModelLane() for _ in range(lanes)], 0.0
         self.verdicts, self.reruns = Counter(), Counter()
         for number in range(lanes):
@@ -125,8 +127,8 @@ class AnyRun(RuleBasedStateMachine):
         is_blocked = not (dispatcher.queue.has_unclaimed or dispatcher.is_over)
         if lane.action is Step.FINISH or (lane.action is Step.IDLE and is_blocked):
             return
-        waits_for_a_node = lane.action in (Step.RETIRE, Step.CONFIRM_LEAK, Step.WIND_UP) or (
-            isinstance(lane.action, events.Attempt | events.TearDown | events.Blame)
+        waits_for_a_node = lane.action in (Step.RETIRE, Step.CONFIRM, Step.WIND_UP) or (
+            isinstance(lane.action, events.Attempt | events.TearDown | events.Inquire)
         )
         if fate == "loses its node" and waits_for_a_node:
             event = events.NodeLost("gone")
@@ -165,18 +167,19 @@ class AnyRun(RuleBasedStateMachine):
                 passes = not attempts.has_failed(self.tests[lane.begun], lane.facts)
                 assert passes == self.deserves_a_pass(lane), lane.fate
                 lane.accepted, lane.is_published = lane.begun, False
-            case Step.CONFIRM_LEAK:
+            case Step.CONFIRM:
                 assert lane.fate == "keeps memory"
-                return events.Confirmed(LeakCheck("not-confirmed"), fails_alone=fate == "fails")
-            case events.Publish(leak):
-                assert (leak is not None) >= bool(self.tests[lane.accepted].leaks)
-                assert leak is None or leak.verdict != "clean" or lane.fate in UNFAILED
+                finding = LeakFinding(LeakCheck("not-confirmed"))
+                return events.Confirmed(finding, fails_alone=fate == "fails")
+            case events.Publish(confirmed):
+                is_suspect = lane.fate == "keeps memory" and bool(self.tests[lane.accepted].checks)
+                assert (confirmed is not None) == is_suspect
                 lane.is_published = True
             case Step.CLOSE:
                 assert lane.is_published
                 self.give_verdict(lane.accepted)
                 lane.accepted = None
-            case events.Blame(index, earlier):
+            case events.Inquire(index, earlier):
                 assert lane.worker is None
                 assert self.verdicts[index]
                 assert index not in earlier
@@ -196,7 +199,7 @@ class AnyRun(RuleBasedStateMachine):
         worker.inbox += orders
         assert worker.next_order().test == test.address, "it runs another test than is followed"
         method = StartMethod.AFTER_TORCH if len(worker.ran) % 2 else StartMethod.SPAWN
-        lane.fate, lane.facts = fate, attempted(fate, method=method, suspects=bool(test.leaks))
+        lane.fate, lane.facts = fate, attempted(fate, method=method, suspects=bool(test.checks))
         worker.ran.append(test)
         done = lane.facts.done
         worker.is_alive, worker.takes_early = not lane.facts.ending, bool(done and done.takes_early)

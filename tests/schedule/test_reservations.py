@@ -102,7 +102,7 @@ class Model:
         had_company = reservations.had_company(number)
         reservations.release(number)
         usage = Usage(uses, size, ran_out=not fits)
-        done = events.Done([], False, False, [], {}, None, 0, (0, 0), None, False, usage)
+        done = events.Done(is_spoiled=False, takes_early=False, usage=usage)
         heard = done, None, "teardown", not fits, fits, None, 1.0, StartMethod.SPAWN
         return events.Attempted(*heard, had_company=had_company)
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchrig._probes.inputs.opens import CannotWatchError, OpenWatch
 from torchrig._probes.installed import short_path
+from torchrig._probes.opens import CannotWatchError, OpenWatch
 
 
 @dataclass

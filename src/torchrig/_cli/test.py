@@ -8,10 +8,15 @@ from collections.abc import Iterator
 
 import click
 
-from torchrig._pytest.options import OPTIONS
+from torchrig._pytest.registry import all_options
 
-_NAMES = {f"--{option.name}" for option in OPTIONS if option.metavar}
-_SWITCHES = {f"--{no}{each.name}" for each in OPTIONS if not each.metavar for no in ("", "no-")}
+_NAMES = {f"--{option.name}" for option in all_options() if option.metavar}
+_SWITCHES = {
+    f"--{prefix}{option.name}"
+    for option in all_options()
+    if not option.metavar
+    for prefix in ("", "no-")
+}
 _ATTACHED_JOBS = re.compile(r"(-[qvxsl]*)j=?(.*)")
 
 
@@ -51,7 +56,7 @@ class _TestCommand(PassThrough):
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         rows = []
-        for option in OPTIONS:
+        for option in all_options():
             short = "-j, " if option.name == "jobs" else ""
             argument = option.metavar or f"/ --no-{option.name}"
             rows.append((f"{short}--{option.name} {argument}", option.help))

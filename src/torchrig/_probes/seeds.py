@@ -14,15 +14,20 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torchrig import _patches
 from torchrig._probes import devices
 from torchrig._probes.imports import after_import, around_imports
 from torchrig._records.status import Draws
 
-if TYPE_CHECKING:
-    from torchrig._probes.draws import DrawWatch
+
+class DrawWatcher(Protocol):
+    """Notices draws from the generators, and must be told of the run's own seeding."""
+
+    def seeding(self, *, restores: bool = False) -> contextlib.AbstractContextManager[None]: ...
+
+    def take(self) -> Draws: ...
 
 
 def derive(seed: int, name: str) -> int:
@@ -120,7 +125,7 @@ class Seeds:
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
-        self.watch: DrawWatch | None = None
+        self.watch: DrawWatcher | None = None
         self._seeding: Callable[..., Any] = lambda **_: _UNWATCHED
         self._drawn_at_import: dict[str | None, Draws] = {}
         """Under None, what was drawn for every file."""
@@ -153,7 +158,7 @@ class Seeds:
     def _has_hypothesis_drawn(self) -> bool:
         return self._hypothesis is not None and self._hypothesis.read() != self._of_hypothesis
 
-    def watch_draws(self, watch: "DrawWatch") -> None:
+    def watch_draws(self, watch: DrawWatcher) -> None:
         self.watch, self._seeding = watch, watch.seeding
         self._mark(self._generators, "conftest")
 
@@ -177,10 +182,10 @@ class Seeds:
     def drawn_at_import(self, file: str) -> Draws:
         return max(self._drawn_at_import.get(each, Draws.NOTHING) for each in (None, file))
 
-    def drawn_by_test(self, uses: Callable[[Any], bool]) -> Draws | None:
+    def drawn_by_test(self, uses: Callable[[Any], bool]) -> Draws:
         """Say what the test has drawn, with the shared fixtures that it `uses`."""
         if self.watch is None:
-            return None
+            return Draws.NOTHING
         self._drawn_by_test = max(self._drawn_by_test, self.watch.take())
         if self._has_hypothesis_drawn():
             self._drawn_by_test = Draws.VARYING

@@ -19,10 +19,10 @@ def _file_of(node: pytest.Item | pytest.Collector) -> str:
 
 
 class SeededInProcess:
-    """A plugin, made before the first conftest is imported."""
+    """Seeds each import, fixture and test as a worker would. Make it before any conftest loads."""
 
-    def __init__(self, config: pytest.Config, typed_seed: str | None) -> None:
-        given = typed_seed or private.configured_value(config, "rig_seed")
+    def __init__(self, given: object) -> None:
+        """`given` is the seed as it was typed or configured, if it was."""
         if given in (None, ""):
             given = random.SystemRandom().randrange(10**6)
         try:

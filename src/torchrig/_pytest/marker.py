@@ -7,19 +7,18 @@ from typing import Any
 
 import pytest
 
-from torchrig._pytest.options import ISOLATIONS, number_of_ranks, one_of, whole_number
-from torchrig._records.leaks import EVERYWHERE, Place
+from torchrig._pytest import registry
+from torchrig._pytest.options import (
+    ISOLATIONS,
+    number_of_ranks,
+    one_of,
+    strict_switch,
+    whole_number,
+)
 from torchrig._records.units import parse_duration, parse_memory_cap
 from torchrig._schedule.events import Ranks
 
-_TORCHS_SWITCH = "_do_cuda_memory_leak_check"
 _BACKENDS = ("gloo", "nccl", "xccl", "ucc", "mpi")
-
-
-def _switch(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f"{value!r} is not True or False")
-    return value
 
 
 def _name(value: object) -> str:
@@ -38,18 +37,23 @@ def _backend(value: object) -> str:
     return value.lower()
 
 
+_OF_FEATURES = {
+    name: parse
+    for feature in registry.features().values()
+    for name, parse in feature.marker_arguments.items()
+}
 _ARGUMENTS: dict[str, Callable[[object], Any]] = {
     "timeout": parse_duration,
     "max_memory": parse_memory_cap,
     "isolate": one_of(*ISOLATIONS),
-    "leaks": _switch,
-    "crashes": _switch,
+    "crashes": strict_switch,
     "gpus": whole_number(0),
     "gpu_memory": parse_memory_cap,
     "ranks": number_of_ranks,
     "backend": _backend,
     "group": _name,
-    "slow": _switch,
+    "slow": strict_switch,
+    **_OF_FEATURES,
 }
 
 
@@ -88,29 +92,25 @@ def ranks(item: pytest.Item, marked: dict[str, Any], of_run: int) -> Ranks | Non
     return Ranks(size) if size else None
 
 
-def leak_places(item: pytest.Item, marked: bool | None, by_default: bool) -> tuple[Place, ...]:
-    """Say where to check a test. PyTorch's own switch speaks only of accelerators."""
-    if marked is not None:
-        return EVERYWHERE if marked else ()
-    said = [vars(getattr(item, "function", None) or object).get(_TORCHS_SWITCH)]
-    for base in getattr(getattr(item, "cls", None), "__mro__", ()):
-        if not base.__module__.startswith("torch."):  # Its TestCase says False for everyone.
-            said.append(vars(base).get(_TORCHS_SWITCH))
-    on_devices = next((each for each in said if each is not None), by_default)
-    wanted = (by_default, on_devices)
-    return tuple(place for place, on in zip(EVERYWHERE, wanted, strict=True) if on)
-
-
 def too_late(
-    item: pytest.Item, collected: int, before: dict[str, Any], checked: object
+    item: pytest.Item, collected: int, before: dict[str, Any], *, is_checked: bool
 ) -> str | None:
-    """The controller knows only the `collected` markers. `before` is as the test began."""
+    """Name the arguments of markers that were added after the controller had heard of the test.
+
+    It had `collected` markers then, and `before` has its arguments as it began to run.
+    """
     if len(list(item.iter_markers("rig"))) <= collected:
         return None
     now = arguments(item)
-    late = {name for name in now if now[name] != before.get(name, ...) or now == before} - {"slow"}
-    if checked or not now.get("leaks"):
-        late.discard("leaks")
+    late = set(now)
+    if now != before:
+        late = {name for name in now if name not in before or now[name] != before[name]}
+    late.discard("slow")  # It is only a hint.
+    for name in _OF_FEATURES:
+        if is_checked or not now.get(name):  # No check that it asks for was missed.
+            late.discard(name)
+    if not late:
+        return None
     names = ", ".join(f"{name}=" for name in sorted(late))
     remedy = "too late to work. Add it in pytest_collection_modifyitems."
-    return f"{item.nodeid}: rig({names}) was added after collection, {remedy}" if late else None
+    return f"{item.nodeid}: rig({names}) was added after collection, {remedy}"

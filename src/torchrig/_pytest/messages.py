@@ -4,18 +4,18 @@ The collector is the first such process. It collects for the controller, and the
 fork server or, where forking it is unsafe, the first worker.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torchrig._process.fork.packages import ImportedPackages
 from torchrig._pytest.options import Settings
 from torchrig._records.devices import Room
 from torchrig._records.ending import Cause
-from torchrig._records.inputs import Recorded
-from torchrig._records.leaks import Place
 from torchrig._schedule.events import Address, Ranks, Test
+from torchrig._schedule.findings import Check
 
 if TYPE_CHECKING:
     from torchrig._baseline.imports import CodePaths
@@ -75,7 +75,7 @@ class Identity(NamedTuple):
     keep_floods_in: Path | None
     settings: Settings
     """The number of jobs may have been raised since collection."""
-    rooms: dict[str, Room]
+    rooms: Mapping[str, Room]
     unspread: list[str]
     """The order of devices to go back to, should the suite turn out to pick its own."""
     rank: Rank | None = None
@@ -102,12 +102,16 @@ class Serve(NamedTuple):
 
 
 class Confirm(NamedTuple):
-    """Repeat a test, unseen, to learn whether it leaks."""
+    """Repeat a test, unseen, to settle a suspicion that one of its checks has raised."""
 
     test: Address
-    leaks: tuple[Place, ...]
+    checks: tuple[Check, ...]
     outcomes: tuple[str, ...]
     """Of its phases, when it came under suspicion."""
+
+    @property
+    def unseen(self) -> bool:
+        return True
 
 
 class Recall(NamedTuple):
@@ -160,47 +164,92 @@ class Warned(NamedTuple):
     nodeid: str
 
 
-@dataclass
-class Collected:
-    """The collector's account of the suite, and of whether it can be forked."""
+class CollectionReports(NamedTuple):
+    """What pytest's hooks and terminal were told of the collection."""
 
-    tests: list[Test] = field(default_factory=list)
-    deselected: list[str] = field(default_factory=list)
-    reports: list[dict[str, Any]] = field(default_factory=list)
-    warnings: list[Warned] = field(default_factory=list)
-    lines: list[str] = field(default_factory=list)
+    packed: Sequence[dict[str, Any]] = ()
+    """The report of each folder, file and class."""
+    deselected: Sequence[str] = ()
+    warnings: Sequence[Warned] = ()
+    lines: Sequence[str] = ()
+    """What plugins have added after the count of tests."""
     listing: str = ""
+    """What `--collect-only` prints."""
+
+    @property
+    def failed_ids(self) -> list[str]:
+        return [report["nodeid"] for report in self.packed if report["outcome"] == "failed"]
+
+
+class Forking(NamedTuple):
+    """Whether the collector can be forked, and what another fork server would need."""
+
     hazard: str | None = None
+    """Why it cannot."""
     needs_spawn: bool = False
-    devices: list[str] = field(default_factory=list)
-    rooms: dict[str, Room] = field(default_factory=dict)
+    """No process that has imported torch can be forked either."""
+    env: Mapping[str, str] = {}
+    modules: Sequence[str] = ()
+    """The installed modules that the suite has imported."""
+    packages: ImportedPackages | None = None
+    """The same, as a watch needs them."""
+
+
+class Devices(NamedTuple):
+    """The GPUs that the suite sees, and how it chooses among them."""
+
+    names: Sequence[str] = ()
+    rooms: Mapping[str, Room] = {}
     """Measured only if workers need them."""
     reads_worker_id: bool = False
-    reads_devices: bool = False
-    sets_devices: bool = False
-    """These two speak of the variable that lists them."""
-    env: dict[str, str] = field(default_factory=dict)
-    modules: list[str] = field(default_factory=list)
-    torch: str | None = None
-    leak_caveat: str | None = None
-    elsewhere: list[str] = field(default_factory=list)
-    """The tests of other shards."""
-    import_seconds: dict[str, float] = field(default_factory=dict)
-    packages: ImportedPackages | None = None
-    has_end_hooks: bool = False
-    """Some plugin acts as a session ends."""
-    has_prepared: bool = False
+    reads_variable: bool = False
+    sets_variable: bool = False
+    """These two speak of the variable that lists the devices."""
+
+
+class EndHooks(NamedTuple):
+    """What the suite's plugins do as a session ends."""
+
+    are_present: bool = False
+    may_undo_the_start: bool = False
     """The session's start asked for something that its end could clear away."""
-    needs_every_file: bool = False
     may_read_items: bool = False
-    """These two are reasons for each worker to import all the test files."""
-    left_out: frozenset[Address] = frozenset()
-    files: list[str] = field(default_factory=list)
-    """The test files, in the order of their import."""
+
+
+class OtherShards(NamedTuple):
+    """What this shard must record, so that a merge can tell whether the shards fit together."""
+
+    tests: Sequence[str] = ()
     parameters: str = ""
     """See `Shard.parameters`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collected:
+    """The collector's account of the suite."""
+
+    tests: list[Test] = field(default_factory=list)
+    left_out: frozenset[Address] = frozenset()
+    """The tests that it was made to deselect."""
+    files: list[str] = field(default_factory=list)
+    """The test files, in the order of their import."""
+    import_seconds: dict[str, float] = field(default_factory=dict)
+    needs_every_file: bool = False
+    """Each worker must import all the test files, and not only those of its own tests."""
     is_in_order: bool = False
     """The likeliest to fail have been put first."""
+    torch: str | None = None
+    reports: CollectionReports = field(default_factory=CollectionReports)
+    forking: Forking = field(default_factory=Forking)
+    devices: Devices = field(default_factory=Devices)
+    end_hooks: EndHooks = field(default_factory=EndHooks)
+    other_shards: OtherShards = field(default_factory=OtherShards)
+
+
+class News(NamedTuple):
+    """What a feature tells its part in the controller, of no single attempt."""
+
+    value: object
 
 
 class Again(NamedTuple):
@@ -224,15 +273,11 @@ class ForJunit(NamedTuple):
     value: str
 
 
-class Traced(NamedTuple):
-    file: str | None
-    why_not: str = ""
-
-
 class Shipment(NamedTuple):
     """A file for a controller on another machine."""
 
-    kind: Literal["coverage", "trace"]
+    kind: str
+    """Tells the feature that sent it."""
     name: str
     data: bytes
 
@@ -250,12 +295,6 @@ class Remark(NamedTuple):
 
     text: str
     is_fault: bool = False
-
-
-class HasLoaded(NamedTuple):
-    """The modules and libraries in another commit's worker, some of which may be today's."""
-
-    files: list[str]
 
 
 class Missing(NamedTuple):
@@ -290,8 +329,6 @@ class Finished(NamedTuple):
     """The project's plugins whose `pytest_sessionfinish` saw what no other process will."""
     forgiven: int = 0
     """How many failures it had, if a hook then changed the exit status to 0."""
-    recorded: Recorded | None = None
-    """Under `--changed`, what its last hooks depended on."""
 
 
 class Building(NamedTuple):

@@ -11,17 +11,32 @@ from typing import Any
 
 import pytest
 
-from torchrig._pytest.options import CHILD, OPTIONS, WATCHER
+from torchrig._pytest import registry
+from torchrig._pytest.options import CHILD, CORE_OPTIONS, WATCHER, Option, typed_flags
 
 _CONTROLLER = "torchrig-controller"
-_NEED_WORKERS = (
-    *("leaks", "blame", "hungriest", "ranks", "retries", "seeds", "tolerances"),
-    *("against", "against-python", "bisect", "changed", "shard", "plan", "watch", "ray"),
-    *("traces", "json", "html", "build"),
-)
-# A printed command may hold these, and must still run when --pdb is added to it.
-_IDLE_IN_A_DEBUGGER = ("timeout", "max-memory", "isolate", "after")
 _NEED_A_WORKER = {"crashes": "it crashes its process", "ranks": "it runs on several ranks"}
+_MARKER_ARGUMENTS = (
+    *("timeout", "max_memory", "isolate", "crashes", "gpus", "gpu_memory"),
+    *("ranks", "backend", "group", "slow"),
+)
+
+
+def _add_option(parser: pytest.Parser, group: pytest.OptionGroup, option: Option[Any]) -> None:
+    if option.metavar:
+        action = "append" if option.repeats else "store"
+        group.addoption(option.flag, action=action, metavar=option.metavar, help=option.help)
+    else:
+        group.addoption(option.flag, action="store_const", const=True, help=option.help)
+        group.addoption(
+            *option.negations,
+            action="store_const",
+            const=False,
+            dest=option.key,
+            help=argparse.SUPPRESS,
+        )
+    kind: Any = "linelist" if option.repeats else None
+    parser.addini(option.key, option.help, kind, default=None)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -31,19 +46,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--rig-only", action="append", metavar="ID", help="Select by the whole test id."
     )
-    for option in OPTIONS:
-        flag, dest = f"--rig-{option.name}", f"rig_{option.field}"
-        if not option.metavar:
-            negations = (f"--rig-no-{option.name}", f"--no-rig-{option.name}")
-            group.addoption(flag, action="store_const", const=True, help=option.help)
-            group.addoption(
-                *negations, action="store_const", const=False, dest=dest, help=argparse.SUPPRESS
-            )
-        else:
-            action = "append" if option.repeats else "store"
-            group.addoption(flag, action=action, metavar=option.metavar, help=option.help)
-        kind: Any = "linelist" if option.repeats else None
-        parser.addini(dest, option.help, kind, default=None)
+    for option in registry.all_options():
+        _add_option(parser, group, option)
 
 
 def _should_control(config: pytest.Config, options: argparse.Namespace) -> bool:
@@ -61,29 +65,28 @@ def _runs_in_process(config: pytest.Config) -> bool:
     return not config.option.rig or _debugging(config.option)
 
 
-def _typed(config: pytest.Config, names: tuple[str, ...]) -> list[str]:
-    """Return those of our options that were typed, and not only configured."""
-    words = [
-        *map(str, config.invocation_params.args),
-        *os.environ.get("PYTEST_ADDOPTS", "").split(),
-    ]
-    flags = {word.partition("=")[0] for word in words}
+def _typed(config: pytest.Config, *without_workers: str) -> list[str]:
+    """Name the options of these kinds that were typed, and not only configured."""
+    inherited = os.environ.get("PYTEST_ADDOPTS", "").split()
+    flags = typed_flags([*config.invocation_params.args, *inherited])
     return [
-        name
-        for name in names
-        if f"--rig-{name}" in flags and getattr(config.option, f"rig_{name.replace('-', '_')}")
+        option.name
+        for kind in without_workers
+        for option in registry.all_options()
+        if option.without_workers == kind
+        if option.flag in flags and getattr(config.option, option.key)
     ]
 
 
 def _refuse_idle_flags(config: pytest.Config) -> None:
-    """A typed flag that asks for a check or a report must not pass for having done its work."""
+    """Refuse a typed flag that asks for a check or a report, where no worker would do the work."""
     if not _runs_in_process(config) or config.option.help or config.option.version:
         return
     if config.option.rig:
-        if names := _typed(config, _NEED_WORKERS):
+        if names := _typed(config, "refused"):
             why = "needs workers, and --pdb and --trace use none; drop one"
             raise pytest.UsageError(f"--{names[0]} {why}")
-    elif names := _typed(config, _NEED_WORKERS + _IDLE_IN_A_DEBUGGER):
+    elif names := _typed(config, "refused", "idle"):
         raise pytest.UsageError(f"--rig-{names[0]} does nothing without --rig; add that")
 
 
@@ -115,7 +118,8 @@ def pytest_load_initial_conftests(
     if options.rig and _debugging(options):
         from torchrig._pytest.debugging import SeededInProcess
 
-        early_config.pluginmanager.register(SeededInProcess(early_config, options.rig_seed))
+        seed = options.rig_seed or CORE_OPTIONS["seed"].configured(early_config)
+        early_config.pluginmanager.register(SeededInProcess(seed))
     # So early that the collector imports the conftests while this process does.
     _take_control(early_config, options)
     if getattr(early_config.pluginmanager.get_plugin(_CONTROLLER), "needs_no_conftest", False):
@@ -137,11 +141,11 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line(
-        "markers",
-        "rig(timeout=, max_memory=, isolate=, leaks=, crashes=, gpus=, gpu_memory=, ranks=, "
-        "backend=, group=, slow=): how torchrig runs this test",
-    )
+    names = list(_MARKER_ARGUMENTS)
+    for feature in registry.features().values():
+        names += feature.marker_arguments
+    arguments = ", ".join(f"{name}=" for name in names)
+    config.addinivalue_line("markers", f"rig({arguments}): how torchrig runs this test")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -159,30 +163,13 @@ def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, An
 def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
     if not _runs_in_process(config):
         return []
-    lines = []
+    notes = []
     if config.option.rig:
-        lines.append(
-            "torchrig: --pdb and --trace run tests in-process, with no isolation or limits"
-        )
-        lines += [
-            f"torchrig: --{name} has no effect" for name in _typed(config, _IDLE_IN_A_DEBUGGER)
-        ]
-    if _asks_for_leaks(config) or any(
-        mark.kwargs.get("leaks") for item in items for mark in item.iter_markers("rig")
-    ):
-        lines.append("torchrig: no leaks are checked, since tests run in-process")
-    return lines
-
-
-def _asks_for_leaks(config: pytest.Config) -> bool:
-    if config.option.rig_leaks is not None:
-        return bool(config.option.rig_leaks)
-    try:
-        return str(config.getini("rig_leaks")).lower() in ("true", "yes", "on", "1")
-    except (TypeError, pytest.UsageError):  # TOML's own true or false.
-        from torchrig._pytest.compat.private import configured_value
-
-        return bool(configured_value(config, "rig_leaks"))
+        notes.append("--pdb and --trace run tests in-process, with no isolation or limits")
+        notes += [f"--{name} has no effect" for name in _typed(config, "idle")]
+    for feature in registry.features().values():
+        notes += feature.notes_without_workers(config, items)
+    return [f"torchrig: {note}" for note in notes]
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:

@@ -1,9 +1,8 @@
 """What an attempt amounts to, and whether a test may be sent before the last one has ended."""
 
 from enum import Enum, auto
-from fnmatch import fnmatchcase
 
-from torchrig._records.status import Draws, StartMethod
+from torchrig._records.status import StartMethod
 from torchrig._schedule.events import Attempted, Test
 
 QUICK_SECONDS = 0.003
@@ -92,9 +91,11 @@ def died_between_tests(attempt: Attempted) -> bool:
     return has_died and attempt.phase is None and not attempt.was_importing
 
 
-def hides_draws(test: Test, attempt: Attempted) -> bool:
-    has_drawn = attempt.done is not None and attempt.done.draws is Draws.VARYING
-    return has_drawn and test.rerun is not None and test.rerun.looks_for_draws
+def is_under_suspicion(test: Test, attempt: Attempted) -> bool:
+    """Say whether it passed, with a finding that another worker must confirm."""
+    if attempt.done is None or not test.checks or has_failed(test, attempt):
+        return False
+    return any(finding.is_suspicion for finding in attempt.done.findings)
 
 
 def may_share_a_worker(first: Test, second: Test) -> bool:
@@ -103,12 +104,6 @@ def may_share_a_worker(first: Test, second: Test) -> bool:
     if first.isolate == "test":
         return False
     return first.isolate == "worker" or first.address.file == second.address.file
-
-
-def is_allowed(patterns: tuple[str, ...], *texts: str) -> bool:
-    """Match `--allow-leak`. Ids and holders are full of brackets, so only * and ? are special."""
-    literal = [pattern.replace("[", "[[]") for pattern in patterns]
-    return any(fnmatchcase(text, pattern) for pattern in literal for text in texts)
 
 
 def count_quick(so_far: int, seconds: float) -> int:
@@ -139,7 +134,7 @@ def may_send_early(
         and seconds < most
         and upcoming.placement.scope == test.placement.scope
         and not any(
-            each.leaks or each.max_memory or each.is_remembered for each in (test, upcoming)
+            each.checks or each.max_memory or each.is_remembered for each in (test, upcoming)
         )
     )
 

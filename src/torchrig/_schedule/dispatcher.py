@@ -6,13 +6,13 @@ sent the event that came of it.
 
 from collections import Counter, deque
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
-from torchrig._records.leaks import LeakCheck
 from torchrig._schedule import attempts, events
 from torchrig._schedule.attempts import has_failed, may_share_a_worker
 from torchrig._schedule.events import Action, Attempted, Done, Run, Sharing, Step, Test
+from torchrig._schedule.findings import Finding
 from torchrig._schedule.queue import Queue
 
 MOST_LOSSES = 3
@@ -32,9 +32,8 @@ class Dispatcher:
     tests: Sequence[Test]
     queue: Queue
     retries: int = 0
-    leaks: bool = False
-    allow_leak: tuple[str, ...] = ()
-    blame: bool = False
+    inquires: bool = False
+    """Each lane looks into its failures, once it has run out of tests."""
     sends_early: bool = False
     ends_together: bool = False
     """A worker's last hooks may clear away what the others still use."""
@@ -86,18 +85,28 @@ class _Worker:
     """For each test that it has gone on to or will, the `kept_for` after that test."""
 
 
+class _Failure(NamedTuple):
+    """A test that failed, and where. Its worker's history may grow, and is not copied."""
+
+    test: int
+    history: list[int]
+    position: int
+
+
 class _Lane:
     """One lane's decisions."""
 
     def __init__(self, run: Dispatcher, number: int) -> None:
-        self._run, self._number = run, number
+        self._run = run
+        self._number = number
         self._worker: _Worker | None = None
         self._history: list[int] = []
         """The tests that the present worker has run."""
         self._furthest: dict[str, int] = {}
         """The last of them in each file."""
-        self._first_failed_after: tuple[list[int], int] | None = None
-        self._to_blame: list[tuple[int, list[int], int]] = []
+        self._first_failure: _Failure | None = None
+        """The present test's, which a retry may have overcome."""
+        self._to_look_into: deque[_Failure] = deque()
         self._unfinished: int | None = None
         self._early: deque[int] = deque()
         """The tests that were taken to be sent early, whether or not a worker still has them."""
@@ -137,17 +146,20 @@ class _Lane:
         yield from self._close()
         yield Step.WIND_UP
         # Only now, when no worker of this lane holds a fixture that a repeat may need.
-        while self._to_blame:
-            index, history, length = self._to_blame.pop(0)
-            yield events.Blame(index, history[:length])
+        while self._to_look_into:
+            failure = self._to_look_into.popleft()
+            yield events.Inquire(failure.test, failure.history[: failure.position])
 
     def _recover(self, why: str) -> _Steps[None]:
         """A test that was not yet reported runs again, unless nodes keep dying under it."""
-        run, index, condemned = self._run, self._unfinished, None
+        run = self._run
+        index = self._unfinished
+        condemned = None
         if index is not None:
             run.losses[index] += 1
             if run.losses[index] == MOST_LOSSES:
-                index, condemned = None, index
+                condemned = index
+                index = None
         run.queue.give_back(self._number, index, *self._early)
         run.busy.discard(self._number)
         for lanes in (run.testing, run.clearing, run.paused):
@@ -217,39 +229,54 @@ class _Lane:
         if self._run.has_devices and not (yield events.Admit(index, sharing, repeats)):
             yield from self._retire()
 
-    def _complete(self, index: int, test: Test) -> _Steps[None]:
-        run, worker = self._run, self._worker
+    def _make_way_for(self, index: int, test: Test) -> _Steps[None]:
+        """Keep the present worker for this test if it is fit for it, and otherwise end it."""
+        worker = self._worker
         may_stay = worker is not None and self._may_follow(worker.test, index)
-        if run.clearing and worker is not None and not worker.sent_early:
+        if self._run.clearing and worker is not None and not worker.sent_early:
             may_stay = False
         if may_stay:
             yield from self._admit(index)
-        if not (may_stay and (yield from self._unwind(test))):
+            may_stay = yield from self._unwind(test)
+        if not may_stay:
             yield from self._retire()
+
+    def _complete(self, index: int, test: Test) -> _Steps[None]:
+        """See one test through, as far as the report of its call."""
+        yield from self._make_way_for(index, test)
         yield from self._close()
-        if run.is_stopping and not (self._worker and self._worker.sent_early):
+        has_gone_on = self._worker is not None and bool(self._worker.sent_early)
+        if self._run.is_stopping and not has_gone_on:
             return
         yield events.Begin(index)
-        if (attempt := (yield from self._final_attempt(index, test))) is None:
+        attempt = yield from self._final_attempt(index, test)
+        if attempt is None:
             return
         yield Step.ACCEPT
         self._history.append(index)
-        if attempt.done is None or attempt.done.is_spoiled or attempts.hides_draws(test, attempt):
+        if attempt.done is None or attempt.done.is_spoiled:
             yield from self._retire()
-        leak = (yield from self._leak_check(index, attempt)) if test.leaks or run.leaks else None
-        if run.blame and self._first_failed_after is not None:
-            self._to_blame.append((index, *self._first_failed_after))
+        confirmed = None
+        if attempts.is_under_suspicion(test, attempt):
+            confirmed = yield from self._confirm(index, attempt)
+        if self._run.inquires and self._first_failure is not None:
+            self._to_look_into.append(self._first_failure)
         self._is_open = True
-        yield events.Publish(leak)
+        yield events.Publish(confirmed)
 
     def _final_attempt(self, index: int, test: Test) -> _Steps[Attempted | None]:
-        run, excuses, retries, alone = self._run, _MOST_EXCUSES, self._run.retries, False
-        self._first_failed_after, needs_all = None, False
+        """Run a test until an attempt stands. Return None if the suite ends the run in one."""
+        run = self._run
+        excuses = _MOST_EXCUSES
+        retries = run.retries
+        alone = False
+        needs_whole_device = False
+        self._first_failure = None
         while True:
-            if needs_all:
+            if needs_whole_device:
                 yield from self._admit(index, Sharing.EMPTIES)
-            inherited = self._worker.done.growth if self._worker and self._worker.done else 0
-            has_worked = self._worker is not None
+            before = self._worker
+            inherited = before.done.memory.growth if before and before.done else 0
             attempt = yield from self._attempt(index, test, alone)
             run.is_stopping |= attempt.stop is not None
             if attempts.judge(test, attempt) is attempts.Judgement.CUT_SHORT:
@@ -257,32 +284,39 @@ class _Lane:
                 return None
             if excuses and attempts.was_misplaced(attempt):
                 excuses -= 1
-            elif not needs_all and attempts.was_crowded_out(attempt):
-                needs_all = True
+            elif not needs_whole_device and attempts.was_crowded_out(attempt):
+                needs_whole_device = True
                 yield Step.RUN_AGAIN_ALONE
             elif excuses and attempts.is_excused(test, attempt, inherited=inherited, alone=alone):
                 excuses -= 1
                 alone |= attempt.ending is not None and attempt.ending.cause == "lost-parent"
-                if has_worked and attempts.died_between_tests(attempt):
+                if before is not None and attempts.died_between_tests(attempt):
                     yield Step.RECORD_FAULT
             elif attempts.may_blame_the_fork(test, attempt) and (yield Step.TRY_WITHOUT_FORK):
                 pass  # The next worker starts in a safer way.
+            elif not has_failed(test, attempt):
+                return attempt
             else:
-                if (failed := has_failed(test, attempt)) and self._first_failed_after is None:
-                    self._first_failed_after = self._history, len(self._history)
-                if not (failed and retries) or run.is_stopping:
+                if self._first_failure is None:
+                    self._first_failure = _Failure(index, self._history, len(self._history))
+                if not retries or run.is_stopping:
                     return attempt
                 retries -= 1
                 yield Step.RETRY
             yield from self._retire()
 
     def _attempt(self, index: int, test: Test, alone: bool) -> _Steps[Attempted]:
-        run, orders = self._run, list[Run]()
-        sent = self._worker.sent_early if self._worker else deque()
+        """Order a test, unless it was sent early, with any that may now be sent early."""
+        run = self._run
         after = run.earlier.get(index, ())
+        sent: deque[Test | None] = deque()
         if self._worker is None:
-            self._history, self._furthest = list(after), {}
+            self._history = list(after)
+            self._furthest = {}
+        else:
+            sent = self._worker.sent_early
         self._furthest[test.address.file] = index
+        orders: list[Run] = []
         if sent:
             kept_for = sent.popleft()
         else:
@@ -304,48 +338,55 @@ class _Lane:
         return attempt
 
     def _order_for(self, test: Test, taken: int | None) -> tuple[Run, Test | None]:
-        """Return it with the test whose shared fixtures the worker will keep."""
+        """Return a test's order, and the test whose shared fixtures the worker will then keep.
+
+        `taken` is the lane's next test, if that is known. Otherwise it is guessed.
+        """
         guess = self._run.queue.peek(self._number) if taken is None else taken
-        stays = guess is not None and self._may_follow(test, guess)
-        upcoming = self._run.tests[guess] if guess is not None and stays else None
+        upcoming = None
+        if guess is not None and self._may_follow(test, guess):
+            upcoming = self._run.tests[guess]
         # A shared fixture's teardown speaks of earlier tests too, so no retry may excuse it.
-        keeps = bool(test.leaks or self._run.retries)
-        address, is_only = upcoming.address if upcoming else None, test.isolate == "test"
-        unseen = test.rerun is not None
-        order = Run(test.address, address, test.max_memory, test.leaks, keeps, unseen, is_only)
-        return order, test if keeps else upcoming
+        keeps_fixtures = bool(test.checks or self._run.retries)
+        order = Run(
+            test=test.address,
+            upcoming=None if upcoming is None else upcoming.address,
+            max_memory=test.max_memory,
+            checks=test.checks,
+            keeps_fixtures=keeps_fixtures,
+            unseen=test.rerun is not None,
+            is_only=test.isolate == "test",
+        )
+        return order, test if keeps_fixtures else upcoming
 
     def _may_send_early(self, test: Test, kept_for: Test | None) -> bool:
-        run, guess = self._run, self._run.queue.peek(self._number)
+        run = self._run
+        guess = run.queue.peek(self._number)
         if not run.sends_early or run.is_stopping or run.clearing or guess is None:
             return False
-        seconds, held = run.queue.expected_seconds(guess), run.queue.held_by(self._number)
+        upcoming = run.tests[guess]
+        if upcoming is not kept_for:
+            return False
+        held = run.queue.held_by(self._number)
         if held and run.queue.has_unclaimed:  # No lane will be idle for want of these.
             held = len(run.tests)
-        return run.tests[guess] is kept_for and attempts.may_send_early(
-            test, run.tests[guess], seconds, held, self._quick_in_a_row, len(self._early)
-        )
+        seconds = run.queue.expected_seconds(guess)
+        ahead = len(self._early)
+        return attempts.may_send_early(test, upcoming, seconds, held, self._quick_in_a_row, ahead)
 
-    def _leak_check(self, index: int, attempt: Attempted) -> _Steps[LeakCheck]:
-        if not (test := self._run.tests[index]).leaks:
-            return LeakCheck("not-checked", reason="opted out")
-        check = attempt.done.leak if attempt.done else None
-        if (failed := has_failed(test, attempt)) or check is None:
-            return LeakCheck("not-checked", reason="failed" if failed else "crashed")
-        if check.verdict != "not-confirmed":
-            return check
-        if attempts.is_allowed(self._run.allow_leak, test.id, test.id.partition("[")[0]):
-            return replace(check, verdict="allowed")
-        if not self._run.has_spare_ids or any(b.kind == "group" for b in test.placement.bonds):
+    def _confirm(self, index: int, attempt: Attempted) -> _Steps[Finding]:
+        """Have a suspicion settled in another worker, beside the present one if that can be."""
+        bonds = self._run.tests[index].placement.bonds
+        if not self._run.has_spare_ids or any(bond.kind == "group" for bond in bonds):
             yield from self._retire()  # Only one process may hold an id, or a group's fixtures.
         usage = attempt.done and attempt.done.usage
         needs_quiet = usage is not None and usage.counts_others
-        yield from self._admit(
-            index, Sharing.EXCLUDES if needs_quiet else Sharing.SHARES, repeats=True
-        )
-        confirmed: events.Confirmed = yield Step.CONFIRM_LEAK
-        if confirmed.fails_alone and (self._worker is not None or (usage and usage.uses)):
+        sharing = Sharing.EXCLUDES if needs_quiet else Sharing.SHARES
+        yield from self._admit(index, sharing, repeats=True)
+        confirmed: events.Confirmed = yield Step.CONFIRM
+        has_company = self._worker is not None or bool(usage and usage.uses)
+        if confirmed.fails_alone and has_company:
             yield from self._retire()  # Its fixtures may hold a port, a lock or a device's memory.
             yield from self._admit(index, Sharing.EMPTIES, repeats=True)
-            confirmed = yield Step.CONFIRM_LEAK
-        return confirmed.check
+            confirmed = yield Step.CONFIRM
+        return confirmed.finding

@@ -6,11 +6,9 @@ from typing import Literal, NamedTuple
 
 from torchrig._records.devices import Usage
 from torchrig._records.ending import Ending
-from torchrig._records.inputs import Observed, Recorded
-from torchrig._records.leaks import LeakCheck, Place
 from torchrig._records.status import Draws, StartMethod
 from torchrig._schedule.bundles import Placement
-from torchrig._schedule.tolerances import Share
+from torchrig._schedule.findings import Check, Finding
 
 PhaseName = Literal["setup", "call", "teardown"]
 
@@ -46,8 +44,6 @@ class Circumstances(NamedTuple):
     """Its worker imports its file afresh, and no other."""
     baseline: int | None = None
     """The number under which `Workers` knows it."""
-    looks_for_draws: bool = False
-    """No test may follow one that has drawn, since it could find that one's numbers in a cache."""
 
 
 class Test(NamedTuple):
@@ -61,8 +57,7 @@ class Test(NamedTuple):
     isolate: str
     crashes: bool
     gpus: int | None
-    leaks: tuple[Place, ...]
-    """Where it is checked for leaks."""
+    checks: tuple[Check, ...]
     seeded_by_suite: bool
     is_found_by_id: bool = True
     is_remembered: bool = False
@@ -73,12 +68,21 @@ class Test(NamedTuple):
     rerun: Circumstances | None = None
     longest: float = 0
     """Where no limit was given, how long it may go on past `timeout` while it does some work."""
-    shape: str = ""
-    """Under `--changed`, a digest of its markers and fixtures."""
+    details: tuple[object, ...] = ()
+    """What features have noted of it as it was collected, for their parts in the controller."""
 
     @property
     def id(self) -> str:
         return self.address.id
+
+    def with_check(self, check: Check) -> "Test":
+        return self._replace(checks=(*self.checks, check))
+
+    def with_detail(self, detail: object) -> "Test":
+        return self._replace(details=(*self.details, detail))
+
+    def unchecked(self) -> "Test":
+        return self._replace(checks=())
 
 
 class Run(NamedTuple):
@@ -87,11 +91,11 @@ class Run(NamedTuple):
     test: Address
     upcoming: Address | None
     max_memory: int
-    leaks: tuple[Place, ...] = ()
+    checks: tuple[Check, ...] = ()
     keeps_fixtures: bool = False
     """Keep all shared fixtures until told to unwind, whatever the upcoming test needs."""
     unseen: bool = False
-    """It is only a repeat, so take no coverage or trace of it."""
+    """It is a rerun, and must leave no mark on what the run measures."""
     is_only: bool = False
     """The worker runs no other test, so what this one leaves behind does not matter."""
     is_early: bool = False
@@ -101,28 +105,32 @@ class Run(NamedTuple):
 # Events.
 
 
+class Memory(NamedTuple):
+    """What a worker has used during one attempt, in bytes."""
+
+    peaks: dict[str, int]
+    """Under "resident" its own, and under each device's name its allocator's."""
+    resident_before: int | None
+    growth: int
+    """What it has gained since it began to work."""
+
+
 class Done(NamedTuple):
     """The worker's own word that it has finished, teardown included."""
 
-    pollution: list[str]
     is_spoiled: bool
     """It is unfit for another test, by this one's pollution or otherwise."""
     takes_early: bool
-    imported: list[str]
-    peaks: dict[str, int]
-    resident_before: int | None
-    growth: int
-    """Resident bytes that the worker has gained since it began."""
-    fixtures_s: tuple[float, float]
+    """It goes on to a test that was sent early."""
+    pollution: Sequence[str] = ()
+    imported: Sequence[str] = ()
+    """The installed modules that it has loaded, which a fork server could load ahead."""
+    memory: Memory = Memory({}, None, 0)
+    fixtures_s: tuple[float, float] = (0, 0)
     """On shared fixtures: the file's, and the session's."""
-    leak: LeakCheck | None
-    fails_alone: bool
     usage: Usage | None = None
     """Of the devices, where there are any."""
-    draws: Draws | None = None
-    shares: Sequence[Share] = ()
-    inputs: Observed | None = None
-    recorded: Sequence[Recorded] = ()
+    findings: Sequence[Finding] = ()
 
 
 class Stop(NamedTuple):
@@ -153,8 +161,11 @@ class Attempted(NamedTuple):
 
 
 class Confirmed(NamedTuple):
-    check: LeakCheck
+    """What came of a suspicion."""
+
+    finding: Finding
     fails_alone: bool = False
+    """The test could not be repeated, perhaps for something that the lane's worker holds."""
 
 
 class NodeLost(NamedTuple):
@@ -180,7 +191,7 @@ class Step(Enum):
     CUT_SHORT = auto()  # The suite ended the run in the last attempt. Report what was heard.
     RECORD_FAULT = auto()  # The worker died between tests, which fails the run and no test.
     AWAIT_OTHERS = auto()  # Wait until no lane is running tests.
-    CONFIRM_LEAK = auto()  # Repeat the test in a fresh worker. Answer Confirmed.
+    CONFIRM = auto()  # Have a feature settle its suspicion in a fresh worker. Answer Confirmed.
     CLOSE = auto()  # Report the accepted result's teardown, which gives the test its verdict.
     WIND_UP = auto()  # There are no tests left for this lane just now.
     FINISH = auto()
@@ -233,10 +244,12 @@ class TearDown(NamedTuple):
 class Publish(NamedTuple):
     """Report the accepted result as far as its teardown, which shared fixtures may yet fail."""
 
-    leak: LeakCheck | None
+    confirmed: Finding | None
 
 
-class Blame(NamedTuple):
+class Inquire(NamedTuple):
+    """Let features look into a test that failed after these others."""
+
     test: int
     earlier: list[int]
 
@@ -249,4 +262,4 @@ class Move(NamedTuple):
 
 
 Event = Attempted | Confirmed | NodeLost | bool | None
-Action = Step | Admit | Wait | Begin | Attempt | TearDown | Publish | Blame | Move
+Action = Step | Admit | Wait | Begin | Attempt | TearDown | Publish | Inquire | Move

@@ -220,7 +220,7 @@ def test_a_fault_in_recording_costs_the_test_its_excuse_and_not_its_pass(project
     project.write("lib.py", "def work(): pass")
     project.tests("""
         import lib
-        from torchrig._probes.inputs import slots
+        from torchrig._pytest.features.changed.probes import slots
         def test_it():
             slots.Slots.changed = None
             lib.work()

@@ -38,7 +38,7 @@ def test_a_file_that_only_native_code_opens(project, is_linked):
 def test_where_the_kernel_will_not_say_any_such_file_runs_everything(project):
     project.write(
         "mute.py",
-        "from torchrig._probes.inputs import opens\n"
+        "from torchrig._probes import opens\n"
         "def refuse(self): raise opens.CannotWatchError\nopens._Inotify.__init__ = refuse",
     )
     project.env["PYTHONPATH"] += f":{project.path}"

@@ -9,7 +9,7 @@ import pytest
 from edits import edit, selected
 from projects import ROOT
 
-from torchrig._pytest.controller.changed.reading.words import digest
+from torchrig._pytest.features.changed.controller.reading.words import digest
 from torchrig._records import store
 
 STORE = ".pytest_cache/d/torchrig/store.json"

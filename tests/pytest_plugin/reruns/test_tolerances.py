@@ -7,8 +7,8 @@ from random import Random
 import pytest
 import torch
 
-from torchrig._probes import tolerances
-from torchrig._schedule.tolerances import round_up
+from torchrig._pytest.features.tolerances import comparisons as tolerances
+from torchrig._pytest.features.tolerances.shares import round_up
 
 
 def by_remark(project, run):
@@ -163,7 +163,7 @@ def test_shares_equal_a_direct_computation(project):
     run = project.python("""
         import contextlib, numpy, torch
         from helpers import note
-        from torchrig._probes.tolerances import Watch
+        from torchrig._pytest.features.tolerances.comparisons import Watch
         heard = []
         watch = Watch(lambda found, *_: heard.append(found.used))
         for a, b, rtol, atol in torch.load("cases.pt"):

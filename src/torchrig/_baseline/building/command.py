@@ -11,7 +11,7 @@ from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
 
-from torchrig._probes.inputs.opens import CannotWatchError, OpenWatch
+from torchrig._probes.opens import CannotWatchError, OpenWatch
 from torchrig._records import credentials
 from torchrig._records.files import printable
 

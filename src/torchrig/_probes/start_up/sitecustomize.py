@@ -17,4 +17,6 @@ if __name__ == "sitecustomize":
     sys.modules.setdefault(__name__, _ours)
     with contextlib.suppress(ModuleNotFoundError):
         if "TORCHRIG_INPUTS_LOG" in os.environ:
-            importlib.import_module("torchrig._probes.inputs.children").record_here()
+            importlib.import_module(
+                "torchrig._pytest.features.changed.probes.children"
+            ).record_here()

@@ -1,6 +1,7 @@
 """The worker's part in sharing devices: what each test took, and whether it picked its own."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import pytest
@@ -14,7 +15,7 @@ from torchrig._records.units import counted, format_size
 _SHARE_LEFT_CACHED = 0.01
 
 
-def why_skipped(marked: dict[str, Any], visible: int, rooms: dict[str, Room]) -> str | None:
+def why_skipped(marked: dict[str, Any], visible: int, rooms: Mapping[str, Room]) -> str | None:
     if (count := marked.get("gpus", 0)) > visible:
         return f"needs {counted(count, 'GPU')}; {visible} visible"
     if size := marked.get("gpu_memory"):
@@ -27,7 +28,7 @@ def why_skipped(marked: dict[str, Any], visible: int, rooms: dict[str, Room]) ->
 
 
 class DeviceWatch:
-    """A plugin, installed only where there are devices."""
+    """Measures each test's use of the devices. It is installed only where there are any."""
 
     def __init__(self, config: Any, identity: Identity) -> None:
         self._unspread, self._rooms = identity.unspread, identity.rooms
@@ -67,7 +68,7 @@ class DeviceWatch:
             self._has_raised = True
             self._has_run_out |= devices.is_out_of_memory(call.excinfo.value)
 
-    def finish(self, *, checks_leaks: bool) -> Usage:
+    def finish(self, *, is_checked: bool) -> Usage:
         """Give back a large cache, which would count as the next test's and crowd out others."""
         device, indices = devices.current, devices.current.used()
         peaks = [device.reserved(i, "peak") if device.peak(i) else 0 for i in indices]
@@ -86,7 +87,7 @@ class DeviceWatch:
         size = max(peaks, default=0) if not indices or device.has_statistics() else None
         if self._has_run_out:
             size = max((total for _, total in sizes), default=None)
-        counts_others = checks_leaks and any(device.own_bytes(i) is None for i in indices)
+        counts_others = is_checked and any(device.own_bytes(i) is None for i in indices)
         usage = Usage(uses, size, ran_out, self._picks, self._is_misplaced, counts_others)
         self._picks = self._is_misplaced = self._has_raised = self._has_run_out = False
         return usage

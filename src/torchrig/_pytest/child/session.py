@@ -19,6 +19,7 @@ from torchrig._process.fork.preload import rare_collections
 from torchrig._process.interpreter import run_job
 from torchrig._process.link import Link, flush_streams
 from torchrig._process.serving import serve
+from torchrig._pytest import registry
 from torchrig._pytest.child import parameters
 from torchrig._pytest.child.catalogue import Catalogue
 from torchrig._pytest.child.collector import Collector
@@ -29,8 +30,11 @@ from torchrig._pytest.child.hooks.start import SessionStart
 from torchrig._pytest.child.worker import Worker
 from torchrig._pytest.compat import covering, peers, private
 from torchrig._pytest.file_log import note_files
+from torchrig._pytest.hooks import ChildContext, ChildPart
 from torchrig._pytest.messages import Configure, Identity, Launch, Prepare, Retire, Role, Serve
 from torchrig._pytest.options import CHILD, Settings
+
+registry.import_usual_parts("child")
 
 
 def run_pytest(launch: Launch, link: Link) -> None:
@@ -68,21 +72,21 @@ class Child:
                 after_import(name, partial(self._unless_collected, gc.freeze))
         self._threads_at_import = 0
         after_import("torch", self._on_torch)
-        self._seeds = seeds = Seeds(launch.seed)
-        self._code = launch.code
-        self._catalogue = catalogue = Catalogue(link, launch, seeds)
+        self._seeds = Seeds(launch.seed)
+        self._baseline = launch.code
+        self._is_watched = launch.watched
+        self._parts: list[ChildPart] = []
+        """The features', which join once the settings are known."""
+        self._catalogue = Catalogue(link, launch, self._seeds)
         self._start = SessionStart()
-        self._end = SessionEnd(link, self._start)
+        self._end = SessionEnd(link, self._start, self._parts)
+        self.early_plugins: list[object] = [self._catalogue, parameters, self._end]
         self._collector = None
         if launch.role is Role.COLLECTOR:
-            self._collector = Collector(link, catalogue, seeds, self._start, watched=launch.watched)
-        self._is_watched = launch.watched
-        self.early_plugins: list[object] = [
-            catalogue,
-            parameters,
-            self._end,
-            *([self._collector] if self._collector else []),
-        ]
+            self._collector = Collector(
+                link, self._catalogue, self._seeds, self._start, self._parts, watched=launch.watched
+            )
+            self.early_plugins.append(self._collector)
         if any(word.startswith("--rig-ranks") for word in launch.args):
             self._settings  # noqa: B018 (so that even plugins load with the rank's variables)
 
@@ -119,38 +123,24 @@ class Child:
         settings = self._settings
         self._start.note_cleanups(early_config)
         importlib.invalidate_caches()  # In a watch, that may have been a long wait.
-        self._worker = Worker(self._link, settings, self._catalogue, self._seeds, self._code)
-        if settings.changed and self._code is None:
-            self._record_inputs(early_config)
-        if settings.seeds:
-            from torchrig._probes.draws import DrawWatch
-
-            self._seeds.watch_draws(DrawWatch())
+        context = ChildContext(
+            config=early_config,
+            settings=settings if self._baseline is None else registry.for_a_baseline(settings),
+            link=self._link,
+            seeds=self._seeds,
+            catalogue=self._catalogue,
+            is_collector=self._collector is not None,
+            baseline=self._baseline,
+        )
+        self._worker = Worker(context, self._parts)
+        for part_class in registry.parts_for("child", context.settings):
+            self._parts.append(part_class(context))
         if settings.ranks:
             from torchrig._pytest.child.ranks import store
 
             store.serve()
-        if settings.leaks:
-            from torchrig._pytest.child import leak_watch
-
-            leak_watch.start_counting()
         peers.before_conftests(early_config, plans=settings.plan)
         return (yield)
-
-    def _record_inputs(self, config: pytest.Config) -> None:
-        from torchrig._probes.inputs.calls import CannotFollowError
-        from torchrig._pytest.child.inputs import Inputs
-
-        assert self._settings.logs_of_inputs is not None
-        is_collector = self._collector is not None
-        try:
-            inputs = Inputs(config, self._settings.logs_of_inputs, is_collector=is_collector)
-        except CannotFollowError as error:
-            raise pytest.UsageError(f"--changed cannot be used, since {error}") from None
-        config.pluginmanager.register(inputs)
-        self._worker.inputs = self._end.inputs = inputs
-        if self._collector is not None:
-            self._collector.inputs = inputs
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
@@ -209,7 +199,7 @@ class Child:
         self._importing.close()
         self._start.finish()
         self.collected = True
-        self._worker.save_imported_lines(session.config)
+        self._worker.save()  # Once, before any fork, so that no crash can lose what imports did.
         if self._collector is not None:
             self._collector.report(session, self._reporter)
         else:
@@ -226,8 +216,8 @@ class Child:
 
     def _serve(self) -> None:
         """Be the fork server. This returns in each process that is to end the session."""
-        if self._worker.inputs is not None:
-            self._worker.inputs.recorder.stop_following_children()
+        for part in self._parts:
+            part.rig_before_serving()
         is_fork = serve(self._link)
         order = self._link.receive()
         if is_fork:

@@ -1,4 +1,4 @@
-"""All use of pytest's private API."""
+"""All use of pytest's private API, but for `Option.configured`, which an idle plugin needs."""
 
 import argparse
 import builtins
@@ -26,15 +26,6 @@ from _pytest.warnings import catch_warnings_for_item
 
 from torchrig import _patches
 from torchrig._pytest.messages import ForJunit
-
-
-def configured_value(config: pytest.Config, name: str) -> object:
-    """Return a value from the configuration file, whichever TOML type it was given."""
-    try:
-        return config.getini(name)
-    except (TypeError, pytest.UsageError):
-        return config._inicfg[name].value
-
 
 _SWITCH_ACTIONS = ("store_true", "store_false", "store_const", "count")
 

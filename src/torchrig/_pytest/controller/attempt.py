@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -17,6 +16,7 @@ from torchrig._records.status import StartMethod
 from torchrig._schedule import attempts
 from torchrig._schedule.attempts import Judgement
 from torchrig._schedule.events import Attempted, Done, PhaseName, Stop, Test
+from torchrig._schedule.findings import Finding
 from torchrig._schedule.reruns.rerun import Symptom
 
 _NOT_COLLECTED = "a worker did not collect this test: collection differs between processes"
@@ -36,7 +36,8 @@ class Verdict:
         self, test: Test, outcome: Outcome, headline: str, *details: str, rank: int | None = None
     ) -> None:
         path, line, _ = test.location
-        self.outcome, self.rank = outcome, rank
+        self.outcome = outcome
+        self.rank = rank
         self.reprcrash = private.ReprFileLocation(path, (line or 0) + 1, headline)
         self.details = [detail for detail in details if detail]
 
@@ -65,14 +66,15 @@ class Attempt:
     for_junit: list[messages.ForJunit] = field(default_factory=list)
     done: Done | None = None
     ending: Ending | None = None
-    traced: messages.Traced | None = None
+    posted: list[Finding] = field(default_factory=list)
+    """The findings that were sent ahead of `Done`, so as to outlive a crash."""
+    news: list[messages.News] = field(default_factory=list)
     gave_up: bool = False
     """The worker chose to end, and so saved what it had."""
     missing: str | None = None
     stop: Stop | None = None
     is_importing: bool = False
     had_company: bool = False
-    loaded: set[Path] = field(default_factory=set)
     remarks: list[messages.Remark] = field(default_factory=list)
     finished: messages.Finished | None = None
     rank: int | None = None
@@ -84,8 +86,6 @@ class Attempt:
     history: list[Test] = field(default_factory=list)
     position: int = 0
     """All that its worker runs, and how many of those came before this."""
-    follows_a_draw: bool = False
-    """An earlier test in its worker drew numbers that the run's seed decides."""
     facts: Attempted = field(init=False)
     """Set by `judge`."""
     _fatal: messages.Fatal | None = None
@@ -96,6 +96,12 @@ class Attempt:
     @property
     def failed(self) -> bool:
         return any(report.failed for report in self.reports)
+
+    @property
+    def findings(self) -> list[Finding]:
+        if self.done is None:
+            return self.posted
+        return [*self.posted, *self.done.findings]
 
     async def follow(self, worker: Process) -> None:
         """Take the worker's messages until it has finished with the test, or ended."""
@@ -133,10 +139,8 @@ class Attempt:
                 self.remarks.append(message)
             case messages.Finished():
                 self.finished = message
-            case messages.HasLoaded(files):
-                self.loaded = set(map(Path, files))
-            case messages.Traced():
-                self.traced = message
+            case messages.News():
+                self.news.append(message)
             case messages.ForJunit():
                 self.for_junit.append(message)
             case messages.Deadline(seconds, grace):
@@ -161,6 +165,8 @@ class Attempt:
                         message, cause=fatal.cause, detail=fatal.detail, stacks=fatal.traceback
                     )
                 return True
+            case Finding():
+                self.posted.append(message)
         return False
 
     def _share_repeats(self, data: dict[str, Any]) -> None:
@@ -173,7 +179,9 @@ class Attempt:
 
     def judge(self) -> Attempted:
         """Return the facts, and make `reports` a whole account, whatever became of the worker."""
-        test, ending, phase = self.test, self.ending, self.phase or "setup"
+        test = self.test
+        ending = self.ending
+        phase = self.phase or "setup"
         calls = [each for each in self.reports if _is_unfailed_call(each)]
         seconds = sum(report.duration for report in self.reports)
         self.facts = facts = Attempted(

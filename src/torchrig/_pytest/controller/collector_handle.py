@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import pytest
 
@@ -15,21 +16,29 @@ from torchrig._process.process import (
 )
 from torchrig._process.serving import StopServing
 from torchrig._pytest.controller.launcher import Launcher
-from torchrig._pytest.messages import Candidates, Collected, Collecting, Retire
+from torchrig._pytest.messages import Candidates, Collected, Collecting, News, Retire
 from torchrig._pytest.options import Settings
 from torchrig._records.ending import Ending
-from torchrig._records.inputs import Recorded
 from torchrig._records.shards import steady
 from torchrig._records.units import some_of
 from torchrig._schedule.events import Address, Stop, Test
 from torchrig._schedule.starting import Patience
 
 
+class Listener(NamedTuple):
+    """Who hears from a collector while it works. By default, no one does."""
+
+    hear: Callable[[object], object] = lambda news: None
+    select: Callable[[list[Test], list[str]], set[Address]] | None = None
+    """Chooses among the collected tests and files, if the controller is to run only some."""
+
+
 def _refuse_differences(ranks: Sequence[Collected]) -> None:
     first, *others = (Counter(steady(test.id) for test in each.tests) for each in ranks)
     for rank, ids in enumerate(others, start=1):
         extras = {0: first - ids, rank: ids - first}
-        if said := [f"only rank {n} has {some_of([*each])}" for n, each in extras.items() if each]:
+        said = [f"only rank {n} has {some_of(list(each))}" for n, each in extras.items() if each]
+        if said:
             raise pytest.UsageError(
                 f"ranks 0 and {rank} collected different tests: {'; '.join(said)}"
             )
@@ -42,18 +51,19 @@ class CollectorHandle:
         self,
         launcher: Launcher,
         settings: Settings,
+        listener: Listener,
         respawn: Callable[[], list[Process]],
         on_torch: Callable[[TorchImport], object],
     ) -> None:
-        self._launcher, self._settings = launcher, settings
-        self._respawn, self._on_torch = respawn, on_torch
+        self._launcher = launcher
+        self._settings = settings
+        self._listener = listener
+        self._respawn = respawn
+        self._on_torch = on_torch
         self._startup = time_to_import(settings.timeout)
         self._earlier: list[Process] = []
         self.processes = [launcher.first_collector]
         """Under `--ranks`, one for each."""
-        self.select: Callable[[list[Test], list[str]], set[Address]] | None = None
-        """Chooses among the collected tests, if the controller is to run only some."""
-        self.recorded: list[Recorded] = []
         self.faults: dict[str, Ending] = {}
         self.is_free = False
         """It has collected, and is neither a fork server nor a worker."""
@@ -96,10 +106,10 @@ class CollectorHandle:
                     resumes = bool(self._earlier or not file)
                     process.limit_time(seconds, resumes=resumes, longest=settings.longest)
                     process.limit_memory(settings.max_memory if file else 0)
-                case Candidates(tests, imported) if self.select is not None:
-                    process.send(self.select(tests, imported))
-                case Recorded():
-                    self.recorded.append(message)
+                case Candidates(tests, imported) if self._listener.select is not None:
+                    process.send(self._listener.select(tests, imported))
+                case News(value):
+                    self._listener.hear(value)
                 case TorchImport() if process is self.process:
                     self._on_torch(message)
                 case pytest.UsageError() | Stop():
@@ -112,7 +122,7 @@ class CollectorHandle:
                 case Collected():
                     process.lift_limits()
                     accounts[process] = message
-                    if processes[1:] and any(r["outcome"] == "failed" for r in message.reports):
+                    if processes[1:] and message.reports.failed_ids:
                         await self._end(processes)  # The others may be waiting for it in an import.
                         return message
                 case Ending():

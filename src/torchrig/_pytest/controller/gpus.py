@@ -3,6 +3,7 @@
 from fractions import Fraction
 
 from torchrig._probes import devices, machine
+from torchrig._pytest import options, registry
 from torchrig._pytest.messages import Collected
 from torchrig._pytest.options import Settings
 from torchrig._records.timings import Timings
@@ -16,10 +17,12 @@ class Gpus:
     """What is decided once the tests are known. `remark` tells the user."""
 
     def __init__(self, settings: Settings, collected: Collected, known: Timings) -> None:
-        self._settings, self._collected, self._known = settings, collected, known
-        self._names = names = [] if settings.ray else collected.devices
+        self._settings = settings
+        self._collected = collected
+        self._known = known
+        self._names = names = [] if settings.ray else list(collected.devices.names)
         self.sizes = costs.Sizes(collected.tests, known.device_bytes)
-        self.picks = bool(names and (collected.reads_worker_id or known.picking_devices))
+        self.picks = bool(names and (collected.devices.reads_worker_id or known.picking_devices))
         self._sized = {
             index: size
             for index, test in enumerate(collected.tests if names else ())
@@ -29,16 +32,17 @@ class Gpus:
         # Under --ranks, the number of lanes has already allowed for them.
         self._counts_ranks = not settings.ranks and any(test.ranks for test in collected.tests)
         may_share = max(settings.jobs, settings.most_jobs) > 1 and any(self._sized.values())
-        rooms = collected.rooms or (devices.current.rooms(names) if may_share else {})
+        rooms = dict(collected.devices.rooms) or (devices.current.rooms(names) if may_share else {})
         self.reservations = Reservations(names, rooms if names else {}, spreads=self._spreads())
 
     def _spreads(self) -> bool:
-        is_forced, collected = self._settings.devices == "spread", self._collected
+        is_forced = self._settings.devices == "spread"
+        seen = self._collected.devices
         if self._settings.devices == "all":
             why = "--devices asks for it"
-        elif collected.sets_devices:
+        elif seen.sets_variable:
             why = f"the suite sets {devices.current.variable}"
-        elif (self.picks or collected.reads_devices) and not is_forced:
+        elif (self.picks or seen.reads_variable) and not is_forced:
             why = f"the suite reads its worker id or {devices.current.variable}"
         else:
             return True
@@ -46,18 +50,27 @@ class Gpus:
             self._remarks.append(f"every worker sees them in one order, because {why}")
         return False
 
+    def _why_one_job_on_each(self) -> str | None:
+        repeating = registry.option_with(options.Need.REPEATS, self._settings)
+        if repeating is not None:
+            return f"of --{repeating.name}"
+        if self.picks:  # It may count on one worker for each device.
+            return "the suite reads its worker id"
+        if not self._sized or 2 * len(self._sized) < len(self._collected.tests):
+            return "the tests' sizes are not known yet"
+        return None
+
     def choose_jobs(self) -> int:
-        """A suite that goes by its worker's id may count on one worker for each device."""
-        settings, tests, sizes = self._settings, self._collected.tests, list(self._sized.values())
+        """Return the number of lanes, raised if several tests fit on a device at once."""
+        settings = self._settings
         if not (self._names and settings.most_jobs > settings.jobs):
             return settings.jobs
-        if self.picks or settings.leaks or 2 * len(sizes) < len(tests) or not sizes:
-            why = "the tests' sizes are not known yet"
-            why = "the suite reads its worker id" if self.picks else why
-            self._remarks.append(
-                f"one job on each, because {'of --leaks' if settings.leaks else why}"
-            )
+        why = self._why_one_job_on_each()
+        if why is not None:
+            self._remarks.append(f"one job on each, because {why}")
             return settings.jobs
+        tests = self._collected.tests
+        sizes = list(self._sized.values())
         rooms = self.reservations.rooms
         used = [rooms[name] for name in self._names if name in rooms]
         if not any(sizes):

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,18 @@ import pytest
 from torchrig._probes import devices
 from torchrig._process.fork.fork_server import Site
 from torchrig._process.process import CannotStartError, NodeLostError
-from torchrig._pytest.compat import covering, private, xdist
-from torchrig._pytest.controller.launcher import Launcher
+from torchrig._pytest.compat import private, xdist
+from torchrig._pytest.controller.collector_handle import Listener
+from torchrig._pytest.controller.launcher import Launcher, draw_seed
 from torchrig._pytest.controller.unshipped import LocalCollection
 from torchrig._pytest.controller.workers import Workers
+from torchrig._pytest.hooks import ControllerPart
 from torchrig._pytest.messages import Shipment
-from torchrig._pytest.options import Settings
-from torchrig._records.files import replace_file
+from torchrig._pytest.options import HEAD_START, Settings
 from torchrig._records.run import RunRecord
 
 _MOST_LOSSES_OF_A_LANE = 10
+_NO_ONE = Listener()
 
 
 class Local:
@@ -30,7 +32,8 @@ class Local:
     slots: int | None = None
 
     def __init__(self, launcher: Launcher) -> None:
-        self.launcher, self.seed = launcher, launcher.seed
+        self.launcher = launcher
+        self.seed = launcher.seed
         self.hub: Any = launcher.site.hub
 
     def close(self) -> None:
@@ -38,14 +41,24 @@ class Local:
         if hasattr(self, "_workers"):
             self._workers.close()
 
-    def prepare(self, settings: Settings, record: RunRecord) -> None:
-        self._settings, self._record = settings, record
-        self._workers = Workers(self.launcher, settings, record, devices.current.visible())
+    def prepare(
+        self,
+        settings: Settings,
+        record: RunRecord,
+        listener: Listener = _NO_ONE,
+        parts: Sequence[ControllerPart] = (),
+    ) -> None:
+        """Let the collector import the conftests."""
+        self._settings = settings
+        self._record = record
+        self._listener = listener
+        visible = devices.current.visible()
+        self._workers = Workers(self.launcher, settings, record, visible, listener)
 
     def prepare_again(self, settings: Settings) -> None:
         """The collector has sized its threads by the number of jobs, so another must collect."""
         self.launcher.start_again()
-        self.prepare(settings, self._record)
+        self.prepare(settings, self._record, self._listener)
 
     def configure(self, config: pytest.Config, env: dict[str, str]) -> None:
         nodes = xdist.Nodes(config, self._settings.jobs)
@@ -58,7 +71,9 @@ class Local:
     def configure_with(
         self, nodes: xdist.Nodes, env: dict[str, str], basetemp: Path | None
     ) -> None:
-        self.nodes, self.added_env, self.basetemp = nodes, env, basetemp
+        self.nodes = nodes
+        self.added_env = env
+        self.basetemp = basetemp
         self._workers.configure(env, nodes, basetemp)
 
     async def ready(self, lane: int, unless: Callable[[], bool], *, to_run: bool = True) -> bool:
@@ -86,8 +101,11 @@ class OnCluster:
             cluster = Cluster(address, root)
         except CannotStartError as error:
             raise pytest.UsageError(str(error)) from None
-        self._config, self._args, self._plugins, self.seed = config, args, plugins, seed
-        self.slots, self.close = max(1, cluster.total("GPU") or cluster.total("CPU")), cluster.close
+        self._args = args
+        self._plugins = plugins
+        self.seed = seed
+        self.slots = max(1, cluster.total("GPU") or cluster.total("CPU"))
+        self.close = cluster.close
         self._workers: dict[int, Workers] = {}
         self._losses: Counter[int] = Counter()
         self.hub: Any = cluster
@@ -97,22 +115,33 @@ class OnCluster:
             config.add_cleanup(launcher.close)
             self._local = LocalCollection(launcher, cluster.left_behind)
 
-    def prepare(self, settings: Settings, record: RunRecord) -> None:
-        self._settings, self._record = settings, record
+    def prepare(
+        self,
+        settings: Settings,
+        record: RunRecord,
+        listener: Listener,
+        parts: Sequence[ControllerPart],
+    ) -> None:
+        """Ask for the first lane's node."""
+        self._settings = settings
+        self._record = record
+        self._listener = listener
+        self._parts = parts
         self._reserved = {0: self.hub.reserve(1, self._take_shipment)}
 
     def prepare_again(self, settings: Settings) -> None:
         self._settings = settings
 
     def _take_shipment(self, their_root: str, message: object) -> bool:
-        if isinstance(message, Shipment) and message.kind == "coverage":
-            covering.add_remote(self._config, message, their_root, self.hub.project.root)
-        elif isinstance(message, Shipment):
-            replace_file(Path(str(self._settings.traces), message.name), message.data)
-        return isinstance(message, Shipment)
+        if not isinstance(message, Shipment):
+            return False
+        for part in self._parts:
+            part.rig_shipment(message, their_root)
+        return True
 
     def configure(self, config: pytest.Config, env: dict[str, str]) -> None:
-        self.nodes, self._added_env = xdist.Nodes(config, self._settings.jobs), env
+        self.nodes = xdist.Nodes(config, self._settings.jobs)
+        self._added_env = env
         if self._local is not None:
             self._local.begin(self._settings, self._record, env, self.nodes)
 
@@ -136,11 +165,12 @@ class OnCluster:
     def _launch(self, lane: int, site: Site) -> None:
         for other in set(range(self._settings.jobs)) - self._reserved.keys():
             self._reserved[other] = self.hub.reserve(1, self._take_shipment)
-        scratch = (node := self._reserved[lane]).greeting.scratch
+        node = self._reserved[lane]
+        scratch = node.greeting.scratch
         site = replace(site, env={**site.env, "COVERAGE_FILE": str(scratch / ".coverage")})
         args = [self.hub.project.moved(word, node.root) for word in self._args]
         launcher = Launcher(args, self._plugins, self.seed, site=site, lane=lane)
-        self._workers[lane] = Workers(launcher, self._settings, self._record, [])
+        self._workers[lane] = Workers(launcher, self._settings, self._record, [], self._listener)
         self._workers[lane].configure(self._added_env, self.nodes, scratch)
 
     def of(self, lane: int) -> Workers:
@@ -158,6 +188,23 @@ class OnCluster:
         for lane, workers in self._workers.items():
             with contextlib.suppress(NodeLostError):
                 self._record.faults += await workers.collector.finish()
-                if covering.engine(self._config) and (node := self._reserved[lane]):
-                    for name, data in node.files(".coverage.*").items():  # Those of subprocesses.
-                        self._take_shipment(node.root, Shipment("coverage", name, data))
+                for part in self._parts:
+                    part.rig_leave_node(self._reserved[lane])
+
+
+def choose_machines(config: pytest.Config, given: dict[str, Any]) -> Local | OnCluster:
+    """Return where the tests will run, keeping the collector that the command began if it fits."""
+    early = config.pluginmanager.get_plugin(HEAD_START)
+    seed = given.get("seed")
+    if isinstance(early, Launcher):
+        if seed in (None, early.seed) and "ray" not in given:
+            for process in early.site.hub.live:  # These began before the log did.
+                process.note_start()
+            return Local(early)
+        early.close()
+    invocation = config.invocation_params
+    args = list(map(str, invocation.args))
+    named = [plugin for plugin in invocation.plugins or () if isinstance(plugin, str)]
+    if "ray" in given:
+        return OnCluster(config, given["ray"], args, named, draw_seed(seed))
+    return Local(Launcher(args, named, seed))

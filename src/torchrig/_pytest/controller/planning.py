@@ -52,7 +52,8 @@ class History:
         timings.add_passes(history, record, _QUICK_SECONDS)
         timings.add_run(history, latest)
         self._forget_the_gone(
-            history, {*(test.id for test in record.tests), *collected.deselected, *record.unchanged}
+            history,
+            {*(test.id for test in record.tests), *collected.reports.deselected, *record.unchanged},
         )
         with contextlib.suppress(OSError):
             timings.write(history, self._path)
@@ -78,9 +79,11 @@ class History:
 
 def known_timings(config: pytest.Config, settings: Settings, collected: Collected) -> Timings:
     """A given file comes first, though it may be from a machine with no GPU."""
-    if (given := settings.timings) is not None and not collected.devices:
+    if (given := settings.timings) is not None and not collected.devices.names:
         return given
-    is_needed = settings.jobs > 1 or settings.plan or collected.devices  # One lane keeps its order.
+    is_needed = (
+        settings.jobs > 1 or settings.plan or collected.devices.names
+    )  # One lane keeps its order.
     history = History(config).read() if is_needed else Timings()
     if given is None:
         return history
@@ -97,9 +100,13 @@ class Plan:
     def __init__(
         self, config: pytest.Config, settings: Settings, collected: Collected, known: Timings
     ) -> None:
-        self._tests, self._known, self._jobs = collected.tests, known, settings.jobs
+        self._tests = collected.tests
+        self._known = known
+        self._jobs = settings.jobs
         self._placements = [test.placement for test in collected.tests]
-        self._costs = costs.of_tests(collected.tests, known, imports=collected.hazard is not None)
+        self._costs = costs.of_tests(
+            collected.tests, known, imports=collected.forking.hazard is not None
+        )
         has_an_order = ("failedfirst", "newfirst", "stepwise", "stepwise_skip", "stepwise_reset")
         reorders = not any(getattr(config.option, name, False) for name in has_an_order)
         reorders &= not collected.is_in_order

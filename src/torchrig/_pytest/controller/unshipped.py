@@ -9,6 +9,7 @@ import msgspec
 from torchrig._process import tasks
 from torchrig._process.process import CannotStartError
 from torchrig._pytest.compat import xdist
+from torchrig._pytest.controller.collector_handle import Listener
 from torchrig._pytest.controller.launcher import Launcher
 from torchrig._pytest.controller.workers import Workers
 from torchrig._pytest.messages import Collected
@@ -35,11 +36,13 @@ def vanished(here: Collected, there: Collected) -> list[str]:
 
     Ids alone would not do, since they may hold a path or the name of a device.
     """
-    of_other_shards = Counter(steady(name) for name in there.elsewhere if "NOTSET" not in name)
+    of_other_shards = Counter(
+        steady(name) for name in there.other_shards.tests if "NOTSET" not in name
+    )
     only_here = _runnable(here) - _runnable(there) - of_other_shards
     only_there = _runnable(there) + of_other_shards - Counter(steady(t.id) for t in here.tests)
     short = _by_file(only_here.elements()) - _by_file(only_there.elements())
-    broken = {report["nodeid"] for report in there.reports if report["outcome"] == "failed"}
+    broken = set(there.reports.failed_ids)
     return [name for name in only_here if file_of(name) in short.keys() - broken]
 
 
@@ -54,7 +57,8 @@ class LocalCollection:
         self, settings: Settings, record: RunRecord, env: dict[str, str], nodes: xdist.Nodes
     ) -> None:
         unheard = msgspec.structs.replace(record, notes=[])
-        self._workers = Workers(self._launcher, replace(settings, shard=None), unheard, [])
+        whole = replace(settings, shard=None)
+        self._workers = Workers(self._launcher, whole, unheard, [], Listener())
         self._workers.configure(env, nodes, None)
 
     async def _collect(self) -> None:
@@ -72,7 +76,7 @@ class LocalCollection:
         finally:
             self._launcher.close()
         here = self._workers.collected
-        if broken := [each["nodeid"] for each in here.reports if each["outcome"] == "failed"]:
+        if broken := here.reports.failed_ids:
             why = f"this machine cannot collect {some_of(broken)}"
             record.notes.append(printable(f"{unknown}, and {why}."))
         if missing := vanished(here, there):

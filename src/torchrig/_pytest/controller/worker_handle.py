@@ -1,6 +1,6 @@
 """A lane's worker, from its start through its tests to its orderly end."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -9,7 +9,6 @@ import pytest
 from torchrig._process import tasks
 from torchrig._process.process import Process
 from torchrig._pytest import wire
-from torchrig._pytest.compat import covering
 from torchrig._pytest.controller.attempt import Attempt
 from torchrig._pytest.controller.ending.farewell import Farewell
 from torchrig._pytest.controller.gpus import Gpus
@@ -17,10 +16,12 @@ from torchrig._pytest.controller.machines import Local, OnCluster
 from torchrig._pytest.controller.ranks.group import Group
 from torchrig._pytest.controller.results import Results
 from torchrig._pytest.controller.workers import Started
+from torchrig._pytest.hooks import ControllerPart
 from torchrig._pytest.messages import (
     Confirm,
     Finished,
     Import,
+    News,
     Recall,
     Remark,
     Retire,
@@ -30,8 +31,7 @@ from torchrig._pytest.messages import (
 )
 from torchrig._pytest.options import WATCHER, Settings
 from torchrig._records.devices import Usage
-from torchrig._records.inputs import Recorded
-from torchrig._records.status import Draws, StartMethod
+from torchrig._records.status import StartMethod
 from torchrig._schedule import starting
 from torchrig._schedule.dispatcher import Dispatcher
 from torchrig._schedule.events import Address, Run, Sharing, Stop, Test
@@ -41,9 +41,9 @@ _FAR_AHEAD = 4
 _LEAST_SECONDS_OF_A_TEST = 0.0003
 
 
-@dataclass
-class Shared:
-    """What the lanes of a run have in common."""
+@dataclass(kw_only=True)
+class LaneContext:
+    """What the lanes of a run, or of one round of reruns, have in common."""
 
     session: pytest.Session
     settings: Settings
@@ -51,24 +51,30 @@ class Shared:
     results: Results
     dispatcher: Dispatcher
     gpus: Gpus
-    quick: Container[str]
-    """The ids of the tests that have passed before in a small part of the default limit."""
+    parts: Sequence[ControllerPart]
+    quick_ids: Container[str]
+    """The tests that have passed before in a small part of the default limit."""
+    worker_names: Mapping[int, int]
+    """In a replay, the number in the id of the worker that each test failed in."""
     stops: list[Stop] = field(default_factory=list)
     workers: set[Process] = field(default_factory=set)
     running: dict[int, tuple[Attempt, float]] = field(default_factory=dict)
     """By lane: the attempt that is under way, and since when."""
     remembered: list[tuple[Address, dict[str, str]]] = field(default_factory=list)
-    recorded: list[Recorded] = field(default_factory=list)
+    """The outcomes that a plugin goes by, and that each new worker must be told."""
     owed: int | None = None
     """After a test has ended the run, how many come before it."""
-    names: dict[int, int] = field(default_factory=dict)
-    """In a replay, the number in the id of the worker that each test failed in."""
 
     def is_stopping(self) -> bool:
-        """Also tell the dispatcher, since a reporting hook may stop the run."""
+        """Say whether to start no more tests, and tell the dispatcher if a hook has asked that."""
         is_asked = self.session.shouldfail or self.session.shouldstop
-        self.dispatcher.is_stopping |= bool(is_asked) and not self.results.is_aside
+        if is_asked and not self.results.are_reruns:
+            self.dispatcher.is_stopping = True
         return self.dispatcher.is_stopping
+
+    def pass_on(self, news: News) -> None:
+        for part in self.parts:
+            part.rig_hear(news.value)
 
 
 class WorkerHandle:
@@ -78,7 +84,7 @@ class WorkerHandle:
 
     def __init__(
         self,
-        shared: Shared,
+        context: LaneContext,
         lane: int,
         *,
         repeats: bool = False,
@@ -91,14 +97,17 @@ class WorkerHandle:
         `name` is the number in its id, if not its lane's. Given `imports`, it loads no other file.
         One that `is_spawned` is a fresh interpreter, whatever the run's start method.
         """
-        self._shared, self._lane, self._repeats = shared, lane, repeats
-        self._name, self._imports = lane if name is None else name, imports
+        self._context = context
+        self._lane = lane
+        self._repeats = repeats
+        self._name = lane if name is None else name
+        self._imports = imports
         self._is_spawned = is_spawned
-        self._holder, self._reservations = Holder(lane, repeats), shared.gpus.reservations
+        self._holder = Holder(lane, repeats)
+        self._reservations = context.gpus.reservations
         self._order: list[str] = []
         self._sequence: list[int] = []
         self._history: list[Test] = []
-        self._has_drawn = False
         self._recalled = 0
         self._is_accounted_for = False
         """Its end has been heard, in the middle of an attempt."""
@@ -108,7 +117,7 @@ class WorkerHandle:
         self._started: Started | None = None
         self.after = ""
         self._unsaved = 0
-        """The tests whose coverage only this worker's memory holds."""
+        """How many tests it has begun since it last wrote out what features hold."""
 
     @property
     def _processes(self) -> list[Process]:
@@ -125,22 +134,26 @@ class WorkerHandle:
 
     def has_run(self, index: int) -> None:
         if not self._sequence:
-            self._shared.results.record.sequences.append(self._sequence)
+            self._context.results.record.sequences.append(self._sequence)
         self._sequence.append(index)
 
     async def _start(self, test: Test | None) -> Started:
         if self._started is None:
-            workers = self._shared.machines.of(self._lane)
+            workers = self._context.machines.of(self._lane)
             if self._repeats:
                 workers.starter.hurry_imports()
-            self._order, lazily = self._reservations.order(self._lane), bool(self._imports)
-            where = self._lane, self._name, self._order
+            self._order = self._reservations.order(self._lane)
             self._started = await workers.start(
-                *where, test, lazily=lazily, is_spawned=self._is_spawned
+                self._lane,
+                self._name,
+                self._order,
+                test,
+                lazily=bool(self._imports),
+                is_spawned=self._is_spawned,
             )
             if self._imports:
                 self._send(Import(self._imports))
-            self._shared.workers.update(self._processes)
+            self._context.workers.update(self._processes)
         return self._started
 
     def _send(self, order: object) -> None:
@@ -149,8 +162,9 @@ class WorkerHandle:
 
     async def admit(self, test: Test, sharing: Sharing, *, repeats: bool) -> bool:
         """Wait for room for a test, and return False as soon as this worker must end for it."""
-        reservations, lane = self._reservations, self._lane
-        need = self._shared.gpus.need(test, sharing, self._shared.settings.jobs)
+        reservations = self._reservations
+        lane = self._lane
+        need = self._context.gpus.need(test, sharing, self._context.settings.jobs)
         reservations.ask(Holder(lane, repeats), need, can_make_way=True)
         await tasks.until(lambda: reservations.granted(lane) or reservations.must_make_way(lane))
         return reservations.granted(lane) and self._order == reservations.order(lane)
@@ -159,42 +173,57 @@ class WorkerHandle:
         self, test: Test, orders: Sequence[Run | Confirm], *, alone: bool = False, ahead: int = 0
     ) -> Attempt:
         """Send `orders`, and follow `test`, whose own order may have gone early."""
-        shared, is_new = self._shared, self._started is None
+        context = self._context
+        is_new = self._started is None
         sharing = Sharing.ALONE if alone else Sharing.SHARES
-        need = shared.gpus.need(test, sharing, shared.settings.jobs)
-        self._reservations.ask(self._holder, need)
+        self._reservations.ask(
+            self._holder, context.gpus.need(test, sharing, context.settings.jobs)
+        )
         await tasks.until(lambda: self._reservations.granted(self._lane))
-        choice, starter = (await self._start(test)).choice, shared.machines.of(self._lane).starter
-        self.last = attempt = Attempt(test, shared.session.config, f"gw{self._lane}", choice.method)
-        attempt.longest = 0 if test.id in shared.quick else test.longest
-        attempt.history, attempt.position = self._history, len(self._history)
-        attempt.follows_a_draw = self._has_drawn
+        started = await self._start(test)
+        attempt = Attempt(
+            test=test,
+            config=context.session.config,
+            worker_name=f"gw{self._lane}",
+            start_method=started.choice.method,
+            longest=0 if test.id in context.quick_ids else test.longest,
+            history=self._history,
+            position=len(self._history),
+        )
+        self.last = attempt
         self._history.append(test)
-        self._unsaved += not (self._repeats or test.crashes)
-        if test.is_remembered and self._recalled < len(shared.remembered):
-            self._send(Recall(shared.remembered[self._recalled :]))
-            self._recalled = len(shared.remembered)
+        if not (self._repeats or test.crashes):
+            self._unsaved += 1
+        if test.is_remembered and self._recalled < len(context.remembered):
+            self._send(Recall(context.remembered[self._recalled :]))
+            self._recalled = len(context.remembered)
         if ahead >= _FAR_AHEAD:  # Waking for each of its messages would cost more than its tests.
             self._processes[0].listen_after(ahead * _LEAST_SECONDS_OF_A_TEST)
         await self._follow(attempt, orders)
         attempt.had_company = self._reservations.had_company(self._lane)
         self._reservations.release(self._lane)
-        if self._imports or self._is_spawned or test.rerun:
-            return attempt
-        if is_new and (attempt.ending is None or attempt.ending.cause != "lost-parent"):
-            worked = attempt.phase is not None or attempt.ending is None
-            starter.tell(starting.Started(worked, choice.generation))
-        if attempt.missing is not None and choice.method is StartMethod.AFTER_TORCH:
-            why = f"{test.placement.file} could not be collected without the other files"
-            starter.tell(starting.Unsafe((choice.method,), why))
+        if not (self._imports or self._is_spawned or test.rerun):
+            self._tell_starter(attempt, started.choice, is_new=is_new)
         return attempt
+
+    def _tell_starter(self, attempt: Attempt, choice: starting.Choice, *, is_new: bool) -> None:
+        """Pass on what an attempt shows of the way that this worker was started."""
+        starter = self._context.machines.of(self._lane).starter
+        ending = attempt.ending
+        if is_new and (ending is None or ending.cause != "lost-parent"):
+            has_worked = attempt.phase is not None or ending is None
+            starter.tell(starting.Started(has_worked, choice.generation))
+        if attempt.missing is not None and choice.method is StartMethod.AFTER_TORCH:
+            why = f"{attempt.test.placement.file} could not be collected without the other files"
+            starter.tell(starting.Unsafe((choice.method,), why))
 
     async def run_unseen(self, tests: list[Test], upcoming: Test | None) -> Attempt:
         """Run tests in order until one kills the worker, and return the last attempt."""
         following = [each and each.address for each in (*tests[1:], upcoming)]
         for test, address in zip(tests, following, strict=True):
             order = Run(test.address, address, test.max_memory, unseen=True)
-            if not (attempt := await self.attempt(test, [order])).judge().done:
+            attempt = await self.attempt(test, [order])
+            if attempt.judge().done is None:
                 break
         return attempt
 
@@ -208,7 +237,8 @@ class WorkerHandle:
         return rest
 
     async def _follow(self, attempt: Attempt, orders: Sequence[object]) -> None:
-        shared, (first, *others) = self._shared, self._processes
+        context = self._context
+        first, *others = self._processes
         for process in self._processes:
             for order in orders[:-1]:
                 process.post(order)
@@ -218,60 +248,65 @@ class WorkerHandle:
                 process.colleagues = self._processes
             attempt.start_timer(process)
         first.limit_memory(attempt.test.max_memory, others)
-        shared.running[self._lane] = (attempt, monotonic())
+        context.running[self._lane] = (attempt, monotonic())
         if attempt.test.ranks is None:
             await attempt.follow(first)
             self._is_accounted_for = attempt.ending is not None
         else:
             self._is_accounted_for = await Group(self._processes, attempt).follow()
-        del shared.running[self._lane]
-        if attempt.phase is not None:
-            self.after = f", after {attempt.test.id}"
+        del context.running[self._lane]
+        self._take_what_was_said(attempt)
+
+    def _take_what_was_said(self, attempt: Attempt) -> None:
+        """Act on all that an attempt has told, beside its result."""
+        context = self._context
+        done = attempt.done
+        for news in attempt.news:
+            context.pass_on(news)
         if not self._repeats:
-            shared.stops += filter(None, [attempt.stop])
+            if attempt.stop is not None:
+                context.stops.append(attempt.stop)
             for remark in attempt.remarks:
-                shared.results.note(*remark)
+                context.results.note(*remark)
             if attempt.finished is not None:
                 self._take_finished(attempt.finished)
-        if attempt.done is not None and attempt.done.usage is not None:
-            self._take_usage(attempt.test, attempt.done.usage)
-        if attempt.done is not None:
-            shared.recorded += attempt.done.recorded
-            self._has_drawn |= attempt.done.draws is Draws.VARYING
-        imported = attempt.done.imported if attempt.done else []
+        if done is not None and done.usage is not None:
+            self._take_usage(attempt.test, done.usage)
+        imported = [] if done is None else list(done.imported)
         if attempt.phase is not None:
-            shared.machines.of(self._lane).starter.note_imports(imported)
+            self.after = f", after {attempt.test.id}"
+            context.machines.of(self._lane).starter.note_imports(imported)
         if imported and (watcher := attempt.config.pluginmanager.get_plugin(WATCHER)):
             watcher.on_imported(imported)
-        if attempt.gave_up or (attempt.done is not None and not self._is_accounted_for):
+        if attempt.gave_up or (done is not None and not self._is_accounted_for):
             self._unsaved = 0
 
     def _take_usage(self, test: Test, usage: Usage) -> None:
         self._reservations.hear(self._holder, usage.uses)
-        if usage.picks_devices and (note := self._shared.gpus.stop_spreading(test)):
-            self._shared.results.note(note)
+        if usage.picks_devices and (note := self._context.gpus.stop_spreading(test)):
+            self._context.results.note(note)
 
     def forget(self) -> None:
-        """It has ended, or its node has gone."""
+        """Stop counting it, since it has ended or its node has gone."""
         self._reservations.forget(self._holder)
-        if covering.is_measured(self._shared.session.config):
-            self._shared.results.record.coverage_lost += self._unsaved
-        self._shared.workers.difference_update(self._processes)
+        for part in self._context.parts:
+            part.rig_worker_ended(self._unsaved)
+        self._context.workers.difference_update(self._processes)
         if self._started is not None and self._started.meeting is not None:
             self._started.meeting.close()
 
     async def begin_to_retire(self) -> bool:
         """Have it end its session. Return True if that stops where a hook is about to clear up."""
-        shared = self._shared
-        await self._start(shared.dispatcher.tests[0] if shared.settings.ranks else None)
+        context = self._context
+        await self._start(context.dispatcher.tests[0] if context.settings.ranks else None)
         living = [] if self._is_accounted_for else self._processes
-        self._farewell = Farewell(living, shared.results, shared.settings.timeout)
-        is_rerun = self._repeats or shared.results.is_aside
+        self._farewell = Farewell(living, context.results, context.settings.timeout)
+        is_rerun = self._repeats or context.results.are_reruns
         for process in living:
             process.send(Retire(is_heard=not is_rerun, is_rerun=is_rerun))
         deed = await self._farewell.hear(holds_clearing=True)
         if deed is not None:
-            shared.machines.of(self._lane).cleared_up = deed
+            context.machines.of(self._lane).cleared_up = deed
         return deed is not None
 
     async def retire(self) -> None:
@@ -284,14 +319,14 @@ class WorkerHandle:
         self.forget()
 
     def _take_finished(self, finished: Finished, *, is_first_rank: bool = True) -> None:
-        results = self._shared.results
-        self._unsaved, self.remembering = 0, finished.remembering
+        results = self._context.results
+        self._unsaved = 0
+        self.remembering = finished.remembering
         self._has_finished = True
-        self._shared.recorded += filter(None, [finished.recorded])
-        if results.is_aside:
+        if results.are_reruns:
             return
         if is_first_rank:
-            self._shared.machines.nodes.down(self._name, finished.workeroutput)
+            self._context.machines.nodes.down(self._name, finished.workeroutput)
         for label in finished.partly_informed:
             results.note(
                 f"pytest_sessionfinish in {label} ran in each worker with what its tests had left, "
@@ -308,23 +343,43 @@ class WorkerHandle:
             )
 
     def _take_last_words(self, farewell: Farewell) -> None:
-        """What goes wrong after the last test belongs to no test, but still fails the run."""
-        shared = self._shared
+        """Act on what it said as it ended. A failure then is no test's, but still fails the run."""
+        context = self._context
         for process, message in farewell.messages:
             match message:
                 case Warned():
-                    wire.report_warning(shared.session.config, message)
+                    wire.report_warning(context.session.config, message)
                 case Remark():
-                    shared.results.note(*message)
+                    context.results.note(*message)
+                case News():
+                    context.pass_on(message)
                 case Summary(text):
-                    shared.results.summaries.append(text)
+                    context.results.summaries.append(text)
                 case Stop():
-                    shared.stops.append(message)
-                    shared.dispatcher.is_stopping = True
+                    context.stops.append(message)
+                    context.dispatcher.is_stopping = True
                 case Finished():
                     self._take_finished(message, is_first_rank=process is self._processes[0])
         for trouble in farewell.troubles():
-            shared.results.note(f"A worker failed as it ended{self.after}: {trouble}", True)
+            context.results.note(f"A worker failed as it ended{self.after}: {trouble}", True)
         ending = self._processes[0].ending
-        if ending is not None and not (self._has_finished or shared.results.is_aside):
-            shared.machines.nodes.lose(self._name, ending.headline("a test"))
+        if ending is not None and not (self._has_finished or context.results.are_reruns):
+            context.machines.nodes.lose(self._name, ending.headline("a test"))
+
+
+async def rerun_in_lane(
+    context: LaneContext,
+    lane: int,
+    tests: list[Test],
+    *,
+    name: int | None = None,
+    imports: list[str] | None = None,
+    is_spawned: bool = False,
+) -> Attempt:
+    """Run tests unseen in a fresh worker of a lane that is waiting, and return the last attempt."""
+    worker = WorkerHandle(
+        context, lane, repeats=True, name=name, imports=imports, is_spawned=is_spawned
+    )
+    attempt = await worker.run_unseen(tests, None)
+    await worker.retire()
+    return attempt

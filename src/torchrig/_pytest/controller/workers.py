@@ -15,8 +15,9 @@ from torchrig._process.fork.preload import TorchImport
 from torchrig._process.fork.starter import Job, Needs, Starter
 from torchrig._process.process import Process, time_to_import
 from torchrig._process.serving import StopServing
+from torchrig._pytest import registry
 from torchrig._pytest.compat import xdist
-from torchrig._pytest.controller.collector_handle import CollectorHandle
+from torchrig._pytest.controller.collector_handle import CollectorHandle, Listener
 from torchrig._pytest.controller.launcher import SESSION, Launcher, job_for
 from torchrig._pytest.controller.ranks.meeting import Meeting
 from torchrig._pytest.controller.settings import threads_for
@@ -30,7 +31,7 @@ from torchrig._pytest.messages import (
     Role,
     Serve,
 )
-from torchrig._pytest.options import Settings
+from torchrig._pytest.options import Need, Settings
 from torchrig._records.run import RunRecord
 from torchrig._records.status import FORKS, StartMethod
 from torchrig._report.terminal.summary import START_METHODS
@@ -64,9 +65,19 @@ class Workers:
     """It serves every lane on one machine. Its launcher's lane may get the collector itself."""
 
     def __init__(
-        self, launcher: Launcher, settings: Settings, record: RunRecord, visible: list[str]
+        self,
+        launcher: Launcher,
+        settings: Settings,
+        record: RunRecord,
+        visible: list[str],
+        listener: Listener,
     ) -> None:
-        self._launcher, self.settings, self._record = launcher, settings, record
+        self.settings = settings
+        self._launcher = launcher
+        self._record = record
+        self._controller_selects = listener.select is not None
+        self._needs_single_files = registry.is_needed(Need.SINGLE_FILE_WORKERS, settings)
+        self._imports_every_file = False
         self._has_devices = bool(visible)
         self.launch = launcher.launch
         self.baselines: list[Baseline] = []
@@ -84,7 +95,9 @@ class Workers:
         self.starter = Starter(launcher.site, warm_ups, time_to_import(settings.timeout))
         if settings.start == "spawn":
             self.starter.tell(Unsafe(FORKS, "--start asks for it"))
-        self.collector = CollectorHandle(launcher, settings, self._respawn, self._on_torch)
+        self.collector = CollectorHandle(
+            launcher, settings, listener, self._respawn, self._on_torch
+        )
         self._meetings: weakref.WeakSet[Meeting] = weakref.WeakSet()
         self.collector.processes = self._prepare(launcher.first_collector)
 
@@ -127,18 +140,24 @@ class Workers:
 
     def _configuration(self, name: int, order: Sequence[str] = ()) -> Configure:
         folder: Path | None = self._basetemp and self._basetemp / f"gw{name}-{next(self._serials)}"
-        env, collected = self._nodes.environment(name), self.collected
-        unspread = collected.devices if order and self.settings.devices is None else []
-        folders = folder, self.starter.site.hub.keep_floods_in
+        env = self._nodes.environment(name)
+        collected = self.collected
+        is_spread_by_default = bool(order) and self.settings.devices is None
         identity = Identity(
-            self._nodes.workerinput(name), env, *folders, self.settings, collected.rooms, unspread
+            workerinput=self._nodes.workerinput(name),
+            env=env,
+            basetemp=folder,
+            keep_floods_in=self.starter.site.hub.keep_floods_in,
+            settings=self.settings,
+            rooms=collected.devices.rooms,
+            unspread=list(collected.devices.names) if is_spread_by_default else [],
         )
         return Configure(
             identity=identity,
             env={**self._added_env, **env},
             varying=self._nodes.varying(),
             left_out=collected.left_out,
-            controller_selects=self.collector.select is not None,
+            controller_selects=self._controller_selects,
         )
 
     async def get_ready(self, *, to_run: bool) -> None:
@@ -146,41 +165,51 @@ class Workers:
             await self._collect()
         if to_run and not self._has_chosen:
             await self._choose_start_method()
-        self._has_collected, self._has_chosen = True, self._has_chosen or to_run
+        self._has_collected = True
+        self._has_chosen |= to_run
+
+    def import_every_file(self) -> None:
+        """Have each later worker import all the test files, whatever its start method."""
+        self._imports_every_file = True
 
     async def _collect(self) -> None:
         self.collected = await self.collector.collect(Patience(lambda: self.starter.progress))
-        self._has_devices = bool(self.collected.devices)
+        self._has_devices = bool(self.collected.devices.names)
 
     def _on_torch(self, importing: TorchImport) -> None:
         """Prepare the next start method meanwhile, where a wait for it is likely or costly.
 
-        With devices, forking after collection is seldom safe. Under `--leaks` even the lane that
-        the collector serves would wait, at its first suspect.
+        With devices, forking after collection is seldom safe. Where tests are repeated, even the
+        lane that the collector serves would wait, at its first repeat.
         """
         self._importing = importing
         has_idle_core = self.settings.jobs > 1 and "torch" not in sys.modules
-        is_needed = self._has_devices or self.settings.bisect
-        is_needed |= self.settings.leaks and has_idle_core
+        is_needed = self._has_devices or self._needs_single_files
+        is_needed |= has_idle_core and registry.is_needed(Need.REPEATS, self.settings)
         if is_needed and self.starter.choice.method in FORKS and self._spare is None:
-            holding = [SESSION, *(_FOR_BASELINES if self.settings.bisect else ())]
+            holding = [SESSION, *(_FOR_BASELINES if self._needs_single_files else ())]
             self._spare = ForkServer.spawn(self.starter.site, importing, holding)
 
     async def _choose_start_method(self) -> None:
-        starter, collected = self.starter, self.collected
-        if collected.hazard and collected.needs_spawn and self.settings.start == "auto":
-            starter.tell(Unsafe(FORKS, collected.hazard))
+        starter = self.starter
+        forking = self.collected.forking
+        if forking.hazard and forking.needs_spawn and self.settings.start == "auto":
+            starter.tell(Unsafe(FORKS, forking.hazard))
         if starter.choice.method is StartMethod.AFTER_COLLECTION:
             await starter.warm_up()
-        is_needed = starter.choice.method is StartMethod.AFTER_TORCH or self.settings.bisect
+        is_needed = starter.choice.method is StartMethod.AFTER_TORCH or self._needs_single_files
         if not is_needed and self._spare is not None:
             self._spare.process.end()
             self._spare = None
-        self._record.start, self._record.start_reason = starter.choice.method, starter.choice.reason
+        self._record_start(starter.choice)
         starter.on_fall_back = self._note_fall_back
 
+    def _record_start(self, choice: Choice) -> None:
+        self._record.start = choice.method
+        self._record.start_reason = choice.reason
+
     def _note_fall_back(self, choice: Choice) -> None:
-        self._record.start, self._record.start_reason = choice.method, choice.reason
+        self._record_start(choice)
         how = START_METHODS[choice.method]
         self._record.notes.append(f"Later workers had to {how}, because {choice.reason}.")
 
@@ -188,9 +217,10 @@ class Workers:
         if not self.collector.is_free:
             self.collector.replace()
             await self._collect()
-        if self.collected.hazard is not None:
-            return self.collected.hazard
-        (process := self.collector.process).send(Serve())
+        if self.collected.forking.hazard is not None:
+            return self.collected.forking.hazard
+        process = self.collector.process
+        process.send(Serve())
         made = await ForkServer(self.starter.site.hub, process).tried()
         self.collector.is_free = isinstance(made, str)
         if self.collector.is_free:
@@ -199,7 +229,8 @@ class Workers:
 
     async def _after_torch(self) -> ForkServer:
         made = self._spare or ForkServer.spawn(self.starter.site, self._importing, [SESSION])
-        made.first_imports, made.import_env = self.collected.modules, self.collected.env
+        made.first_imports = list(self.collected.forking.modules)
+        made.import_env = dict(self.collected.forking.env)
         self._spare = None
         return made
 
@@ -215,8 +246,8 @@ class Workers:
         if method is StartMethod.AFTER_COLLECTION:
             return Job([identity])
         # A hook at the end should see all the items, unless each test would pay for that.
-        is_whole = self.collected.may_read_items and self.settings.isolate == "worker"
-        is_whole |= self.collected.needs_every_file
+        is_whole = self.collected.end_hooks.may_read_items and self.settings.isolate == "worker"
+        is_whole |= self.collected.needs_every_file or self._imports_every_file
         is_whole |= bool(self.settings.ranks)  # Any import may be a collective.
         lazily |= method is StartMethod.AFTER_TORCH and not is_whole
         launch = self._launcher.launch
@@ -270,6 +301,15 @@ class Workers:
             configurations.append(own._replace(identity=identity))
         return configurations
 
+    def _can_collector_work(self, lane: int, name: int, *, has_ranks: bool) -> bool:
+        """Say whether the collector itself can be this worker, having been no fork server."""
+        collector = self.collector
+        if not collector.is_free or self.starter.is_warming or self.cleared_up is not None:
+            return False
+        if any(process.ending for process in collector.processes):
+            return False
+        return lane == name == self._launcher.lane and has_ranks == bool(self.settings.ranks)
+
     async def start(
         self,
         lane: int,
@@ -281,18 +321,18 @@ class Workers:
         is_spawned: bool,
     ) -> Started:
         """Start what `test` needs. `order` is that of its devices, if it is to have its own."""
-        if self.cleared_up is not None and self.collected.has_prepared:
+        if self.cleared_up is not None and self.collected.end_hooks.may_undo_the_start:
             why = f"a hook {self.cleared_up} as a session ended, so each needs its own start"
             self.starter.tell(Unsafe((StartMethod.AFTER_COLLECTION,), why))
-        ranks, rerun = (test.ranks, test.rerun) if test else (None, None)
+        ranks = test.ranks if test else None
+        rerun = test.rerun if test else None
         lazily |= bool(rerun and rerun.imports_again)
-        collector, needs = self.collector, self._needs(name, order)
+        collector = self.collector
+        needs = self._needs(name, order)
         size = ranks.size if ranks else 1
         self._record.workers_started += size
-        is_free = collector.is_free and not (lazily or rerun or order or self.starter.is_warming)
-        is_free &= lane == name == self._launcher.lane and bool(ranks) == bool(self.settings.ranks)
-        is_free &= not any(each.ending for each in collector.processes)
-        is_free &= self.cleared_up is None and not is_spawned
+        is_ordinary = not (lazily or rerun or order or is_spawned)
+        is_free = is_ordinary and self._can_collector_work(lane, name, has_ranks=bool(ranks))
         meeting = ranks and (self._meeting if is_free else self._new_meeting(size))
         if ranks and meeting:
             configurations = self._of_ranks(name, order, ranks, meeting)

@@ -62,13 +62,14 @@ class _Observer:
         self._link.leave()
 
     def on_collected(self, config: pytest.Config, collected: Collected) -> None:
-        assert collected.packages is not None
-        is_whole = not any(report["outcome"] == "failed" for report in collected.reports)
-        is_stale = is_whole and self._expected not in (None, collected.packages.variables)
+        imported = collected.forking.packages
+        assert imported is not None
+        is_whole = not collected.reports.failed_ids
+        is_stale = is_whole and self._expected not in (None, imported.variables)
         named = {Path(each.partition("::")[0]).absolute() for each in config.args}
         roots = {config.rootpath, *(each if each.is_dir() else each.parent for each in named)}
-        roots.update(map(Path, collected.packages.folders))
-        self.outcome = WatchedRun(collected.packages if is_whole else None, roots, is_stale)
+        roots.update(map(Path, imported.folders))
+        self.outcome = WatchedRun(imported if is_whole else None, roots, is_stale)
         if is_stale:
             self._link.send(self.outcome)
             self._link.leave()

@@ -19,7 +19,7 @@ from torchrig._process.hub import Hub
 from torchrig._process.interpreter import ByName
 from torchrig._process.process import Process
 from torchrig._process.signals import stop_at_sigterm
-from torchrig._pytest import file_log
+from torchrig._pytest import file_log, registry
 from torchrig._pytest.controller import launcher
 from torchrig._pytest.messages import Building, WatchedRun
 from torchrig._pytest.options import HEAD_START
@@ -51,7 +51,8 @@ class _Watch:
 
     def __init__(self, args: list[str], seed: int, hub: Hub, log: Path) -> None:
         cut = args.index("--") if "--" in args else len(args)
-        self._args = ["--rig-changed", *args[:cut], "--rig-no-watch", *args[cut:]]
+        added = [option.flag for option in registry.all_options() if option.is_on_in_a_watch]
+        self._args = [*added, *args[:cut], "--rig-no-watch", *args[cut:]]
         self._seed, self._hub = seed, hub
         site = launcher.seeded(launcher.here(hub), seed)
         site = replace(site, env={**site.env, file_log.VARIABLE: str(log)})
@@ -201,7 +202,7 @@ def watch(args: list[str], seed: int | None) -> int:
 
 
 class WatchPlugin:
-    """A plugin, for a watch that pytest's own command or configuration asks for."""
+    """Takes over from pytest, where its own command or configuration asks for a watch."""
 
     def __init__(self, seed: int | None) -> None:
         self._seed = seed

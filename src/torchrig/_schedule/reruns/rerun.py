@@ -1,12 +1,12 @@
 """A run of a test that is not reported as the test's own, and its result."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from torchrig._records.run import Outcome
 from torchrig._schedule.bundles import Bond
 from torchrig._schedule.events import Circumstances, Test
+from torchrig._schedule.findings import Finding
 
 ABSENT = "it was not collected"
 
@@ -52,8 +52,9 @@ class RerunResult(NamedTuple):
 
     symptoms: Sequence[Symptom] = ()
     why_not_run: str = ""
-    loaded: frozenset[Path] = frozenset()
-    """On another commit, the modules and libraries that its process had."""
+    findings: Sequence[Finding] = ()
+    has_failed_a_check: bool = False
+    """A feature has failed it, so it must be checked again if it is to fail again."""
 
     @property
     def has_passed(self) -> bool:
@@ -67,7 +68,8 @@ def _scheduled(test: Test, rerun: Rerun, name: str, *, is_in_a_chain: bool) -> T
         bond._replace(name=f"{bond.name} {name}") if bond.kind == "scope" else bond
         for bond in placement.bonds
     ]
-    bonds += [Bond("scope", name)] * is_in_a_chain
+    if is_in_a_chain:
+        bonds.append(Bond("scope", name))
     return test._replace(
         rerun=rerun.circumstances,
         placement=placement._replace(file=name, bonds=tuple(bonds), slow=False),
@@ -87,12 +89,13 @@ def as_tests(reruns: Iterable[Rerun]) -> tuple[list[Test], list[int]]:
     ]
     chains = {name for name, each in zip(names, asked, strict=True) if each.after}
     tests: list[Test] = []
-    positions, placed = [], dict[object, int]()
+    positions = []
+    placed: dict[object, int] = {}
     for name, rerun in zip(names, asked, strict=True):
         for test in (*rerun.after, rerun.test):
             if (name, test.address) not in placed:
                 placed[name, test.address] = len(tests)
-                unchecked = test if test is rerun.test else test._replace(leaks=())
+                unchecked = test if test is rerun.test else test.unchecked()
                 tests.append(_scheduled(unchecked, rerun, name, is_in_a_chain=name in chains))
         positions.append(placed[name, rerun.test.address])
     return tests, positions

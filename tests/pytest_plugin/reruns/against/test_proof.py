@@ -155,7 +155,7 @@ def test_torch_is_imported_under_the_baselines_own_variables(project, flags):
 def test_with_no_word_from_the_kernel_nothing_is_excused(project):
     project.tests("import lib\ndef test_old(): assert False\ndef test_new(): assert not lib.NEW")
     deaf = """
-        from torchrig._probes.inputs import opens
+        from torchrig._probes import opens
         def refuse(*_): raise opens.CannotWatchError("it is switched off")
         opens._watching = refuse
     """

@@ -3,10 +3,10 @@
 import contextlib
 import os
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
@@ -20,10 +20,8 @@ from torchrig._pytest.child.hooks import results
 from torchrig._pytest.child.hooks.start import SessionStart
 from torchrig._pytest.compat import end_hooks, peers, plugins, private
 from torchrig._pytest.compat.plugins import Plugin
+from torchrig._pytest.hooks import ChildPart
 from torchrig._pytest.messages import ClearsUp, Finished, Remark, Retire, Summary
-
-if TYPE_CHECKING:
-    from torchrig._pytest.child.inputs import Inputs
 
 SECONDS_FOR_THREADS = 5.0
 
@@ -31,8 +29,9 @@ SECONDS_FOR_THREADS = 5.0
 class SessionEnd:
     """A plugin that goes round the others' last hooks, and tells the controller what they did."""
 
-    def __init__(self, link: Link, start: SessionStart) -> None:
+    def __init__(self, link: Link, start: SessionStart, parts: Sequence[ChildPart]) -> None:
         self._link = link
+        self._parts = parts
         self._start = start
         self._memory: plugins.Memory | None = None
         self._order = Retire()
@@ -44,7 +43,6 @@ class SessionEnd:
         self._finished: tuple[pytest.Session, int] | None = None
         """The session, and its exit status after `pytest_sessionfinish`."""
         self._has_asked = False
-        self.inputs: Inputs | None = None
 
     def has_hooks(self, config: pytest.Config) -> bool:
         """Say whether to end the session matters to anything but pytest and the known plugins."""
@@ -55,8 +53,6 @@ class SessionEnd:
         self._config = config
         self._memory = memory
         self._order = order
-        if self.inputs is not None:
-            self.inputs.end_work()
         if memory.followers() or self.has_hooks(config):
             self._changed = memory.changed()
         if not (self.has_hooks(config) and (order.is_heard or order.is_rerun)):
@@ -158,6 +154,7 @@ class SessionEnd:
             remembering=[p.label for p in self._changed if p.is_projects and p in followers],
             partly_informed=[p.label for p in finishing if self._is_only_known_here(p)],
             forgiven=self._forgiven,
-            recorded=None if self.inputs is None else self.inputs.end_session(),
         )
+        for part in self._parts:
+            part.rig_end_session()
         self._link.send(finished)

@@ -7,7 +7,7 @@ from time import monotonic
 from torchrig._process import tasks
 from torchrig._process.process import Process
 from torchrig._pytest.controller.attempt import Attempt
-from torchrig._pytest.controller.ranks.merging import Heard, merge
+from torchrig._pytest.controller.ranks.merging import RankAttempt, merge
 from torchrig._pytest.messages import Again
 from torchrig._records.ending import Ending
 from torchrig._schedule import deadlocks, ranks
@@ -23,7 +23,7 @@ class Group:
         self._processes, self._attempt, self._began = processes, attempt, monotonic()
         facts = attempt.test, attempt.config, attempt.worker_name, attempt.start_method
         self._heard = [
-            Heard(Attempt(*facts, attempt.phase, longest=attempt.longest)) for _ in processes
+            RankAttempt(Attempt(*facts, attempt.phase, longest=attempt.longest)) for _ in processes
         ]
         self._wants_again: dict[int, bool] = {}
         self._ended: set[int] = set()

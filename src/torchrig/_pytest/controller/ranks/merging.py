@@ -1,10 +1,9 @@
 """Making one attempt of what each rank has reported."""
 
-import functools
 import re
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pytest
 
@@ -13,12 +12,12 @@ from torchrig._pytest import symptoms
 from torchrig._pytest.controller.attempt import Attempt, Verdict
 from torchrig._records.devices import Usage, Use
 from torchrig._records.ending import Ending
-from torchrig._records.inputs import Observed
 from torchrig._records.run import Outcome
 from torchrig._report.terminal import ranks as wording
 from torchrig._schedule import deadlocks, ranks
 from torchrig._schedule.deadlocks import State, Whereabouts
-from torchrig._schedule.events import Done
+from torchrig._schedule.events import Done, Memory
+from torchrig._schedule.findings import merge_ranks
 from torchrig._schedule.ranks import Kind, Progress, Trouble
 from torchrig._schedule.reruns.rerun import Symptom
 
@@ -27,15 +26,7 @@ _LOST_A_PEER = re.compile(
     r"|gloo/transport/.*(Broken pipe|Connection refused|Socket (unexpectedly )?closed)"
 )
 _SECONDS_TO_HEAR_OF_A_DEATH = 0.05
-_WORST_LEAKS_FIRST = (
-    "leaked",
-    "not-confirmed",
-    "not-checked",
-    "kept-by-torch",
-    "retained-once",
-    "clean",
-)
-_ENDED = Done([], True, False, [], {}, None, 0, (0, 0), None, False)
+_ENDED = Done(is_spoiled=True, takes_early=False)
 """Stands for the word of ranks that were ended for another's failure."""
 
 
@@ -50,8 +41,8 @@ def _kind(report: pytest.TestReport) -> Kind | None:
 
 
 @dataclass
-class Heard:
-    """One rank's own attempt."""
+class RankAttempt:
+    """One rank's own attempt, and where that rank has got to."""
 
     attempt: Attempt
     where: Whereabouts | None = None
@@ -96,95 +87,113 @@ class Heard:
 
 
 def _usage(usages: Sequence[Usage]) -> Usage:
+    """Add up what the ranks have used of each device."""
     uses: dict[str, Use] = {}
-    for name, use in (pair for each in usages for pair in each.uses.items()):
-        known = uses.get(name, Use(0, 0, 0, 0))
-        uses[name] = use._replace(peak=known.peak + use.peak, held=known.held + use.held)
+    for usage in usages:
+        for name, use in usage.uses.items():
+            known = uses.get(name, Use(0, 0, 0, 0))
+            uses[name] = use._replace(peak=known.peak + use.peak, held=known.held + use.held)
     sizes = [each.size for each in usages if each.size is not None]
-    size = (
-        max([*sizes, *(use.peak for use in uses.values())]) if len(sizes) == len(usages) else None
+    size = None
+    if len(sizes) == len(usages):
+        size = max([*sizes, *(use.peak for use in uses.values())])
+    return Usage(
+        uses,
+        size,
+        ran_out=any(each.ran_out for each in usages),
+        counts_others=any(each.counts_others for each in usages),
     )
-    ran_out, counts_others = any(e.ran_out for e in usages), any(e.counts_others for e in usages)
-    return Usage(uses, size, ran_out, counts_others=counts_others)
 
 
-def _done(dones: Sequence[Done]) -> Done:
-    leaks = [replace(each.leak, rank=rank) for rank, each in enumerate(dones) if each.leak]
-    largest = max(dones, key=lambda each: each.peaks.get("resident", 0))
-    places = {place for each in dones for place in each.peaks}
+def _done(dones: Sequence[Done], shown_rank: int) -> Done:
+    """Make one last word of every rank's."""
+    largest = max(dones, key=lambda each: each.memory.peaks.get("resident", 0))
+    places = sorted({place for each in dones for place in each.memory.peaks})
+    peaks = {place: max(each.memory.peaks.get(place, 0) for each in dones) for place in places}
+    growth = sum(each.memory.growth for each in dones)
     usages = [each.usage for each in dones if each.usage]
-    observed = [each.inputs for each in dones if each.inputs is not None]
-    return largest._replace(
-        pollution=list(dict.fromkeys(text for each in dones for text in each.pollution)),
+    return Done(
         is_spoiled=any(each.is_spoiled for each in dones),
         takes_early=False,
+        pollution=list(dict.fromkeys(text for each in dones for text in each.pollution)),
         imported=[name for each in dones for name in each.imported],
-        peaks={place: max(each.peaks.get(place, 0) for each in dones) for place in sorted(places)},
-        growth=sum(each.growth for each in dones),
-        leak=min(leaks, key=lambda each: _WORST_LEAKS_FIRST.index(each.verdict), default=None),
-        fails_alone=any(each.fails_alone for each in dones),
+        memory=Memory(peaks, largest.memory.resident_before, growth),
+        fixtures_s=largest.fixtures_s,
         usage=_usage(usages) if usages else None,
-        draws=max((each.draws for each in dones if each.draws is not None), default=None),
-        inputs=functools.reduce(Observed.joined, observed) if observed else None,
-        recorded=[part for each in dones for part in each.recorded],
-        shares=[share for each in dones for share in each.shares],
+        findings=merge_ranks([each.findings for each in dones], shown_rank),
     )
 
 
-def _adopt(heard: Sequence[Heard], rank: int, into: Attempt) -> None:
+def _adopt(heard: Sequence[RankAttempt], rank: int, into: Attempt) -> None:
+    """Take one rank's account for the test's, with what any of them has said beside its reports."""
     own = heard[rank].attempt
-    for name in ("phase", "reports", "for_junit", "ending", "traced", "missing", "finished"):
-        vars(into)[name] = vars(own)[name]
+    into.phase = own.phase
+    into.reports = own.reports
+    into.for_junit = own.for_junit
+    into.ending = own.ending
+    into.missing = own.missing
+    into.finished = own.finished
+    into.is_importing = own.is_importing
+    into.gave_up = own.gave_up
     attempts = [each.attempt for each in heard]
     into.warnings = list(dict.fromkeys(warned for each in attempts for warned in each.warnings))
     into.remarks = [remark for each in attempts for remark in each.remarks]
+    into.news = [news for each in attempts for news in each.news]
+    into.posted = merge_ranks([each.posted for each in attempts], rank)
     into.stop = own.stop or next((each.stop for each in attempts if each.stop), None)
-    into.loaded = set().union(*(each.loaded for each in attempts))
-    into.is_importing, into.gave_up = own.is_importing, own.gave_up
-    if len(dones := [each.done for each in attempts if each.done]) == len(heard):
-        into.done = _done(dones)
+    dones = [each.done for each in attempts if each.done]
+    if len(dones) == len(heard):
+        into.done = _done(dones, rank)
     elif into.ending is None and into.missing is None:
         into.done = _ENDED._replace(imported=[name for each in dones for name in each.imported])
 
 
-def _add_the_others_output(heard: Sequence[Heard], into: Attempt, *, but: int) -> None:
+def _add_output_of_ranks(
+    heard: Sequence[RankAttempt], into: Attempt, *, but: int | None = None
+) -> None:
     for rank, each in enumerate(heard):
-        own = {report.when: report for report in each.attempt.reports}
-        for report in into.reports if rank != but else ():
-            theirs = own.get(report.when) or next(reversed(own.values()), None)
+        if rank == but:
+            continue
+        by_phase = {report.when: report for report in each.attempt.reports}
+        latest = next(reversed(by_phase.values()), None)
+        for report in into.reports:
+            theirs = by_phase.get(report.when, latest)
             sections = [*(theirs.sections if theirs else ()), *_last_output(each)]
-            report.sections = [*report.sections, *((f"{t}, rank {rank}", s) for t, s in sections)]
-            if report.when in own and type(report) is pytest.TestReport:
-                report.duration = max(report.duration, own[report.when].duration)
+            titled = [(f"{title}, rank {rank}", text) for title, text in sections]
+            report.sections = [*report.sections, *titled]
+            if report.when in by_phase and type(report) is pytest.TestReport:
+                report.duration = max(report.duration, by_phase[report.when].duration)
 
 
-def _last_output(heard: Heard) -> list[tuple[str, str]]:
+def _last_output(heard: RankAttempt) -> list[tuple[str, str]]:
     if (ending := heard.last_output) is None:
         return []
     streams = (("stdout", ending.stdout), ("stderr", ending.stderr))
     return [(f"Captured {name} {heard.attempt.phase}", text) for name, text in streams if text]
 
 
-def _fate_of_the_others(heard: Sequence[Heard], cause: int) -> str:
-    words = {}
-    for rank, each in enumerate(heard):
-        trouble, own = each.trouble, each.attempt
-        if trouble is None or trouble.kind is Kind.STRICT_PASS:
-            passed = "skipped" if each.skip else "passed"
-            words[rank] = passed if own.done else f"had to be ended in {own.phase or 'setup'}"
-        elif trouble.kind is Kind.EFFECT:
-            words[rank] = "then lost the connection"
-        elif each.report is None:
-            words[rank] = own.ending.headline(own.phase or "setup") if own.ending else "lacked it"
-        else:
-            is_alike = _crash(each.report)[1:] == _crash(heard[cause].report)[1:]
-            words[rank] = (
-                "failed at the same line"
-                if is_alike
-                else f"failed too ({_crash(each.report)[0][:100]})"
-            )
-    del words[cause]
-    return wording.in_a_line(words)
+def _fate(rank: RankAttempt, cause: RankAttempt) -> str:
+    """Say what became of a rank that was not the first cause."""
+    own = rank.attempt
+    phase = own.phase or "setup"
+    if rank.trouble is None or rank.trouble.kind is Kind.STRICT_PASS:
+        if not own.done:
+            return f"had to be ended in {phase}"
+        return "skipped" if rank.skip else "passed"
+    if rank.trouble.kind is Kind.EFFECT:
+        return "then lost the connection"
+    if rank.report is None:
+        return own.ending.headline(phase) if own.ending else "lacked it"
+    message, *place = _crash(rank.report)
+    _, *place_of_cause = _crash(cause.report)
+    if place == place_of_cause:
+        return "failed at the same line"
+    return f"failed too ({message[:100]})"
+
+
+def _fate_of_the_others(heard: Sequence[RankAttempt], cause: int) -> str:
+    fates = {rank: _fate(each, heard[cause]) for rank, each in enumerate(heard) if rank != cause}
+    return wording.in_a_line(fates)
 
 
 def _crash(report: pytest.TestReport | None) -> tuple[str, str, int]:
@@ -194,7 +203,9 @@ def _crash(report: pytest.TestReport | None) -> tuple[str, str, int]:
     return crash.message.partition("\n")[0], crash.path, crash.lineno
 
 
-def _fail(heard: Sequence[Heard], rank: int, into: Attempt, headline: str, *details: str) -> None:
+def _fail(
+    heard: Sequence[RankAttempt], rank: int, into: Attempt, headline: str, *details: str
+) -> None:
     """Fail a test for what the ranks did together, in the phase that `rank` had reached."""
     own = heard[rank]
     report = own.report or own.skip
@@ -211,10 +222,10 @@ def _fail(heard: Sequence[Heard], rank: int, into: Attempt, headline: str, *deta
     )
     for each in into.reports:
         each.sections = []
-    _add_the_others_output(heard, into, but=-1)
+    _add_output_of_ranks(heard, into)
 
 
-def _whereabouts(heard: Sequence[Heard]) -> list[Whereabouts | None]:
+def _whereabouts(heard: Sequence[RankAttempt]) -> list[Whereabouts | None]:
     """A rank that has passed has returned, whether or not it has had the time to say so."""
     found = []
     for each in heard:
@@ -227,32 +238,49 @@ def _whereabouts(heard: Sequence[Heard]) -> list[Whereabouts | None]:
     return found
 
 
-def _blame_one(heard: Sequence[Heard], cause: int, into: Attempt) -> None:
-    own, places = heard[cause], _whereabouts(heard)
-    is_timeout = own.attempt.ending is not None and own.attempt.ending.cause == "timeout"
-    if (
-        is_timeout and own.report is None
-    ):  # Each has its deadline, so name one that held the rest up.
-        late = wording.odd_ones_first(wording.activities(places))
-        cause = next(n for some, _ in late for n in some if heard[n].attempt.done is None)
-        own, ending = heard[cause], own.attempt.ending
-        own.attempt.ending = own.attempt.ending or ending
-    _adopt(heard, cause, into)
-    into.rank, into.of_other_ranks = cause, [_fate_of_the_others(heard, cause)]
-    if differing := deadlocks.mismatch(places):
+def _rank_that_held_up(heard: Sequence[RankAttempt], places: list[Whereabouts | None]) -> int:
+    """Name a rank that the others were waiting for. Whose deadline came first is only chance."""
+    groups = wording.odd_ones_first(wording.activities(places))
+    return next(rank for some, _ in groups for rank in some if heard[rank].attempt.done is None)
+
+
+def _about_the_others(
+    heard: Sequence[RankAttempt], cause: int, places: list[Whereabouts | None], *, is_timeout: bool
+) -> list[str]:
+    differing = deadlocks.mismatch(places)
+    texts = []
+    if not is_timeout:
+        texts.append(_fate_of_the_others(heard, cause))
+    if is_timeout or differing:
+        texts.append(wording.table(places))
+    if differing:
         words = wording.activities(places)
         calls = wording.in_a_line({rank: words[rank] for rank in differing})
-        into.of_other_ranks.append(f"Their calls differ: {calls}")
-    if is_timeout or differing:
-        into.of_other_ranks[is_timeout ^ 1 : 1] = [wording.table(places)]
-    if (report := own.report) is None:
+        texts.append(f"Their calls differ: {calls}")
+    return texts
+
+
+def _blame_one(heard: Sequence[RankAttempt], cause: int, into: Attempt) -> None:
+    """Report the test as one rank's failure, with a word on each of the others."""
+    places = _whereabouts(heard)
+    ending = heard[cause].attempt.ending
+    is_timeout = ending is not None and ending.cause == "timeout"
+    if is_timeout and heard[cause].report is None:
+        cause = _rank_that_held_up(heard, places)
+        heard[cause].attempt.ending = heard[cause].attempt.ending or ending
+    _adopt(heard, cause, into)
+    into.rank = cause
+    into.of_other_ranks = _about_the_others(heard, cause, places, is_timeout=is_timeout)
+    report = heard[cause].report
+    if report is None:
         return
-    is_kept = [each is report or _kind(each) is not Kind.EFFECT for each in into.reports]
-    into.reports = [each for each, keep in zip(into.reports, is_kept, strict=True) if keep]
+    into.reports = [
+        each for each in into.reports if each is report or _kind(each) is not Kind.EFFECT
+    ]
     if report.failed:
         outcome: Outcome = "failed" if report.when == "call" else "error"
-        headline, traceback = f"rank {cause}: {_crash(report)[0]}", report.longreprtext
-        details = (traceback, *into.of_other_ranks)
+        headline = f"rank {cause}: {_crash(report)[0]}"
+        details = (report.longreprtext, *into.of_other_ranks)
         into.overrule(report, Verdict(into.test, outcome, headline, *details, rank=cause))
     if into.ending is None and into.reports[-1].when != "teardown":
         into.close("teardown", None)
@@ -268,38 +296,48 @@ def _symptoms(rank: int, own: Attempt) -> Iterator[Symptom]:
         yield symptoms.of_ending(own.ending, own.phase or "setup", file, rank)
 
 
-def merge(heard: Sequence[Heard], into: Attempt, *, is_deadlock: bool) -> None:
+def _fail_for_partial_skip(heard: Sequence[RankAttempt], into: Attempt) -> None:
+    skips = {rank: each.skip for rank, each in enumerate(heard) if each.skip}
+    others = [rank for rank in range(len(heard)) if rank not in skips]
+    first = min(skips)
+    why = skips[first].longrepr
+    reason = ""
+    if isinstance(why, tuple):
+        reason = f" ({why[2].removeprefix('Skipped: ')})"
+    said = f"{wording.named(skips)} skipped{reason}, and {wording.named(others)} did not"
+    _fail(heard, first, into, f"the ranks disagree about skipping: {said}")
+
+
+def _fail_for_parting(
+    heard: Sequence[RankAttempt], cause: int | None, into: Attempt, what: str
+) -> None:
+    """Fail a test whose ranks went different ways, as the failure of the odd one out."""
+    places = _whereabouts(heard)
+    activities = wording.activities(places)
+    oddest_ranks, _ = wording.odd_ones_first(activities)[0]
+    report = None if cause is None else heard[cause].report
+    error = report.longreprtext if report else ""
+    headline = f"{what} in {{phase}}: {wording.in_a_line(activities)}"
+    _fail(heard, oddest_ranks[0], into, headline, wording.table(places), error)
+
+
+def merge(heard: Sequence[RankAttempt], into: Attempt, *, is_deadlock: bool) -> None:
+    """Fill in the test's attempt from those of its ranks."""
     for rank, each in enumerate(heard):
         into.symptoms_of_ranks += _symptoms(rank, each.attempt)
-    progress, places = [each.progress() for each in heard], _whereabouts(heard)
-    cause, words = ranks.first_cause(progress), wording.activities(places)
+    progress = [each.progress() for each in heard]
+    cause = ranks.first_cause(progress)
     trouble = None if cause is None else progress[cause].trouble
-    has_returned = any(each and each.state is State.RETURNED for each in places)
     is_effect = trouble is not None and trouble.kind is Kind.EFFECT
+    has_returned = any(each and each.state is State.RETURNED for each in _whereabouts(heard))
     if ranks.disagree_about_skipping(progress):
-        skips = {rank: skip for rank, each in enumerate(heard) if (skip := each.skip)}
-        first, others = min(skips), [rank for rank in range(len(heard)) if rank not in skips]
-        why = skips[first].longrepr
-        reason = f" ({why[2].removeprefix('Skipped: ')})" if isinstance(why, tuple) else ""
-        said = f"{wording.named(skips)} skipped{reason}, and {wording.named(others)} did not"
-        _fail(heard, first, into, f"the ranks disagree about skipping: {said}")
+        _fail_for_partial_skip(heard, into)
     elif (is_deadlock and not ranks.is_decided(progress)) or (is_effect and has_returned):
-        odd = wording.odd_ones_first(words)[0][0][0]
-        what = "deadlock" if is_deadlock else "lost connection"
-        report = None if cause is None else heard[cause].report
-        lost = report.longreprtext if report else ""
-        _fail(
-            heard,
-            odd,
-            into,
-            f"{what} in {{phase}}: {wording.in_a_line(words)}",
-            wording.table(places),
-            lost,
-        )
+        _fail_for_parting(heard, cause, into, "deadlock" if is_deadlock else "lost connection")
     elif cause is not None:
         _blame_one(heard, cause, into)
     else:
         _adopt(heard, 0, into)
-        _add_the_others_output(heard, into, but=0)
+        _add_output_of_ranks(heard, into, but=0)
     if into.done is not None and (into.failed or cause is not None):
         into.done = into.done._replace(is_spoiled=True)  # The ranks may be out of step.

@@ -7,20 +7,22 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from torchrig._pytest.options import typed_flags
+from torchrig._pytest.registry import all_options
 from torchrig._records.credentials import MASK
+
+_SWITCHES = [option for option in all_options() if not option.metavar]
+_WITH_VALUE = [option for option in all_options() if option.metavar]
 
 # These would overwrite this run's reports, or choose other tests.
 _DROPPED = {
-    *("-ptorchrig", "--rig", "--rig-blame", "--rig-bisect", "--rig-changed"),
-    *("--rig-watch", "--rig-no-watch", "--cache-clear"),
+    *("-ptorchrig", "--rig", "--rig-no-watch", "--cache-clear"),
     *("--lf", "--last-failed", "--ff", "--failed-first", "--sw", "--stepwise"),
+    *(option.flag for option in _SWITCHES if not option.in_commands),
 }
 _DROPPED_WITH_VALUE = {
-    *("--junitxml", "--junit-xml", "--basetemp"),
-    *("--rig-json", "--rig-html", "--rig-debug-log", "--rig-traces", "--rig-store"),
-    *("--rig-seed", "--rig-seeds", "--rig-shard", "--rig-timings", "--rig-only", "--rig-after"),
-    *("--rig-retries", "--rig-against", "--rig-against-python", "--rig-build"),
-    "--rig-changed-ignore",
+    *("--junitxml", "--junit-xml", "--basetemp", "--rig-only"),
+    *(option.flag for option in _WITH_VALUE if not option.in_commands),
 }
 _OF_PYTEST_SPLIT = ("--splits", "--group")
 
@@ -31,7 +33,8 @@ _HARMLESS_SWITCHES = (
     *("--strict-markers", "--strict-config", "--doctest-modules", "--noconftest"),
     *("--continue-on-collection-errors", "--disable-plugin-autoload", "--forked", "--no-cov"),
     *("--randomly-dont-reorganize", "--randomly-dont-reset-seed"),
-    *("--rig-leaks", "--rig-no-leaks", "--rig-tolerances", "--rig-no-tolerances"),
+    *(option.flag for option in _SWITCHES if option.is_harmless),
+    *(flag for option in _SWITCHES if option.is_harmless for flag in option.negations),
 )
 _HARMLESS_WITH_VALUE = (
     *("-k", "-m", "-r", "--deselect", "--ignore", "--ignore-glob", "--maxfail", "--tb"),
@@ -39,8 +42,7 @@ _HARMLESS_WITH_VALUE = (
     *("--doctest-glob", "--log-level", "--log-cli-level", "-n", "--numprocesses", "--dist"),
     *("--timeout", "--timeout-method", "--reruns", "--asyncio-mode"),
     *("--randomly-seed", "--hypothesis-seed", "--hypothesis-profile"),
-    *("--rig-jobs", "--rig-isolate", "--rig-start", "--rig-devices", "--rig-ranks"),
-    *("--rig-timeout", "--rig-max-memory", "--rig-allow-leak", "--rig-hungriest"),
+    *(option.flag for option in _WITH_VALUE if option.is_harmless),
     *("-p", "-o", "--override-ini", "-W", "--pythonwarnings", "-c", "--config-file"),
 )
 _HARMLESS_SETTINGS = (
@@ -56,8 +58,9 @@ def options_of(
     """Return a run's arguments, less what chooses tests or writes reports."""
     kept = []
     words = without_paths(arguments, paths)
-    is_split = any(word.partition("=")[0] == "--splits" for word in words)
-    dropped = {*_DROPPED_WITH_VALUE, *also_dropping, *(_OF_PYTEST_SPLIT if is_split else ())}
+    dropped = {*_DROPPED_WITH_VALUE, *also_dropping}
+    if "--splits" in typed_flags(words):
+        dropped.update(_OF_PYTEST_SPLIT)
     remaining = iter(words)
     for word in remaining:
         name, has_value, _ = word.partition("=")

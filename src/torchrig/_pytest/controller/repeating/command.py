@@ -8,19 +8,20 @@ import pytest
 
 from torchrig._pytest.compat import end_hooks
 from torchrig._pytest.controller.repeating.arguments import options_of, sort_by_harm
-from torchrig._pytest.options import OPTIONS
+from torchrig._pytest.options import typed_flags
+from torchrig._pytest.registry import all_options
 from torchrig._records import credentials
 from torchrig._records.files import printable
 from torchrig._schedule.events import Test
 
-_OURS = {f"--{option.name}" for option in OPTIONS}
+_OURS = {f"--{option.name}" for option in all_options()}
 # A replay has no use for these, and they would overwrite this run's reports.
 _NOT_FOR_A_REPLAY = ("--cov", "--log-file", "--report-log", "--html", "--rig-", "--rootdir")
 
 
 def _as_typed(options: list[str]) -> list[str]:
     """Respell pytest's arguments for torchrig's own commands."""
-    if any(word.partition("=")[0] in _OURS for word in options):  # It is another plugin's too.
+    if typed_flags(options) & _OURS:  # It is another plugin's too.
         return ["--", *options]
     return [
         word.replace("--rig-", "--", 1) if word.startswith("--rig-") else word for word in options

@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from torchrig._pytest import registry
 from torchrig._pytest.controller.repeating.arguments import (
     is_in_the_project,
     options_of,
     sort_by_harm,
 )
-from torchrig._pytest.options import REPLAY
+from torchrig._pytest.options import REPLAY, typed_flags
 from torchrig._records import credentials
 from torchrig._records.files import printable
 from torchrig._records.run import FAILURES, RunRecord
@@ -80,16 +81,16 @@ class Replay:
         self.gone: list[str] = []
         self._remarks: list[str] = []
         harmless, left_out = sort_by_harm(options_of(record.arguments, record.paths))
-        flags_given = {word.partition("=")[0] for word in given} - {"-o", "-p", "-W"}
+        flags_given = typed_flags(given) - {"-o", "-p", "-W"}
         self._left_out = [each for each in left_out if each[0].partition("=")[0] not in flags_given]
         self.arguments = self._arguments([word for word in harmless if word not in given], given)
 
     def _arguments(self, harmless: list[str], given: list[str]) -> list[str]:
         """Collect as the run did, since an import may be the cause."""
         record = self._record
-        ours = ["-ptorchrig", "--rig", "--rig-blame", f"--rig-seed={record.seed}"]
-        if seeds := max((test.seeds.run for test in record.tests if test.seeds), default=0):
-            ours.append(f"--rig-seeds={seeds}")
+        ours = ["-ptorchrig", "--rig", f"--rig-seed={record.seed}"]
+        for feature in registry.features().values():
+            ours += feature.replay_arguments(record)
         paths = []
         for spellings in record.paths.items():
             paths += [each for each in spellings if each and is_in_the_project(each)][:1]

@@ -1,0 +1,1 @@
+"""The children's side of `--changed`."""

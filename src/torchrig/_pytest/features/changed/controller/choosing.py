@@ -1,0 +1,63 @@
+"""From the reasons that tests have of their own to the list that a run begins with."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from torchrig._pytest.features.changed.controller import selecting
+from torchrig._pytest.features.changed.controller.differences import in_words
+from torchrig._pytest.features.changed.controller.judging import Judgement
+from torchrig._pytest.features.changed.controller.selecting import Reason, Urgency
+from torchrig._records.inputs import Slot
+from torchrig._records.units import counted
+from torchrig._schedule.bundles import Bond
+from torchrig._schedule.events import Test
+
+_MOST_REASONS = 8
+
+
+def choose(tests: Sequence[Test], judgement: Judgement) -> dict[int, Reason]:
+    """Add the tests that the others need before them or with them, and put them all in order."""
+    chosen = {index: reason for index, reason in enumerate(judgement.reasons) if reason}
+    placements, count = [test.placement for test in tests], -1
+    while len(chosen) > count:
+        count = len(chosen)
+        chosen = selecting.with_their_groups(placements, chosen)
+        for index, slot in judgement.neighbours.needed_by(chosen).items():
+            text = f"it changes {in_words(slot)} for a test that runs"
+            chosen.setdefault(index, Reason(Urgency.OTHER, text))
+    related = judgement.neighbours.related(chosen)
+    related.update(index for index in chosen if related and placements[index].bonds)
+    return selecting.in_order(chosen, related)
+
+
+def kept_together(tests: Sequence[Test], judgement: Judgement, chosen: Sequence[int]) -> list[Test]:
+    """Tie related tests, since a few are more likely to be parted than a whole file is."""
+    neighbours, is_chosen = judgement.neighbours, set(chosen)
+    partial = {test.address.file for index, test in enumerate(tests) if index not in is_chosen}
+    partial.update(tests[i].address.file for i in chosen if judgement.keys[i] in judgement.failed)
+    slots: dict[int, set[Slot]] = defaultdict(set)
+    for index in (each for each in chosen if tests[each].address.file in partial):
+        for slot in neighbours.seen_by(index):
+            nearest = neighbours.before(index, slot)[-1]
+            if tests[nearest].address.file == tests[index].address.file:
+                slots[index].add(slot)
+                slots[nearest].add(slot)
+
+    def tied(index: int) -> Test:
+        test = tests[index]
+        bonds = (Bond("scope", f"{test.address.file} {slot}") for slot in sorted(slots[index]))
+        return test._replace(
+            placement=test.placement._replace(bonds=(*test.placement.bonds, *bonds))
+        )
+
+    return [tied(index) if index in slots else tests[index] for index in chosen]
+
+
+def tally(reasons: Sequence[Reason]) -> Iterator[str]:
+    """Yield the summary's lines on why tests ran."""
+    counts = Counter(each.text for each in reasons).most_common()
+    yield "Why --changed ran tests:"
+    for text, count in counts[:_MOST_REASONS]:
+        yield f"{count:6}  {text}"
+    if rest := counts[_MOST_REASONS:]:
+        yield f"{sum(count for _, count in rest):6}  for {counted(len(rest), 'other reason')}"

@@ -1,0 +1,37 @@
+"""`--seeds`: running each test that draws random numbers under many seeds."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from torchrig._pytest.options import Need, Option, whole_number
+from torchrig._pytest.registry import Feature, Part
+
+if TYPE_CHECKING:
+    from torchrig._records.run import RunRecord
+
+_MOST_SEEDS = 10_000
+SEEDS = Option(
+    "seeds",
+    0,
+    help="Run each test under N seeds.",
+    metavar="N",
+    parse=whole_number(1, _MOST_SEEDS),
+    in_commands=False,
+    needs=(Need.COMPARED_FAILURES,),
+)
+
+
+def _as_many_as_before(record: "RunRecord") -> Iterator[str]:
+    counts = [test.seeds.run for test in record.tests if test.seeds]
+    if counts:
+        yield f"{SEEDS.flag}={max(counts)}"
+
+
+FEATURE = Feature(
+    options=[SEEDS],
+    parts=[
+        Part("child:DrawReporter", when=[SEEDS]),
+        Part("controller:ManySeeds", when=[SEEDS]),
+    ],
+    replay_arguments=_as_many_as_before,
+)
