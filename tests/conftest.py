@@ -3,6 +3,7 @@ import tempfile
 import pytest
 from on_cuda import is_standin
 from projects import Project
+from tiers import pytest_addoption, pytest_collection_modifyitems, pytest_configure  # noqa: F401
 
 from torchrig._probes import devices
 

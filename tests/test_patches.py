@@ -23,19 +23,33 @@ PLACES = [
 
 def has(owner, name):
     """It is the owner's attribute, or one that the owner's code gives to an object."""
-    return hasattr(owner, name) or bool(
-        re.search(rf"\w\.{name}\b(: [^=\n]+)? =[^=]", inspect.getsource(owner))
-    )
+    if inspect.isclass(owner) and name.startswith("__"):
+        # Any class has these, from `object` or from `type`.
+        return owner is object or any(name in vars(base) for base in owner.__mro__[:-1])
+    if hasattr(owner, name):
+        return True
+    try:
+        source = inspect.getsource(owner)
+    except (TypeError, OSError):  # It has none, so only the attribute itself could do.
+        return False
+    return bool(re.search(rf"\w\.{name}\b(: [^=\n]+)? =[^=]", source))
 
 
 @pytest.mark.parametrize(("owner", "name"), PLACES)
 def test_the_patched_name_has_not_moved(owner, name):
-    found = pkgutil.resolve_name(owner)
-    assert has(found, name)
-    try:
-        assert not has(found, f"{name}_moved")
-    except (TypeError, OSError):  # It has no source, so only the attribute itself could do.
-        assert hasattr(found, name)
+    assert has(pkgutil.resolve_name(owner), name)
+
+
+@pytest.mark.parametrize("name", sorted({name for _, name in PLACES}))
+def test_a_name_that_had_moved_would_be_missed(name):
+    class Emptied:
+        pass
+
+    assert not has(Emptied, name)
+
+
+def test_approx_still_compares_numbers_in_its_own_method():
+    assert has(type(pytest.approx(1.0)), "__eq__")
 
 
 def test_each_has_a_reason_and_a_use():

@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from torchrig._pytest import features
+
 EVERYTHING = '''
     """
     >>> 1 + 1

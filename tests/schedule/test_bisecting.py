@@ -1,7 +1,7 @@
 import math
 from random import Random
 
-from torchrig._schedule.reruns.bisecting import Bisection
+from torchrig._schedule.reruns.bisecting import Bisection, narrow_down
 
 
 def test_the_first_bad_commit_is_always_among_the_suspects_and_alone_without_skips():
@@ -24,3 +24,23 @@ def test_the_first_bad_commit_is_always_among_the_suspects_and_alone_without_ski
         assert str(culprit) in search.suspects
         assert set(map(int, search.suspects[:-1])) <= set(skipped)
         assert skipped or rounds <= math.ceil(math.log2(size))
+
+
+def test_searches_share_their_commits_and_one_can_give_up():
+    parents = {str(n): [str(n - 1)] for n in range(1, 65)}
+    first_bad = {"early": 9, "late": 50}
+    rounds = []
+
+    def are_bad(questions):
+        rounds.append(questions)
+        return [int(commit) >= first_bad[subject] for commit, subject in questions]
+
+    searches = {subject: Bisection(parents) for subject in first_bad}
+    narrow_down(searches, are_bad)
+    assert [search.suspects for search in searches.values()] == [["9"], ["50"]]
+    assert rounds[0] == [("32", "early"), ("32", "late")]
+    assert len(rounds) == 6
+
+    broken = Bisection(parents)
+    narrow_down({"case": broken}, lambda questions: [None] * len(questions), most_passed_over=3)
+    assert len(broken.is_bad) == 3

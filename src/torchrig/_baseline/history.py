@@ -4,6 +4,9 @@ from pathlib import Path
 
 from torchrig._process.git import GitError, git
 
+UNCOMMITTED = ""
+"""Stands for the working tree, among commits."""
+
 
 def since(tree: Path, good: str) -> dict[str, list[str]]:
     """Give the parents of each commit that HEAD has and `good` lacks, oldest first."""
@@ -19,6 +22,8 @@ def has_uncommitted_changes(tree: Path) -> bool:
 
 
 def title(tree: Path, commit: str) -> str:
+    if commit == UNCOMMITTED:
+        return "the uncommitted changes"
     return git(tree, "log", "-1", "--no-show-signature", "--format=%h %s", commit)
 
 

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from torchrig._records import account
 from torchrig._records.bench import BenchRecord
 from torchrig._records.run import RunRecord
-from torchrig._report.terminal import bench_table, causes, explanations, summary
+from torchrig._report.sections import explanations
+from torchrig._report.sections.listing import Section, sections
+from torchrig._report.terminal import bench_table, causes, summary
 from torchrig._report.text import harmless
 
 # GitHub takes 65,536 characters. Three parts share them: what changed, the notes, and the rest.
@@ -23,11 +25,12 @@ def _text(text: str) -> str:
     return f"{fence}{gap}{text}{gap}{fence}" if text else ""
 
 
-def _within_room(lines: Iterable[str]) -> Iterator[str]:
-    remaining, room = iter(lines), _ROOM_FOR_A_PART
+def _within_room(lines: Iterable[str], room: int = _ROOM_FOR_A_PART) -> Iterator[str]:
+    remaining = iter(lines)
     for line in remaining:
-        if (room := room - len(line) - 1) < 0:
-            yield f"\n... and {1 + sum(1 for _ in remaining)} more."
+        room -= len(line) + 1
+        if room < 0:
+            yield f"\n... and {1 + sum(1 for _ in remaining)} more.\n"
             return
         yield line
 
@@ -68,6 +71,13 @@ def _benchmarks(record: BenchRecord) -> Iterator[str]:
         yield "</details>"
 
 
+def _bullets(section: Section) -> Iterator[str]:
+    for text in section.lines:
+        for line in filter(str.strip, text.splitlines()):
+            indent = "  " if line.startswith(" ") else ""
+            yield f"{indent}- {_text(line)}"
+
+
 def _tests(record: RunRecord) -> Iterator[str]:
     yield f"### {summary.heading(record)}\n"
     titles = ["test", "outcome", "message"]
@@ -84,9 +94,10 @@ def _tests(record: RunRecord) -> Iterator[str]:
         for name, outcome, failure, test in record.latest_failures()
     ]
     yield from _table(titles, [row[: len(titles)] for row in rows])
-    found = [*explanations.seeds(record), *explanations.tolerances(record)]
-    yield from _within_room(f"{'  ' * each.startswith(' ')}- {_text(each)}" for each in found)
-    yield from _within_room(f"- {_text(note)}" for note in [*record.faults, *record.notes])
+    # The table has the baseline's verdicts.
+    listed = [section for section in sections(record) if section.name != "against"]
+    for section in listed:
+        yield from _within_room(_bullets(section), room=2 * _ROOM_FOR_A_PART // len(listed))
 
 
 def comment(record: BenchRecord | RunRecord) -> str:

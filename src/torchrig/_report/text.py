@@ -22,3 +22,7 @@ def aligned(columns: Mapping[str, Sequence[str]], figures: Container[str]) -> It
         padded.append([gap + cell if title in figures else cell + gap for cell, gap in gaps])
     for row in zip(*padded, strict=True):
         yield "  ".join(row).rstrip()
+
+
+def first_line(text: str) -> str:
+    return text.strip().partition("\n")[0]

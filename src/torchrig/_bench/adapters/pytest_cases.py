@@ -50,7 +50,7 @@ def _from_the_test_on(error: BaseException) -> BaseException:
 
 
 class Session:
-    """A plugin, and the session that it is in."""
+    """Holds a pytest session open after collection, and sets up its tests as cases."""
 
     def __init__(self, path: Path, method: Method, before_conftests: Callable[[], object]) -> None:
         self._path, self._is_check, self._before_conftests = path, method.check, before_conftests

@@ -10,6 +10,7 @@ import msgspec
 from torchrig._baseline import history, versions
 from torchrig._baseline.building.command import BuildError
 from torchrig._baseline.checkouts import Checkouts
+from torchrig._baseline.history import UNCOMMITTED
 from torchrig._baseline.versions import RefusedError, Version
 from torchrig._bench import cases
 from torchrig._bench.controller.collectors import BASELINE, CURRENT, Collectors, WarmStarts
@@ -20,9 +21,8 @@ from torchrig._bench.stats.looks import Budget
 from torchrig._records.bench import BenchRecord, Comparison, Result, Step
 from torchrig._records.files import printable
 from torchrig._records.units import some_of
-from torchrig._schedule.reruns.bisecting import Bisection
+from torchrig._schedule.reruns.bisecting import Bisection, narrow_down
 
-_UNCOMMITTED = "the uncommitted changes"
 _MOST_STEPS = 5
 _MOST_UNTRIED = 6
 _SHARE_OF_A_TRY = 1 / 8
@@ -40,14 +40,17 @@ class Bisector:
         record: BenchRecord,
     ) -> None:
         self._checkouts = checkouts
-        self._warm, self._ours, self._record = warm, both[CURRENT], record
+        self._warm = warm
+        self._ours = both[CURRENT]
+        self._record = record
         self._file = file._replace(method=replace(file.method, traces=None))
         self._tree, self._base = Path(str(self._ours.code.tree)), str(both[BASELINE].commit)
         self._last = [history.head(self._tree)]
-        self._last += [_UNCOMMITTED] * history.has_uncommitted_changes(self._tree)
+        if history.has_uncommitted_changes(self._tree):
+            self._last.append(UNCOMMITTED)
 
     def _version(self, commit: str, held: contextlib.ExitStack) -> Version:
-        if commit == _UNCOMMITTED:
+        if commit == UNCOMMITTED:
             return self._ours
         checkout = self._checkouts.of(commit, commit[:9])
         held.callback(checkout.close)
@@ -98,18 +101,21 @@ class Bisector:
         return False if (found.ratio or 1) - 1 < ((case.ratio or 1) - 1) / 3 else None
 
     def _title(self, commit: str) -> str:
-        return commit if commit == _UNCOMMITTED else printable(history.title(self._tree, commit))
+        return printable(history.title(self._tree, commit))
 
     def _first_step(self, case: Result, base: str) -> tuple[Step, str] | None:
         """Return it with the first commit that is known to be slower than `base`."""
         parents = history.since(self._tree, base)
         if self._last[1:]:
-            parents[_UNCOMMITTED] = self._last[:1]
+            parents[UNCOMMITTED] = self._last[:1]
         if not parents:
             return None
         search = Bisection(parents)
-        while (tries := search.next()) and [*search.is_bad.values()].count(None) < _MOST_UNTRIED:
-            search.is_bad |= {each: self._is_slower(case, each, base) for each in tries}
+        narrow_down(
+            {case.id: search},
+            lambda questions: [self._is_slower(case, commit, base) for commit, _ in questions],
+            most_passed_over=_MOST_UNTRIED,
+        )
         *others, first = search.suspects
         if others:
             titles = some_of([self._title(each) for each in search.suspects])
@@ -118,7 +124,7 @@ class Bisector:
         is_whole = (first, before) == (self._last[-1], base) and base == self._base
         alone = case if is_whole else self._compare(case, first, before)
         ratio = alone.ratio if alone and alone.verdict == "slower" else None
-        return Step(None if first == _UNCOMMITTED else first, self._title(first), ratio), first
+        return Step(first or None, self._title(first), ratio), first
 
     def blame(self, case: Result) -> Result:
         steps, base = list[Step](), self._base

@@ -53,7 +53,7 @@ def _file_of(node: pytest.Item | pytest.Collector) -> str:
 
 
 class Catalogue:
-    """A plugin. When lazy, it imports a file only once one of its tests is wanted."""
+    """Finds items by address. When lazy, it imports a file only once a test of it is wanted."""
 
     def __init__(self, link: Link, launch: Launch, seeds: Seeds) -> None:
         self._link = link

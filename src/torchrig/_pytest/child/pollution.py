@@ -77,7 +77,7 @@ class Pollution:
 
 
 class SharedFixtures:
-    """A plugin. It seeds and times such a fixture, and takes what that changes as meant."""
+    """Seeds and times each shared fixture, and takes what that changes as meant."""
 
     def __init__(self, pollution: Pollution, seeds: Seeds) -> None:
         self._pollution, self._seeds = pollution, seeds

@@ -52,7 +52,7 @@ def run_pytest(launch: Launch, link: Link) -> None:
 
 
 class Child:
-    """A plugin that takes the session over, and does as the controller says."""
+    """Takes pytest's session over, and does as the controller says."""
 
     __name__ = CHILD
     _config: Any

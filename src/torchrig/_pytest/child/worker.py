@@ -55,7 +55,7 @@ def _is_exhaustion(error: BaseException) -> bool:
 
 
 class Worker:
-    """Follows the controller's orders. It is installed before any fork, so that none pays for it."""
+    """Follows the controller's orders. It is installed before any fork, so none pays for it."""
 
     def __init__(self, context: ChildContext, parts: Sequence[ChildPart]) -> None:
         self._config = context.config

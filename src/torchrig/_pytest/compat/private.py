@@ -294,7 +294,7 @@ def mend_subtest(report: Any, data: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def writing_aside(reporter: Any) -> Iterator[io.StringIO]:
+def writing_to_text(reporter: Any) -> Iterator[io.StringIO]:
     text = io.StringIO()
     with _patches.REPORTER.during(reporter, _tw=create_terminal_writer(reporter.config, text)):
         yield text
@@ -323,7 +323,7 @@ def copying_output(reporter: Any) -> Iterator[io.StringIO]:
 
 def listing(reporter: Any, items: Sequence[pytest.Item]) -> str:
     """Return what `--collect-only` prints."""
-    with writing_aside(reporter) as text:
+    with writing_to_text(reporter) as text:
         reporter._printcollecteditems(items)
     return text.getvalue()
 

@@ -1,11 +1,16 @@
 """The page for a test run."""
 
 from torchrig._records.leaks import by_device, explanation
-from torchrig._records.run import RunRecord, TestRecord
+from torchrig._records.run import RunRecord, TestRecord, Tolerance
 from torchrig._records.units import counted, format_duration, format_size
 from torchrig._report.pages.page import Table, legible, render
-from torchrig._report.terminal import explanations, memory, summary
+from torchrig._report.sections import explanations, memory
+from torchrig._report.sections.listing import sections
+from torchrig._report.terminal import summary
 from torchrig._report.text import harmless
+
+# These sections have a table on the page, so only their first lines stand among its notes.
+_IN_TABLES = ("pollution", "leaks", "tolerances", "against")
 
 
 def _evidence(test: TestRecord) -> str:
@@ -24,13 +29,16 @@ def _evidence(test: TestRecord) -> str:
 
 
 def _failures(record: RunRecord) -> Table:
-    table = Table(["test", "outcome", "phase", "message", *["change"] * bool(record.baseline)], [])
+    table = Table(["test", "outcome", "phase", "message"], [])
+    if record.baseline:
+        table.columns.append("change")
     of_files = {error.id: error.reproduce for error in record.collection_errors}
     for name, outcome, failure, test in record.latest_failures():
         failures = test.failures if test else [failure]
         phases = ", ".join(dict.fromkeys(each.phase for each in failures)) if test else "collection"
         cells = [name, outcome, phases, "\n".join(summary.messages(failures))]
-        cells += [explanations.change_of(test)] * bool(record.baseline)
+        if record.baseline:
+            cells.append(explanations.change_of(test))
         evidence = _evidence(test) if test else legible(f"{failure.details}\n\n{failure.output}")
         command = test.reproduce if test else of_files[name]
         table.add(cells, {}, outcome, evidence=evidence, command=harmless(command))
@@ -59,27 +67,27 @@ def _leaks(record: RunRecord) -> Table:
     return table
 
 
+def _tone_of(entry: Tolerance) -> str:
+    if entry.vacuous:
+        return "vacuous"
+    if entry.used > 1:
+        return "failed"
+    if entry.used > explanations.CLOSE_TO_FAILING:
+        return "close"
+    return "ok"
+
+
 def _tolerances(record: RunRecord) -> Table:
     table = Table(
         ["line", "used", "median", "rtol", "atol", "remark", "test"],
         ["used", "median", "rtol", "atol"],
     )
     for each in record.tolerances:
-        is_close = each.used > explanations.CLOSE_TO_FAILING
-        tone = (
-            "vacuous"
-            if each.vacuous
-            else "failed"
-            if each.used > 1
-            else "close"
-            if is_close
-            else "ok"
-        )
         median = "" if each.median is None else explanations.share(each.median)
         remark = "zeros would pass too" if each.vacuous else explanations.advice(each)
         cells = [explanations.share(each.used), median, f"{each.rtol:g}", f"{each.atol:g}"]
         keys = {"used": each.used, "median": each.median, "rtol": each.rtol, "atol": each.atol}
-        table.add([each.line, *cells, remark, each.test], keys, tone)
+        table.add([each.line, *cells, remark, each.test], keys, _tone_of(each))
     return table
 
 
@@ -109,8 +117,14 @@ def page(record: RunRecord) -> str:
         f"Python {record.python}" + (f", torch {record.torch}" if record.torch else ""),
         record.started,
     ]
-    notes = [explanations.against(record), *record.faults, *record.notes]
-    notes = [*filter(None, notes), *list(memory.leaks(record))[:1], *explanations.seeds(record)]
-    data = {"failures": _failures(record), "leaks": _leaks(record), "tests": _tests(record)}
-    data |= {"tolerances": _tolerances(record), "pollution": _pollution(record)}
-    return render("run", summary.heading(record), facts, notes, data)
+    notes = []
+    for section in sections(record):
+        notes += section.lines[:1] if section.name in _IN_TABLES else section.lines
+    tables = {
+        "failures": _failures(record),
+        "leaks": _leaks(record),
+        "tests": _tests(record),
+        "tolerances": _tolerances(record),
+        "pollution": _pollution(record),
+    }
+    return render("run", summary.heading(record), facts, notes, tables)

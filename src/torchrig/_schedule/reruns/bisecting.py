@@ -1,7 +1,10 @@
 """Choosing the next commit to try, in a history that may have merges."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
+
+_Subject = TypeVar("_Subject")
 
 
 @dataclass
@@ -14,9 +17,11 @@ class Bisection:
     """None for a commit that could not be tried."""
 
     def _reached_from(self, commits: Iterable[str]) -> set[str]:
-        found, pending = set(), list(commits)
+        found = set()
+        pending = list(commits)
         while pending:
-            if (commit := pending.pop()) in self.parents and commit not in found:
+            commit = pending.pop()
+            if commit in self.parents and commit not in found:
                 found.add(commit)
                 pending += self.parents[commit]
         return found
@@ -40,3 +45,32 @@ class Bisection:
         untried = [n for n, each in enumerate(suspects) if each not in self.is_bad]
         cuts = [(len(suspects) + 1) * part / (count + 1) - 1 for part in range(1, count + 1)]
         return {suspects[min(untried, key=lambda n: abs(n - cut))] for cut in cuts if untried}
+
+
+def narrow_down(
+    searches: Mapping[_Subject, Bisection],
+    are_bad: Callable[[list[tuple[str, _Subject]]], Sequence[bool | None]],
+    *,
+    commits_at_once: int = 1,
+    most_passed_over: int | None = None,
+) -> None:
+    """Try commits until no search can learn more. A commit that one wants is tried for all.
+
+    `are_bad` gets a round of commits, each with a test or a case, and answers for each.
+    """
+    while True:
+        wanted: set[str] = set()
+        for search in searches.values():
+            passed_over = list(search.is_bad.values()).count(None)
+            if most_passed_over is None or passed_over < most_passed_over:
+                wanted |= search.next(commits_at_once)
+        if not wanted:
+            return
+        questions = [
+            (commit, subject)
+            for subject, search in searches.items()
+            for commit in search.suspects[:-1]
+            if commit in wanted and commit not in search.is_bad
+        ]
+        for (commit, subject), is_bad in zip(questions, are_bad(questions), strict=True):
+            searches[subject].is_bad[commit] = is_bad

@@ -116,7 +116,7 @@ class SessionEnd:
         arguments = {"terminalreporter": reporter, "exitstatus": session.exitstatus}
         for plugin in reversed(end_hooks.having(config, ["terminal_summary"])):
             hook = "pytest_terminal_summary"
-            with private.writing_aside(reporter._reporter) as text:
+            with private.writing_to_text(reporter._reporter) as text:
                 try:
                     plugins.call(config, hook, [plugin.value], config=config, **arguments)
                 except (LookupError, ZeroDivisionError) as error:

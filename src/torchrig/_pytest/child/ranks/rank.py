@@ -37,7 +37,7 @@ def _backend(dist: Any, wanted: str, size: int) -> str:
 
 
 class Rank:
-    """A plugin, installed in each worker of a group."""
+    """Gives each test of a rank its process group, and tells the controller where the rank is."""
 
     def __init__(self, link: Link, config: pytest.Config, identity: Identity) -> None:
         assert identity.rank is not None

@@ -16,7 +16,7 @@ from torchrig._pytest.hooks import ControllerPart
 from torchrig._records.run import FAILURES, SeedsTried
 from torchrig._records.status import Draws, StartMethod
 from torchrig._records.units import counted, some_of
-from torchrig._report.terminal.summary import first_line
+from torchrig._report.text import first_line
 from torchrig._schedule.events import Circumstances
 from torchrig._schedule.findings import first_of
 from torchrig._schedule.reruns.alike import Likeness

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from torchrig._baseline import history
+from torchrig._baseline.history import UNCOMMITTED
 from torchrig._pytest.controller.live_run import LiveRun
 from torchrig._pytest.features.against import BUILD
 from torchrig._pytest.features.against.controller.baselines import Baselines
-from torchrig._pytest.features.against.controller.commits import UNCOMMITTED, Commits
+from torchrig._pytest.features.against.controller.commits import Commits
 from torchrig._records.units import counted
-from torchrig._report.terminal.summary import first_line
-from torchrig._schedule.reruns.bisecting import Bisection
+from torchrig._report.text import first_line
+from torchrig._schedule.reruns.bisecting import Bisection, narrow_down
 from torchrig._schedule.reruns.rerun import RerunResult
 
 PASSES_ALONE = "it cannot be bisected, since it passes when it runs alone"
@@ -50,33 +51,32 @@ class Search:
 
     def _is_bad(self, index: int, result: RerunResult, *, is_exact: bool = False) -> bool | None:
         """Another failure could hide today's, so such a commit is neither good nor bad."""
-        if result.has_passed or result.why_not_run:
-            return False if result.has_passed else None
+        if result.has_passed:
+            return False
+        if result.why_not_run:
+            return None
         if not self._is_todays(index, result):
             return None
         return not is_exact or self._is_todays(index, result, is_exact=True)
 
     def _search(self, indices: Sequence[int], *, is_exact: bool) -> dict[int, Bisection]:
+        """Search for each of these tests, beginning from the results that are known."""
         searches = {index: Bisection(self._parents) for index in indices}
+        for index, search in searches.items():
+            for commit, result in self._results[index].items():
+                search.is_bad[commit] = self._is_bad(index, result, is_exact=is_exact)
+
+        def are_bad(questions: list[tuple[str, int]]) -> list[bool | None]:
+            answers = []
+            for (commit, index), result in zip(questions, self._try(questions), strict=True):
+                self._results[index][commit] = result
+                answers.append(self._is_bad(index, result, is_exact=is_exact))
+            return answers
+
         # Idle lanes may as well try more commits, unless each could cost a build.
         lanes = 1 if self._run.settings[BUILD] else self._run.settings.jobs
-        count = max(1, lanes // (len(searches) or 1))
-        while True:
-            for index, search in searches.items():
-                for commit in self._results[index].keys() - search.is_bad.keys():
-                    result = self._results[index][commit]
-                    search.is_bad[commit] = self._is_bad(index, result, is_exact=is_exact)
-            wanted = {commit for search in searches.values() for commit in search.next(count)}
-            if not wanted:
-                return searches
-            runs = [
-                (commit, index)
-                for index, search in searches.items()
-                for commit in search.suspects[:-1]
-                if commit in wanted and commit not in search.is_bad
-            ]
-            for (commit, index), result in zip(runs, self._try(runs), strict=True):
-                self._results[index][commit] = result
+        narrow_down(searches, are_bad, commits_at_once=max(1, lanes // (len(searches) or 1)))
+        return searches
 
     def _may_have_been_mended(self, index: int, search: Bisection) -> bool:
         """The commit that was found fails with other numbers, so a later one may be the cause."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from torchrig._baseline import history
 from torchrig._baseline.building.command import BuildError
 from torchrig._baseline.checkout import Checkout
+from torchrig._baseline.history import UNCOMMITTED
 from torchrig._process.git import GitError
 from torchrig._pytest.controller.live_run import LiveRun
 from torchrig._pytest.features.against.controller.baselines import Baselines
@@ -15,8 +16,6 @@ from torchrig._records.files import printable
 from torchrig._schedule.events import Circumstances
 from torchrig._schedule.reruns.alike import Likeness
 from torchrig._schedule.reruns.rerun import ABSENT, Rerun, RerunResult
-
-UNCOMMITTED = ""
 
 
 class Commits:
@@ -35,8 +34,6 @@ class Commits:
         return Likeness(map(str, projects), map(str, roots), tempfile.gettempdir())
 
     def title(self, commit: str) -> str:
-        if commit == UNCOMMITTED:
-            return "the uncommitted changes"
         return printable(history.title(self._baselines.tree, commit))
 
     def check_out(self, commit: str, *, with_todays_tests: bool = False) -> Checkout | str:

@@ -12,7 +12,7 @@ from torchrig._pytest.features.against.controller.commits import Commits
 from torchrig._pytest.features.against.controller.whole_baseline import WholeBaseline
 from torchrig._records.files import printable
 from torchrig._records.run import FAILURES, Change
-from torchrig._report.terminal.summary import first_line
+from torchrig._report.text import first_line
 from torchrig._schedule.reruns.alike import Likeness
 from torchrig._schedule.reruns.rerun import RerunResult, Symptom
 

@@ -10,7 +10,7 @@ from torchrig._pytest.features.leaks.controller.repeater import Repeater
 from torchrig._pytest.features.leaks.findings import Caveat, LeakFinding, LookForLeaks
 from torchrig._pytest.hooks import ControllerPart, LanePart
 from torchrig._records.leaks import LeakCheck, explanation
-from torchrig._report.terminal.memory import leak_headline
+from torchrig._report.sections.memory import leak_headline
 from torchrig._schedule.findings import Finding, all_of, first_of
 
 

@@ -71,7 +71,7 @@ def change_of(test: TestRecord | None) -> str:
 def against(record: RunRecord) -> str:
     counts = Counter(test.change for test in record.tests)
     parts = [f"{counts[name]} {name}" for name in get_args(Change) if name in counts]
-    nothing_new = "no new failure; " * account.has_only_old_failures(record)
+    nothing_new = "no new failure; " if account.has_only_old_failures(record) else ""
     return f"Against {record.baseline}: {nothing_new}{', '.join(parts)}" if parts else ""
 
 

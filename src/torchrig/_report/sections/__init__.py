@@ -1,0 +1,1 @@
+"""What is told of a test run, in sections that the terminal, the Markdown and the page draw."""
