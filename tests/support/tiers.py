@@ -25,7 +25,8 @@ def pytest_configure(config):
 
 
 def is_quick(item):
-    return "project" not in item.fixturenames and item.get_closest_marker("slow") is None
+    runs_a_program = not {"project", "visit"}.isdisjoint(item.fixturenames)
+    return not runs_a_program and item.get_closest_marker("slow") is None
 
 
 def pytest_collection_modifyitems(config, items):

@@ -224,6 +224,7 @@ def test_a_backend_on_its_own_thread(arena, tmp_path):
     ] == ["1"]
 
 
+@pytest.mark.slow
 def test_a_backends_memory_is_checked_for_leaks(arena):
     npu, model = arena
     torchrig.check_leaks(lambda: model(torch.ones(64, 64)))
