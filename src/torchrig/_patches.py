@@ -14,7 +14,8 @@ class Patch:
     """Some attributes of the foreign modules or classes in `owner`, or of their instances."""
 
     def __init__(self, owner: str, *names: str) -> None:
-        self.owner, self.names = owner, names
+        self.owner = owner
+        self.names = names
 
     def put(self, on: object, /, **values: object) -> None:
         assert values.keys() <= {*self.names}, f"{self.owner} lists no {list(values)}"

@@ -65,7 +65,8 @@ class Entry:
         if not self.lock.is_locked:
             return
         with contextlib.suppress(OSError):
-            if size := _bytes_in(self.path):
+            size = _bytes_in(self.path)
+            if size:
                 (self.path / _SIZE).write_text(str(size))
         self.lock.release()
 

@@ -49,8 +49,10 @@ class Checkout:
     """It is made in steps: the files, then today's build or its own, and then `finish`."""
 
     def __init__(self, tree: WorkingTree, commit: str, label: str, entry: Entry) -> None:
-        self.tree, self._entry = tree, entry
-        self.commit, self.label = commit, label
+        self.tree = tree
+        self._entry = entry
+        self.commit = commit
+        self.label = label
         self.folder = entry.path
         self.copy = self.folder / "code" / tree.root.name
         self.links = self.folder / "links"
@@ -130,7 +132,8 @@ class Checkout:
                 self._own |= {folder / path.name: path for folder in self.tree.install_folders}
 
     def _replace_installed_copies(self) -> None:
-        tree, places = self.tree, top_level_names(self.contents)
+        tree = self.tree
+        places = top_level_names(self.contents)
         differing = {*self.differences.all, *(tree.built.get(f, "") for f in self.limits.built)}
         for path, place in tree.installed.items():
             own = self.copy / places.get(path.name, place)
@@ -167,7 +170,8 @@ class Checkout:
 
     def _is_a_folder_of_data(self, value: str) -> bool:
         """Say whether it holds files that git ignores, and nothing of which this has its own."""
-        tree, folder = self.tree, Path(os.path.realpath(value))
+        tree = self.tree
+        folder = Path(os.path.realpath(value))
         if not (os.path.isabs(value) and tree.root in folder.parents):
             return False
         prefix = f"{folder.relative_to(tree.root).as_posix()}/"

@@ -31,7 +31,8 @@ class Checkouts:
             refuse_installers(builder.command)
         self._cache = kept_in = Cache()
         self._made: list[Checkout] = []
-        self._last, self.has_built = LastBuild(), False
+        self._last = LastBuild()
+        self.has_built = False
         if builder is not None:
             self._last, self.has_built = bring_up_to_date(root, builder, kept_in)
         self.tree = WorkingTree(root, kept_in.root)

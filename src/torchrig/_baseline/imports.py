@@ -91,8 +91,9 @@ class CodePaths:
         found: list[str] = []
         for entry in path:
             folder = Path(entry).resolve()
-            if self.links is not None and str(folder) in self.install_folders:
-                found += [self.links] * (self.links not in found)
+            is_install_folder = str(folder) in self.install_folders
+            if is_install_folder and self.links is not None and self.links not in found:
+                found.append(self.links)
             if is_moved and self.copy is not None and self.is_projects(folder):
                 entry = str(self.copy / folder.relative_to(str(self.tree)))
             found.append(entry)
@@ -151,7 +152,8 @@ def _follow_children(paths: str) -> None:
 
     @functools.wraps(usual)
     def start(process: Any, *args: Any, **options: Any) -> None:
-        if (env := options.get("env")) is not None:
+        env = options.get("env")
+        if env is not None:
             options["env"] = {CHILDRENS_VARIABLE: paths, **env, **start_up.reaching_children(env)}
         usual(process, *args, **options)
 
@@ -163,7 +165,8 @@ class _Redirect:
 
     def __init__(self, code: CodePaths) -> None:
         self._code = code
-        self._tree, self._copy = Path(str(code.tree)), Path(str(code.copy))
+        self._tree = Path(str(code.tree))
+        self._copy = Path(str(code.copy))
 
     def _within_project(self, place: str) -> Path | None:
         path = Path(place).resolve()

@@ -42,7 +42,8 @@ class OffLimits:
     def breach(self, touched: Iterable[Path]) -> str:
         """Say how the baseline has used today's version, if these paths show that it has."""
         touched = set(touched)
-        if why := self.foreign_build(touched):
+        why = self.foreign_build(touched)
+        if why:
             return why
         for path in sorted(touched & (self.files | self.new), key=lambda p: (p.is_dir(), p)):
             deed = "listed" if path.is_dir() else "opened"
@@ -80,7 +81,8 @@ class Witness:
     def look_again(self) -> None:
         """Watch the bytecode too that today's version has written meanwhile."""
         modules = sorted(path for path in self.paths if path.suffix == ".py")
-        if (bytecode := list(map(_identity_of_bytecode, modules))) == self._bytecode:
+        bytecode = list(map(_identity_of_bytecode, modules))
+        if bytecode == self._bytecode:
             return
         self._bytecode, self._meanings = bytecode, dict(_with_bytecode(self.paths))
         self._watch.close()

@@ -45,7 +45,8 @@ def loaded() -> Loaded:
             continue
         if package in modules and is_installed(modules[package]):
             continue
-        if (file := file_of(module)) is not None and os.path.isfile(file):
+        file = file_of(module)
+        if file is not None and os.path.isfile(file):
             modules[name] = os.path.realpath(file)
     libraries = filter(is_library, {*_mapped_files(), *modules.values()})
     return Loaded(modules, list(libraries), sys.version)

@@ -28,20 +28,25 @@ class Mover:
         return None
 
     def _path(self, text: str, *, keeps_new_files: bool) -> str:
-        if (replacement := self._replaced.get(Path(os.path.realpath(text)))) is not None:
+        replacement = self._replaced.get(Path(os.path.realpath(text)))
+        if replacement is not None:
             return str(replacement)
-        if (place := self._place_in_tree(text)) is None:
+        place = self._place_in_tree(text)
+        if place is None:
             return text
-        tree, name = self._tree, place.as_posix()
+        tree = self._tree
+        name = place.as_posix()
         is_new = (name in tree.files or name in tree.folders) and not keeps_new_files
         is_in_copy = os.path.lexists(self._copy / place)
         if tree.root / place in tree.install_folders or not (is_new or is_in_copy):
             return text
-        return str(self._copy / place) + "/" * text.endswith("/")
+        ending = "/" if text.endswith("/") else ""
+        return f"{self._copy / place}{ending}"
 
     def text(self, text: str, *, keeps_new_files: bool = False) -> str:
         """Move each path in it. That of a file which the copy lacks moves too, unless told."""
-        pieces, position = [], 0
+        pieces = []
+        position = 0
         while found := self._absolute_path.search(text, position):
             path = self._longest_path(found[0])
             moved = self._path(path, keeps_new_files=keeps_new_files)
@@ -63,7 +68,8 @@ class Mover:
 
     def folder(self, folder: Path) -> Path:
         """Return the copy's own for a working folder, which is made if need be."""
-        if (place := self._place_in_tree(str(folder))) is None:
+        place = self._place_in_tree(str(folder))
+        if place is None:
             return folder
         (self._copy / place).mkdir(parents=True, exist_ok=True)
         return self._copy / place

@@ -85,7 +85,8 @@ class Proof:
 
     def imports(self) -> dict[str, tuple[str, str]]:
         """Name, for torch and for each package of the project, the baseline's file and ours."""
-        copy, label = self._baseline.code.copy, self._baseline.label
+        copy = self._baseline.code.copy
+        label = self._baseline.label
         found = {}
         for name, file in self._ours.items():
             theirs = self._theirs.get(name, file)

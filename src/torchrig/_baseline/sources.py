@@ -67,7 +67,8 @@ def entry_points_in(recipe: Path) -> str:
         return "".join("".join(filter(_ENTRY_POINTS.search, sections)).split())
     with contextlib.suppress(SyntaxError, ValueError):
         keywords = (each for each in ast.walk(ast.parse(text)) if isinstance(each, ast.keyword))
-        if values := [each.value for each in keywords if each.arg == "entry_points"]:
+        values = [each.value for each in keywords if each.arg == "entry_points"]
+        if values:
             return repr(list(map(ast.literal_eval, values)))
     return text if "entry_points" in text else ""
 

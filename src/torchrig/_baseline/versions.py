@@ -89,7 +89,8 @@ def _find_python(given: str) -> str:
     """Not resolved: a venv's python is a link to one that lacks the venv's packages."""
     given = os.path.expanduser(given)
     for candidate in (given, *(os.path.join(given, each, "python") for each in ("bin", "Scripts"))):
-        if found := shutil.which(candidate):
+        found = shutil.which(candidate)
+        if found:
             return os.path.abspath(found)
     raise RefusedError(f"--against-python: {given} is not a Python interpreter or a venv")
 
@@ -123,7 +124,8 @@ def against_python(given: str, ours: Version, scratch: Path) -> Version:
             f"run {given} -m pip install {' '.join(missing)}"
         )
     # Both versions run this torchrig, whichever the other environment has.
-    (lent := scratch / "lent").mkdir()
+    lent = scratch / "lent"
+    lent.mkdir()
     for name in ("torchrig", *missing):
         folder = Path(str(importlib.import_module(name).__file__)).parent
         (lent / name).symlink_to(folder, target_is_directory=True)

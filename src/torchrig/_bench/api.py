@@ -62,7 +62,8 @@ class Grid:
 
     def sample(self, n: int, *, seed: int = 0) -> list[dict[str, Any]]:
         """Draw `n` different rows, or all if there are fewer; the same ones for the same seed."""
-        draw, numbers = random.Random(seed), set[int]()
+        draw = random.Random(seed)
+        numbers: set[int] = set()
         while len(numbers) < min(n, self._size):
             numbers.add(draw.randrange(self._size))
         return [self._row(number) for number in sorted(numbers)]
@@ -144,7 +145,8 @@ def benchmark(
     if rows is not None and (isinstance(rows, Mapping | str) or not isinstance(rows, Iterable)):
         raise TypeError("benchmark() takes a grid(...) or an iterable of dicts, one for each case")
     names = _names(tags), _names(devices), _names(modes), _names(compilers)
-    if unknown := set(names[2]) - set(MODES):
+    unknown = set(names[2]) - set(MODES)
+    if unknown:
         raise ValueError(f"unknown mode {unknown.pop()!r}; the modes are {', '.join(MODES)}")
 
     def declare(function: _Function) -> _Function:

@@ -64,7 +64,8 @@ def spell(value: object) -> str:
     if isinstance(value, tuple | list):
         inside = ",".join(map(spell, value))
         return f"({inside})" if isinstance(value, tuple) else f"[{inside}]"
-    if isinstance(name := getattr(value, "__name__", None), str):
+    name = getattr(value, "__name__", None)
+    if isinstance(name, str):
         return name
     if getattr(value, "ndim", 0):
         return f"{type(value).__name__}{spell(tuple(value.shape))}"  # type: ignore[attr-defined]
@@ -107,7 +108,8 @@ class _Expander:
     def _fault_in(self, row: object) -> str | None:
         if not isinstance(row, Mapping):
             return f"each case of {self._name} must be a dict, not {row!r}"
-        if (names := tuple(row)) not in self._checked:
+        names = tuple(row)
+        if names not in self._checked:
             parameters = self._signature.parameters
             takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
             if not takes_any and (extra := [name for name in names if name not in parameters]):
@@ -124,9 +126,11 @@ class _Expander:
         return self._declared.function(**{name: given[name] for name in self._asks} | dict(row))
 
     def __iter__(self) -> Iterator[Case]:
-        declared, selection = self._declared, self._selection
+        declared = self._declared
+        selection = self._selection
         for row in declared.rows:
-            if fault := self._fault_in(row):
+            fault = self._fault_in(row)
+            if fault:
                 raise BadInputError(f"{self._where}: {fault}")
             params = {name: spell(value) for name, value in row.items()}
             inside = ",".join(f"{name}={text}" for name, text in params.items())

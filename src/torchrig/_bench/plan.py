@@ -30,8 +30,11 @@ def keyword_matcher(expression: str) -> Callable[[str], bool]:
             tokens.append("(")
             word = word[1:]
         while word.endswith(")") and word.count(")") > word.count("("):
-            word, closing = word[:-1], closing + 1
-        tokens += [word] * bool(word) + [")"] * closing
+            word = word[:-1]
+            closing = closing + 1
+        if word:
+            tokens.append(word)
+        tokens += [")"] * closing
     code = " ".join(each if each in _OPERATORS else f"({each.lower()!r} in id)" for each in tokens)
     try:
         if re.search(r"\) \(|\( \)", re.sub(r"\((['\"]).*?\1 in id\)", "()", code)):
@@ -91,7 +94,8 @@ class Method:
     def environment(self) -> dict[str, str]:
         # One hash seed, so that cases made from sets come in one order in every process.
         env = {"PYTHONHASHSEED": "0", **os.environ}
-        if (cores := machine.usable_cores()) != os.cpu_count():
+        cores = machine.usable_cores()
+        if cores != os.cpu_count():
             env.setdefault("OMP_NUM_THREADS", str(cores))
         if self.threads:
             env["OMP_NUM_THREADS"] = str(self.threads)

@@ -11,7 +11,8 @@ from torchrig._records.files import output_folder
 from torchrig._records.units import parse_duration, parse_memory_cap
 
 FORMATS = ("table", "operator-benchmark", "github-action-benchmark", "pytorch-dashboard")
-_YES, _NO = ("yes", "true", "t", "y", "1"), ("no", "false", "f", "n", "0")
+_YES = ("yes", "true", "t", "y", "1")
+_NO = ("no", "false", "f", "n", "0")
 _OPTIONAL_ANSWERS = ("--forward-only", "--use-jit", "--use-compile", "--report-aibench")
 
 

@@ -39,8 +39,10 @@ class Outputs:
     """Every file and stream that a run was asked to write."""
 
     def __init__(self, record: BenchRecord, options: dict[str, Any]) -> None:
-        self._record, self._options = record, options
-        self._style, self._runs = options["style"], options["num_runs"] or 1
+        self._record = record
+        self._options = options
+        self._style = options["style"]
+        self._runs = options["num_runs"] or 1
         self._named_journal = named = options["json_file"] if self._style == "table" else None
         self._journal: Journal | None = Journal(record, named or LAST_RUN)
         if named and named.exists() and not named.is_file():
@@ -49,7 +51,8 @@ class Outputs:
     def _add_row(self, path: Path, result: Result, *, as_operators: bool) -> None:
         """operator_benchmark adds to an earlier run's file. Our own format starts afresh."""
         has_header = len(self._record.results) > 1
-        columns, row = bench_formats.CSV_COLUMNS, bench_formats.csv_row(result)
+        columns = bench_formats.CSV_COLUMNS
+        row = bench_formats.csv_row(result)
         if as_operators:
             has_header |= path.is_file() and path.stat().st_size > 0
             columns = operator_formats.CSV_COLUMNS
@@ -61,9 +64,11 @@ class Outputs:
     def add(self, result: Result) -> None:
         self._record.results.append(result)
         self._save()
-        if path := self._options["output_csv"]:
+        path = self._options["output_csv"]
+        if path:
             self._add_row(path, result, as_operators=True)
-        if path := self._options["csv_file"]:
+        path = self._options["csv_file"]
+        if path:
             self._add_row(path, result, as_operators=self._style == "operator-benchmark")
         aibench = bool(self._options["report_aibench"])
         if self._style == "operator-benchmark" or aibench:
@@ -96,7 +101,8 @@ class Outputs:
         return json.dumps(entries, indent=2) + "\n"
 
     def close(self) -> None:
-        record, options = self._record, self._options
+        record = self._record
+        options = self._options
         if options["junitxml"] and (record.errors or record.results):
             replace_file(options["junitxml"], bench_formats.junit(record))
         if not record.results and not (record.shard and record.complete):

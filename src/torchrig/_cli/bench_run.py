@@ -45,7 +45,8 @@ def _split(*lists: str | None) -> tuple[str, ...]:
 
 def _selection(options: dict[str, Any]) -> Selection:
     keyword_matcher(options["keyword"])
-    if unknown := set(modes := _split(*options["modes"])) - set(MODES):
+    unknown = set(modes := _split(*options["modes"])) - set(MODES)
+    if unknown:
         raise BadInputError(f"--mode: {unknown.pop()!r} is not one of {', '.join(MODES)}")
     unfiltered = options["list_tests"] or options["list_ops"]
     return Selection(
@@ -63,7 +64,9 @@ def _selection(options: dict[str, Any]) -> Selection:
 
 
 def _method(options: dict[str, Any]) -> Method:
-    usual, timeout, warmup = Method(), options["timeout"], options["warmup_iterations"]
+    usual = Method()
+    timeout = options["timeout"]
+    warmup = options["warmup_iterations"]
     budget = options["budget"]
     return Method(
         check=options["check"],
@@ -122,7 +125,8 @@ def _versions(
     if options["against_python"] is not None:
         scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="torchrig-")))
         theirs = versions.against_python(options["against_python"], ours, scratch)
-        label, version = printable(theirs.label), theirs.python_version
+        label = printable(theirs.label)
+        version = theirs.python_version
         return [ours, theirs], Comparison(kind="python", baseline=label, python=version), None
     return [ours], Comparison(kind="noise", baseline="itself") if options["noise"] else None, None
 
@@ -143,7 +147,7 @@ def run_bench(options: dict[str, Any]) -> int:
         try:
             return _run(options, held)
         except (BadInputError, BuildError, RefusedError, CannotStartError, GitError) as error:
-            flag = "--against: " * isinstance(error, GitError)
+            flag = "--against: " if isinstance(error, GitError) else ""
             raise click.UsageError(harmless(printable(f"{flag}{error}"))) from None
 
 
@@ -157,13 +161,13 @@ def _run(options: dict[str, Any], held: contextlib.ExitStack) -> int:
     only_lists = options["listing"] or options["list_tests"] or options["list_ops"]
     if not only_lists:
         outdate_reports(options)
-    files, method, selection = find_files(options["paths"]), _method(options), _selection(options)
+    files = find_files(options["paths"])
+    method = _method(options)
+    selection = _selection(options)
     _refuse_pairs(options)
     both, comparison, checkouts = _versions(options, files[0], Version(method.environment()), held)
-    shard, timings = (
-        options["shard"],
-        options["timings"][1].benchmarks if options["timings"] else {},
-    )
+    shard = options["shard"]
+    timings = options["timings"][1].benchmarks if options["timings"] else {}
     plan = files, selection, method, both, on_error, [shard] if shard else [], timings
     run = Run(*plan, checkouts=checkouts)
     if options["ray"] is not None and not only_lists:
@@ -171,7 +175,8 @@ def _run(options: dict[str, Any], held: contextlib.ExitStack) -> int:
 
         run = ClusterRun(*plan, options["ray"])
     if only_lists:
-        found, status = _list(run, options), FAILED if errors else FINE
+        found = _list(run, options)
+        status = FAILED if errors else FINE
     else:
         record = BenchRecord(
             torchrig=torchrig.__version__,
@@ -186,10 +191,12 @@ def _run(options: dict[str, Any], held: contextlib.ExitStack) -> int:
         )
         record.errors = errors
         _measure(run, record, Outputs(record, options))
-        if (status := account.status_of_benchmarks(record)) == INTERRUPTED:
+        status = account.status_of_benchmarks(record)
+        if status == INTERRUPTED:
             return status
         _refuse_a_useless_environment(record)
-        if (found := bool(record.results)) and (gap := account.gap(record)):
+        found = bool(record.results)
+        if found and (gap := account.gap(record)):
             click.echo(f"ERROR: {gap}", err=True)
     if not found and not errors and not run.elsewhere:
         where = ", ".join(map(str, options["paths"]))
@@ -209,12 +216,14 @@ def _refuse_a_useless_environment(record: BenchRecord) -> None:
     if record.comparison is not None and record.comparison.kind == "python":
         olds = [each.baseline for each in record.results if each.baseline and each.status == "ok"]
         if olds and all(old.status not in ("ok", "skipped") for old in olds):
-            label, why = record.comparison.baseline, olds[0].message.partition("\n")[0]
+            label = record.comparison.baseline
+            why = olds[0].message.partition("\n")[0]
             raise RefusedError(f"--against-python: {label} cannot run the cases: {why}")
 
 
 def _list(run: Run, options: dict[str, Any]) -> bool:
-    found, operators = False, set[str]()
+    found = False
+    operators: set[str] = set()
     if options["list_tests"] or options["list_ops"]:
         print(operator_formats.header(options["tag_filter"] or "short"))
         print("# List of tests:" if options["list_tests"] else "# List of Operators to run:")

@@ -47,6 +47,7 @@ def compare(old: Path, new: Path, margin: float, **files: Any) -> int:
         replace_file(files["csv"], text.encode())
     outputs.write(record, files)
     print("\n".join([*bench_table.table(record), *bench_table.remarks(record)]))
-    if gap := account.gap(record):
+    gap = account.gap(record)
+    if gap:
         click.echo(f"ERROR: {gap}", err=True)
     return FAILED if record.has_failed else account.status_of_benchmarks(record)

@@ -15,7 +15,8 @@ class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
     """A value that one of torchrig's own parsers reads."""
 
     def __init__(self, name: str, parse: Callable[[Any], object]) -> None:
-        self.name, self._parse = name, parse
+        self.name = name
+        self._parse = parse
 
     def convert(self, value: Any, param: Any, ctx: Any) -> Any:
         try:

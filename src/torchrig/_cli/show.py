@@ -40,7 +40,8 @@ def _show_records(files: tuple[Path, ...], outputs: dict[str, Any]) -> int:
         with contextlib.suppress(UnreadableError):
             if path.is_file() and reading.read(path, str).shard is not None:
                 raise click.UsageError(f"{path} is a shard's record, and would be overwritten")
-    record, problems = reading.read(files[0], warn), list[str]()
+    record = reading.read(files[0], warn)
+    problems: list[str] = []
     is_bench = isinstance(record, BenchRecord)
     if len(files) > 1 or record.shard is not None:
         records = [record, *(reading.read(file, warn, type(record)) for file in files[1:])]
@@ -68,7 +69,9 @@ def _merge_stores(files: tuple[Path, ...], into: Path) -> int:
     from torchrig._records import store
 
     merged = store.Store()
-    for file in (*files, *[into] * into.exists()):
+    if into.exists():
+        files = (*files, into)
+    for file in files:
         merged.add(store.read(file))
     store.write(merged, into)
     print(f"Written to {into}, with the passes of {len(merged.tests)} tests")
@@ -97,7 +100,8 @@ def show(files: tuple[Path, ...], **outputs: Any) -> int:
     """
     from torchrig._records.traces.trace_file import NotATraceError
 
-    if (merged := outputs.pop("store")) is not None:
+    merged = outputs.pop("store")
+    if merged is not None:
         return _merge_stores(files, merged)
     keep_inputs(files, outputs)
     if len(files) == 1 and not any(outputs[name] for name in ("markdown", "timings", "json")):

@@ -27,7 +27,8 @@ def pytest_arguments(words: list[str]) -> Iterator[str]:
         if word == "--":
             yield from remaining
             return
-        if short := _ATTACHED_JOBS.fullmatch(word):
+        short = _ATTACHED_JOBS.fullmatch(word)
+        if short:
             if short[1] != "-":
                 yield short[1]
             word = f"--jobs={short[2]}" if short[2] else "--jobs"

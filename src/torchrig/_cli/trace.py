@@ -18,11 +18,13 @@ class _Command(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         words = args[: args.index("--")] if "--" in args else list(args)
-        rest, ours = args[len(words) + 1 :], []
+        rest = args[len(words) + 1 :]
+        ours = []
         for position, word in enumerate(words):
             if word.partition("=")[0] in _OUTPUT:
                 taken = slice(position, position + (1 if "=" in word else 2))
-                ours, words[taken] = words[taken], []
+                ours = words[taken]
+                words[taken] = []
                 if position and not ours[-1].endswith((".json", ".gz")):
                     raise click.UsageError(
                         f"{' '.join(ours)} names no .json or .gz file. If it is the script's "

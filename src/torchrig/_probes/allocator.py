@@ -47,7 +47,8 @@ class ExactCounter:
             raise UnprovedError("at TORCH_CPP_LOG_LEVEL=INFO torch would log every allocation")
         reporter.restype = ctypes.c_void_p
         self._table: int = reporter()
-        was_on, level = switch.value, log_level.value
+        was_on = switch.value
+        level = log_level.value
         older = torch.UntypedStorage(1, device="cpu")
         _patches.C10_FLAG.put(switch, value=True)
         # c10 warns at the first free of a block older than the count, then at each 1000th.

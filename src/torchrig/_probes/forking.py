@@ -124,7 +124,8 @@ def suspect(streams: dict[int, str]) -> None:
 
 def _peer_of(descriptor: int) -> str:
     with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as copy:
-        if isinstance(peer := copy.getpeername(), tuple):
+        peer = copy.getpeername()
+        if isinstance(peer, tuple):
             return f" to {peer[0]} port {peer[1]}"
     return ""
 
@@ -136,9 +137,11 @@ def try_as_fork() -> str | None:
             if os.path.samestat(status, os.fstat(descriptor)):
                 name += _peer_of(descriptor)
                 return f"{name} was opened during collection, and forks would share it"
-    if kind := devices.spoiled_by_fork():
+    kind = devices.spoiled_by_fork()
+    if kind:
         return f"{kind} was initialised"
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch:
         try:
             torch.set_num_threads(max(2, torch.get_num_threads()))
             with torch.inference_mode(False), torch.enable_grad():
@@ -155,6 +158,7 @@ def use_huge_pages() -> None:
     """
     libc = ctypes.CDLL(None)
     for region in _HEAP_REGION.finditer(Path("/proc/self/smaps").read_bytes()):
-        start, end = int(region["start"], 16), int(region["end"], 16)
+        start = int(region["start"], 16)
+        end = int(region["end"], 16)
         if int(region["resident"]) * 1024 * 2 >= end - start:  # Filling holes costs memory.
             libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)

@@ -45,7 +45,8 @@ def around_imports(skipped: str, begin: Callable[[], Callable[[], object]]) -> I
     Python holds a module's lock just that long. A wrapped loader would show in tracebacks, and
     take the blame for warnings.
     """
-    locks, under_way = sys.modules["importlib._bootstrap"]._module_locks, list[Any]()
+    locks = sys.modules["importlib._bootstrap"]._module_locks
+    under_way: list[Any] = []
 
     def find_spec(name: str, *_: object, **__: object) -> None:
         is_inside = any(each.alive for each in under_way)

@@ -58,7 +58,8 @@ def hazard() -> str | None:
         return None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        if not (pid := os.fork()):
+        pid = os.fork()
+        if not pid:
             os._exit(0)
     with contextlib.suppress(ChildProcessError):
         os.waitpid(pid, 0)

@@ -81,7 +81,8 @@ class _Inotify:
                 yield _Event(number, kind, os.fsdecode(name))
 
     def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
+        descriptor = self._descriptor
+        self._descriptor = None
         if descriptor is not None:
             os.close(descriptor)
 
@@ -91,7 +92,8 @@ def _watching(paths: Iterable[_Path]) -> tuple[_Inotify, dict[int, list[_Path]]]
     watched: dict[int, list[_Path]] = defaultdict(list)
     try:
         for path in paths:
-            if (number := inotify.watch(path)) is not None:
+            number = inotify.watch(path)
+            if number is not None:
                 watched[number].append(path)
         inotify.check_hearing(watched)
     except BaseException:
@@ -105,7 +107,8 @@ class OpenWatch:
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._inotify: _Inotify | None = None
-        if existing := [path for path in paths if os.path.isfile(path) or os.path.isdir(path)]:
+        existing = [path for path in paths if os.path.isfile(path) or os.path.isdir(path)]
+        if existing:
             self._inotify, self._paths = _watching(existing)
 
     def take(self) -> set[Path]:

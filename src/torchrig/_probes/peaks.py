@@ -35,7 +35,8 @@ def _resident() -> _Resident | None:
     with contextlib.suppress(OSError):
         descriptor = open_descriptor("/proc/self/status", O_RDONLY)
         try:
-            if match := _SIZES.search(read(descriptor, 16384)):
+            match = _SIZES.search(read(descriptor, 16384))
+            if match:
                 return _Resident(*(int(kibibytes) * 1024 for kibibytes in match.groups()))
         finally:
             close(descriptor)

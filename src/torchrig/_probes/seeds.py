@@ -44,7 +44,9 @@ class _Python:
     """The generator of `random`. `reseeded` says whether anyone has seeded it since the mark."""
 
     def __init__(self) -> None:
-        self.seed, self.save, self.restore = random.seed, random.getstate, random.setstate
+        self.seed = random.seed
+        self.save = random.getstate
+        self.restore = random.setstate
 
     def seed_and_mark(self, seed: int) -> None:
         self.seed(seed)
@@ -159,7 +161,8 @@ class Seeds:
         return self._hypothesis is not None and self._hypothesis.read() != self._of_hypothesis
 
     def watch_draws(self, watch: DrawWatcher) -> None:
-        self.watch, self._seeding = watch, watch.seeding
+        self.watch = watch
+        self._seeding = watch.seeding
         self._mark(self._generators, "conftest")
 
     def _add(self, kind: Any) -> None:
@@ -221,7 +224,8 @@ class Seeds:
                 yield
         finally:
             self._note_import(file)
-            if states := self._suite_seeded():
+            states = self._suite_seeded()
+            if states:
                 self._by_file[file] = states
             self._start_stream("conftest")
 
@@ -269,7 +273,8 @@ class Seeds:
     @contextlib.contextmanager
     def setting_up(self, fixture: object, name: str) -> Iterator[None]:
         """Give a shared fixture the same values whichever test asks for it first."""
-        test_seed, free = self._current, self._free()
+        test_seed = self._current
+        free = self._free()
         states = {generator: generator.save() for generator in free}
         self.drawn_by_test(bool)
         self._mark(free, self.of_rank(name))

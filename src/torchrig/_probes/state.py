@@ -20,7 +20,8 @@ _SERVICES = ("torch.", "tqdm.", "multiprocessing.queues", "multiprocessing.resou
 
 
 def _torch_readers(torch: Any) -> _Readers:
-    backends, core = torch.backends, torch._C
+    backends = torch.backends
+    core = torch._C
 
     def default_device() -> str:
         # torch.get_default_device() makes a tensor there, which would initialise the device.
@@ -31,7 +32,8 @@ def _torch_readers(torch: Any) -> _Readers:
         return usual if context is None else str(context.device)
 
     def modes(kind: str) -> list[str]:
-        at, count = vars(core)[f"_get_{kind}_stack_at"], vars(core)[f"_len_torch_{kind}_stack"]
+        at = vars(core)[f"_get_{kind}_stack_at"]
+        count = vars(core)[f"_len_torch_{kind}_stack"]
         default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
         return [type(mode).__name__ for mode in map(at, range(count())) if mode is not default]
 
@@ -82,7 +84,8 @@ def _torch_readers(torch: Any) -> _Readers:
 
 def _torch_writers(torch: Any) -> dict[str, Callable[[Any], object]]:
     """For the settings that a call can put back. A mode or a process group cannot be."""
-    cuda, core = torch.backends.cuda, torch._C
+    cuda = torch.backends.cuda
+    core = torch._C
 
     def default_device(name: str) -> None:
         is_unset = name == str(core._get_default_device())

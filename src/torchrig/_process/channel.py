@@ -147,7 +147,9 @@ class Channel:
             elif len(partial) < end:
                 return
             else:
-                buffers, self._buffers, self._unfilled = self._buffers, [], _NOTHING
+                buffers = self._buffers
+                self._buffers = []
+                self._unfilled = _NOTHING
                 with memoryview(partial)[_HEADER.size : end] as body:
                     self.inbox.append(loads(body, buffers=buffers))
             del partial[:end]

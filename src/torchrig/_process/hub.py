@@ -108,7 +108,8 @@ class Hub:
         if next(self.spare_work, None) is not None:
             until = now
         for process in self.live:
-            if is_unheard := now < process.unheard_until and not process.channel.has_unsent:
+            is_unheard = now < process.unheard_until and not process.channel.has_unsent
+            if is_unheard:
                 until = min(until, process.unheard_until)
             self._watch(process, is_unheard=is_unheard)
             until = min(until, process.next_check)

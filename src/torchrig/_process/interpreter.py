@@ -69,7 +69,8 @@ def start(
 def copy(descriptors: Sequence[int], closing: socket.socket) -> psutil.Process:
     """Fork a supervisor from this process, which must have run nothing of the user's."""
     controller = os.getpid()
-    if pid := fork():
+    pid = fork()
+    if pid:
         return psutil.Process(pid)
     try:
         closing.close()
@@ -110,7 +111,8 @@ class ByName:
     """Stands for a `module:function` that only a child imports, with its first arguments."""
 
     def __init__(self, name: str, *args: object) -> None:
-        self.__name__, self._args = name, args
+        self.__name__ = name
+        self._args = args
 
     def __call__(self, *more: object) -> Any:
         return pkgutil.resolve_name(self.__name__)(*self._args, *more)

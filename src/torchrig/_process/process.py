@@ -96,7 +96,8 @@ class Process:
         self._output: tuple[str, str] | None = None
         self._locks: dict[Path, int] = {}
         self._flood_folder = flood_folder
-        self._cap, self._weighed = 0, list[Process]()
+        self._cap = 0
+        self._weighed: list[Process] = []
         self._deadline = self._next_weighing = self._kill_at = self._killed_at = math.inf
         self._next_rousing = monotonic() + _ROUSING_INTERVAL
         self._resumes = False
@@ -207,7 +208,8 @@ class Process:
             self._on_deadline(now)
         elif now >= self._next_weighing:
             alive = {each.pid: each for each in self._weighed if each.pid and not each.ending}
-            if (resident := tree.resident_over(alive, self._cap)) is not None:
+            resident = tree.resident_over(alive, self._cap)
+            if resident is not None:
                 self._next_weighing = math.inf
                 largest = max(alive, key=lambda pid: tree.resident_over([pid], 0) or 0)
                 alive[largest].end("out-of-memory", over_cap(resident, self._cap), dump=True)
@@ -296,7 +298,8 @@ class Process:
         """Note the end, with the evidence. `status` is None if the parent died first."""
         cause, detail = self.verdict or ("exit" if status is not None else "lost-parent", "")
         if cause == "exit" and status == CHANNEL_LOST:
-            cause, detail = "broken-channel", "its descriptor was closed"
+            cause = "broken-channel"
+            detail = "its descriptor was closed"
         root = self
         while root.parent is not None:
             root = root.parent

@@ -128,7 +128,8 @@ class _Loop:
         self._forks_made += 1
         if self._forks_made == _FORKS_BEFORE_HUGE_PAGES:
             use_huge_pages()
-        if not (pid := fork()):
+        pid = fork()
+        if not pid:
             tree.die_with(self._pid)
             tree.adopt_orphans()
             self._link.renew(descriptors)

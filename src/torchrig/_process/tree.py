@@ -37,7 +37,8 @@ def die_with(parent: int) -> None:
 
 def family(pid: int) -> list[psutil.Process]:
     """Return a process and its descendants."""
-    members, pending = [], [pid]
+    members = []
+    pending = [pid]
     while pending:
         member = pending.pop()
         with contextlib.suppress(psutil.Error):

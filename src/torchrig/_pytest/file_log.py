@@ -17,8 +17,12 @@ _WRITES = os.O_WRONLY | os.O_RDWR
 @functools.cache
 def note_files() -> None:
     """Follow this process and its forks. A write is logged before it happens."""
-    log, seen = os.environ[VARIABLE], set[tuple[bytes, str]]()
-    absolute, open_, write, close = os.path.abspath, os.open, os.write, os.close
+    log = os.environ[VARIABLE]
+    seen: set[tuple[bytes, str]] = set()
+    absolute = os.path.abspath
+    open_ = os.open
+    write = os.write
+    close = os.close
 
     def note(kind: bytes, file: object) -> None:
         if (
@@ -28,8 +32,9 @@ def note_files() -> None:
             is_wanted = not (is_installed(path) or path.endswith(">") or "__pycache__" in path)
             if is_wanted and (kind, path) not in seen:
                 seen.add((kind, path))
+                descriptor = open_(log, os.O_WRONLY | os.O_APPEND)
                 write(
-                    descriptor := open_(log, os.O_WRONLY | os.O_APPEND),
+                    descriptor,
                     kind + os.fsencode(path) + b"\0",
                 )
                 close(descriptor)
@@ -54,7 +59,8 @@ class FileLog:
     """The watch's end of the log."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._position = path, 0
+        self._path = path
+        self._position = 0
         self.imported: set[Path] = set()
         self.written: set[Path] = set()
         path.touch()

@@ -83,7 +83,8 @@ def _refuse_idle_flags(config: pytest.Config) -> None:
     if not _runs_in_process(config) or config.option.help or config.option.version:
         return
     if config.option.rig:
-        if names := _typed(config, "refused"):
+        names = _typed(config, "refused")
+        if names:
             why = "needs workers, and --pdb and --trace use none; drop one"
             raise pytest.UsageError(f"--{names[0]} {why}")
     elif names := _typed(config, "refused", "idle"):
@@ -95,9 +96,11 @@ def _take_control(config: pytest.Config, options: argparse.Namespace) -> None:
         from torchrig._pytest.controller.controller import Controller
         from torchrig._pytest.controller.settings import read_given
 
-        if (watcher := config.pluginmanager.get_plugin(WATCHER)) is not None:
+        watcher = config.pluginmanager.get_plugin(WATCHER)
+        if watcher is not None:
             watcher.stand_by()
-        if (given := read_given(config, options)).get("watch"):
+        given = read_given(config, options)
+        if given.get("watch"):
             from torchrig._pytest.watch.watcher import WatchPlugin
 
             config.pluginmanager.register(WatchPlugin(given.get("seed")), _CONTROLLER)
@@ -152,7 +155,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
     """Show what did run beside a failed assertion on `torchrig.count()`."""
     report = yield
-    if read := getattr(sys.modules.get("torchrig._probes.profiling.counting"), "latest_read", None):
+    read = getattr(sys.modules.get("torchrig._probes.profiling.counting"), "latest_read", None)
+    if read:
         counts = read.pop()
         has_failed = call.excinfo is not None and call.excinfo.errisinstance(AssertionError)
         if has_failed and hasattr(report.longrepr, "addsection"):
@@ -173,7 +177,8 @@ def pytest_report_collectionfinish(config: pytest.Config, items: list[pytest.Ite
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if only := set(config.option.rig_only or ()):
+    only = set(config.option.rig_only or ())
+    if only:
         config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in only])
         items[:] = [item for item in items if item.nodeid in only]
     if config.pluginmanager.has_plugin(CHILD):

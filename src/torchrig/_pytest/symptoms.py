@@ -68,12 +68,14 @@ def of_report(report: Any, test_file: str, rank: int | None = None) -> list[Symp
         headline=printable(said or report.longreprtext.rpartition("\n")[2]),
         output="".join(text for _, text in report.sections),
     )
-    if (details := getattr(longrepr, "details", None)) is not None:  # It is torchrig's own verdict.
+    details = getattr(longrepr, "details", None)
+    if details is not None:  # It is torchrig's own verdict.
         evidence = next(iter(details), "")
         if _FRAME.search(evidence):
             return [_of_stacks(symptom, evidence, test_file)]
         return [symptom._replace(message=f"{symptom.message}\n{evidence}")]
-    if (cause := getattr(report, "rig_cause", None)) is not None:
+    cause = getattr(report, "rig_cause", None)
+    if cause is not None:
         exception, message, places, line = cause
         symptom = symptom._replace(
             exception=exception, message=message, frames=_frames(places), line=line

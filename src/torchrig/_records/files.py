@@ -53,13 +53,15 @@ def keep_apart(inputs: Iterable[Path | None], outputs: Mapping[str, Path | None]
     def identity(path: Path) -> object:
         return path.stat()[stat.ST_INO : stat.ST_DEV + 1] if path.exists() else path.resolve()
 
-    read, written = set(map(identity, filter(None, inputs))), dict[object, str]()
+    read = set(map(identity, filter(None, inputs)))
+    written: dict[object, str] = {}
     for flag, path in outputs.items():
         if path is None or (path.exists() and not path.is_file()):  # Such as /dev/null.
             continue
         if identity(path) in read:
             raise ValueError(f"{flag}: {path} is being read, and would be overwritten")
-        if (first := written.setdefault(identity(path), flag)) != flag:
+        first = written.setdefault(identity(path), flag)
+        if first != flag:
             raise ValueError(f"{first} and {flag} both name {path}; give each a file of its own")
 
 

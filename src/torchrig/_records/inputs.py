@@ -102,7 +102,8 @@ ABOUT_CODE = (
     Kind.DOCSTRINGS,
     Kind.SOURCE,
 )
-EVERY_TEST, AT_THE_END = "", "<the session's end>"
+EVERY_TEST = ""
+AT_THE_END = "<the session's end>"
 ANYTHING = Slot("", "*")
 """A change that may reach any later test, such as a replaced function of a library."""
 COMPILED = Slot("", "<compiled code>", is_cache=True)

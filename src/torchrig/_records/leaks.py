@@ -72,6 +72,7 @@ def total_by_device(kept: list[Kept]) -> dict[str, int]:
 
 def explanation(kept: list[Kept]) -> str:
     lines = list(map(str, kept[:_MOST_SHOWN]))
-    if rest := kept[_MOST_SHOWN:]:
+    rest = kept[_MOST_SHOWN:]
+    if rest:
         lines.append(f"and {by_device(total_by_device(rest))} in {len(rest)} smaller groups")
     return "\n".join(lines)

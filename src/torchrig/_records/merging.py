@@ -14,7 +14,8 @@ from torchrig._records.units import counted, some_of
 
 
 def _listed(names: Iterable[object], noun: str, state: str) -> Iterator[str]:
-    if found := list(names):
+    found = list(names)
+    if found:
         yield f"{counted(len(found), noun)} {state}: {some_of(found)}"
 
 
@@ -23,10 +24,12 @@ def _problems(
 ) -> Iterator[str]:
     """`own` is what each run was given, and `ran` what they finished between them."""
     known = [shard for shard in shards if shard is not None]
-    if len(counts := {shard.count for shard in known}) > 1:
+    counts = {shard.count for shard in known}
+    if len(counts) > 1:
         yield f"the runs were split in different ways: {', '.join(map(str, known))}"
     elif known:
-        count, seen = counts.pop(), Counter(shard.index for shard in known)
+        count = counts.pop()
+        seen = Counter(shard.index for shard in known)
         absent = (f"{index}/{count}" for index in range(1, count + 1) if index not in seen)
         yield from _listed(absent, "shard", "missing")
         yield from _listed((f"{i}/{count}" for i, n in seen.items() if n > 1), "shard", "doubled")

@@ -81,10 +81,12 @@ def refuse_newer(version: object, kind: str, path: Path, newest: int = _NEWEST_V
 def _salvage(text: str) -> dict[str, Any]:
     """Return the fields and list entries of a record that come before the place of its cut."""
     fields: dict[str, Any] = {}
-    decode, position = json.JSONDecoder().raw_decode, 0
+    decode = json.JSONDecoder().raw_decode
+    position = 0
     with contextlib.suppress(ValueError):
         while key := _NEXT_KEY.match(text, position):
-            name, position = key[1], key.end()
+            name = key[1]
+            position = key.end()
             if not text.startswith("[", position):
                 fields[name], position = decode(text, position)
                 continue
@@ -97,7 +99,8 @@ def _salvage(text: str) -> dict[str, Any]:
 
 
 def read(path: Path, warn: Callable[[str], object], wanted: type[Record] | None = None) -> Any:
-    text, is_cut = read_text(path), False
+    text = read_text(path)
+    is_cut = False
     try:
         fields = parse(text, path)
     except UnreadableError:

@@ -138,7 +138,8 @@ class Store:
         for name in {*other.tests, *(other.failed.keys() & self.tests.keys())}:
             since = max(oldest, self.failed.get(name, Failure(0)).at)
             entries = [*other.tests.get(name, ()), *self.tests.pop(name, ())]
-            if kept := _latest(entries, since, _what_was_tried)[:_MOST_RUNS_OF_A_TEST]:
+            kept = _latest(entries, since, _what_was_tried)[:_MOST_RUNS_OF_A_TEST]
+            if kept:
                 self.tests[name] = kept
             if name in self.failed and any(each.has_passed for each in kept):
                 self.failed[name] = Failure(self.failed[name].at)
@@ -243,7 +244,8 @@ def _numbered_footprints(store: Store) -> _Numbers[Footprint]:
     numbers = _Numbers[Footprint]()
     pending = [known.footprint for entries in store.tests.values() for known in entries]
     while pending:
-        if unnumbered := [each for each in pending[-1].earlier if each not in numbers]:
+        unnumbered = [each for each in pending[-1].earlier if each not in numbers]
+        if unnumbered:
             pending += unnumbered
         else:
             numbers.of([pending.pop()])
@@ -251,9 +253,12 @@ def _numbered_footprints(store: Store) -> _Numbers[Footprint]:
 
 
 def write(store: Store, path: Path) -> None:
-    inputs, groups = _Numbers[tuple[Input, str]](), _Numbers[Group]()
-    occasions, suites = _Numbers[Occasion](), _Numbers[Suite]()
-    sequences, footprints = _Numbers[tuple[str, ...]](), _numbered_footprints(store)
+    inputs = _Numbers[tuple[Input, str]]()
+    groups = _Numbers[Group]()
+    occasions = _Numbers[Occasion]()
+    suites = _Numbers[Suite]()
+    sequences = _Numbers[tuple[str, ...]]()
+    footprints = _numbered_footprints(store)
     tests = {
         name: [(occasions[each.occasion], footprints[each.footprint], *each[2:]) for each in known]
         for name, known in store.tests.items()

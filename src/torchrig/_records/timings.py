@@ -72,7 +72,8 @@ def of_tests(record: RunRecord) -> Timings:
             timings.tests[test.id] = round(max(0.0, own) / max(1, test.attempts), 6)
             if test.device_bytes is not None:
                 timings.device_bytes[test.id] = test.device_bytes
-            timings.picking_devices += [test.id] * test.picks_devices
+            if test.picks_devices:
+                timings.picking_devices.append(test.id)
             visit = number if record.isolate == "test" else test.worker
             paid[file_of(test.id), visit] += test.fixtures_s
             timings.session_fixtures_s = max(timings.session_fixtures_s, test.session_fixtures_s)

@@ -41,7 +41,8 @@ class Journal:
         if self._file is None:  # Only now, so that a run that never starts destroys nothing.
             self._file = self._path.open("wb", buffering=0)
         if opening != self._opening:  # It seldom does, as when a case uses another device.
-            self._opening, data = opening, opening + marker
+            self._opening = opening
+            data = opening + marker
             self._written = self._end_of_results = 0
         for result in self._record.results[self._written :]:
             data += (b",\n" if self._written else b"\n") + msgspec.json.encode(result)

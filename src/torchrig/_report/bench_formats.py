@@ -48,7 +48,8 @@ def csv_row(result: Result) -> str:
 
 
 def junit(record: BenchRecord) -> bytes:
-    results, root = record.results, ET.Element("testsuites")
+    results = record.results
+    root = ET.Element("testsuites")
     suite = ET.SubElement(root, "testsuite", name="torchrig bench")
     for result in results:
         file = harmless(result.location.rpartition(":")[0])

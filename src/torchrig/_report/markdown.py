@@ -45,7 +45,9 @@ def _table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str
 
 def _benchmarks(record: BenchRecord) -> Iterator[str]:
     columns = bench_table.columns(record)
-    titles, notable, rest = list(columns), [], []
+    titles = list(columns)
+    notable = []
+    rest = []
     for result, *cells in zip(record.results, *columns.values(), strict=True):
         row = [
             cell if title in (*bench_table.FIGURES, "verdict", "status") else _text(cell)
@@ -81,7 +83,8 @@ def _bullets(section: Section) -> Iterator[str]:
 def _tests(record: RunRecord) -> Iterator[str]:
     yield f"### {summary.heading(record)}\n"
     titles = ["test", "outcome", "message"]
-    if against := explanations.against(record):
+    against = explanations.against(record)
+    if against:
         titles.append("change")
         yield f"{_text(against)}\n"
     rows = [

@@ -73,7 +73,9 @@ def csv_row(result: Result, runs: int) -> str:
         return ""
     backward = (entry := _entry(result, runs))["run"] == "Backward"
     figures = (_microseconds(result, runs)[0], entry["peak memory"], entry["memory bandwidth"])
-    name = entry["test_name"] + "_BACKWARD" * backward
+    name = entry["test_name"]
+    if backward:
+        name += "_BACKWARD"
     spelled = ("" if figure is None else f"{figure:.6f}" for figure in figures)
     return csv_line(["PyTorch", result.name, name, "_".join(result.tags), backward, *spelled])
 
@@ -83,9 +85,11 @@ def as_json(record: BenchRecord, runs: int) -> list[dict[str, Any]]:
 
 
 def dashboard(record: BenchRecord, name: str) -> list[dict[str, Any]]:
-    entries, devices = [], record.machine.devices
+    entries = []
+    devices = record.machine.devices
     for result in (each for each in record.results if each.median_s is not None):
-        entry, operator = _entry(result, 1), {"operator_name": result.name}
+        entry = _entry(result, 1)
+        operator = {"operator_name": result.name}
         names = [each for place, each in devices.items() if place.startswith(result.device)]
         benchmark = {
             "name": name,

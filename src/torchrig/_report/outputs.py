@@ -20,13 +20,16 @@ _UNFINISHED = {
 
 
 def write(record: BenchRecord | RunRecord, files: Mapping[str, Path | None]) -> None:
-    if path := files.get("json"):
+    path = files.get("json")
+    if path:
         writing.write(record, path)
-    if path := files.get("markdown"):
+    path = files.get("markdown")
+    if path:
         from torchrig._report import markdown
 
         replace_file(path, markdown.comment(record).encode())
-    if path := files.get("html"):
+    path = files.get("html")
+    if path:
         from torchrig._report.pages import bench_page, run_page
 
         page = bench_page.page(record) if isinstance(record, BenchRecord) else run_page.page(record)

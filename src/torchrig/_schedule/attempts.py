@@ -9,7 +9,8 @@ QUICK_SECONDS = 0.003
 _RUN_OF_QUICK_TESTS = 4
 _MOST_AHEAD = 32
 # The most that a test is expected to take if it is sent early. The second admits untimed ones.
-_EARLY_SECONDS, _EARLY_SECONDS_IN_A_QUICK_RUN = 0.03, 0.1
+_EARLY_SECONDS = 0.03
+_EARLY_SECONDS_IN_A_QUICK_RUN = 0.1
 
 
 class Judgement(Enum):
@@ -28,7 +29,8 @@ def judge(test: Test, attempt: Attempted) -> Judgement:
         return Judgement.SURVIVED if test.crashes and attempt.called else Judgement.AS_REPORTED
     if attempt.stop is not None and attempt.stop.how == "exit":
         return Judgement.CUT_SHORT
-    if (ending := attempt.ending) is None:
+    ending = attempt.ending
+    if ending is None:
         return Judgement.NOT_COLLECTED
     is_own_death = ending.cause == "lost-device" or (ending.cause == "exit" and not ending.detail)
     is_planned = test.crashes and attempt.phase == "call" and is_own_death
@@ -48,7 +50,8 @@ def is_excused(test: Test, attempt: Attempted, *, inherited: int, alone: bool) -
     is_orphan = attempt.ending is not None and attempt.ending.cause == "lost-parent"
     if test.rerun and test.rerun.imports_again and attempt.phase is None and not is_orphan:
         return False  # That it cannot be imported is the answer.
-    if (ending := attempt.ending) is None:  # Such a worker imports only the test's own file.
+    ending = attempt.ending
+    if ending is None:  # Such a worker imports only the test's own file.
         return attempt.done is None and attempt.start_method is StartMethod.AFTER_TORCH
     if ending.cause == "lost-parent":
         return not alone  # With nothing else running, there is no one else to blame.

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-_SECONDS_IN_A_KNOWN_CALL, _SECONDS_IN_ANY_WAIT = 0.5, 2.5
+_SECONDS_IN_A_KNOWN_CALL = 0.5
+_SECONDS_IN_ANY_WAIT = 2.5
 _OF_ONE_SIZE = ("all_reduce", "broadcast", "reduce", "all_gather")
 
 

@@ -172,9 +172,11 @@ class _Lane:
     def _next(self) -> _Steps[int | None]:
         run = self._run
         while not (self._early or run.is_stopping):
-            if (index := run.queue.take(self._number, run.now)) is not None:
+            index = run.queue.take(self._number, run.now)
+            if index is not None:
                 return index
-            if (chance := run.queue.next_chance(self._number)) is None:
+            chance = run.queue.next_chance(self._number)
+            if chance is None:
                 break
             yield events.Wait(chance)
         return self._early.popleft() if self._early else None
@@ -186,7 +188,8 @@ class _Lane:
 
     def _unwind(self, upcoming: Test | None) -> _Steps[bool]:
         """Tear down what `upcoming` does not share, and say whether the worker is still fit."""
-        if (worker := self._worker) is None or worker.done is None:
+        worker = self._worker
+        if worker is None or worker.done is None:
             return False
         kept_for = worker.kept_for
         if kept_for is None or (upcoming and upcoming.placement.scope == kept_for.placement.scope):

@@ -65,7 +65,8 @@ class Queue:
         lane = self._lanes[number]
         if lane.waiting:
             return lane.waiting[0]
-        if units := lane.later or (self._bundles and self._bundles[0]):
+        units = lane.later or (self._bundles and self._bundles[0])
+        if units:
             return units[0][0]  # It is not claimed: another lane may be free for it sooner.
         victims = self._victims(lane)
         return victims[0].waiting[-1] if victims else None
@@ -84,14 +85,16 @@ class Queue:
 
     def give_back(self, number: int, unfinished: int | None, *early: int) -> None:
         """Take back all that a lost lane held, for whichever asks next."""
-        lane, self._lanes[number] = self._lanes[number], _Lane()
+        lane = self._lanes[number]
+        self._lanes[number] = _Lane()
         units = [[*early, *lane.waiting], *lane.later]
         if unfinished is not None:
             name = self._cluster[unfinished]
             if not (name is not None and units[0] and self._cluster[units[0][0]] == name):
                 units.insert(0, [])
             units[0].insert(0, unfinished)
-        if units := list(filter(None, units)):
+        units = list(filter(None, units))
+        if units:
             self._bundles.appendleft(units)
 
     def _file(self, index: int) -> str:
@@ -120,7 +123,8 @@ class Queue:
 
     def _victims(self, thief: _Lane) -> list[_Lane]:
         def can_spare(lane: _Lane) -> bool:
-            last, ours = lane.waiting[-1], thief.current
+            last = lane.waiting[-1]
+            ours = thief.current
             if (
                 not self.goes_back
                 and ours is not None
@@ -139,13 +143,16 @@ class Queue:
             first = victim.waiting[0]
             untouched = victim.current is None or self._file(victim.current) != self._file(first)
             if untouched or self._cluster[first] is not None:
-                thief.waiting, victim.waiting, thief.since = victim.waiting, deque(), now
+                thief.waiting = victim.waiting
+                victim.waiting = deque()
+                thief.since = now
                 return True
             is_fresh = thief.current is None and self._outlasts_an_import(victim)
             if is_fresh or now >= self._splits_at(victim):
                 tests = list(victim.waiting)
                 cut = self._cut(tests)
-                victim.waiting, thief.waiting = deque(tests[:cut]), deque(tests[cut:])
+                victim.waiting = deque(tests[:cut])
+                thief.waiting = deque(tests[cut:])
                 thief.since = victim.since
                 return True
         return False
@@ -165,11 +172,13 @@ def predict(
     tests: Sequence[Placement], costs: Costs, bundles: Sequence[Bundle], lanes: int
 ) -> float:
     """Play the run through with the expected times, and return its seconds."""
-    queue, end = Queue(tests, costs, bundles, lanes), 0.0
+    queue = Queue(tests, costs, bundles, lanes)
+    end = 0.0
     free = [(0.0, lane, "") for lane in range(lanes)]
     while free:
         now, lane, file = heapq.heappop(free)
-        if (index := queue.take(lane, now)) is not None:
+        index = queue.take(lane, now)
+        if index is not None:
             entered = tests[index].file
             done = now + costs.seconds[index] + (entered != file) * costs.setups.get(entered, 0.0)
             end = max(end, done)

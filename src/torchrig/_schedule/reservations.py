@@ -66,7 +66,9 @@ class Reservations:
     def __init__(
         self, devices: Sequence[str], rooms: Mapping[str, Room] = {}, *, spreads: bool = True
     ) -> None:
-        self._devices, self.rooms, self.spreads = list(devices), dict(rooms), spreads
+        self._devices = list(devices)
+        self.rooms = dict(rooms)
+        self.spreads = spreads
         self._claims: dict[int, _Claim] = {}
         self._held: dict[Holder, dict[str, int]] = {}
         self._firsts: dict[int, str] = {}
@@ -81,7 +83,8 @@ class Reservations:
         return order if self.spreads and order != self._devices else []
 
     def _order(self, lane: int) -> list[str]:
-        if (first := self._firsts.get(lane)) is None:
+        first = self._firsts.get(lane)
+        if first is None:
             return rotated(self._devices, lane * self.spreads)
         return [first, *(name for name in self._devices if name != first)]
 
@@ -91,15 +94,18 @@ class Reservations:
 
     def ask(self, holder: Holder, need: Need, *, can_make_way: bool = False) -> None:
         """Join the line. A lane that is in it already keeps its place."""
-        if (claim := self._claims.get(lane := holder.lane)) is None:
+        claim = self._claims.get(lane := holder.lane)
+        if claim is None:
             self._move_to_a_larger_device(lane, need.bytes or 0)
-            devices, sharing = self._order(lane)[: 1 if need.gpus is None else need.gpus], need[2]
+            devices = self._order(lane)[: 1 if need.gpus is None else need.gpus]
+            sharing = need[2]
             if sharing is Sharing.EMPTIES:
                 devices += self._reach(lane)
             elif need.gpus and sharing is not Sharing.ALONE:  # Of unknown size, it may need all.
                 sharing = Sharing.EMPTIES if need.bytes is None else Sharing.EXCLUDES
             claim = _Claim(holder, frozenset(devices), need.bytes, sharing, can_make_way, need[3])
-        self._claims[lane], claim.can_make_way = claim, can_make_way
+        self._claims[lane] = claim
+        claim.can_make_way = can_make_way
         self._grant()
 
     def _move_to_a_larger_device(self, lane: int, size: int) -> None:
@@ -214,7 +220,8 @@ class Reservations:
     def _grant(self) -> None:
         running = [claim for claim in self._claims.values() if claim.is_granted]
         waiting: list[_Claim] = []
-        self._in_the_way, lacks_jobs = set(), False
+        self._in_the_way = set()
+        lacks_jobs = False
         for claim in [claim for claim in self._claims.values() if not claim.is_granted]:
             if claim.share_of_jobs and running:  # Once one lacks them, none may pass it.
                 lacks_jobs |= sum(each.share_of_jobs for each in (claim, *running)) > 1
@@ -232,7 +239,8 @@ class Reservations:
             self._note_neighbours(claim, running)
 
     def _note_neighbours(self, claim: _Claim, running: list[_Claim]) -> None:
-        least, most = Counter[str](), dict[str, float]()
+        least: Counter[str] = Counter()
+        most: dict[str, float] = {}
         for holder, held in self._held.items():
             if holder != claim.holder:
                 least.update(held)

@@ -44,7 +44,9 @@ def split(names: Sequence[str], tests: Sequence[Placement], costs: Costs, count:
     setups = math.fsum(costs.setups.get(file, 0.0) for file in files)
     total = math.fsum(unit.seconds for unit in units) + setups
     fair = max([total / count, *(unit.seconds for unit in units[:1])]) * _SLACK
-    shards, loads, entered = [0] * len(tests), [0.0] * count, set[tuple[int, str]]()
+    shards = [0] * len(tests)
+    loads = [0.0] * count
+    entered: set[tuple[int, str]] = set()
 
     def load_with(unit: _Unit, shard: int) -> float:
         setup = 0.0 if (shard, unit.file) in entered else costs.setups.get(unit.file, 0.0)

@@ -66,7 +66,8 @@ Event = Unsafe | Health | LoadFailed | Started
 
 
 def decide(choice: Choice, event: Event) -> Choice:
-    forks, replaced = choice.methods[:-1], choice.generation + 1
+    forks = choice.methods[:-1]
+    replaced = choice.generation + 1
     match event:
         case Unsafe(methods, why):
             left = (*(each for each in forks if each not in methods), StartMethod.SPAWN)
@@ -110,10 +111,12 @@ class Patience:
 
     def __init__(self, progress: Callable[[], int]) -> None:
         self._progress = progress
-        self._seen, self._tries = progress(), 0
+        self._seen = progress()
+        self._tries = 0
 
     def outlasts(self, ending: Ending) -> bool:
         if self._seen != self._progress():
-            self._seen, self._tries = self._progress(), 0
+            self._seen = self._progress()
+            self._tries = 0
         self._tries += _TRIES_FOR_A_HANG if ending.cause == "timeout" else 1
         return self._tries < _MOST_TRIES

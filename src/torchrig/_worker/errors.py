@@ -38,7 +38,8 @@ class WorkerOutOfMemory(WorkerError):
 def error_for(ending: Ending, during: str) -> WorkerError:
     kinds = {"timeout": WorkerTimeout, "out-of-memory": WorkerOutOfMemory}
     error = kinds.get(ending.cause, WorkerCrashed)(ending.in_full(during))
-    error.stacks, error.output = ending.users_stacks(), ending.stdout + ending.stderr
+    error.stacks = ending.users_stacks()
+    error.output = ending.stdout + ending.stderr
     if ending.cause == "exit" and ending.status is not None:
         error.signal = {each.value: each for each in Signals}.get(-ending.status)
         error.exit_status = ending.status if ending.status >= 0 else None

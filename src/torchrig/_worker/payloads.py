@@ -92,7 +92,8 @@ class _Arrays:
         self._tensor = getattr(sys.modules.get("torch"), "Tensor", ())
         self._array = getattr(sys.modules.get("numpy"), "ndarray", None)
         usual = getattr(self, "dispatch_table", copyreg.dispatch_table)
-        if (storage := sys.modules.get("torch.storage")) is not None:
+        storage = sys.modules.get("torch.storage")
+        if storage is not None:
             ours = {storage.TypedStorage: _reduce_typed, storage.UntypedStorage: _reduce_untyped}
             self.dispatch_table: Any = {**usual, **ours}
         super().__init__(*args, **options)
@@ -126,7 +127,8 @@ def _dump(kind: Any, value: object, shared: Container[int] = ()) -> Packed:
     # Only now is it known which arrays share. A lone slice should not bring all that it is of.
     if not shared and len(pickler.owners) > 1:
         uses = Counter(map(id, pickler.owners))
-        if shared := {owner for owner, count in uses.items() if count > 1}:
+        shared = {owner for owner, count in uses.items() if count > 1}
+        if shared:
             return _dump(kind, value, shared)
     data = file.getvalue()
     packed[0] = data if len(data) <= _SEARCHED_BYTES else pickle.PickleBuffer(data)
@@ -197,7 +199,8 @@ class Raised:
             if str(error) == self.text or " at 0x" in self.text:
                 return error
         with contextlib.suppress(Exception):
-            kind, (args, attributes) = unpack(self.kind or []), unpack(self.parts or [])
+            kind = unpack(self.kind or [])
+            (args, attributes) = unpack(self.parts or [])
             bare: BaseException = kind.__new__(kind)  # Its constructor may want other arguments.
             bare.args = args
             vars(bare).update(attributes)

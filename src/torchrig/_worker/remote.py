@@ -42,12 +42,19 @@ def run(source: str) -> None:
 
 
 def preload(names: list[str]) -> None:
-    if torch := sys.modules.get("torch"):  # A fork, which would draw what its siblings do.
+    torch = sys.modules.get("torch")
+    if torch:  # A fork, which would draw what its siblings do.
         torch.default_generator.seed()
-    if random := sys.modules.get("numpy.random"):
+    random = sys.modules.get("numpy.random")
+    if random:
         random.seed()
     env = dict(os.environ)
-    before_import("torch", lambda: _torch_import.extend([TorchImport.now()] * (os.environ == env)))
+
+    def note_import() -> None:
+        if os.environ == env:
+            _torch_import.append(TorchImport.now())
+
+    before_import("torch", note_import)
     for name in names:
         importlib.import_module(name)
 

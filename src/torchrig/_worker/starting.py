@@ -40,7 +40,8 @@ class Lease:
             return ForkServer.spawn(site, importing, ["torchrig._worker.remote"])
 
         site = Site(Hub(), env)
-        self.hub, self._key = site.hub, importing and surroundings(env)
+        self.hub = site.hub
+        self._key = importing and surroundings(env)
         self.starter = Starter(site, {StartMethod.AFTER_TORCH: with_torch} if importing else {})
         self.close = weakref.finalize(self, _close, self.hub, os.getpid())
 

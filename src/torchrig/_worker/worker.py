@@ -66,11 +66,14 @@ class Worker:
         env = {name: value for name, value in given.items() if not name.startswith("PYTEST_")}
         needs = Needs({name: given[name] for name in given.keys() - env.keys()})
         key = surroundings(env), *self._preload
-        known, job = self._torch_imports, Job([functools.partial(remote.answer_calls, self._cap)])
+        known = self._torch_imports
+        job = Job([functools.partial(remote.answer_calls, self._cap)])
         # A fork is charged for only a share of torch's memory, so a cap would mean something else.
         importing = None if self._cap else known.get(key)
         self._lease = lease = Lease.take(env, importing)
-        self._hub, self._owner, self._is_new = lease.hub, os.getpid(), True
+        self._hub = lease.hub
+        self._owner = os.getpid()
+        self._is_new = True
         try:
             self._process = tasks.run(self._hub, lease.starter.start(lambda _: job, needs)).process
             while self._process.pid is None and self._process.ending is None:
@@ -89,7 +92,8 @@ class Worker:
         self._is_new = True
 
     def _let_go(self, *, is_sound: bool) -> None:
-        lease, self._lease = self._lease, None
+        lease = self._lease
+        self._lease = None
         if lease is not None:
             lease.give_back() if is_sound else lease.close()
 
@@ -181,7 +185,9 @@ class Worker:
         raise answer.rebuild() from payloads.RemoteTraceback(story.rstrip())
 
     def _converse(self, request: payloads.Packed, timeout: float) -> Any:
-        process, is_new, self._is_new = self._process, self._is_new, False
+        process = self._process
+        is_new = self._is_new
+        self._is_new = False
         # Unpickling a first call may import torch, which is not the call's own time.
         process.send([*request, is_new])
         channel = process.channel
@@ -239,19 +245,22 @@ def isolated(
     """Run each call of the decorated function in a fresh Worker with these settings."""
     if function is not None and not callable(function):
         raise TypeError("isolated() takes its settings as keywords, such as timeout=30")
-    seconds, cap = parse_duration(timeout or 0), parse_memory_cap(max_memory or 0)
+    seconds = parse_duration(timeout or 0)
+    cap = parse_memory_cap(max_memory or 0)
     modules = [preload] if isinstance(preload, str) else list(preload)
 
     def decorate(plain: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         class ItsWorker(Worker):
             """One that knows its function, and so whether loading that imports torch."""
 
-            _function, _torch_imports = staticmethod(plain), {}
+            _function = staticmethod(plain)
+            _torch_imports = {}  # noqa: RUF012 (one for each function, shared by its workers)
 
         @functools.wraps(plain)
         def in_worker(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
             with ItsWorker(timeout=seconds, max_memory=cap, env=env, preload=modules) as worker:
-                call, during = (remote.call_held, args, kwargs), f"{in_worker.__name__}()"
+                call = (remote.call_held, args, kwargs)
+                during = f"{in_worker.__name__}()"
                 return cast(_Result, worker._exchange(call, seconds, during))
 
         return in_worker

@@ -197,3 +197,21 @@ def test_a_registration_that_another_file_no_longer_imports(project):
     selected(project)
     edit(project, "test_b.py", "import vit", "")
     assert "test_it" in goes_red(project).tests
+
+
+def test_a_plugins_branch_for_the_controller_alone_has_inputs_too(project):
+    project.env["PYTHONPATH"] += f":{project.path}"
+    project.write("mode.txt", "fast")
+    project.write(
+        "preparing.py",
+        """
+        import os
+        def pytest_configure(config):
+            if not hasattr(config, "workerinput") and "fast" not in open("mode.txt").read():
+                os.environ["BROKEN"] = "1"
+        """,
+    )
+    project.tests("def test_it(): assert 'BROKEN' not in os.environ")
+    assert [selected(project, "-ppreparing"), selected(project, "-ppreparing")] == [{"it"}, set()]
+    edit(project, "mode.txt", "fast", "slow")
+    goes_red(project, "-ppreparing")

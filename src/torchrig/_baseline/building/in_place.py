@@ -96,7 +96,8 @@ def bring_up_to_date(root: Path, builder: Builder, kept_in: Cache) -> tuple[Last
     tree = WorkingTree(root, kept_in.root)
     key = cache.key_of(str(root), str(builder.folder), builder.command)
     entry = kept_in.hold_when_free(f"tree-{key}", builder.check_interrupt)
-    file, last = entry.path / "last.json", LastBuild()
+    file = entry.path / "last.json"
+    last = LastBuild()
     with contextlib.suppress(OSError, msgspec.DecodeError):
         last = msgspec.json.decode(file.read_bytes(), type=LastBuild)
     try:
@@ -132,7 +133,8 @@ def warning_of_old_extension(root: Path, names: Iterable[str]) -> str | None:
     own = [file for file in native if file.relative_to(root).as_posix() in tree.files]
     if not (libraries and own):
         return None
-    library, source = max(libraries, key=_time_of), max(own, key=_time_of)
+    library = max(libraries, key=_time_of)
+    source = max(own, key=_time_of)
     if _time_of(source) <= _time_of(library):
         return None
     return printable(

@@ -127,7 +127,8 @@ def _guarding(files: Iterable[Path], folder: Path, label: str) -> Iterator[None]
 
 
 def refuse_installers(command: str) -> None:
-    if found := _CHANGES_THE_ENVIRONMENT.search(command):
+    found = _CHANGES_THE_ENVIRONMENT.search(command)
+    if found:
         raise BuildError(
             f"`{found[0]}` would install the baseline over your own version; build in place, "
             "as with `python setup.py build_ext --inplace`, or use pip"
@@ -156,7 +157,8 @@ class KeptBuilds:
         self._failures: dict[str, list[tuple[Manifest, BuildError]]] = defaultdict(list)
 
     def _key(self, copy: Path, contents: Mapping[str, str]) -> str:
-        command, folder = self._builder.command, self._builder.folder
+        command = self._builder.command
+        folder = self._builder.folder
         settings = sources.Sources(copy, contents, command).settings()
         native = [item for item in sorted(contents.items()) if sources.is_always_a_source(item[0])]
         place = os.path.relpath(folder, self._tree.root)
@@ -238,6 +240,7 @@ class KeptBuilds:
                 f"the build of {label} has changed your environment; install your project again, "
                 "and give --build a command that builds in place"
             )
-        if todays := sorted(differing & (opened or set())):
+        todays = sorted(differing & (opened or set()))
+        if todays:
             raise BuildError(f"the build of {label} opened today's {os.path.relpath(todays[0])}")
         return opened

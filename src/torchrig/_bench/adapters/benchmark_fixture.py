@@ -28,11 +28,15 @@ class BenchmarkFixture:
     """Hands the call to the worker, which measures it while the test waits."""
 
     def __init__(self, item: Any, measure: Measure, *, disabled: bool) -> None:
-        spec, marker = getattr(item, "callspec", None), item.get_closest_marker("benchmark")
-        self.name, self.fullname = item.name, item.nodeid
-        self.param, self.params = getattr(spec, "id", None), getattr(spec, "params", None)
+        spec = getattr(item, "callspec", None)
+        marker = item.get_closest_marker("benchmark")
+        self.name = item.name
+        self.fullname = item.nodeid
+        self.param = getattr(spec, "id", None)
+        self.params = getattr(spec, "params", None)
         self.group = marker.kwargs.get("group") if marker else None
-        self.disabled, self.enabled = disabled, not disabled
+        self.disabled = disabled
+        self.enabled = not disabled
         self.extra_info: dict[str, Any] = {}
         self.stats: Stats | None = None
         self.was_used = False

@@ -31,8 +31,10 @@ class Registration:
     line: int
 
     def build(self, attributes: dict[str, Any], only_gradient: int = 0) -> Any:
-        bench, arguments = self.kind(), copy.deepcopy(attributes)
-        bench._is_backward, bench._only_gradient = self.backward, only_gradient
+        bench = self.kind()
+        arguments = copy.deepcopy(attributes)
+        bench._is_backward = self.backward
+        bench._only_gradient = only_gradient
         if self.op is not None:
             bench.set_module_name(self.op["op_name"])
             arguments["op_func"] = self.op["op_func"]
@@ -75,7 +77,8 @@ def _set_up(
 ) -> Workload:
     torch = sys.modules["torch"]
     bench = registration.build(attributes, only_gradient)
-    inputs, traffic = tuple(bench.inputs.values()), bench.get_memory_traffic_bytes()
+    inputs = tuple(bench.inputs.values())
+    traffic = bench.get_memory_traffic_bytes()
     if registration.backward:
         mean = bench.forward(*inputs).mean()
         if only_gradient and not mean.requires_grad:

@@ -42,14 +42,17 @@ def _read(kind: type, method: str, after: type | None, depth: int) -> Facts:
     definition: Any = ast.parse(textwrap.dedent(inspect.getsource(getattr(owner, method)))).body[0]
     nodes = list(_nodes(definition, False))
     selves = sum(isinstance(node, ast.Name) and node.id == "self" for node, _ in nodes)
-    name, auto_sets, returned = None, 0, False
+    name = None
+    auto_sets = 0
+    returned = False
     for node, conditional in nodes:
         returned |= isinstance(node, ast.Return) and conditional
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
             selves -= node.attr != "user_given_name"
         if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
             continue
-        receiver, called = ast.unparse(node.func.value), node.func.attr
+        receiver = ast.unparse(node.func.value)
+        called = node.func.attr
         if receiver not in ("self", "super()"):
             continue
         if called == "set_module_name":
@@ -60,7 +63,8 @@ def _read(kind: type, method: str, after: type | None, depth: int) -> Facts:
             found = _read(kind, called, owner if receiver == "super()" else None, depth + 1)
         if (conditional or returned) and found != (None, 0):
             raise _DependsOnRunning
-        name, auto_sets = found.name or name, auto_sets + found.auto_sets
+        name = found.name or name
+        auto_sets = auto_sets + found.auto_sets
     if selves:  # It is handed to other code, which may do anything.
         raise _DependsOnRunning
     return Facts(name, auto_sets)
@@ -76,7 +80,8 @@ def facts_from_source(kind: type) -> Facts | None:
     ):
         return None
     try:
-        built, set_up = _read(kind, "__init__", None, 0), _read(kind, "init", None, 0)
+        built = _read(kind, "__init__", None, 0)
+        set_up = _read(kind, "init", None, 0)
     except (_DependsOnRunning, OSError, TypeError, ValueError, IndexError, SyntaxError):
         return None
     return set_up if built == (None, 0) else None

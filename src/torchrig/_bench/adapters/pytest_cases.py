@@ -34,7 +34,8 @@ _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 def _stand_in_for_the_package() -> None:
     """Files import it for their annotations."""
     if importlib.util.find_spec("pytest_benchmark") is None:
-        package, inner = ModuleType("pytest_benchmark"), ModuleType("pytest_benchmark.fixture")
+        package = ModuleType("pytest_benchmark")
+        inner = ModuleType("pytest_benchmark.fixture")
         vars(package).update(fixture=inner, __path__=[])
         vars(inner).update(BenchmarkFixture=BenchmarkFixture)
         sys.modules.update({each.__name__: each for each in (package, inner)})
@@ -53,7 +54,9 @@ class Session:
     """Holds a pytest session open after collection, and sets up its tests as cases."""
 
     def __init__(self, path: Path, method: Method, before_conftests: Callable[[], object]) -> None:
-        self._path, self._is_check, self._before_conftests = path, method.check, before_conftests
+        self._path = path
+        self._is_check = method.check
+        self._before_conftests = before_conftests
         self._errors: list[BaseException] = []
         self._fixture: BenchmarkFixture | None = None
         _stand_in_for_the_package()
@@ -131,7 +134,8 @@ class Session:
     def _info(self, item: pytest.Item) -> CaseInfo:
         values = getattr(getattr(item, "callspec", None), "params", {})
         params = {name: spell(value) for name, value in values.items()}
-        marker, device = item.get_closest_marker("benchmark"), params.get("device", "")
+        marker = item.get_closest_marker("benchmark")
+        device = params.get("device", "")
         group = marker.kwargs.get("group") if marker else None
         return CaseInfo(
             id=printable(item.nodeid),
@@ -147,7 +151,8 @@ class Session:
     def cases(self, selection: Selection) -> Iterator[Test]:
         for item in self._items:
             if "benchmark" in getattr(item, "fixturenames", ()):
-                info, tags = self._info(item), {*selection.tags}
+                info = self._info(item)
+                tags = {*selection.tags}
                 if (
                     selection.wants_id(info.id)
                     and selection.wants_device(info.device)

@@ -113,7 +113,8 @@ class _File:
             return None
         seen: dict[object, str] = {}
         for case in self._cases():
-            if (key := cases.key(case.info)) in seen:
+            key = cases.key(case.info)
+            if key in seen:
                 raise cases.duplicate(case.info, seen[key])
             seen[key] = case.info.location
         return len(seen)
@@ -140,7 +141,8 @@ def seek(key: cases.Key, keeping: bool) -> bool | BadInputError:
     waiting = _file.passed_over
     try:
         while key not in waiting and len(waiting) < _MOST_TO_PASS_OVER:
-            if (case := next(_file.upcoming, None)) is None:
+            case = next(_file.upcoming, None)
+            if case is None:
                 break
             if keeping or cases.key(case.info) == key:
                 waiting[cases.key(case.info)] = case

@@ -16,9 +16,11 @@ _MOST_BYTES = 2 * 10**9
 
 def _reachable(roots: Iterable[object]) -> Iterator[Any]:
     """Follow closures, arguments and attributes, and those globals that a function names."""
-    pending, seen = list(roots), dict[int, object]()
+    pending = list(roots)
+    seen: dict[int, object] = {}
     while pending and len(seen) < _MOST_OBJECTS:
-        if id(value := pending.pop()) in seen or issubclass(type(value), type | ModuleType):
+        value = pending.pop()
+        if id(value) in seen or issubclass(type(value), type | ModuleType):
             continue
         yield seen.setdefault(id(value), value)
         if type(value) is FunctionType:
@@ -31,8 +33,10 @@ def _reachable(roots: Iterable[object]) -> Iterator[Any]:
 
 def _buffers(variants: Iterable[object]) -> Iterator[Any]:
     """Yield, as tensors of bytes, the memory that the variants can write to."""
-    torch, array = sys.modules["torch"], getattr(sys.modules.get("numpy"), "ndarray", None)
-    kinds, storages = census.tensor_types(), dict[object, Any]()
+    torch = sys.modules["torch"]
+    array = getattr(sys.modules.get("numpy"), "ndarray", None)
+    kinds = census.tensor_types()
+    storages: dict[object, Any] = {}
     for value in _reachable(variants):
         if type(value) in kinds:
             storages |= {

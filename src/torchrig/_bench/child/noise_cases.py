@@ -22,5 +22,6 @@ def matmul(n: int, device: str) -> Callable[[], object]:
 @benchmark
 def mlp(device: str) -> Callable[[], object]:
     layers = torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 64)
-    model, batch = torch.nn.Sequential(*layers).to(device), torch.randn(8, 64, device=device)
+    model = torch.nn.Sequential(*layers).to(device)
+    batch = torch.randn(8, 64, device=device)
     return lambda: model(batch)

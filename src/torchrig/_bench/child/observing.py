@@ -32,7 +32,9 @@ def observe(call: Callable[[], object], sample: Sample) -> str | None:
     before = {index: accelerator.allocated(index) for index in accelerator.used()}
     for index in before:
         accelerator.reset_peak(index)
-    peaks, path, missed = {"cpu": 0}, {}, None
+    peaks = {"cpu": 0}
+    path = {}
+    missed = None
     if "torch" not in sys.modules:
         totals = reported.totals()
         call()
@@ -48,7 +50,8 @@ def observe(call: Callable[[], object], sample: Sample) -> str | None:
         path = {} if missed else {name: ran[name] for name in sorted(filter(_is_path, ran))}
     for index, size in before.items() if before and accelerator.has_statistics() else ():
         peaks[f"{accelerator.kind}:{index}"] = accelerator.peak(index) - size
-    sample.peak_bytes, sample.path = peaks, {name: n for name, n in path.items() if n}
+    sample.peak_bytes = peaks
+    sample.path = {name: n for name, n in path.items() if n}
     return missed
 
 
@@ -65,7 +68,8 @@ def _outermost(stretch: Stretch) -> Iterator[tuple[str, str, float]]:
 
 def profile(prepared: Prepared, length: int) -> Profile | None:
     """Return None if the case has a profiler of its own."""
-    calls, listener = min(length, _MOST_PROFILED_CALLS), Listener(shapes=True, yields=True)
+    calls = min(length, _MOST_PROFILED_CALLS)
+    listener = Listener(shapes=True, yields=True)
     with prepared.round():
         if "torch" in sys.modules:
             listener.start()
@@ -78,7 +82,8 @@ def profile(prepared: Prepared, length: int) -> Profile | None:
     for name, shapes, taken in (each for part in listener.take() for each in _outermost(part)):
         use = uses[name]
         use.calls, use.seconds = use.calls + 1, use.seconds + taken / calls
-        use.shapes += [shapes] * bool(shapes and shapes not in use.shapes)
+        if shapes and shapes not in use.shapes:
+            use.shapes.append(shapes)
     for use in uses.values():
         use.calls /= calls
     outside = seconds / calls - sum(each.seconds for each in uses.values())

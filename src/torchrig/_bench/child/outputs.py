@@ -44,7 +44,8 @@ class Answer:
         from torch.testing import assert_close
 
         if (rtol is None) != (atol is None):
-            rtol, atol = rtol or 0.0, atol or 0.0
+            rtol = rtol or 0.0
+            atol = atol or 0.0
         pairs = [("", self.output, expected.output)] + [
             ("in a gradient: ", gradient, expected.gradients[leaf])
             for leaf, gradient in self.gradients.items()

@@ -20,11 +20,13 @@ _LEAST_WARMUP_SECONDS = 0.006
 _MOST_WARMUP_SECONDS = 1.0
 _STILL_IMPROVING = 0.95
 _WINDOW = 3
-_FIRST_WATCH_SECONDS, _LONGEST_WATCH_SECONDS = 0.1, 12.0
+_FIRST_WATCH_SECONDS = 0.1
+_LONGEST_WATCH_SECONDS = 12.0
 _NOTICEABLE_WARMUP_SECONDS = 0.03
 _SECONDS_FOR_RETAKES = 0.02
 _CLEAR = 0.02
-_SHORTEST_SLICE, _BLOCKS_IN_A_SLICE = 0.008, 4
+_SHORTEST_SLICE = 0.008
+_BLOCKS_IN_A_SLICE = 4
 _FEW_FAULTS = 16
 _MOST_BLOCKS_FOR_HEAP = 16
 _MOST_SECONDS_FOR_HEAP = 0.1
@@ -76,9 +78,12 @@ class Stopwatch:
         self, prepared: Prepared, device: str, method: Method, stay: Callable[[], object] = object
     ) -> None:
         """`stay` is called before each block, to keep the threads on their cores."""
-        if (rounds := prepared.rounds) is not None:
+        rounds = prepared.rounds
+        if rounds is not None:
             method = replace(method, block_length=rounds.length, warmup_calls=0)
-        self._prepared, self._is_on_cpu, self._stay = prepared, device == "cpu", stay
+        self._prepared = prepared
+        self._is_on_cpu = device == "cpu"
+        self._stay = stay
         self._method = method
         self.length = method.block_length or 1
         self.per_call = _BLOCK_SECONDS
@@ -99,7 +104,8 @@ class Stopwatch:
 
     def clear_block(self, waits: cores.Waits) -> tuple[float, float]:
         """Take a block again while its threads wait for a core. Give its time and that share."""
-        tries, end = [], perf_counter() + _SECONDS_FOR_RETAKES
+        tries = []
+        end = perf_counter() + _SECONDS_FOR_RETAKES
         while True:
             self._stay()
             with self._prepared.round():
@@ -122,10 +128,12 @@ class Stopwatch:
 
     def warm_up(self, first_call: float, settling_s: float | None = 0.0) -> float:
         """Return how long the call took to settle. Unless told that, watch it for as long."""
-        self.per_call, self._started = first_call, perf_counter()
+        self.per_call = first_call
+        self._started = perf_counter()
         for _ in range(rounds.warm_ups if (rounds := self._prepared.rounds) else 0):
             self.block()
-        if fixed_calls := self._method.warmup_calls:
+        fixed_calls = self._method.warmup_calls
+        if fixed_calls:
             self._timer.timeit(fixed_calls)
         if fixed_calls is None or not self._method.block_length:
             self._warm_briefly(first_call)
@@ -172,7 +180,8 @@ class Stopwatch:
             if quiet < 2 and len(times) < _MOST_BLOCKS_FOR_HEAP and spent < _MOST_SECONDS_FOR_HEAP:
                 continue
             if spent >= _LEAST_WARMUP_SECONDS and len(times) >= 2 * _WINDOW:
-                earlier, latest = times[-2 * _WINDOW : -_WINDOW], times[-_WINDOW:]
+                earlier = times[-2 * _WINDOW : -_WINDOW]
+                latest = times[-_WINDOW:]
                 if statistics.median(latest) >= _STILL_IMPROVING * statistics.median(earlier):
                     return
 
@@ -187,7 +196,8 @@ class Stopwatch:
 
     def _devices(self) -> list[int]:
         """A CPU case may have a context that its call has nothing to do with."""
-        cuda, used = devices.current, devices.current.used()
+        cuda = devices.current
+        used = devices.current.used()
         if not (self._is_on_cpu and used and cuda.has_statistics()):
             return used
         for index in used:

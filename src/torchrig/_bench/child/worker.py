@@ -69,20 +69,27 @@ class Worker:
         try:
             yield
         except (Exception, SystemExit) as error:
-            message, details = f"{type(error).__name__}: {error}", traceback.format_exc()
+            message = f"{type(error).__name__}: {error}"
+            details = traceback.format_exc()
             status: Status = "out-of-memory" if _is_out_of_memory(error) else "failed"
             if isinstance(error, NotImplementedError):
-                status, message, details = "skipped", str(error) or "not implemented", ""
+                status = "skipped"
+                message = str(error) or "not implemented"
+                details = ""
             elif isinstance(error, WrongError | BadInputError):
-                message, details = str(error), ""
+                message = str(error)
+                details = ""
             for variant in variants:
                 if self.samples.get(variant, Sample()).status == "ok":
                     self.samples[variant] = Sample(status, message, details)
 
     def run(self) -> Tried:
-        known, order, build = len(sys.modules), self._order, None
+        known = len(sys.modules)
+        order = self._order
+        build = None
         self._started = perf_counter()
-        if (missing := devices.why_unavailable(self._case.info.device)) is not None:
+        missing = devices.why_unavailable(self._case.info.device)
+        if missing is not None:
             self.samples[""] = Sample("skipped", missing)
         elif isinstance(self._case, Test):
             self._run_test(self._case)
@@ -106,7 +113,8 @@ class Worker:
 
     def _run_test(self, test: Test) -> None:
         def measure(made: object) -> tuple[object, list[float]]:
-            self._cores, results = cores.CoreChoice(), list[object]()
+            self._cores = cores.CoreChoice()
+            results: list[object] = []
             ready = self._first_calls(Case(test.info, lambda _: made), results.append)
             if not self._method.check:
                 self._time(ready)
@@ -127,7 +135,8 @@ class Worker:
             made = workloads.variants_of(case, case.set_up(self._order.mode))
             self._variants = list(made)
             if not self._order.mode and isinstance(first := made[self._variants[0]], Model):
-                self.mode, self.also_trains = "eval", first.loss is not None
+                self.mode = "eval"
+                self.also_trains = first.loss is not None
             return {name: each for name, each in made.items() if name not in self._order.left_out}
         return {}
 
@@ -144,7 +153,8 @@ class Worker:
             with self._blaming(name):
                 inputs.restore()
                 self._reseed()
-                compilations, started = compilers.compilations(), perf_counter()
+                compilations = compilers.compilations()
+                started = perf_counter()
                 prepared = workloads.prepare(case, made, self.mode)
                 with prepared.round():
                     workloads.refuse_unrun(result := prepared.call())
@@ -185,14 +195,14 @@ class Worker:
     def _check(self, case: Case) -> None:
         take_census = partial(census.Census, EVERYWHERE)
         before = take_census()
-        if passed := list(self._first_calls(case)):
+        passed = list(self._first_calls(case))
+        if passed:
             with self._blaming(*passed):
                 blocks = take_census().newer_than(before)
                 found = holders.find(blocks, {}, may_unfreeze=True)
                 found |= growth.held_by_torch(blocks, found, take_census)
-                if kept := [
-                    each for each in growth.group(blocks, found, {}) if each.keeper == "code"
-                ]:
+                kept = [each for each in growth.group(blocks, found, {}) if each.keeper == "code"]
+                if kept:
                     sizes = by_device(total_by_device(kept))
                     raise WrongError(f"{sizes} remained after it was deleted\n{explanation(kept)}")
 
@@ -206,7 +216,8 @@ class Worker:
                 watch = Stopwatch(prepared, self._case.info.device, self._method, stay)
                 settling_s = None if known is None else known.get(name, 0.0)
                 sample.settling_s = watch.warm_up(sample.first_call, settling_s)
-                sample.warnings += [_UNSETTLED.format(sample.settling_s)] * (not watch.has_settled)
+                if not watch.has_settled:
+                    sample.warnings.append(_UNSETTLED.format(sample.settling_s))
                 watches[name] = watch
         if not watches:
             return
@@ -220,7 +231,8 @@ class Worker:
             return
         yardstick = timing.yardstick()
         for name, watch in watches.items():
-            if (sample := self.samples[name]).status == "ok":
+            sample = self.samples[name]
+            if sample.status == "ok":
                 with self._blaming(name):
                     times = sample.timings.times_s
                     cold = watch.device_times(_SAMPLING_SECONDS, statistics.median(times))
@@ -231,11 +243,13 @@ class Worker:
 
     def _sample(self, watches: dict[str, Stopwatch]) -> None:
         """Alternate the variants' blocks in random order, so that drift falls on all alike."""
-        names, shuffle = list(watches), random.SystemRandom().shuffle
+        names = list(watches)
+        shuffle = random.SystemRandom().shuffle
         seconds = max(
             _SAMPLING_SECONDS, self._method.least_measured / self._method.fewest_processes
         )
-        end, rounds = perf_counter() + seconds * len(names), 0
+        end = perf_counter() + seconds * len(names)
+        rounds = 0
         while rounds < _FEWEST_BLOCKS or perf_counter() < end:
             rounds += 1
             shuffle(names)
@@ -258,7 +272,8 @@ class Worker:
             self._link.send_and_pause(Core(cores.current()))
 
     def _time_block(self, name: str, watch: Stopwatch) -> None:
-        sample, compilations = self.samples[name], compilers.compilations()
+        sample = self.samples[name]
+        compilations = compilers.compilations()
         seconds, held_up = watch.clear_block(self._waits)
         sample.timings.times_s.append(seconds)
         sample.held_up.append(held_up)
@@ -266,8 +281,10 @@ class Worker:
             sample.warnings.append(_RECOMPILED)
 
     def _trace(self, prepared: Prepared, variant: str) -> None:
-        if (folder := self._method.traces) is not None:
-            info, warnings = self._case.info, self.samples[variant].warnings
+        folder = self._method.traces
+        if folder is not None:
+            info = self._case.info
+            warnings = self.samples[variant].warnings
             label = " ".join([info.id, variant, info.device, self.mode, info.compiler])
             file = Path(folder, tracing.file_name(label, info.location.rpartition(":")[0]))
             traced = tracing.quietly(file, lambda why: warnings.append(f"it has no trace: {why}"))

@@ -106,11 +106,14 @@ def refuse_unrun(result: object) -> None:
     """Making a coroutine or a generator takes no time, and runs none of its body."""
     if inspect.iscoroutine(result):
         result.close()
-        kind, remedy = "a coroutine", "lambda: loop.run_until_complete(call())"
+        kind = "a coroutine"
+        remedy = "lambda: loop.run_until_complete(call())"
     elif inspect.isgenerator(result):
-        kind, remedy = "a generator", "lambda: list(call())"
+        kind = "a generator"
+        remedy = "lambda: list(call())"
     elif inspect.isasyncgen(result):
-        kind, remedy = "an asynchronous generator", "a function that runs it to its end"
+        kind = "an asynchronous generator"
+        remedy = "a function that runs it to its end"
     else:
         return
     raise BadInputError(f"the call returned {kind}, whose body never ran; time `{remedy}`")
@@ -128,13 +131,15 @@ def _nodes(outputs: list[Any]) -> list[Any]:
 
 
 def _default_loss(output: Any) -> Any:
-    if (own := getattr(output, "loss", None)) is not None:
+    own = getattr(output, "loss", None)
+    if own is not None:
         return own
     return sum(each.float().mean() for each in tensors_in(output) if each.requires_grad)
 
 
 def _model_step(model: Model, module: Any, mode: str) -> Callable[[], Any]:
-    torch, inputs = _torch(), model.inputs
+    torch = _torch()
+    inputs = model.inputs
     if isinstance(inputs, Mapping):
         forward = partial(module, **inputs)
     else:

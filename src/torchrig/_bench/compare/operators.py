@@ -8,9 +8,12 @@ from torchrig._bench.messages import Profile
 from torchrig._records.bench import Explanation, OperatorChange, OperatorUse
 from torchrig._records.files import printable
 
-_MOST_OPERATORS, _MOST_SHAPES = 20, 20
+_MOST_OPERATORS = 20
+_MOST_SHAPES = 20
 # As shares of the whole change.
-_NOTABLE, _MOST, _NEARLY_ALL = 0.15, 0.5, 0.8
+_NOTABLE = 0.15
+_MOST = 0.5
+_NEARLY_ALL = 0.8
 _AGREEING = 0.75
 
 
@@ -36,7 +39,8 @@ def explain(new: Sequence[Profile], old: Sequence[Profile], change_s: float) -> 
     changes = []
     for name in dict.fromkeys(name for each in (*new, *old) for name in each.operators):
         ours, theirs = ([p.operators.get(name, OperatorUse()) for p in run] for run in (new, old))
-        now, before = _usual(ours), _usual(theirs)
+        now = _usual(ours)
+        before = _usual(theirs)
         share = _share([u.seconds for u in ours], [u.seconds for u in theirs], change_s)
         is_slower = share >= _NOTABLE and in_python < _NEARLY_ALL
         if is_slower or (now.calls, now.shapes) != (before.calls, before.shapes):

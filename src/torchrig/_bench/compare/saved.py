@@ -51,16 +51,20 @@ def _drift(changes: list[float]) -> float:
 
 
 def _ratio(new: Result, old: Result, drift: float, share: float) -> Estimate:
-    ours, theirs = _time(new), _time(old)
+    ours = _time(new)
+    theirs = _time(old)
     variance = ours.error**2 + theirs.error**2 + drift**2
     # Welch and Satterthwaite's degrees of freedom.
     freedom = variance**2 / (sum(each.error**4 / each.freedom for each in (ours, theirs)) + 1e-12)
     change = Mean(ours.value - theirs.value, math.sqrt(variance), freedom)
     ends = change.value, change.value - _machines_change(new, old)
-    reach, strict = change.reach(ERROR_RATE), change.reach(ERROR_RATE * share)
-    low, high = min(ends) - reach, max(ends) + reach
+    reach = change.reach(ERROR_RATE)
+    strict = change.reach(ERROR_RATE * share)
+    low = min(ends) - reach
+    high = max(ends) + reach
     if min(ends) - strict <= 0 <= max(ends) + strict:
-        low, high = min(low, 0), max(high, 0)
+        low = min(low, 0)
+        high = max(high, 0)
     return Estimate.of_logs(change.value, low, high)
 
 

@@ -44,7 +44,8 @@ class Bisector:
         self._ours = both[CURRENT]
         self._record = record
         self._file = file._replace(method=replace(file.method, traces=None))
-        self._tree, self._base = Path(str(self._ours.code.tree)), str(both[BASELINE].commit)
+        self._tree = Path(str(self._ours.code.tree))
+        self._base = str(both[BASELINE].commit)
         self._last = [history.head(self._tree)]
         if history.has_uncommitted_changes(self._tree):
             self._last.append(UNCOMMITTED)
@@ -93,7 +94,8 @@ class Bisector:
         return None
 
     def _is_slower(self, case: Result, commit: str, base: str) -> bool | None:
-        if (found := self._compare(case, commit, base)) is None:
+        found = self._compare(case, commit, base)
+        if found is None:
             return None
         if found.verdict != "inconclusive":
             return found.verdict == "slower"
@@ -127,14 +129,17 @@ class Bisector:
         return Step(first or None, self._title(first), ratio), first
 
     def blame(self, case: Result) -> Result:
-        steps, base = list[Step](), self._base
+        steps: list[Step] = []
+        base = self._base
         while case.verdict == "slower" and (found := self._first_step(case, base)):
             steps.append(found[0])
-            if (base := found[1]) == self._last[-1] or len(steps) == _MOST_STEPS:
+            base = found[1]
+            if base == self._last[-1] or len(steps) == _MOST_STEPS:
                 break
             rest = self._compare(case, self._last[-1], base)
             if rest is None or rest.verdict != "slower":
                 break
         if steps:
-            case.steps, case.first_bad_commit = steps, steps[0].commit or msgspec.UNSET
+            case.steps = steps
+            case.first_bad_commit = steps[0].commit or msgspec.UNSET
         return case

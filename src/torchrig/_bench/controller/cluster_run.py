@@ -69,10 +69,12 @@ def _portable(version: Version) -> Version:
 
 def _run_part(run: Run, record: BenchRecord, root: str, refs_files: bytes, link: Link) -> None:
     """Run on a node, and send the part's record and its traces."""
-    record.machine, record.shard = describe_machine(), run.splits[-1]
+    record.machine = describe_machine()
+    record.shard = run.splits[-1]
     run.on_error, theirs = record.errors.append, run.versions[-1]
     with tempfile.TemporaryDirectory(prefix="torchrig-") as name:
-        traces, copy = Path(name, "traces"), Path(name, "code").resolve()
+        traces = Path(name, "traces")
+        copy = Path(name, "code").resolve()
         run.method = replace(run.method, traces=run.method.traces and str(traces))
         run.versions = [ours := Version(run.method.environment())]
         try:
@@ -104,10 +106,13 @@ class ClusterRun(Run):
         return sorted(self._elsewhere or ()) if self.splits else []
 
     def results(self, record: BenchRecord, on_case: OnCase) -> Generator[Result, None, None]:
-        root, packed = Path(self.versions[0].code.tree or Path.cwd()), io.BytesIO()
-        if outside := [file for file in self.files if not file.is_relative_to(root)]:
+        root = Path(self.versions[0].code.tree or Path.cwd())
+        packed = io.BytesIO()
+        outside = [file for file in self.files if not file.is_relative_to(root)]
+        if outside:
             raise CannotStartError(f"--ray ships {root}, and {outside[0]} is not in it")
-        if (copy := self.versions[-1].code.copy) is not None:
+        copy = self.versions[-1].code.copy
+        if copy is not None:
             with tarfile.open(fileobj=packed, mode="w:gz") as archive:
                 archive.add(copy, ".", filter=_unless_gits)
         blank = msgspec.structs.replace(record, results=[], errors=[], notes=[])
@@ -154,7 +159,8 @@ class ClusterRun(Run):
         others = set(part.shard.elsewhere if part.shard else ())
         self._elsewhere = others if self._elsewhere is None else self._elsewhere & others
         if part.results and not record.results:
-            record.machine, record.comparison = part.machine, part.comparison
+            record.machine = part.machine
+            record.comparison = part.comparison
         elif part.results and part.machine.processor != record.machine.processor:
             part.notes.append("warning: the parts ran on different processors")
         record.notes += [note for note in part.notes if note not in record.notes]

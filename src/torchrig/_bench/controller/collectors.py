@@ -35,7 +35,8 @@ _MOST_FAMILIES = 8
 _BYTES_FOR_A_FAMILY = 1 << 30
 _LISTED_AT_ONCE = 2_000
 _OF_PYTEST = ("conftest.py", "pytest.ini", "pytest.toml", "pyproject.toml", "setup.cfg", "tox.ini")
-CURRENT, BASELINE = 0, 1
+CURRENT = 0
+BASELINE = 1
 
 
 class WarmStarts:
@@ -52,7 +53,8 @@ class WarmStarts:
         job = Job([in_collector("report_torch_import", file)], role="throwaway")
         process = (await self.starter(version, None).start(lambda _: job)).process
         limit_loading(process, file.method)
-        if not isinstance(found := await tasks.receive(process), TorchImport):
+        found = await tasks.receive(process)
+        if not isinstance(found, TorchImport):
             return None  # If it has a fault, a collector will meet that and tell of it.
         code = version.code
         for name in (*code.caches, *code.variables, CHILDRENS_VARIABLE, "PYTHONPATH"):
@@ -67,7 +69,8 @@ class WarmStarts:
 
         site = version.site(self.hub)
         how = importing and (importing.file, *sorted(importing.env.items()))
-        if (key := (version.python, how, family)) not in self._starters:
+        key = (version.python, how, family)
+        if key not in self._starters:
             self._starters[key] = Starter(site, {StartMethod.AFTER_TORCH: with_torch})
         return self._starters[key]
 
@@ -76,7 +79,8 @@ class Collectors:
     """A comparison has a collector for each version in each slot, and its pairs go round those."""
 
     def __init__(self, warm: WarmStarts, versions: Sequence[Version], file: BenchFile) -> None:
-        self._warm, self.versions = warm, versions
+        self._warm = warm
+        self.versions = versions
         self._files = [file._replace(code=version.code) for version in versions]
         if len(versions) > 1 and (traces := file.method.traces) is not None:
             apart = replace(file.method, traces=os.path.join(traces, "baseline"))
@@ -108,7 +112,8 @@ class Collectors:
 
     def why_unproven(self, which: int, loaded: Loaded | None) -> str:
         """Say why another commit may have run the case in hand on today's version, if it may."""
-        version, witness = self.versions[which], self._witnesses[which]
+        version = self.versions[which]
+        witness = self._witnesses[which]
         if version.limits is None:
             return ""
         files = loaded.files if loaded else set()
@@ -154,7 +159,8 @@ class Collectors:
             self.families = min(_MOST_FAMILIES, max(_FEWEST_FAMILIES, fitting))
         self._listen(CURRENT)  # In a bisection, that is another commit too.
         tasks.run(hub, self._start(CURRENT, 0, is_first=True))
-        current, baseline = self._handles[CURRENT, 0], self.versions[-1]
+        current = self._handles[CURRENT, 0]
+        baseline = self.versions[-1]
         try:
             count = current.open()
         except BadInputError as error:
@@ -174,7 +180,8 @@ class Collectors:
         try:
             yield
         except BadInputError as error:
-            baseline, why = self.versions[BASELINE], str(error).strip()
+            baseline = self.versions[BASELINE]
+            why = str(error).strip()
             why = " ... ".join(dict.fromkeys([why.partition("\n")[0], why.rpartition("\n")[2]]))
             proof.refuse_todays_build(self._witnesses[BASELINE].heard, baseline)
             proof.refuse_unbuilt(str(error), error.importers, baseline, baseline)
@@ -186,7 +193,8 @@ class Collectors:
 
     def cases(self) -> Iterator[CaseInfo]:
         while infos := self._handles[CURRENT, 0].advance(1):
-            self._key, self.present = cases.key(infos[0]), [CURRENT]
+            self._key = cases.key(infos[0])
+            self.present = [CURRENT]
             for witness in self._witnesses:
                 witness.forget()
             with self._doing_without_baseline():
@@ -195,7 +203,8 @@ class Collectors:
             yield infos[0]
         with self._doing_without_baseline():
             while BASELINE in self._working and (infos := self._handles[BASELINE, 0].advance(1)):
-                self._key, self.present = cases.key(infos[0]), [BASELINE]
+                self._key = cases.key(infos[0])
+                self.present = [BASELINE]
                 yield infos[0]
 
     def hold_a_device(self) -> bool:
@@ -207,7 +216,8 @@ class Collectors:
         slot = pair % slots if len(self.present) == 2 else 0
         for key in [key for key in self._handles if saves_memory and key[1] not in (0, slot)]:
             self._handles.pop(key).close()  # It may have a context.
-        if new := [which for which in self.present if (which, slot) not in self._handles]:
+        new = [which for which in self.present if (which, slot) not in self._handles]
+        if new:
             tasks.run(self._warm.hub, *(self._start(which, slot) for which in new))
         for which in self.present:
             if slot and self._handles[which, slot].at != self._key:

@@ -55,7 +55,9 @@ class CollectorHandle:
         """
         self._witness = witness
         self._own_witness = witness if is_first else Witness(())
-        self._hub, self._process, self._file = site.hub, process, file
+        self._hub = site.hub
+        self._process = process
+        self._file = file
         warm_ups = dict(zip(FORKS, (self._itself, after_torch), strict=True))
         self._starter = Starter(site, warm_ups, time_to_import(file.method.timeout))
         self._has_served = False
@@ -65,7 +67,8 @@ class CollectorHandle:
         process.send(in_collector("collect", file, is_first))
 
     async def _itself(self) -> ForkServer | str:
-        has_served, self._has_served = self._has_served, True
+        has_served = self._has_served
+        self._has_served = True
         if has_served:  # Another would have to make every case again.
             return "the collector can no longer be forked"
         return await ForkServer(self._hub, self._process).tried()
@@ -142,7 +145,9 @@ class WorkerHandle:
 
     def __init__(self, hub: Hub, process: Process, method: Method, witness: Witness) -> None:
         self._witness = witness
-        self._hub, self._timeout, self.process = hub, method.timeout, process
+        self._hub = hub
+        self._timeout = method.timeout
+        self.process = process
         self.trying: Trying | None = None
         self.is_over = False
         self.seconds_on_contexts = 0.0
@@ -161,7 +166,8 @@ class WorkerHandle:
         return message
 
     def _next_message(self) -> Any:
-        process, timeout = self.process, self._timeout
+        process = self.process
+        timeout = self._timeout
         process.limit_time(timeout if self.trying else time_to_import(timeout))
         while isinstance(message := self._hub.receive(process), Trying):
             if self.trying is None:  # The clock starts with the set-up.
@@ -170,7 +176,8 @@ class WorkerHandle:
         if not isinstance(message, Tried | Ending):
             process.limit_time(0)
             return message
-        self.outcome, self.is_over = message, True
+        self.outcome = message
+        self.is_over = True
         if isinstance(message, Tried):
             # Its memory must be free, and its threads still, before the next is timed.
             process.limit_time(_TIME_TO_EXIT)

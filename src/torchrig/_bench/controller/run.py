@@ -135,7 +135,8 @@ class Run:
             yield list(filter(share.has, infos)) if share else infos
 
     def results(self, record: BenchRecord, on_case: OnCase) -> Generator[Result, None, None]:
-        share, kind = self._share, record.comparison and record.comparison.kind
+        share = self._share
+        kind = record.comparison and record.comparison.kind
         if record.shard is not None:
             record.shard.elsewhere = self.elsewhere
         versions = [self.versions[0], self.versions[-1]] if kind else self.versions
@@ -165,7 +166,8 @@ class Run:
                 sweep.look_for_other_processes()
 
     def _unique(self, info: CaseInfo) -> CaseInfo:
-        plain, number = info.id, 1
+        plain = info.id
+        number = 1
         while (first := self._seen.get(cases.key(info))) is not None:
             if info.operator_case is None:
                 raise cases.duplicate(info, first)

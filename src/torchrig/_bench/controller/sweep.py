@@ -57,18 +57,23 @@ class Sweep:
     def __init__(
         self, collectors: Collectors, file: BenchFile, record: BenchRecord, budget: Budget
     ) -> None:
-        self._collectors, self._record, self._budget = collectors, record, budget
-        self._file, self._method = Path(file.path), file.method
+        self._collectors = collectors
+        self._record = record
+        self._budget = budget
+        self._file = Path(file.path)
+        self._method = file.method
         self._gpus: set[str] = set()
         self._apart = ""
         """Why the two versions do not run together, if they do not."""
 
     def measure(self, info: CaseInfo, share: float) -> Iterator[Result]:
         """`share` is this case's part of the suite's error rate."""
-        modes, is_paired = [info.mode], self._record.comparison is not None
+        modes = [info.mode]
+        is_paired = self._record.comparison is not None
         for mode in modes:
             gathered = {which: Gathered(info, self._method) for which in self._collectors.present}
-            spent, self._apart = 0.0, ""
+            spent = 0.0
+            self._apart = ""
             for number in itertools.count():
                 wants_more = self._wants_more(gathered, spent, share / len(modes))
                 debug_log.note("controller", "decision", info.label, f"{wants_more=}")
@@ -87,7 +92,8 @@ class Sweep:
 
     def _explain(self, results: list[Result], mode: str, gathered: dict[int, Gathered]) -> None:
         """One more pair runs under the profiler. Whatever befalls it, the verdicts stand."""
-        if not (changed := [each for each in results if each.verdict in ("slower", "faster")]):
+        changed = [each for each in results if each.verdict in ("slower", "faster")]
+        if not changed:
             return
         collectors = self._collectors.ready_for(0, saves_memory=self._apart == _NO_ROOM)
         orders = {
@@ -143,7 +149,8 @@ class Sweep:
             gathered[which].take(worker.trying, worker.outcome, mode, len(tried) == len(workers))
             if isinstance(worker.outcome, Tried):
                 self._note(which, worker.outcome)
-        if new := {name for each in tried for name in each.gpus} - self._gpus:
+        new = {name for each in tried for name in each.gpus} - self._gpus
+        if new:
             self._gpus |= new
             if not self._collectors.hold_a_device():
                 self.look_for_other_processes()
@@ -160,7 +167,8 @@ class Sweep:
                 self._record.notes.append(f"{start} with {size}, and may disturb the timings")
 
     def _note(self, which: int, tried: Tried) -> None:
-        machine, comparison = self._record.machine, self._record.comparison
+        machine = self._record.machine
+        comparison = self._record.comparison
         self._collectors.note_imports(which, tried.imported)
         if which == BASELINE and comparison is not None:
             comparison.torch = comparison.torch or tried.torch
@@ -171,7 +179,8 @@ class Sweep:
     def _judge(self, gathered: dict[int, Gathered], share: float) -> dict[str, Judgement]:
         if len(gathered) < 2:
             return {}
-        ours, theirs = gathered[CURRENT], gathered[BASELINE]
+        ours = gathered[CURRENT]
+        theirs = gathered[BASELINE]
         pairs = {name: name for name in ours.running if name in theirs.running}
         return ours.judge(theirs, pairs, share, self._collectors.families)
 
@@ -186,14 +195,16 @@ class Sweep:
         return proof
 
     def _compared(self, gathered: dict[int, Gathered], share: float) -> Iterator[Result]:
-        judgements, proof = self._judge(gathered, share), self._proof(gathered)
+        judgements = self._judge(gathered, share)
+        proof = self._proof(gathered)
         doubts = [self._collectors.why_unproven(n, each.loaded) for n, each in gathered.items()]
         why_unproven = max(doubts) if len(gathered) == 2 else ""
         names = dict.fromkeys(name for each in gathered.values() for name in each.variants)
         for name in names or [""]:
             found = {which: each.result(name) for which, each in gathered.items()}
             result = beside(found.get(CURRENT), found.get(BASELINE), self._method.margin)
-            if (judgement := judgements.get(name)) is not None:
+            judgement = judgements.get(name)
+            if judgement is not None:
                 judgement.enter_in(result)
                 result.warnings += filter(None, [self._apart])
                 if proof is not None:

@@ -19,7 +19,8 @@ _shuffle = random.SystemRandom().shuffle
 def _take(worker: WorkerHandle, order: Turn | None) -> Any:
     """Let it run for one order. Then it stops, or its threads would spin in wait for more."""
     worker.resume(order)
-    if (answer := worker.hear()) is not None:
+    answer = worker.hear()
+    if answer is not None:
         worker.process.await_pause()
     return answer
 
@@ -32,7 +33,8 @@ def run_pair(starters: Sequence[Callable[[], WorkerHandle]]) -> list[WorkerHandl
     ready: dict[int, Ready] = {}
     for number in order:
         worker = workers[number] = starters[number]()
-        if (answer := worker.hear()) is not None:
+        answer = worker.hear()
+        if answer is not None:
             worker.process.await_pause()
             ready[number] = answer
     for variant in dict.fromkeys(name for each in ready.values() for name in each.blocks):
@@ -52,7 +54,8 @@ def run_apart(starters: Sequence[Callable[[], WorkerHandle]]) -> list[WorkerHand
     rounds: dict[str, int] = {}
     for number in order:
         worker = workers[number] = starters[number]()
-        if (ready := worker.hear()) is None:
+        ready = worker.hear()
+        if ready is None:
             continue
         worker.process.await_pause()
         for variant, (length, seconds) in ready.blocks.items():
@@ -76,13 +79,15 @@ def _alternate(variant: str, workers: list[tuple[WorkerHandle, Ready]]) -> None:
     if max(lengths) <= _ALIKE * min(lengths):  # So that a block's fixed cost weighs the same.
         lengths = [min(lengths)] * len(workers)
     longest = max(length * seconds for length, (_, seconds) in zip(lengths, blocks, strict=True))
-    core, end = workers[-1][1].core, monotonic() + _LONGEST_ALTERNATION
+    core = workers[-1][1].core
+    end = monotonic() + _LONGEST_ALTERNATION
     for number in range(_rounds(longest) // 2 * 2):
         if number % 2 == 0:
             # On a busy machine each turn waits for a core, and more pairs tell more than rounds.
             if number >= _FEWEST_ROUNDS and monotonic() > end:
                 break
-            _shuffle(directions := [1, -1])
+            directions = [1, -1]
+            _shuffle(directions)
         direction = directions[number % 2]
         for (worker, _), length in list(zip(workers, lengths, strict=True))[::direction]:
             if not worker.is_over:

@@ -64,7 +64,8 @@ class Mean(NamedTuple):
 
 def trimmed_mean(figures: Sequence[float], trim: float = 0.17) -> Mean:
     """Tukey and McLaughlin's estimate, which one wild process cannot drag."""
-    count, ordered = len(figures), sorted(figures)
+    count = len(figures)
+    ordered = sorted(figures)
     cut = int(trim * count)
     kept = ordered[cut : count - cut]
     winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut

@@ -108,7 +108,8 @@ class Gathered:
         self, old: "Gathered", pairs: dict[str, str], share: float, families: int | None = None
     ) -> dict[str, Judgement]:
         """Set each of our variants in `pairs` against the one of `old` that it names."""
-        judgements, margin = {}, self._method.margin
+        judgements = {}
+        margin = self._method.margin
         for name, other in pairs.items():
             figures = list(map(looks.log_ratio, self._times(name), old._times(other)))
             found = looks.judge(figures, share / len(pairs), margin, families)
@@ -120,7 +121,8 @@ class Gathered:
         return self.judge(self, dict.fromkeys(self.rivals, *self.variants[:1]), share)
 
     def wants_more(self, spent: float, share: float, budget: Budget) -> bool:
-        method, processes = self._method, self.processes
+        method = self._method
+        processes = self.processes
         if not processes:
             return bool(self.running)
         if method.check or processes >= max(_MOST_PROCESSES, method.fewest_processes):
@@ -140,7 +142,8 @@ class Gathered:
         for name in self.variants or [""]:
             result = self.result(name)
             assert result is not None
-            if (judgement := judgements.get(name)) is not None:
+            judgement = judgements.get(name)
+            if judgement is not None:
                 judgement.enter_in(result)
             elif result.low_s and estimate(self._medians(name)).spread > _NOISY and not judgements:
                 result.warnings.append(NOISY)
@@ -152,16 +155,19 @@ class Gathered:
             return None
         result = Result(**msgspec.structs.asdict(self._info), variant=printable(name), status="ok")
         result.mode = self._mode or "forward"
-        if (ended := self._ended.get(name, self._ended.get(""))) is not None:
+        ended = self._ended.get(name, self._ended.get(""))
+        if ended is not None:
             result.status = ended.status
-            result.message, result.details = printable(ended.message), printable(ended.details)
+            result.message = printable(ended.message)
+            result.details = printable(ended.details)
         elif not self._method.check:
             self._add_figures(result, name)
         return result
 
     def _add_figures(self, result: Result, name: str) -> None:
         samples = self._good[name]
-        first, time = samples[0], estimate(self._medians(name))
+        first = samples[0]
+        time = estimate(self._medians(name))
         result.median_s, result.low_s, result.high_s = time
         result.processes = processes = [each.timings for each in samples]
         if all(each.device_times_s for each in processes):
@@ -169,7 +175,8 @@ class Gathered:
             result.device_median_s, result.device_low_s, result.device_high_s = cold
         if first.compiled:
             result.compile_s = max(0.0, first.first_call - time.middle)
-        result.path, result.peak_bytes_by_device = first.path, first.peak_bytes
+        result.path = first.path
+        result.peak_bytes_by_device = first.peak_bytes
         result.peak_bytes = _peak(first.peak_bytes, self._info.device)
         result.flops_per_s = first.flops and float(first.flops) / time.middle
         result.bytes_per_s = first.bytes and float(first.bytes) / time.middle

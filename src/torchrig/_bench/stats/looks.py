@@ -64,7 +64,8 @@ class Judgement(NamedTuple):
 
     def enter_in(self, result: Result) -> None:
         result.ratio, result.ratio_low, result.ratio_high = self.ratio
-        result.verdict, result.detectable = self.verdict, self.detectable
+        result.verdict = self.verdict
+        result.detectable = self.detectable
 
 
 def _mean(figures: Sequence[float], families: int | None) -> Mean:
@@ -79,11 +80,14 @@ def judge(
     figures: Sequence[float], share: float, margin: float, families: int | None = None
 ) -> Judgement:
     """Judge the log ratios of one look. `share` is this ratio's part of the suite's error rate."""
-    mean, per_look = _mean(figures, families), ERROR_RATE / len(LOOKS)
-    low, high = mean.value - mean.reach(per_look), mean.value + mean.reach(per_look)
+    mean = _mean(figures, families)
+    per_look = ERROR_RATE / len(LOOKS)
+    low = mean.value - mean.reach(per_look)
+    high = mean.value + mean.reach(per_look)
     # Most cases of a suite have not changed, so leaving out "no change" takes the stricter test.
     if abs(mean.value) <= (strict := mean.reach(per_look * share)):
-        low, high = min(low, 0), max(high, 0)
+        low = min(low, 0)
+        high = max(high, 0)
     ratio = Estimate.of_logs(mean.value, low, high)
     detectable = math.expm1(min(strict + _NINE_IN_TEN * mean.error, 100))
     agreeing = max(sum(each > 0 for each in figures), sum(each < 0 for each in figures))
@@ -98,7 +102,8 @@ class Budget:
     def __init__(self, budget: float, *, saves: bool = True) -> None:
         self._budget = budget
         self._saves = saves
-        self._saved, self._cases = 0.0, 0
+        self._saved = 0.0
+        self._cases = 0
         self.cases_to_come = 0
 
     def buys_another_look(self, judgements: Sequence[Judgement], pairs: int, spent: float) -> bool:

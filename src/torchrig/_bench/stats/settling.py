@@ -8,7 +8,10 @@ History = Sequence[tuple[float, float]]
 """For each block: the seconds since the warm-up began, and the seconds of a call."""
 _PARTS = 4
 _FEWEST_IN_A_PART = 2
-_STEADY_FALL, _SUDDEN_FALL, _WORTH_WAITING_FOR, _SETTLED = 0.01, 0.9, 0.97, 1.01
+_STEADY_FALL = 0.01
+_SUDDEN_FALL = 0.9
+_WORTH_WAITING_FOR = 0.97
+_SETTLED = 1.01
 
 
 def _levels(history: History, parts: int) -> list[tuple[float, float]]:

@@ -51,7 +51,8 @@ def seed(number: int) -> None:
 
 def spoiled_by_fork() -> str | None:
     """In a fork, name the kind of accelerator that its parent has taken from it."""
-    if (torch := sys.modules.get("torch")) is None:
+    torch = sys.modules.get("torch")
+    if torch is None:
         return None
     # A torch that has looked for GPUs and found none calls its forks bad too.
     if torch.cuda._is_in_bad_fork() and torch.version.hip and torch.cuda.device_count():
@@ -64,9 +65,11 @@ def spoiled_by_fork() -> str | None:
 def is_out_of_memory(error: BaseException | None) -> bool:
     """Only torch's allocator has a type for it. The runtime, cuBLAS and cuDNN have their words."""
     torchs = getattr(sys.modules.get("torch"), "OutOfMemoryError", ())
-    seen, pending = set(), [error]
+    seen = set()
+    pending = [error]
     while pending:
-        if (each := pending.pop()) is None or id(each) in seen:
+        each = pending.pop()
+        if each is None or id(each) in seen:
             continue
         seen.add(id(each))
         texts = [text for text in each.args if isinstance(text, str)]

@@ -63,7 +63,8 @@ class Cuda:
     def trouble(self) -> str:
         """Say why CUDA cannot use the devices that NVML counts, if it cannot."""
         self._troubles |= json.loads(os.environ.get(_TROUBLE, "{}"))
-        if (library := _library()) and library not in self._troubles and (names := self._counted()):
+        library = _library()
+        if library and library not in self._troubles and (names := self._counted()):
             self._troubles[library] = self._survey("trouble", names) or ""
         return self._troubles.get(library or "", "")
 
@@ -89,7 +90,8 @@ class Cuda:
 
         With no order, leave the choice of devices to the process itself.
         """
-        trouble, env = self.trouble(), {self.variable: ",".join(order)} if order else {}
+        trouble = self.trouble()
+        env = {self.variable: ",".join(order)} if order else {}
         if self._troubles:
             env[_TROUBLE] = json.dumps(self._troubles)
         if self._troubles and not trouble:
@@ -133,7 +135,8 @@ class Cuda:
 
     def watch_graphs(self) -> None:
         """Call this before any object is frozen, after which a search would miss some."""
-        if torch := _torch_with_cuda():
+        torch = _torch_with_cuda()
+        if torch:
             cuda_graphs.any_is_alive(torch)
 
     def _allocator(self) -> str:

@@ -31,7 +31,9 @@ def names() -> list[str]:
     """Each device's product name, where NVML gives it."""
     found = [""] * count()
     with contextlib.suppress(OSError, AttributeError):
-        nvml, handle, name = ctypes.CDLL(_NAME), ctypes.c_void_p(), ctypes.create_string_buffer(96)
+        nvml = ctypes.CDLL(_NAME)
+        handle = ctypes.c_void_p()
+        name = ctypes.create_string_buffer(96)
         nvml.nvmlInit_v2()
         for index in range(len(found)):
             nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle))
@@ -43,7 +45,8 @@ def names() -> list[str]:
 
 @functools.cache
 def _open(bus_id: str) -> tuple[ctypes.CDLL, ctypes.c_void_p]:
-    nvml, handle = ctypes.CDLL(_NAME), ctypes.c_void_p()
+    nvml = ctypes.CDLL(_NAME)
+    handle = ctypes.c_void_p()
     nvml.nvmlInit_v2()
     nvml.nvmlDeviceGetHandleByPciBusId_v2(bus_id.encode(), ctypes.byref(handle))
     return nvml, handle
@@ -51,7 +54,8 @@ def _open(bus_id: str) -> tuple[ctypes.CDLL, ctypes.c_void_p]:
 
 def own_bytes(bus_id: str) -> int | None:
     """Return all that this process holds on a device. In a container, NVML seldom knows its id."""
-    processes, found = (_Process * _MOST_PROCESSES)(), ctypes.c_uint(_MOST_PROCESSES)
+    processes = (_Process * _MOST_PROCESSES)()
+    found = ctypes.c_uint(_MOST_PROCESSES)
     with contextlib.suppress(OSError, AttributeError):
         nvml, handle = _open(bus_id)
         if not nvml.nvmlDeviceGetComputeRunningProcesses_v3(handle, ctypes.byref(found), processes):

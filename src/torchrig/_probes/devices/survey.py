@@ -12,7 +12,8 @@ from collections.abc import Callable
 
 
 def _trouble(runtime: ctypes.CDLL) -> str:
-    if not (error := runtime.cudaGetDeviceCount(ctypes.byref(ctypes.c_int()))):
+    error = runtime.cudaGetDeviceCount(ctypes.byref(ctypes.c_int()))
+    if not error:
         return ""
     runtime.cudaGetErrorString.restype = ctypes.c_char_p
     return str(runtime.cudaGetErrorString(error).decode())
@@ -20,7 +21,8 @@ def _trouble(runtime: ctypes.CDLL) -> str:
 
 def _sizes(runtime: ctypes.CDLL, index: int) -> tuple[int, int] | None:
     """Make a context on a device, and return its bytes in all and those that are taken."""
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    free = ctypes.c_size_t()
+    total = ctypes.c_size_t()
     if runtime.cudaSetDevice(index) or runtime.cudaMemGetInfo(*map(ctypes.byref, (free, total))):
         return None
     return total.value, total.value - free.value

@@ -29,7 +29,8 @@ def _counting() -> Iterator[None]:
         raise RuntimeError(f"tensor memory could not be counted: {error}") from None
     finally:
         census.pause()
-    if (caveat := census.caveat()) is not None:
+    caveat = census.caveat()
+    if caveat is not None:
         warnings.warn(f"torchrig's leak check is less exact than usual: {caveat}", stacklevel=2)
 
 

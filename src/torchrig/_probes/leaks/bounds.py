@@ -103,13 +103,15 @@ def has_grown(before: Census, after: Census) -> bool:
 def _rises_between_flushes(step: Callable[[], object], take_census: Callable[[], Census]) -> bool:
     """A buffer that is emptied now and then may leave a little more behind each time."""
     deadline = monotonic() + _MOST_SECONDS
-    last, lowest = take_census(), None
+    last = take_census()
+    lowest = None
     rises = 0
     for _ in range(_MOST_RUNS):
         if monotonic() > deadline or rises == _FEWEST_RISES:
             break
         step()
-        before, last = last, take_census()
+        before = last
+        last = take_census()
         if has_grown(last, before) and not has_grown(before, last):
             if lowest is not None and not has_grown(lowest, last):
                 return False
@@ -133,7 +135,8 @@ def stops_growing(step: Callable[[], object], take_census: Callable[[], Census])
                     return False
                 step()
             runs += count
-            before, last = last, take_census()
+            before = last
+            last = take_census()
             if not has_grown(before, last):
                 return not (has_grown(last, before) and _rises_between_flushes(step, take_census))
             if (last.totals() - first).total() > _MOST_BYTES / 2:

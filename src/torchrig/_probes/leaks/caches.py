@@ -144,13 +144,16 @@ class Caches:
         """Name the caches that hold these new blocks, if no more grew and none will again."""
         if self._have_variables_changed() or not blocks or self._reads_a_caches_size():
             return []
-        tensor, left, names = sys.modules["torch"].Tensor, set(blocks), []
+        tensor = sys.modules["torch"].Tensor
+        left = set(blocks)
+        names = []
         with unobserved():
             for name, cache in self._caches():
                 is_bounded = cache.cache_parameters()["maxsize"] is not None
                 for key, result in _entries(cache):
                     tensors = [each for each in _leaves(result) if type(each) is tensor]
-                    if held := left.intersection(a for each in tensors for a, _ in memory_of(each)):
+                    held = left.intersection(a for each in tensors for a, _ in memory_of(each))
+                    if held:
                         if any(each.grad_fn for each in tensors) or not _will_recur(
                             key, tensors, is_bounded=is_bounded
                         ):

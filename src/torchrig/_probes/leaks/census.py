@@ -67,7 +67,8 @@ class EventCounter:
                     self._blocks.pop(address, None)
 
     def pause(self) -> None:
-        if (listener := self._listener) is not None:
+        listener = self._listener
+        if listener is not None:
             self._listener = None
             listener.stop()
             self._catch_up(listener)
@@ -135,7 +136,8 @@ def memory_of(value: Any) -> Iterator[tuple[Address, Block]]:
     with contextlib.suppress(Exception):
         parts = [value]
         if is_tensor and value.is_mkldnn:  # It has no storage, and detach() shares its memory.
-            size, dtype = torch.ops.mkldnn._nbytes(value), str(value.dtype).removeprefix("torch.")
+            size = torch.ops.mkldnn._nbytes(value)
+            dtype = str(value.dtype).removeprefix("torch.")
             block = Block(size, tuple(value.shape), dtype, weakref.ref(value))
             parts = []
             yield ("cpu", torch.ops.mkldnn.data_ptr(value)), block
@@ -167,7 +169,8 @@ def scan(objects: Iterable[object], places: Collection[Place]) -> dict[Address, 
     if "torch" not in sys.modules:
         return blocks
     kinds = tensor_types()
-    if found := [each for each in objects if type(each) in kinds]:
+    found = [each for each in objects if type(each) in kinds]
+    if found:
         with unobserved():
             found += [grad for grad in map(gradient, found) if grad is not None]
             for value in found:
@@ -256,7 +259,8 @@ class Census:
         unlisted: Counter[str] = Counter()
         for name, index in _settled_devices(places).items():
             self.driver[outside_allocator(name)] = _outside_allocator(index)
-            if (blocks := devices.current.blocks(index)) is None:
+            blocks = devices.current.blocks(index)
+            if blocks is None:
                 unlisted[name] = devices.current.requested(index)
             else:
                 self._add(name, blocks)

@@ -23,13 +23,16 @@ from torchrig._records.units import some_of
 
 FEWEST_RUNS = 4
 MOST_RUNS = 10
-_SHORTEST_PATIENCE, _LONGEST_PATIENCE = 2, 10
+_SHORTEST_PATIENCE = 2
+_LONGEST_PATIENCE = 10
 _SECONDS_OF_PATIENCE = 0.05
 """Growth has stopped once it has stayed away for as many runs as fit in this, within those."""
 _SECONDS_FOR_EXTRA_RUNS = 10.0
 _BYTES_FOR_EXTRA_RUNS = 1 << 30
 _MOST_DISTURBED_RUNS = 4
-_PAUSES, _SHORTEST_PAUSE, _LONGEST_PAUSE = 3, 0.1, 5.0
+_PAUSES = 3
+_SHORTEST_PAUSE = 0.1
+_LONGEST_PAUSE = 5.0
 _BY_OTHERS = "another process's memory on that device was changing too"
 
 
@@ -53,7 +56,8 @@ class Screen:
 
     def begin(self, places: Collection[Place], bare: Callable[[int], int] | None = None) -> None:
         """`bare` gives a device's count outside the allocator, were its context new."""
-        self._places, self._bare = places, bare
+        self._places = places
+        self._bare = bare
         self._grown: Counter[str] = Counter()
         self._by_fixtures: Counter[str] = Counter()
         self._fixtures: list[str] = []
@@ -64,11 +68,13 @@ class Screen:
 
     def _change(self) -> Counter[str]:
         census.collect_garbage()
-        before, self._counts = self._counts, census.counts(self._places)
+        before = self._counts
+        self._counts = census.counts(self._places)
         change = self._counts.copy()
         change.subtract(before)
         for device, index in devices.in_use().items() if "devices" in self._places else ():
-            if (name := census.outside_allocator(device)) not in before and self._bare:
+            name = census.outside_allocator(device)
+            if name not in before and self._bare:
                 change[name] -= self._bare(index)
             change[name] = abs(change[name])  # What another process frees could hide a leak.
         return change
@@ -88,7 +94,8 @@ class Screen:
             for device in devices.in_use():
                 del grown[census.outside_allocator(device)]
             self._by_fixtures += grown
-            self._fixtures += [fixture] * bool(grown)
+            if grown:
+                self._fixtures.append(fixture)
             new = census.scan(gc.get_objects(), self._places).keys() - earlier.keys()
             self._excused |= new
             self.sightings += bool(grown or new)
@@ -114,7 +121,8 @@ class Screen:
             return LeakCheck("retained-once", sizes, 1, reason=f"by the cache of {some_of(names)}")
         if suspect:
             return LeakCheck("not-confirmed", dict(+self._grown), runs=1)
-        if sizes := dict(self._by_fixtures):
+        sizes = dict(self._by_fixtures)
+        if sizes:
             return LeakCheck("retained-once", sizes, runs=1, reason=f"by {some_of(self._fixtures)}")
         return LeakCheck("clean", runs=1)
 
@@ -212,7 +220,9 @@ def _steady_growth(
     started = monotonic()
     first = start.totals()
     step()
-    last, runs, disturbed = take_census(), 1, 0
+    last = take_census()
+    runs = 1
+    disturbed = 0
     in_bytes = in_blocks = Counter[str]()  # The growth that every run since the first has shown.
     while runs - disturbed < FEWEST_RUNS or (
         runs < MOST_RUNS
@@ -221,7 +231,8 @@ def _steady_growth(
     ):
         step()
         runs += 1
-        before, last = last, take_census()
+        before = last
+        last = take_census()
         if before.driver - last.driver and disturbed < _MOST_DISTURBED_RUNS:
             disturbed += 1  # Another process may have freed more than this one kept.
             continue
@@ -247,12 +258,14 @@ def _own_growth(
     grown: Counter[str], step: Callable[[], object], take_census: Callable[[], Census], pause: float
 ) -> Counter[str]:
     """Keep the growth that comes with each run, and not with a pause that is as long."""
-    own, last = grown.copy(), take_census().driver
+    own = grown.copy()
+    last = take_census().driver
     for _ in range(_PAUSES):
         sleep(pause)
         paused = take_census().driver
         step()
-        before, last = last, take_census().driver
+        before = last
+        last = take_census().driver
         for name in list(own):
             if last[name] - paused[name] <= 2 * abs(paused[name] - before[name]):
                 del own[name]
@@ -384,9 +397,8 @@ def _lines_of_forerunners(
     """Give a block that took a smaller one's place that one's line."""
     made_at = {}
     for address, block in swollen.items():
-        if earlier := [
-            a for a, each in replaced.items() if each.size < block.size and a in recorded
-        ]:
+        earlier = [a for a, each in replaced.items() if each.size < block.size and a in recorded]
+        if earlier:
             largest = max(earlier, key=lambda each: replaced[each].size)
             made_at[address] = sites.Site(recorded[largest].line, block)
     return made_at

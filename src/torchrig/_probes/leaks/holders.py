@@ -114,10 +114,12 @@ class _Search:
         self._parents[id(namespace)] = (namespace, None)
 
     def run(self, roots: _Roots, party: _Party) -> None:
-        parents, queue = self._parents, deque[object]()
+        parents = self._parents
+        queue: deque[object] = deque()
         for label, value in roots:
             if type(value) not in _ATOMS and (party == "pytest" or id(value) not in parents):
-                parents[id(value)], self._labels[id(value)] = (value, None), label
+                parents[id(value)] = (value, None)
+                self._labels[id(value)] = label
                 queue.append(value)
         while queue and self.wanted:
             value = queue.popleft()
@@ -153,7 +155,8 @@ class _Search:
 
 def _held_from_outside(wanted: Collection[Address]) -> list[object]:
     """Of the unfrozen objects that reach these blocks, find those with uncounted references."""
-    objects, tensors = gc.get_objects(), tensor_types()
+    objects = gc.get_objects()
+    tensors = tensor_types()
     positions = {id(each): position for position, each in enumerate(objects)}
     referrers = defaultdict(list)
     for position in range(len(objects)):

@@ -51,7 +51,8 @@ def _of_array(array: Any) -> list[object]:
 
 
 def edges_for(kind: type) -> Callable[[Any], list[object]]:
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    torch = sys.modules.get("torch")
+    numpy = sys.modules.get("numpy")
     if torch is not None and issubclass(kind, torch.Tensor):
         return _of_tensor
     if numpy is not None and issubclass(kind, numpy.ndarray):
@@ -90,7 +91,8 @@ def _key(mapping: dict[Any, Any], value: object) -> str:
 
 def _step(owner: Any, rest: Sequence[Any]) -> tuple[str, int]:
     """Name the way from `owner` into `rest`, and count the objects that the name covers."""
-    kind, held = type(owner), rest[0]
+    kind = type(owner)
+    held = rest[0]
     name = owner.__name__ if issubclass(kind, type) else kind.__name__
     if kind is FunctionType:
         name = f"function {owner.__qualname__}"
@@ -127,7 +129,8 @@ def describe(path: Sequence[object]) -> list[str]:
     steps: list[str] = []
     position = 0
     while position < len(path) - 1:
-        owner, rest = path[position], path[position + 1 :]
+        owner = path[position]
+        rest = path[position + 1 :]
         name, covered = _step(owner, rest)
         if is_autograd_node(type(owner)) and "." not in name:
             # Only the last node, since a graph may be thousands deep.
@@ -140,7 +143,8 @@ def describe(path: Sequence[object]) -> list[str]:
 def _as_attributes(steps: list[str]) -> list[str]:
     """Spell the way through a model as its author would: Net.blocks.2, not each module's dict."""
     short: list[str] = []
-    position, in_model = 0, False
+    position = 0
+    in_model = False
     while position < len(steps):
         found = _MODULES_OWN.fullmatch(" -> ".join(steps[position : position + 2]))
         if found is None:

@@ -86,7 +86,8 @@ def _dispatching(torch: Any, sites: dict[Address, Site]) -> Iterator[None]:
     start = threading.Thread.start
 
     def start_recorded(thread: threading.Thread) -> None:
-        run, patched = thread.run, contextlib.ExitStack()
+        run = thread.run
+        patched = contextlib.ExitStack()
 
         def run_recorded() -> None:
             patched.close()

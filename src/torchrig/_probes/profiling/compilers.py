@@ -35,7 +35,8 @@ def hide_from_dynamo(function: Callable[..., Any], *, with_callees: bool) -> Non
 
     def hide() -> None:
         frames = sys.modules["torch"]._C._dynamo.eval_frame
-        skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        skip = frames._FrameAction.SKIP
+        usual = frames._FrameAction.DEFAULT
         strategy = frames._FrameExecStrategy(skip, skip if with_callees else usual)
         frames.set_code_exec_strategy(function.__code__, strategy)
 
@@ -76,9 +77,11 @@ def _catch_up() -> None:
                 reasons.append(f"graph break, and its frame runs eagerly: {_gist(reason)}")
     with _source_of("inductor.cache_hits"):
         _totals["inductor.cache_hits"] += _growth("inductor")["fxgraph_cache_hit"]
-    if (utils := sys.modules.get("torch._dynamo.utils")) is not None:
+    utils = sys.modules.get("torch._dynamo.utils")
+    if utils is not None:
         with _source_of("compile.recompiles"):
-            seen, metrics = set(map(id, _metrics_seen)), utils.get_compilation_metrics()
+            seen = set(map(id, _metrics_seen))
+            metrics = utils.get_compilation_metrics()
             _metrics_seen[:] = metrics
             for each in metrics:
                 if id(each) not in seen and each.recompile_reason:
@@ -104,7 +107,8 @@ def _watch_dynamo() -> None:
 
 
 def _count_graph(graph: Any, what: str) -> None:
-    if (kinds := vars(graph).get("_torchrig_kinds")) is None:
+    kinds = vars(graph).get("_torchrig_kinds")
+    if kinds is None:
         source = graph.source_code
         kinds = graph._torchrig_kinds = [k for k, sign in _KERNELS.items() if sign.search(source)]
     _totals.update([f"inductor.{what}", *(f"inductor.{kind}.{what}" for kind in kinds)])
@@ -113,7 +117,8 @@ def _count_graph(graph: Any, what: str) -> None:
 def _watch_inductor() -> None:
     with _source_of("inductor."):
         graph_type = sys.modules["torch._inductor.output_code"].CompiledFxGraph
-        make, run = graph_type.__init__, graph_type.__call__
+        make = graph_type.__init__
+        run = graph_type.__call__
         graph_type.__annotations__["source_code"]
 
         @functools.wraps(make)
@@ -167,7 +172,8 @@ def watching_nnc() -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for kind in (core.ScriptFunction, core.ScriptMethod):
-            if not isinstance(call := vars(kind)["__call__"], FunctionType):  # Or it is watched.
+            call = vars(kind)["__call__"]
+            if not isinstance(call, FunctionType):  # Or it is watched.
                 stack.enter_context(_patches.SCRIPT.during(kind, __call__=counting(call)))
         yield
 

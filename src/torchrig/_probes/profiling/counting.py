@@ -51,12 +51,14 @@ class Counts:
             raise RuntimeError("a count serves one block; call torchrig.count() again")
         compilers.watch()
         self._listener.start()
-        self._stack, self._is_open = contextlib.ExitStack(), True
+        self._stack = contextlib.ExitStack()
+        self._is_open = True
         self._stack.callback(self._listener.stop)
         self._stack.enter_context(compilers.watching_nnc())
         self._reports: list[reported.Ran | reported.Moved] = []
         self._stack.enter_context(reported.listening(self._reports.append))
-        self._totals, self._reasons_seen = self._read_totals(), len(compilers.reasons)
+        self._totals = self._read_totals()
+        self._reasons_seen = len(compilers.reasons)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -76,14 +78,16 @@ class Counts:
             raise RuntimeError("use it as `with torchrig.count() as ran:`")
         if not self._is_open:
             return
-        before, self._totals = self._totals, self._read_totals()
+        before = self._totals
+        self._totals = self._read_totals()
         self._counts += self._totals - before
         self._reasons += compilers.reasons[self._reasons_seen :]
         self._reasons_seen = len(compilers.reasons)
         for stretch in self._listener.take():
             self._counts += routes.count(stretch)
         while self._reports:
-            if isinstance(report := self._reports.pop(), reported.Ran):
+            report = self._reports.pop()
+            if isinstance(report, reported.Ran):
                 self._counts[f"{report.backend}::{report.operator}"] += 1
 
     def _check(self, name: str, gap: str | None) -> None:
@@ -110,7 +114,8 @@ class Counts:
             lacks.append("kernels were launched, but CUPTI reported none")
         elif name == "nnc.created" and self._counts[compilers.UNSEEN_BY_NNC]:
             lacks.append("of a scripted module's methods, it shows only forward's kernels")
-        if why := next(iter(lacks), None) or routes.why_lacking(name):
+        why = next(iter(lacks), None) or routes.why_lacking(name)
+        if why:
             others = [
                 each for each in _BUILT_IN if each.partition(".")[0] != name.partition(".")[0]
             ]

@@ -37,7 +37,8 @@ class Marks:
 
     def _add(self, find: Iterable[Block]) -> None:
         with sys.modules["torch"]._C.DisableTorchFunction():
-            if blocks := list(find):
+            blocks = list(find)
+            if blocks:
                 self.taken.append((time_ns(), blocks))
 
     def of_modules(self, named: Iterable[tuple[Any, str]]) -> None:

@@ -46,7 +46,9 @@ class LateStart:
     """Calls `begin` before the first operator, unless a choice of device is still to come."""
 
     def __init__(self, begin: Callable[[], object]) -> None:
-        self._begin, self._pid, self._has_missed = begin, os.getpid(), False
+        self._begin = begin
+        self._pid = os.getpid()
+        self._has_missed = False
         sys.setprofile(self._hear)
 
     def _hear(self, frame: FrameType, event: str, called: object) -> None:

@@ -69,9 +69,12 @@ def _hear_within(frame: FrameType, event: str, _: object) -> Any:
 def _hear_call(frame: FrameType, event: str, _: object) -> Any:
     code = frame.f_code
     is_users = _is_users(code.co_filename)
-    if (name := code.co_name) == "forward":
-        if endings := [end for each in _listeners if (end := each.begin_forward(frame))]:
-            _endings[frame], frame.f_trace_lines = endings, is_users
+    name = code.co_name
+    if name == "forward":
+        endings = [end for each in _listeners if (end := each.begin_forward(frame))]
+        if endings:
+            _endings[frame] = endings
+            frame.f_trace_lines = is_users
             return _hear_within
     elif name in ("wrapper", "__init__") and code.co_filename.endswith(_OPTIMIZERS):
         given = frame.f_locals.get("args") or [frame.f_locals.get("self")]
@@ -82,14 +85,16 @@ def _hear_call(frame: FrameType, event: str, _: object) -> Any:
 
 def start(listener: Listener) -> bool:
     """Say whether it could: a debugger or coverage may hold Python's one trace function."""
-    if (present := sys.gettrace()) is not _hear_call:
+    present = sys.gettrace()
+    if present is not _hear_call:
         if present is not None and not getattr(present, "__module__", "").startswith("torchrig."):
             return False
         _hide_once()
         _displaced[:] = [present]
         sys.settrace(_hear_call)
     _listeners.append(listener)
-    _mark(frame := _innermost_of_the_users(sys._getframe()))
+    frame = _innermost_of_the_users(sys._getframe())
+    _mark(frame)
     while frame is not None:  # These are under way, and will have no call event.
         frame.f_trace = frame.f_trace or _hear_within
         frame = _innermost_of_the_users(frame.f_back)

@@ -75,7 +75,8 @@ class Recorder:
 
     def begin_forward(self, frame: FrameType) -> Callable[[], None] | None:
         """A `forward` that is called straight, and not by torch. Return what ends its span."""
-        code, caller = frame.f_code, frame.f_back
+        code = frame.f_code
+        caller = frame.f_back
         is_torchs = (
             caller
             and caller.f_code.co_name in _TORCHS_CALLERS

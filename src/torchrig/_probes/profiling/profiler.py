@@ -61,7 +61,8 @@ class Stretch:
     @functools.cached_property
     def cpu_memory(self) -> list[tuple[int, int]]:
         """Each address and its change in bytes, in order."""
-        changes, pending = [], list(self._result.experimental_event_tree())
+        changes = []
+        pending = list(self._result.experimental_event_tree())
         while pending:
             event = pending.pop()
             pending += event.children
@@ -72,10 +73,12 @@ class Stretch:
 
     def unfinished(self) -> set[str]:
         """Name the spans that were open at the stop. Older torches give those no end."""
-        names, pending = set(), list(self._result.experimental_event_tree())
+        names = set()
+        pending = list(self._result.experimental_event_tree())
         while pending:
             event = pending.pop()
-            start, end = event.start_time_ns, event.end_time_ns
+            start = event.start_time_ns
+            end = event.end_time_ns
             was_open = start < self.ended and not start <= end <= self.ended
             if was_open and event.tag.name == "TorchOp":
                 names.add(event.name)
@@ -103,7 +106,10 @@ class Listener:
         yields: bool = False,
     ) -> None:
         """One that `yields` makes way for the user's own profiler; others make that an error."""
-        self.memory, self.devices, self.shapes, self.yields = memory, devices, shapes, yields
+        self.memory = memory
+        self.devices = devices
+        self.shapes = shapes
+        self.yields = yields
         self.lost: str | None = None
         """Why it has missed events, if it has."""
         self._stretches: list[Stretch] = []
@@ -115,7 +121,8 @@ class Listener:
         """Return what has been recorded since the last time."""
         if self in _owner.listeners:
             _owner.turn_over(_owner.listeners)
-        taken, self._stretches = self._stretches, []
+        taken = self._stretches
+        self._stretches = []
         return taken
 
     def stop(self) -> None:
@@ -186,7 +193,9 @@ class _Owner:
             if is_ours:
                 del os.environ[_QUIET]
         _patches.PROFILE.put(profile, use_device=None)
-        self._profile, self._thread, self.listeners = profile, threading.get_ident(), listeners
+        self._profile = profile
+        self._thread = threading.get_ident()
+        self.listeners = listeners
         self._backward_pass = self._current_backward_pass()
         self._patched.enter_context(_showing_python_operators(sys.modules["torch"]))
         guards = {
@@ -196,7 +205,9 @@ class _Owner:
         self._patched.enter_context(_patches.PROFILER.during(module, **guards))
 
     def _stop(self) -> Stretch:
-        profile, self._profile, ended = self._profile, None, time.time_ns()
+        profile = self._profile
+        self._profile = None
+        ended = time.time_ns()
         self._patched.close()
         devices.lost_context()  # It waits for each device in use.
         profile.__exit__(None, None, None)
@@ -212,9 +223,11 @@ class _Owner:
 
     def _end_open_spans(self, stretch: Stretch) -> bool:
         """A span that began under one profiler and ends under the next writes to freed memory."""
-        if unfinished := stretch.unfinished():
+        unfinished = stretch.unfinished()
+        if unfinished:
             torch = sys.modules["torch"]
-            label, end = torch.autograd.profiler.record_function, torch.ops.profiler
+            label = torch.autograd.profiler.record_function
+            end = torch.ops.profiler
             for each in gc.get_objects():
                 if type(each) is label and each.name in unfinished and each.record is not None:
                     end._record_function_exit._RecordFunction(each.record)
@@ -227,7 +240,8 @@ def _showing_python_operators(torch: Any) -> contextlib.AbstractContextManager[N
     kind = torch._ops.OpOverload
     if not hasattr(kind, "_enable_pyobj_dispatch"):
         return contextlib.nullcontext()
-    call, span = kind.__call__, torch._C._profiler._RecordFunctionFast
+    call = kind.__call__
+    span = torch._C._profiler._RecordFunctionFast
 
     def recorded(op: Any, /, *args: object, **kwargs: object) -> object:
         __tracebackhide__ = True
@@ -243,7 +257,8 @@ def _showing_python_operators(torch: Any) -> contextlib.AbstractContextManager[N
 @functools.cache
 def _profiles(module: Any) -> "weakref.WeakSet[Any]":
     """Find the profiles that exist, once, and hear of each that is prepared from then on."""
-    kind, prepare = module.profile, module.profile._prepare_trace
+    kind = module.profile
+    prepare = module.profile._prepare_trace
     any_was_made = bool(getattr(module.KinetoStepTracker, "_step_dict", True))
     known = weakref.WeakSet(
         each for each in (gc.get_referrers(kind) if any_was_made else ()) if type(each) is kind

@@ -52,7 +52,8 @@ def _name(given: object, what: str) -> str:
 
 
 def _whole(given: int, what: str) -> int:
-    if (number := operator.index(given)) < 0:
+    number = operator.index(given)
+    if number < 0:
         raise ValueError(f"{what} cannot be negative: {given}")
     return number
 
@@ -155,7 +156,8 @@ class Backend:
 
     @_opaque
     def allocated(self, address: int, size: int) -> None:
-        address, size = operator.index(address), _whole(size, "a size")
+        address = operator.index(address)
+        size = _whole(size, "a size")
         with _lock:
             if address in self._blocks:
                 raise ValueError(f"{self.name}: {address:#x} is allocated already")
@@ -167,7 +169,8 @@ class Backend:
     def freed(self, address: int) -> None:
         address = operator.index(address)
         with _lock:
-            if (size := self._blocks.pop(address, None)) is None:
+            size = self._blocks.pop(address, None)
+            if size is None:
                 raise ValueError(f"{self.name}: {address:#x} is not allocated")
             if not self._blocks:
                 _holding.discard(self)

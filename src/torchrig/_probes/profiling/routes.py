@@ -35,7 +35,8 @@ NAMES = (
     *("compile.executed", "compile.fallbacks", "nnc.executed", "nnc.fallbacks"),
     *(*_OPERATORS_OF, "cuda.kernels", "cuda.syncs", "cuda.copies"),
 )
-LAUNCHES, UNSEEN_BY_CUPTI = "cuda launches", "stretches that CUPTI missed"
+LAUNCHES = "cuda launches"
+UNSEEN_BY_CUPTI = "stretches that CUPTI missed"
 _COMPILING = "(dynamo_timed)"
 _LOOKUP = "TorchDynamo Cache Lookup"
 _REGION = "Torch-Compiled Region"
@@ -66,7 +67,9 @@ def _is_runtime_call(name: str) -> bool:
 def _count_on_cuda(stretch: Stretch, on_cpu: object) -> Counter[str]:
     """A kernel runs some time after its launch, and so is matched to that by its number."""
     counts: Counter[str] = Counter()
-    by_compilers, compiling_until, is_fed = set(), 0, False
+    by_compilers = set()
+    compiling_until = 0
+    is_fed = False
     for start, end, name, event in stretch.calls:
         if name.endswith(_COMPILING) and event.device_type() == on_cpu:
             compiling_until = max(compiling_until, end)

@@ -88,7 +88,8 @@ class Trace:
             allocator.exact_counter()
         self._outcome = None
         self._reports: list[reported.Ran | reported.Moved] = []
-        self._recorder, self._model = module_spans.Recorder(self._model), None
+        self._recorder = module_spans.Recorder(self._model)
+        self._model = None
         self._listener = Listener(memory=True, devices=True, yields=self._yields)
         self._listener.start()
         self._children_s = _seconds_of_children()
@@ -136,7 +137,8 @@ class Trace:
 
         where = os.getpid(), threading.get_native_id()
         for time, code, number in self._recorder.lines or ():
-            at, file = (time - base) / 1000, code and code.co_filename
+            at = (time - base) / 1000
+            file = code and code.co_filename
             yield Event("i", "torchrig", trace_file.LINE, *where, at, 0.0, args(file, number))
 
     def _own_events(self, base: int) -> list[Json]:
@@ -153,7 +155,8 @@ class Trace:
             )
             for name, root, thread, start, end in self._recorder.spans
         ]
-        if (seconds := _seconds_of_children() - self._children_s) >= _LEAST_CHILDRENS_SECONDS:
+        seconds = _seconds_of_children() - self._children_s
+        if seconds >= _LEAST_CHILDRENS_SECONDS:
             used = {"CPU milliseconds": round(seconds * 1000)}
             events.append(event("torchrig", trace_file.CHILDREN, process, time_ns(), 0, used))
         if self._recorder.lines is None:
@@ -241,7 +244,8 @@ def _derived_events(spans: Spans, pools: list[Pool]) -> list[Json]:
         for event, module, is_backward in spans.lent
     ]
     for pool in pools:
-        level, track = 0, {"ph": "C", "name": f"memory on {pool.name}", "pid": pool.process}
+        level = 0
+        track = {"ph": "C", "name": f"memory on {pool.name}", "pid": pool.process}
         for time, change, _ in pool.steps:
             level += change
             events.append({**track, "ts": time, "args": {"bytes": level}})
@@ -273,7 +277,8 @@ def quietly(
 
     It `waits` for code that may yet choose a GPU.
     """
-    trace, thread = Trace(path, None, yields=yields), threading.get_ident()
+    trace = Trace(path, None, yields=yields)
+    thread = threading.get_ident()
     trouble: str | None = "torch was not imported on its thread"
     is_over = has_begun = False
     late: late_start.LateStart | None = None

@@ -74,7 +74,8 @@ class ForkServer:
         fork = self.hub.fork(self.process, role="throwaway")
         fork.send(preload.try_as_fork)
         fork.limit_time(_TIME_TO_TRY)
-        if (hazard := await tasks.receive(fork)) is None:
+        hazard = await tasks.receive(fork)
+        if hazard is None:
             self.is_checked = True
             return self
         await tasks.ended(fork)

@@ -53,7 +53,8 @@ class ImportLog:
 
     def finish(self) -> ImportedPackages:
         sys.meta_path.remove(self)
-        found, modules = self._found, dict(sys.modules)
+        found = self._found
+        modules = dict(sys.modules)
         installed = {name for name, each in modules.items() if is_installed(file_of(each) or "")}
         found.modules = [name for name in modules if name in installed]
         # pytest's own finder answers first for plugins, which load before any conftest.
@@ -61,7 +62,8 @@ class ImportLog:
         found.packages = dict.fromkeys(unseen, self._first) | {
             name: each for name, each in found.packages.items() if name in installed
         }
-        found.variables, found.defaults = _variables(), dict(machine.defaulted)
+        found.variables = _variables()
+        found.defaults = dict(machine.defaulted)
         own = (each for name, each in modules.items() if not name.startswith("torchrig"))
         files = {file for file in map(file_of, own) if file and not is_installed(file)}
         places = map(os.path.realpath, {*map(os.path.dirname, files), *map(str, sys.path)})
@@ -75,7 +77,8 @@ def import_again(found: ImportedPackages) -> str | None:
     steps = [*found.packages.items(), *((name, found.variables) for name in found.modules)]
     with importing_ahead():
         for name, own in steps:
-            package, variables = name.partition(".")[0], found.defaults | own
+            package = name.partition(".")[0]
+            variables = found.defaults | own
             is_ready = package in sys.modules or package in sys.stdlib_module_names
             if name not in sys.modules and (is_ready or name in found.packages):
                 with environment(variables), contextlib.suppress(Exception, SystemExit):

@@ -84,7 +84,8 @@ def be_warm(holding: Iterable[str], importing: TorchImport | None, link: Link) -
     for name in holding:
         importlib.import_module(name)
     if importing is not None:
-        path, sys.path[:] = list(sys.path), importing.path or sys.path
+        path = list(sys.path)
+        sys.path[:] = importing.path or sys.path
         if getattr(importlib.util.find_spec("torch"), "origin", None) != importing.file:
             raise ImportError(f"this would be another copy of torch than {importing.file}")
         with environment(importing.env), rare_collections():

@@ -55,14 +55,16 @@ class Starter:
         self.on_fall_back: Callable[[Choice], object] = id
         self.is_warming = False
         self.started = self.progress = 0
-        self._warm_ups, self._seconds = warm_ups, seconds
+        self._warm_ups = warm_ups
+        self._seconds = seconds
         self._fork_server: ForkServer | None = None
         self._imports: Counter[str] = Counter()
         if not site.hub.can_fork:
             self.tell(starting.Unsafe(tuple(warm_ups), "this system cannot fork safely"))
 
     def tell(self, event: starting.Event) -> None:
-        before, self.choice = self.choice, starting.decide(self.choice, event)
+        before = self.choice
+        self.choice = starting.decide(self.choice, event)
         if self.choice != before:
             debug_log.note("controller", "decision", event, "->", self.choice.method, self.choice)
         if self.choice.generation != before.generation:
@@ -83,7 +85,8 @@ class Starter:
     async def warm_up(self) -> None:
         """Make a fork server for the method in force, or fall back on the next."""
         method = self.choice.method
-        if isinstance(made := await self._warm_ups[method](), str):
+        made = await self._warm_ups[method]()
+        if isinstance(made, str):
             self.tell(starting.Unsafe((method,), made))
         elif self.choice.method is method:
             self._fork_server = made
@@ -94,7 +97,8 @@ class Starter:
         self.is_warming = True
         try:
             while (method := self.choice.method) is not StartMethod.SPAWN:
-                if (held := self._fork_server) is None:
+                held = self._fork_server
+                if held is None:
                     await self.warm_up()
                 elif held.process.ending is not None:
                     self.tell(starting.Health.LOST)
@@ -110,7 +114,10 @@ class Starter:
         for name in names:
             del self._imports[name]
         names = [name for name in names if name not in held.imported]
-        names = [*(() if held.is_checked else held.first_imports), *names] * self.choice.preloads
+        if not self.choice.preloads:
+            names = []
+        elif not held.is_checked:
+            names = [*held.first_imports, *names]
         if held.is_checked and not names:
             return True
         hazard = await held.preload(names, self._seconds)
@@ -130,7 +137,8 @@ class Starter:
         patience = Patience(lambda: self.progress)
         self.started += len(needs)
         while True:
-            parent, choice = await self.fork_server(), self.choice
+            parent = await self.fork_server()
+            choice = self.choice
             jobs = [job(choice.method, rank) for rank in range(len(needs))]
             group = [
                 self.site.spawn(role, each.variables())
@@ -140,7 +148,8 @@ class Starter:
             ]
             if len(group) > 1:
                 self.site.hub.tie(group)
-            if (ending := await self._load(group, jobs)) is None:
+            ending = await self._load(group, jobs)
+            if ending is None:
                 return [Worker(process, choice) for process in group]
             has_patience = patience.outlasts(ending)
             if parent is None and not has_patience:

@@ -61,7 +61,8 @@ class Actor:
         """Wait for messages and Endings, each with its process's name."""
         news: list[tuple[str, object]] = []
         while not news or not self._news.empty():
-            if isinstance(more := self._news.get(), BaseException):
+            more = self._news.get()
+            if isinstance(more, BaseException):
                 raise more
             news += more
         return news
@@ -94,7 +95,8 @@ class Actor:
         try:
             while True:
                 while number in self._batches:
-                    if (commands := self._batches.pop(number)) is None:
+                    commands = self._batches.pop(number)
+                    if commands is None:
                         return
                     number += 1
                     for command in commands:

@@ -82,7 +82,8 @@ class Cluster:
         self.nodes: list[dict[str, float]] = [n["Resources"] for n in ray.nodes() if n["Alive"]]
         self.project = Project(str(root))
         self._reserved: list[Node] = []
-        self._interrupted, self._had_room = False, monotonic()
+        self._interrupted = False
+        self._had_room = monotonic()
 
     def total(self, resource: str) -> int:
         return sum(math.floor(node.get(resource, 0)) for node in self.nodes)
@@ -128,7 +129,8 @@ class Cluster:
     def release(self, *nodes: Node) -> None:
         """End the processes on these nodes, and give their room back."""
         self._reserved = [node for node in self._reserved if node not in nodes]
-        if closing := [node.ask_to_close() for node in nodes if node.greeting and not node.lost]:
+        closing = [node.ask_to_close() for node in nodes if node.greeting and not node.lost]
+        if closing:
             self.ray.wait(closing, num_returns=len(closing), timeout=_TIME_TO_CLOSE)
         for node in nodes:
             self.ray.kill(node.actor)

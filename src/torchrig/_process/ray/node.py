@@ -50,14 +50,16 @@ class Node:
     ) -> None:
         options = {**resources, "max_concurrency": 4, "scheduling_strategy": "SPREAD"}
         self.actor = ray.remote(Actor).options(**options).remote()
-        self._ray, self._intercept = ray, intercept
+        self._ray = ray
+        self._intercept = intercept
         self._processes: dict[str, RemoteProcess] = {}
         self._batches = itertools.count()
         self._unsent: list[Command] = []
         self._awaited = self.actor.greet.remote(project)
         self.greeting: Greeting | None = None
         self.lost: str | None = None
-        self.can_fork, self.root = False, ""
+        self.can_fork = False
+        self.root = ""
         self.keep_floods_in: Path | None = None
 
     def ask(self, command: Command) -> None:
@@ -96,7 +98,9 @@ class Node:
             return
         self._awaited = self.actor.news.remote()
         if self.greeting is None:
-            self.greeting, self.can_fork, self.root = answer, answer.can_fork, answer.root
+            self.greeting = answer
+            self.can_fork = answer.can_fork
+            self.root = answer.root
             return
         for name, message in answer:
             debug_log.note(name, "exit" if isinstance(message, Ending) else "reply", message)
@@ -107,7 +111,8 @@ class Node:
 
     def _lose(self, error: BaseException) -> None:
         """Tell a node or an actor that has died from a fault that would only happen again."""
-        errors, said = self._ray.exceptions, str(error).strip().rpartition("\n")[2]
+        errors = self._ray.exceptions
+        said = str(error).strip().rpartition("\n")[2]
         if isinstance(error, OSError) and not isinstance(error, errors.RayError):
             raise CannotStartError(f"--ray: a connection within the cluster broke: {said}")
         deaths = (errors.RayActorError, errors.WorkerCrashedError, errors.NodeDiedError)

@@ -65,7 +65,8 @@ class Catalogue:
         self._arrivals: list[pytest.Item] = []
         self._items: dict[tuple[str, str, int], pytest.Item] = {}
         self._by_values: dict[object, list[pytest.Item]] = {}
-        self._announced_at, self._pid = 0.0, os.getpid()
+        self._announced_at = 0.0
+        self._pid = os.getpid()
         self._announces = launch.role is Role.COLLECTOR
         self.left_out: frozenset[Address] = frozenset()
         self.choose_left_out: Callable[[list[pytest.Item]], frozenset[Address]] | None = None
@@ -134,7 +135,8 @@ class Catalogue:
     def pytest_make_collect_report(
         self, collector: pytest.Collector
     ) -> pytest.CollectReport | None:
-        if (evidence := self._launch.broken.get(collector.nodeid)) is not None:
+        evidence = self._launch.broken.get(collector.nodeid)
+        if evidence is not None:
             return pytest.CollectReport(collector.nodeid, "failed", evidence, None, rig_fault=True)
         if self._lazy and isinstance(collector, pytest.File):
             self._put_off.setdefault(_file_of(collector), []).append(collector)
@@ -188,7 +190,9 @@ class Catalogue:
         return file in self._put_off
 
     def import_file(self, file: str) -> None:
-        session, self._lazy, self._announces = self._session, False, True
+        session = self._session
+        self._lazy = False
+        self._announces = True
         with at_each_import(self._announce_progress):
             items = [item for each in self._put_off.pop(file) for item in session.genitems(each)]
         # For the markers that hooks add. What runs, and in which order, is already decided.

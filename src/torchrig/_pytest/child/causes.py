@@ -61,7 +61,8 @@ def _messages(error: BaseException | None, seen: set[int]) -> Iterator[str]:
         yield f"no fixture {error.argname}"
     elif type(error).__name__ != "MultipleDoctestFailures":
         yield from traceback.format_exception_only(type(error), error)
-    if isinstance(said := getattr(error, "stderr", None), str | bytes):  # By a child process.
+    said = getattr(error, "stderr", None)
+    if isinstance(said, str | bytes):  # By a child process.
         yield from map(os.fsdecode, said.strip().splitlines()[-1:])
     for each in _within(error):
         yield from _messages(each, seen)
@@ -69,7 +70,8 @@ def _messages(error: BaseException | None, seen: set[int]) -> Iterator[str]:
 
 def _not_finite(entry: Any) -> set[str]:
     """Say what a failed `assert` has among its arrays, of which pytest shows only the ends."""
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    torch = sys.modules.get("torch")
+    numpy = sys.modules.get("numpy")
     # A subclass may talk to other ranks, or hold no data.
     kinds = {torch.Tensor: torch, torch.nn.Parameter: torch} if torch else {}
     kinds |= {numpy.ndarray: numpy} if numpy else {}

@@ -126,7 +126,8 @@ class Collector:
         return result
 
     def _describe_all(self, items: list[pytest.Item]) -> list[Test]:
-        if new := [item for item in items if item not in self._descriptions]:
+        new = [item for item in items if item not in self._descriptions]
+        if new:
             self._remembered = set(filter(dependency.is_remembered, items))
             self._spans_files = bool(self._remembered) and dependency.spans_files(items)
             self._descriptions |= {item: self._describe(item) for item in new}
@@ -365,11 +366,13 @@ class Collector:
             return "each rank imports the suite with its own variables"
         if self._identity_read:
             return "the suite reads its xdist worker id before any test runs"
-        if reason := self._start.why_unshareable(self._config):
+        reason = self._start.why_unshareable(self._config)
+        if reason:
             return reason
         if not tree.LINUX:
             return None
-        if reason := forking.hazard_of_suite():
+        reason = forking.hazard_of_suite()
+        if reason:
             return f"{reason} during collection"
         known = {
             *self._streams,

@@ -16,9 +16,11 @@ _SHARE_LEFT_CACHED = 0.01
 
 
 def why_skipped(marked: dict[str, Any], visible: int, rooms: Mapping[str, Room]) -> str | None:
-    if (count := marked.get("gpus", 0)) > visible:
+    count = marked.get("gpus", 0)
+    if count > visible:
         return f"needs {counted(count, 'GPU')}; {visible} visible"
-    if size := marked.get("gpu_memory"):
+    size = marked.get("gpu_memory")
+    if size:
         needs = f"needs {format_size(size)} of GPU memory"
         if not visible:
             return f"{needs}; no GPU is visible"
@@ -31,7 +33,8 @@ class DeviceWatch:
     """Measures each test's use of the devices. It is installed only where there are any."""
 
     def __init__(self, config: Any, identity: Identity) -> None:
-        self._unspread, self._rooms = identity.unspread, identity.rooms
+        self._unspread = identity.unspread
+        self._rooms = identity.rooms
         self._names: list[str] = []
         self._failed_allocations = 0
         self._picks = self._is_misplaced = self._has_raised = self._has_run_out = False
@@ -52,7 +55,8 @@ class DeviceWatch:
 
     def bare(self, index: int) -> int:
         """What the driver would count outside the allocator, with nothing but a new context."""
-        if (room := self._rooms.get(self._name(index))) is None:
+        room = self._rooms.get(self._name(index))
+        if room is None:
             return 0
         return room.context + (room.others if devices.current.own_bytes(index) is None else 0)
 
@@ -70,7 +74,8 @@ class DeviceWatch:
 
     def finish(self, *, is_checked: bool) -> Usage:
         """Give back a large cache, which would count as the next test's and crowd out others."""
-        device, indices = devices.current, devices.current.used()
+        device = devices.current
+        indices = devices.current.used()
         peaks = [device.reserved(i, "peak") if device.peak(i) else 0 for i in indices]
         sizes = list(map(device.taken_and_total, indices))
         cached = (device.reserved(index) - device.allocated(index) for index in indices)

@@ -20,11 +20,13 @@ class IdentityWatch:
     """Calls back when the project reads a worker's id, or the variable that lists devices."""
 
     def __init__(self, on_id: Callable[[], object], on_devices: Callable[[], object]) -> None:
-        self._on_id, self._is_on = on_id, True
+        self._on_id = on_id
+        self._is_on = True
         self._copying: tuple[object, int] | None = None
         callbacks = {WORKER_VARIABLE: on_id, devices.current.variable: on_devices}
         self._plain: Any = type(os.environ)
-        plain, watch = self._plain, self
+        plain = self._plain
+        watch = self
 
         class Environment(plain):  # type: ignore[misc,valid-type]
             """`os.environ`, watched."""
@@ -70,7 +72,8 @@ class IdentityWatch:
             frame = frame.f_back
         if frame is None or not self._is_on or self._copying == (frame.f_code, frame.f_lasti):
             return
-        module, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
+        module = frame.f_globals.get("__name__", "")
+        file = frame.f_code.co_filename
         in_library = is_installed(file) or module.startswith("torchrig.")
         if module.endswith("conftest") or not in_library:
             callback()

@@ -35,7 +35,8 @@ def _spelled(value: Any, depth: int = 0) -> tuple[str, bool]:
 
 def digest(item: pytest.Item) -> str:
     """Sum up the parameters that its id gives only a number for."""
-    if (callspec := getattr(item, "callspec", None)) is None:
+    callspec = getattr(item, "callspec", None)
+    if callspec is None:
         return ""
     unnamed = [
         (name, spelled)

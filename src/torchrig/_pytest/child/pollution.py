@@ -39,7 +39,8 @@ class Pollution:
 
     @contextlib.contextmanager
     def on_purpose(self, intent: Intent) -> Iterator[None]:
-        before, running = self.state.read(), set(threading.enumerate())
+        before = self.state.read()
+        running = set(threading.enumerate())
         try:
             yield
         finally:
@@ -80,17 +81,21 @@ class SharedFixtures:
     """Seeds and times each shared fixture, and takes what that changes as meant."""
 
     def __init__(self, pollution: Pollution, seeds: Seeds) -> None:
-        self._pollution, self._seeds = pollution, seeds
-        self._seconds, self._depth = [0.0, 0.0], 0
+        self._pollution = pollution
+        self._seeds = seeds
+        self._seconds = [0.0, 0.0]
+        self._depth = 0
 
     def take_seconds(self) -> tuple[float, float]:
         """Return the file's and the session's, which pytest adds to whichever test is running."""
-        (of_file, of_session), self._seconds = self._seconds, [0.0, 0.0]
+        (of_file, of_session) = self._seconds
+        self._seconds = [0.0, 0.0]
         return round(of_file, 6), round(of_session, 6)
 
     @contextlib.contextmanager
     def _running(self, scope: str, intent: Intent) -> Iterator[None]:
-        self._depth, since = self._depth + 1, perf_counter()
+        self._depth = self._depth + 1
+        since = perf_counter()
         try:
             with self._pollution.on_purpose(intent):
                 yield
@@ -104,9 +109,11 @@ class SharedFixtures:
         self, fixturedef: Any, request: Any
     ) -> Generator[None, object, object]:
         __tracebackhide__ = True
-        if (scope := request.scope) == "function":
+        scope = request.scope
+        if scope == "function":
             return (yield)
-        intent, tearing_down = Intent(), contextlib.ExitStack()
+        intent = Intent()
+        tearing_down = contextlib.ExitStack()
 
         def torn_down() -> None:
             tearing_down.close()

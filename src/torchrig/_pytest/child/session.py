@@ -156,7 +156,8 @@ class Child:
             self._collector.begin(config, self._settings, order)
             workerinput = self._collector.watch.watched(workerinput, order.varying)
         # This tells pytest and its plugins to leave the reports and the cache to the controller.
-        self._config.workerinput, self._config.workeroutput = workerinput, {}
+        self._config.workerinput = workerinput
+        self._config.workeroutput = {}
         basetemp = identity.basetemp and str(identity.basetemp)
         vars(config.option).update(
             basetemp=basetemp, log_file_mode="a", maxfail=0, cacheclear=False

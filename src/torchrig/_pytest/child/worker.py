@@ -267,7 +267,8 @@ class Worker:
             self._baseline.reclaim_caches()
         self._marked = marker.arguments(item)
         self._expects_crash = self._marked.get("crashes", False)
-        if reason := device_watch.why_skipped(self._marked, self._visible, self._rooms):
+        reason = device_watch.why_skipped(self._marked, self._visible, self._rooms)
+        if reason:
             item.add_marker(pytest.mark.skip(reason=reason))
         if "ranks" in self._marked and self._settings.ray is not None:
             reason = "rig(ranks=) and --ray cannot be used together"
@@ -436,7 +437,8 @@ class Worker:
         if call.excinfo is not None and not call.excinfo.errisinstance(pytest.skip.Exception):
             self._raised = True
             self._pollution.stale |= _is_exhaustion(call.excinfo.value)
-        if (lost := devices.lost_context()) is not None:
+        lost = devices.lost_context()
+        if lost is not None:
             error = "" if call.excinfo is None else str(item.repr_failure(call.excinfo))
             self._give_up(Fatal("lost-device", lost.partition("\n")[0], error))
         # The controller's weighings can miss a spike.

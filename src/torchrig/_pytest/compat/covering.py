@@ -36,11 +36,13 @@ def warning(config: pytest.Config) -> str | None:
 
 
 def before_collection(config: pytest.Config) -> None:
-    if (found := engine(config)) is not None:
+    found = engine(config)
+    if found is not None:
         _patches.COVERAGE.put(found.cov, _warn_no_data=False, _warn_unimported_source=False)
 
 
 def before_session(config: pytest.Config) -> None:
     """In a worker pytest-cov starts a second engine, and would wake the first for `no_cover`."""
-    if (found := engine(config)) is not None:
+    found = engine(config)
+    if found is not None:
         found.pause()

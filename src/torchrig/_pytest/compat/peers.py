@@ -48,7 +48,8 @@ def before_configure(config: pytest.Config) -> None:
     config.workerinput.update(here)  # type: ignore[attr-defined]
     if getattr(config.option, "clean_alluredir", False):  # The controller has emptied it.
         config.option.clean_alluredir = False
-    if plugin := sys.modules.get("pytest_rerunfailures"):
+    plugin = sys.modules.get("pytest_rerunfailures")
+    if plugin:
         _patches.RERUNFAILURES.put(plugin, works_with_current_xdist=lambda: True)
 
 

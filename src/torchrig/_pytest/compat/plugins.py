@@ -70,7 +70,8 @@ def implementations(config: pytest.Config, hook: str) -> Iterator[tuple[Plugin, 
 
 
 def call(config: pytest.Config, hook: str, only: list[Any], /, **arguments: object) -> Any:
-    manager, wanted = config.pluginmanager, set(map(id, only))
+    manager = config.pluginmanager
+    wanted = set(map(id, only))
     if not only or not hasattr(manager.hook, hook):
         return None
     others = [plugin for plugin in manager.get_plugins() if id(plugin) not in wanted]
@@ -86,7 +87,8 @@ class Memory:
         self._before = list(map(self._snapshot, self._plugins))
 
     def _snapshot(self, plugin: Plugin) -> dict[str, object]:
-        config, own = self._config, dict(variables.attributes(plugin.value))
+        config = self._config
+        own = dict(variables.attributes(plugin.value))
         for name, value in own.items():
             if type(value) is pytest.StashKey:
                 own[name] = config.stash.get(value, None)

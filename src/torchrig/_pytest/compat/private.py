@@ -91,7 +91,8 @@ def uncaptured_output_to(config: pytest.Config, streams: Sequence[int]) -> None:
         os.dup2(stream, descriptor)
     for capture, stream in zip(_descriptor_captures(config), streams, strict=False):
         os.dup2(stream, capture.targetfd_save, inheritable=False)
-    if (dumps := config.stash.get(fault_handler_stderr_fd_key, None)) is not None:
+    dumps = config.stash.get(fault_handler_stderr_fd_key, None)
+    if dumps is not None:
         os.dup2(streams[1], dumps, inheritable=False)
 
 
@@ -129,13 +130,16 @@ def set_basetemp(config: pytest.Config, path: Path | None) -> None:
 
 def share_basetemp(config: pytest.Config) -> None:
     """Have each process with this base folder make the same folders in it, and remove none."""
-    if (factory := getattr(config, "_tmp_path_factory", None)) is None:
+    factory = getattr(config, "_tmp_path_factory", None)
+    if factory is None:
         return
-    base, made = factory._given_basetemp, Counter[str]()
+    base = factory._given_basetemp
+    made: Counter[str] = Counter()
 
     def mktemp(basename: str, numbered: bool = True) -> Path:
         name = factory._ensure_relative_to_basetemp(basename)
-        (path := base / f"{name}{made[name] if numbered else ''}").mkdir(0o700, exist_ok=True)
+        path = base / f"{name}{made[name] if numbered else ''}"
+        path.mkdir(0o700, exist_ok=True)
         made[name] += 1
         return Path(path)
 
@@ -276,7 +280,8 @@ def add_to_junit(config: pytest.Config, entry: ForJunit) -> None:
 
 
 def add_error_to_junit(config: pytest.Config, name: str, text: str) -> None:
-    if (xml := config.stash.get(xml_key, None)) is not None:
+    xml = config.stash.get(xml_key, None)
+    if xml is not None:
         case = xml.node_reporter(name)
         case.attrs.update(classname="torchrig", name=name)
         case._add_simple("error", bin_xml_escape(text.partition("\n")[0]), text)

@@ -73,7 +73,8 @@ def switch_off_xdist(config: pytest.Config) -> None:
 
 def jobs_asked_of_hooks(config: pytest.Config) -> int | None:
     """Return what the project makes of `-n auto`, which is known once its conftests have loaded."""
-    hook, asked = "pytest_xdist_auto_num_workers", config.stash.get(_ASKED, None)
+    hook = "pytest_xdist_auto_num_workers"
+    asked = config.stash.get(_ASKED, None)
     if not isinstance(asked, str) or config.option.rig_jobs is not None:
         return None
     config.option.numprocesses = asked

@@ -120,7 +120,8 @@ class Attempt:
                 self._share_repeats(data)
                 self.reports.append(wire.unpack_report(self.config, data))
             case "setup" | "call" | "teardown":
-                self.phase, self._phase_started = message, time.time()
+                self.phase = message
+                self._phase_started = time.time()
                 if message == "setup" and self._timer_is_ours:
                     self.start_timer(worker)
             case Done():
@@ -157,10 +158,12 @@ class Attempt:
                 if message.how == "exit":  # It now tears down and ends its session.
                     worker.limit_time(time_to_import(self.test.timeout))
             case messages.Fatal():
-                self._fatal, self.gave_up = message, True
+                self._fatal = message
+                self.gave_up = True
             case Ending():
                 self.ending = message
-                if (fatal := self._fatal) is not None:
+                fatal = self._fatal
+                if fatal is not None:
                     self.ending = replace(
                         message, cause=fatal.cause, detail=fatal.detail, stacks=fatal.traceback
                     )
@@ -222,7 +225,8 @@ class Attempt:
         return any(each.passed for each in self.reports if _is_unfailed_call(each))
 
     def overrule(self, report: pytest.TestReport, verdict: Verdict) -> None:
-        report.outcome, report.longrepr = "failed", verdict  # type: ignore[assignment]
+        report.outcome = "failed"
+        report.longrepr = verdict  # type: ignore[assignment]
         vars(report).pop("wasxfail", None)
 
     def close(self, phase: PhaseName, verdict: Verdict | None) -> None:

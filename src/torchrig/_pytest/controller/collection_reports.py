@@ -46,7 +46,8 @@ def report_collection(
     for warned in collected.reports.warnings:
         wire.report_warning(config, warned)
     _remember_ids(config, collected)
-    if (reporter := config.pluginmanager.get_plugin("terminalreporter")) is not None:
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    if reporter is not None:
         _show_collection(session, collected, reporter)
     return blocking
 

@@ -92,7 +92,8 @@ class CollectorHandle:
         return outcome
 
     async def _follow(self) -> Collected | tuple[str | None, Ending]:
-        settings, processes = self._settings, self.processes
+        settings = self._settings
+        processes = self.processes
         files: dict[Process, str | None] = {}
         accounts: dict[Process, Collected] = {}
         for process in processes:

@@ -516,7 +516,8 @@ class Controller:
                 for part in self._parts:
                     stack.enter_context(part.rig_around_last_hooks())
                 yield
-            if warning := self._status.uphold(session, self._record, is_forgiven=self._is_forgiven):
+            warning = self._status.uphold(session, self._record, is_forgiven=self._is_forgiven)
+            if warning:
                 self._warn(warning)
             status = session.exitstatus
         except pytest.exit.Exception as stop:
@@ -574,7 +575,8 @@ class Controller:
         record = self._record
         record.exit_status = status
         record.duration_s = round(time.time() - self._started, 3)
-        if mask := credentials.masking_those_in(map(str, self._config.invocation_params.args)):
+        mask = credentials.masking_those_in(map(str, self._config.invocation_params.args))
+        if mask:
             record.rewrite_evidence(mask)
         if self._command is not None:
             self._place.keep(record)

@@ -92,7 +92,8 @@ class Gpus:
         return jobs
 
     def need(self, test: Test, sharing: Sharing, jobs: int) -> Need:
-        size, rooms = self.sizes.of(test), self.reservations.rooms.values()
+        size = self.sizes.of(test)
+        rooms = self.reservations.rooms.values()
         is_too_large = rooms and (test.gpu_memory or 0) > max(room.total for room in rooms)
         if is_too_large or (test.gpus or 0) > len(self._names):  # It will skip.
             return Need(0, 0, sharing)

@@ -240,7 +240,8 @@ async def _name_slow_tests(lanes: list[Lane], context: LaneContext, reporter: An
                 due[test_id, since] = since + 2 * (when - since)
                 if reporter is not None:
                     line = f"\ntorchrig: still running after {when - since:g} s: {test_id}"
-                    if longest := running[test_id, since].longest:
+                    longest = running[test_id, since].longest
+                    if longest:
                         line += f" (it may take {longest / 60:g} minutes, if it keeps working)"
                     reporter.write_line(line, yellow=True)
                     reporter.flush()

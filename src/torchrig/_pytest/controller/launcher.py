@@ -69,10 +69,12 @@ class Launcher:
 
         `code` is a baseline's.
         """
-        self.seed, self.lane = draw_seed(seed), lane
+        self.seed = draw_seed(seed)
+        self.lane = lane
         self.site = seeded(site or here(Hub()), self.seed)
         args = list(args)  # pytest adds its configuration's options to the list that it is given.
-        argv, role = list(sys.argv), Role.COLLECTOR
+        argv = list(sys.argv)
+        role = Role.COLLECTOR
         self.launch = Launch(args, argv, plugins, self.seed, {}, role, watched, code=code)
         self.late_variables: dict[str, str] = {}
         """Those that were added after the first collector had started."""

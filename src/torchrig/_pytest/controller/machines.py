@@ -154,7 +154,8 @@ class OnCluster:
         while True:
             try:
                 if lane not in self._workers:
-                    if (site := await self.hub.site_of(self._reserved[lane], unless)) is None:
+                    site = await self.hub.site_of(self._reserved[lane], unless)
+                    if site is None:
                         return False
                     self._launch(lane, site)
                 await self._workers[lane].get_ready(to_run=to_run)

@@ -21,7 +21,8 @@ def pytest_cmdline_parse() -> Generator[None, object, object]:
     try:
         return (yield)
     except pytest.UsageError as error:
-        if (found := re.search("unrecognized arguments: (.*)", str(error))) is None:
+        found = re.search("unrecognized arguments: (.*)", str(error))
+        if found is None:
             raise
         ours = [f"--{option.name}" for option in registry.all_options()]
         close = difflib.get_close_matches(re.split("[ =]", found[1])[0], ours, 1, 0.75)

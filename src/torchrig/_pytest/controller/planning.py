@@ -28,7 +28,8 @@ class History:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._path: Path | None = None
-        if (cache := getattr(config, "cache", None)) is not None:
+        cache = getattr(config, "cache", None)
+        if cache is not None:
             with contextlib.suppress(OSError):
                 self._path = cache.mkdir("torchrig") / "timings.json"
 
@@ -79,7 +80,8 @@ class History:
 
 def known_timings(config: pytest.Config, settings: Settings, collected: Collected) -> Timings:
     """A given file comes first, though it may be from a machine with no GPU."""
-    if (given := settings.timings) is not None and not collected.devices.names:
+    given = settings.timings
+    if given is not None and not collected.devices.names:
         return given
     is_needed = (
         settings.jobs > 1 or settings.plan or collected.devices.names

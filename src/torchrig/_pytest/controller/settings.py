@@ -167,7 +167,8 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
         if option.path == "input":
             inputs.append(Path(value))
     files: dict[str, Path | None] = {}
-    if junit := getattr(options, "xmlpath", None):
+    junit = getattr(options, "xmlpath", None)
+    if junit:
         try:
             files["junitxml"] = output_file(os.path.expandvars(junit), ".xml")
         except (ValueError, OSError) as error:
@@ -175,7 +176,8 @@ def read_given(config: pytest.Config, options: argparse.Namespace) -> dict[str, 
     for option in registry.all_options():
         if option.path == "output":
             files[option.field] = given.get(option.field)
-    if log := getattr(options, "log_file", None):
+    log = getattr(options, "log_file", None)
+    if log:
         files["log_file"] = Path(log)
     _keep_inputs_and_outputs_apart(config, inputs, files)
     outputs.outdate(new_record(config, given), files)
@@ -200,7 +202,8 @@ def _default_jobs(options: argparse.Namespace, max_memory: int) -> tuple[int, in
     limits = {"cores": machine.usable_cores(), "memory": machine.usable_memory(), "cap": max_memory}
     jobs = default_jobs(**limits, devices=len(devices.current.visible()))
     most = most_jobs_on_devices(**limits)
-    if asked := getattr(options, "maxprocesses", None):
+    asked = getattr(options, "maxprocesses", None)
+    if asked:
         return min(jobs, asked), min(most, asked)
     return jobs, most
 

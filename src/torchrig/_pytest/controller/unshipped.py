@@ -76,10 +76,12 @@ class LocalCollection:
         finally:
             self._launcher.close()
         here = self._workers.collected
-        if broken := here.reports.failed_ids:
+        broken = here.reports.failed_ids
+        if broken:
             why = f"this machine cannot collect {some_of(broken)}"
             record.notes.append(printable(f"{unknown}, and {why}."))
-        if missing := vanished(here, there):
+        missing = vanished(here, there)
+        if missing:
             record.faults.append(
                 printable(
                     f"The cluster did not collect {counted(len(missing), 'test')} that this "

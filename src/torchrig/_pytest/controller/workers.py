@@ -123,7 +123,9 @@ class Workers:
 
     def configure(self, env: dict[str, str], nodes: xdist.Nodes, basetemp: Path | None) -> None:
         """Let the collector go on, now that the controller's own hooks have run and added `env`."""
-        self._added_env, self._nodes, self._basetemp = env, nodes, basetemp
+        self._added_env = env
+        self._nodes = nodes
+        self._basetemp = basetemp
         hub = self.starter.site.hub
         hub.keep_floods_in = hub.keep_floods_in or (basetemp and basetemp / "torchrig-output")
         for collector in self.collector.processes:

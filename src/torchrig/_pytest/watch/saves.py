@@ -24,10 +24,13 @@ _CONFIGURATION = (
     *("conftest.py", "pyproject.toml", "setup.cfg", "tox.ini"),
     *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
 )
-_LEAST_PAUSE, _TIME_TO_SETTLE = 0.02, 0.01
-_REST_FOR_A_LOOK, _REST_FOR_A_WALK = 10, 20  # Times as long as the last one took.
+_LEAST_PAUSE = 0.02
+_TIME_TO_SETTLE = 0.01
+_REST_FOR_A_LOOK = 10
+_REST_FOR_A_WALK = 20  # Times as long as the last one took.
 # A person often saves one source file during run after run, and seldom a data file.
-_RUNS_FOR_CODE, _RUNS_FOR_DATA = 8, 2
+_RUNS_FOR_CODE = 8
+_RUNS_FOR_DATA = 2
 
 
 def configures(path: Path) -> bool:
@@ -88,7 +91,8 @@ class Saves:
 
     def _look(self, thoroughly: bool) -> set[str]:
         """In a large tree, look at the code each time, and at all the rest less often."""
-        started, known = monotonic(), self._stamps
+        started = monotonic()
+        known = self._stamps
         if thoroughly or started >= self._next_walk:
             found = dict(pair for root in self._roots for pair in _stamps_below(str(root)))
             self._know(stamps(self._imported - found.keys()) | found)
@@ -102,7 +106,8 @@ class Saves:
     def poll(self, *, thoroughly: bool = False) -> set[Path]:
         """Wait a moment, and return the files that have been saved, made or removed."""
         sleep(0 if thoroughly else max(_LEAST_PAUSE, self._pause))
-        if changed := self._look(thoroughly):
+        changed = self._look(thoroughly)
+        if changed:
             sleep(_TIME_TO_SETTLE)  # An editor saves in several steps.
             changed |= self._look(thoroughly=True)
         return {

@@ -53,21 +53,26 @@ class _Watch:
         cut = args.index("--") if "--" in args else len(args)
         added = [option.flag for option in registry.all_options() if option.is_on_in_a_watch]
         self._args = [*added, *args[:cut], "--rig-no-watch", *args[cut:]]
-        self._seed, self._hub = seed, hub
+        self._seed = seed
+        self._hub = hub
         site = launcher.seeded(launcher.here(hub), seed)
         site = replace(site, env={**site.env, file_log.VARIABLE: str(log)})
         self._log = file_log.FileLog(log)
         self._starter = Starter(site, {StartMethod.AFTER_TORCH: self._bare})
-        self._saves, self._edits = saves.Saves(saves.project_roots()), Edits()
+        self._saves = saves.Saves(saves.project_roots())
+        self._edits = Edits()
         self._fork_server: ForkServer | None = None
         self._imported: ImportedPackages | None = None
         """What the fork server has imported; None while it is bare."""
         self._held: dict[str, tuple[int, int]] = {}
-        self._may_warm, self._stale_runs = True, 0
+        self._may_warm = True
+        self._stale_runs = 0
 
     async def _bare(self) -> ForkServer:
         self._fork_server = ForkServer.spawn(self._starter.site, None, _HELD_READY)
-        self._fork_server.is_checked, self._imported, self._held = True, None, {}
+        self._fork_server.is_checked = True
+        self._imported = None
+        self._held = {}
         return self._fork_server
 
     def _cool(self) -> None:
@@ -107,7 +112,8 @@ class _Watch:
         return run
 
     def _warm(self, imported: ImportedPackages) -> None:
-        known, fork_server = self._imported, self._fork_server
+        known = self._imported
+        fork_server = self._fork_server
         if fork_server is None or not self._may_warm:
             return
         if known is None or not set(imported.modules) <= set(known.modules):
@@ -122,7 +128,9 @@ class _Watch:
 
     def _follow(self, run: Process) -> tuple[WatchedRun | Ending | None, set[Path]]:
         """Return how the run ended, if no save cut it short, and what was saved meanwhile."""
-        existed, heard, outcome = self._saves.files, set[Path](), None
+        existed = self._saves.files
+        heard: set[Path] = set()
+        outcome = None
         is_building = False
         while outcome is None:
             latest = self._saves.poll()
@@ -167,14 +175,16 @@ class _Watch:
     def go(self) -> int:
         run = self._start_run(None, set())
         for number in itertools.count():
-            (outcome, saved), imported = self._run_until_fresh(run), None
+            (outcome, saved) = self._run_until_fresh(run)
+            imported = None
             if isinstance(outcome, Ending):
                 _say(outcome.in_full("the run"))
             elif outcome is not None:
                 if outcome.was_misused and not number:
                     break
                 self._saves.add_roots(outcome.roots)
-                if (imported := outcome.imported) is not None:
+                imported = outcome.imported
+                if imported is not None:
                     self._warm(imported)
             standby = None
             if not saved:
@@ -206,12 +216,14 @@ class WatchPlugin:
 
     def __init__(self, seed: int | None) -> None:
         self._seed = seed
-        self._env, self._path = dict(os.environ), list(sys.path)
+        self._env = dict(os.environ)
+        self._path = list(sys.path)
 
     def pytest_cmdline_main(self, config: Any) -> int:
         os.environ.clear()  # Undo what the conftests have done here; each run imports them anew.
         os.environ.update(self._env)
         sys.path[:] = self._path
-        if (early := config.pluginmanager.get_plugin(HEAD_START)) is not None:
+        early = config.pluginmanager.get_plugin(HEAD_START)
+        if early is not None:
             early.close()
         return watch(list(map(str, config.invocation_params.args)), self._seed)

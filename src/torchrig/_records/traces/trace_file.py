@@ -71,9 +71,11 @@ class _Trace(msgspec.Struct):
 
 def _drain(stream: BufferedIOBase, path: Path, most_kept: int) -> bytearray | None:
     """Read to the end. Past `most_kept`, only count: what is to be refused need not be held."""
-    data, size = bytearray(), 0
+    data = bytearray()
+    size = 0
     while chunk := stream.read(_CHUNK):
-        if (size := size + len(chunk)) > LARGEST_TRACE:
+        size = size + len(chunk)
+        if size > LARGEST_TRACE:
             raise UnreadableError(f"{path} {_TOO_LARGE}")
         if size <= most_kept:
             data += chunk
@@ -82,7 +84,8 @@ def _drain(stream: BufferedIOBase, path: Path, most_kept: int) -> bytearray | No
 
 def _contents(path: Path) -> bytes | bytearray:
     with path.open("rb") as file:
-        if (size := path.stat().st_size) > LARGEST_TRACE:
+        size = path.stat().st_size
+        if size > LARGEST_TRACE:
             raise UnreadableError(f"{path} {_TOO_LARGE}")
         if not file.peek(2).startswith(_GZIP):
             return file.read() if size else _drain(file, path, LARGEST_TRACE) or b""
@@ -112,7 +115,8 @@ def decode(data: Any, kind: Any = list[Event]) -> Any:
 def read(path: Path, warn: Callable[[str], object]) -> list[Event]:
     try:
         data = _contents(path)
-        if (encoding := json.detect_encoding(bytes(data[:4]))) != "utf-8":
+        encoding = json.detect_encoding(bytes(data[:4]))
+        if encoding != "utf-8":
             data = data.decode(encoding).encode()
     except EOFError:
         raise UnreadableError(f"{path} is cut short: its gzip stream has no end") from None

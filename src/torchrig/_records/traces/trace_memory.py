@@ -77,19 +77,23 @@ class _Kinds:
     def allocated(
         self, block: Allocation, process: int | str, time: float, own: Phase | None
     ) -> None:
-        if (around := self._spans.phase_at(process, time)) is None:
+        around = self._spans.phase_at(process, time)
+        if around is None:
             return
-        if (phase := own or around.phase) != "optimizer":
+        phase = own or around.phase
+        if phase != "optimizer":
             block.kind = "activation"
         if phase in _OUTLASTING:
             self._pending[id(block)] = block, around.end, _OUTLASTING[phase]
 
     def freed(self, block: Allocation, time: float) -> None:
-        if (pending := self._pending.pop(id(block), None)) and time > pending[1]:
+        pending = self._pending.pop(id(block), None)
+        if pending and time > pending[1]:
             block.kind = pending[2]
 
     def mark(self, block: Allocation, name: str, module: str | None) -> None:
-        if (kind := _KINDS.get(name, "other")) != "input" or block.module is None:
+        kind = _KINDS.get(name, "other")
+        if kind != "input" or block.module is None:
             self._pending.pop(id(block), None)
             self._has_gradient_marks |= kind == "gradient"
             block.kind = kind
@@ -108,7 +112,8 @@ def replay(spans: Spans) -> list[Pool]:
     kinds = _Kinds(spans)
     spans.memory.sort(key=lambda each: each[0].ts)
     for event, context in spans.memory:
-        args, time = event.args, event.ts
+        args = event.args
+        time = event.ts
         assert args is not None
         if event.name == KINDS:
             for address, kind, owner in args.blocks:
@@ -117,14 +122,17 @@ def replay(spans: Spans) -> list[Pool]:
                         kinds.mark(each.live[address], kind, owner)
             continue
         key = event.pid, args.backend, args.device_type, args.device_id
-        if (pool := pools.get(key)) is None:
+        pool = pools.get(key)
+        if pool is None:
             pool = pools[key] = _new_pool(event.pid, args)
         if args.reserved > pool.most_reserved:
             pool.most_reserved = args.reserved
-        if not (size := args.bytes):
+        size = args.bytes
+        if not size:
             continue
         # An address that is given out again was freed unseen, on another thread.
-        if (old := pool.live.pop(args.address, None)) is not None:
+        old = pool.live.pop(args.address, None)
+        if old is not None:
             pool.level -= old.bytes
             pool.steps.append((time, -old.bytes, old))
             kinds.freed(old, time)
@@ -132,7 +140,8 @@ def replay(spans: Spans) -> list[Pool]:
             pool.unmatched_frees += 1
         if size > 0:
             scope, operator, backward, phase, _ = context
-            module, since = scope and scope.name, (time - spans.start) * 1e-6
+            module = scope and scope.name
+            since = (time - spans.start) * 1e-6
             block = pool.live[args.address] = Allocation(
                 pool.name, size, module, operator, backward, since, spans.line_of(time, context)
             )

@@ -85,7 +85,9 @@ def _by_thread(events: Iterable[Event], lines: list[Event]) -> dict[Thread, list
         if phase == "B":
             begun[event.pid, event.tid].append(event)
         elif phase == "E" and (stack := begun[event.pid, event.tid]):
-            end, event, phase = event.ts, stack.pop(), "X"
+            end = event.ts
+            event = stack.pop()
+            phase = "X"
             event.dur = end - event.ts
         if phase == "X":
             kind = event.cat
@@ -130,7 +132,8 @@ class Spans:
         self.root: str | None = None
         self.children_s = 0.0
         """The processor time of child processes, which are not traced."""
-        self.start, self.end = math.inf, -math.inf
+        self.start = math.inf
+        self.end = -math.inf
         self._scopes: dict[tuple[Scope | None, str], Scope] = {}
         self._in_forward: dict[str, Scope] = {}
         self._forward: dict[tuple[int | str, int], _Forward] = {}
@@ -153,10 +156,12 @@ class Spans:
         self.phases = {process: _joined(each) for process, each in self._pieces.items()}
 
     def _line_at(self, time: float) -> Event | None:
-        return self._lines[at - 1] if (at := bisect.bisect(self._line_times, time)) else None
+        at = bisect.bisect(self._line_times, time)
+        return self._lines[at - 1] if at else None
 
     def line_of(self, time: float, context: Context) -> str | None:
-        if (mark := context.line or self._line_at(time)) is None or mark.args is None:
+        mark = context.line or self._line_at(time)
+        if mark is None or mark.args is None:
             return None
         self.used_lines[mark.ts] = mark
         return mark.args.line
@@ -167,8 +172,10 @@ class Spans:
         return phases[at - 1] if at and time <= phases[at - 1].end else None
 
     def _scope(self, outer: Scope | None, event: Event) -> Scope:
-        if (scope := self._scopes.get((outer, event.name))) is None:
-            name, within = event.name, set(outer.within if outer else ())
+        scope = self._scopes.get((outer, event.name))
+        if scope is None:
+            name = event.name
+            within = set(outer.within if outer else ())
             if event.cat != MODULE:  # PyTorch names a class and a number, not a path.
                 name = name.removeprefix(_PYTORCHS_MODULE)
                 name = name if outer is None else f"{outer.name}.{name}"
@@ -220,13 +227,19 @@ class Spans:
     def _walk(self, process: int | str, events: list[Event]) -> None:
         is_first = process not in self._running
         times, scopes = self._running.setdefault(process, ([-math.inf], [None]))
-        forward, memory, operators = self._forward, self.memory, self.operators
+        forward = self._forward
+        memory = self.memory
+        operators = self.operators
         stack: list[tuple[float, Context]] = []
-        end, context, latest_backward = math.inf, Context(), _Forward()
+        end = math.inf
+        context = Context()
+        latest_backward = _Forward()
         for event in [*events, Event(ts=math.inf)]:
-            time, args = event.ts, event.args
+            time = event.ts
+            args = event.args
             while stack and (time > end or (time == end and event.dur > 0)):
-                ended, inner = end, context
+                ended = end
+                inner = context
                 end, context = stack.pop()
                 if is_first and inner.scope is not context.scope:
                     times.append(ended)
@@ -241,7 +254,8 @@ class Spans:
                 else:
                     memory.append((event, context))
                 continue
-            name, sequence = event.name, -1 if args is None else args.sequence
+            name = event.name
+            sequence = -1 if args is None else args.sequence
             if name.startswith(_OPTIMIZER):  # It owns what it allocates, but is no module.
                 entered = Context(
                     Scope(name.removeprefix(_OPTIMIZER), frozenset()), phase="optimizer"
@@ -275,6 +289,7 @@ class Spans:
                 times.append(time)
                 scopes.append(entered.scope)
             stack.append((end, context))
-            end, context = time + event.dur, entered
+            end = time + event.dur
+            context = entered
             self.end = max(self.end, end)
         self.start, self.end = min(self.start, events[0].ts), max(self.end, events[-1].ts)

@@ -17,7 +17,8 @@ def _times(of: Result | Baseline | None) -> dict[str, object] | None:
         return None
     boxes = []
     for process in of.processes:
-        if len(times := process.times_s) > 1:
+        times = process.times_s
+        if len(times) > 1:
             five = (min(times), *statistics.quantiles(times, method="inclusive"), max(times))
             boxes.append([float(f"{each:.4g}") for each in five])
     return {"time": [of.median_s, of.low_s, of.high_s], "boxes": boxes}
@@ -27,7 +28,8 @@ def _evidence(result: Result) -> str:
     parts = [result.message, result.details, "\n".join(causes.lines(result)), *result.warnings]
     if isinstance(result.extra_info, dict):
         parts.append("\n".join(f"{name}: {value}" for name, value in result.extra_info.items()))
-    if (old := result.baseline) is not None and old.status != "ok":
+    old = result.baseline
+    if old is not None and old.status != "ok":
         parts += [f"On the baseline, {old.status}: {old.message}", old.details]
     return legible("\n\n".join(filter(None, parts)))
 
@@ -53,7 +55,9 @@ def page(record: BenchRecord) -> str:
             {title: bench_table.figure(result, title) for title in bench_table.FIGURES},
             bench_table.conclusion(result) or result.status,
             label=harmless(result.label),
-            name=harmless(result.name + f" in {_file(result)}" * (homes[result.name] > 1)),
+            name=harmless(
+                f"{result.name} in {_file(result)}" if homes[result.name] > 1 else result.name
+            ),
             variant=harmless(result.variant),
             failed=result.status if result.is_failure else "",
             isNew=_urgency(result) == 0,

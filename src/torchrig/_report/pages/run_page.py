@@ -56,7 +56,8 @@ def _pollution(record: RunRecord) -> Table:
 def _leaks(record: RunRecord) -> Table:
     table = Table(["test", "verdict", "size", "held by"], ["size"])
     for test in record.tests:
-        if (check := test.leak_check) and check.verdict not in ("clean", "not-checked"):
+        check = test.leak_check
+        if check and check.verdict not in ("clean", "not-checked"):
             holder = check.kept[0].holder if check.kept else check.reason
             table.add(
                 [test.id, check.verdict, by_device(check.bytes), holder],

@@ -27,7 +27,8 @@ def _pool(pool: Pool, spans: Spans) -> dict[str, object]:
     def since_start(time: float) -> float:
         return round((time - spans.start) / 1000, 6)
 
-    owners, alive = [number(block) for *_, block in pool.steps], pool.alive_at_peak()
+    owners = [number(block) for *_, block in pool.steps]
+    alive = pool.alive_at_peak()
     phases = spans.phases.get(pool.process, [])
     return {
         "name": harmless(pool.name),

@@ -13,7 +13,8 @@ CLOSE_TO_FAILING = 0.5
 
 
 def seeds(record: RunRecord) -> Iterator[str]:
-    if not (tried := [(test.id, test.seeds) for test in record.tests if test.seeds]):
+    tried = [(test.id, test.seeds) for test in record.tests if test.seeds]
+    if not tried:
         return
     kinds = Counter(each.draws for _, each in tried)
     varying = [(name, each) for name, each in tried if each.draws == "varying"]
@@ -27,7 +28,8 @@ def seeds(record: RunRecord) -> Iterator[str]:
         cause = ", but not by the seed" if each.repeats is False else ""
         how_many = f"{len(each.failed)} of {each.run}{cause}"
         yield f"  {name} failed under {how_many}: --seed {some_of(each.failed)}"
-    if fixed := [name for name, each in tried if each.draws == "fixed"]:
+    fixed = [name for name, each in tried if each.draws == "fixed"]
+    if fixed:
         yield f"  {counted(len(fixed), 'test')} with a fixed seed needed no other: {some_of(fixed)}"
 
 
@@ -54,7 +56,8 @@ def tolerances(record: RunRecord) -> Iterator[str]:
         yield "; ".join(
             filter(None, [f"  {share(each.used):>8}  {each.line} {facts}", advice(each)])
         )
-    if vacuous := [each for each in record.tolerances if each.vacuous]:
+    vacuous = [each for each in record.tolerances if each.vacuous]
+    if vacuous:
         yield f"{counted(len(vacuous), 'line')} vacuous, since zeros would pass too:"
         yield from (f"  {each.line} (atol={each.atol:g})" for each in vacuous[:_MOST_LINES])
         if vacuous[_MOST_LINES:]:
@@ -76,8 +79,10 @@ def against(record: RunRecord) -> str:
 
 
 def changes(record: RunRecord) -> Iterator[str]:
-    if heading := against(record):
+    heading = against(record)
+    if heading:
         yield heading
         for name, _, _, test in record.latest_failures():
-            if text := change_of(test):
+            text = change_of(test)
+            if text:
                 yield f"  {name}: {text}"

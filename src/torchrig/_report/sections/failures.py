@@ -55,7 +55,8 @@ def pollution(record: RunRecord) -> Iterator[str]:
 
 def blame_for_order(record: RunRecord) -> Iterator[str]:
     for test in record.tests:
-        if (blame := test.blame) is None:
+        blame = test.blame
+        if blame is None:
             continue
         if blame.verdict == "order":
             after = " and ".join(blame.culprits)
@@ -74,7 +75,8 @@ def _may_have_collided(test: TestRecord, record: RunRecord) -> bool:
     by_chance = test.blame is not None and test.blame.verdict == "sometimes"
     if test.started_s is None or not (by_chance or _COLLISION.search(test.failures[-1].message)):
         return False
-    start, end = test.started_s, test.started_s + test.duration_s + _SLACK_SECONDS
+    start = test.started_s
+    end = test.started_s + test.duration_s + _SLACK_SECONDS
     return any(
         other.worker != test.worker
         and other.started_s is not None

@@ -23,7 +23,8 @@ def _lost_coverage(record: RunRecord) -> Iterator[str]:
 
 
 def _traces(record: RunRecord) -> Iterator[str]:
-    if written := [test.trace for test in record.tests if test.trace]:
+    written = [test.trace for test in record.tests if test.trace]
+    if written:
         yield f"{counted(len(written), 'trace')} written to {os.path.dirname(written[0])}"
     dropped: dict[str, list[str]] = {}
     for test in record.tests:

@@ -33,7 +33,8 @@ def leaks(record: RunRecord) -> Iterator[str]:
         test.leak_check is None and test.outcome != "not-run" for test in record.tests
     )
     parts = [f"{len(checks[name])} {word}" for name, word in _WORDS.items() if name in checks]
-    if unchecked := +unchecked:
+    unchecked = +unchecked
+    if unchecked:
         reasons = ", ".join(f"{count} {reason}" for reason, count in unchecked.items())
         parts.append(f"{unchecked.total()} not checked ({reasons})")
     yield f"Leak checks: {', '.join(parts)}"
@@ -57,7 +58,8 @@ def leaks(record: RunRecord) -> Iterator[str]:
 
 def rise(test: TestRecord, place: str) -> int | None:
     """A warm worker's resident size includes what earlier tests left, so take that off."""
-    if (peak := test.peak_bytes.get(place)) is None:
+    peak = test.peak_bytes.get(place)
+    if peak is None:
         return None
     return max(0, peak - (test.resident_before or 0)) if place == "resident" else peak
 

@@ -61,7 +61,8 @@ def figure(result: Result, title: str) -> float | None:
 
 
 def _spelled(result: Result, title: str) -> str:
-    value, old = figure(result, title), result.baseline
+    value = figure(result, title)
+    old = result.baseline
     if value is None:
         return old.status if title == "baseline" and old is not None else ""
     match FIGURES[title]:
@@ -98,14 +99,16 @@ def table(record: BenchRecord) -> Iterator[str]:
 
 
 def heading(record: BenchRecord) -> str:
-    if (comparison := record.comparison) is None:
+    comparison = record.comparison
+    if comparison is None:
         return "Benchmark checks" if record.check else "Benchmarks"
     commit = f" ({comparison.commit[:9]})" if comparison.commit else ""
     return f"Against {comparison.baseline}{commit}, with a margin of {record.margin * 100:g}%"
 
 
 def _noise(record: BenchRecord) -> Iterator[str]:
-    if found := [each.detectable for each in record.results if each.detectable is not None]:
+    found = [each.detectable for each in record.results if each.detectable is not None]
+    if found:
         yield (
             "Smallest change that this machine can detect, 9 times in 10 within the budget: "
             f"{statistics.median(found):.1%} for the median case, {max(found):.1%} for the worst."
@@ -124,7 +127,8 @@ def notes(record: BenchRecord) -> Iterator[str]:
         is_wide = (result.ratio_high or 0) > _WIDE_INTERVAL * (result.ratio_low or 0)
         if result.verdict == "inconclusive" and is_wide and not is_saved:
             said[f"warning: {NOISY}"].append(result.label)
-        if (old := result.baseline) is not None:
+        old = result.baseline
+        if old is not None:
             if old.status != "ok" and old.message != result.message:
                 first_line = old.message.partition("\n")[0]
                 said[f"{old.status} on the baseline: {first_line}"].append(result.label)
@@ -137,12 +141,14 @@ def notes(record: BenchRecord) -> Iterator[str]:
     for text, labels in said.items():
         yield f"{some_of(labels)}: {text}"
     yield from record.notes
-    if (comparison := record.comparison) is not None:
+    comparison = record.comparison
+    if comparison is not None:
         for name, (theirs, ours) in comparison.imports.items():
             yield f"Imported {name}: {theirs} -> {ours}"
         if comparison.python not in (None, record.machine.python):
             yield f"Python: {comparison.python} -> {record.machine.python}"
-        old_torch, torch = comparison.torch, record.machine.torch
+        old_torch = comparison.torch
+        torch = record.machine.torch
         if old_torch is not None and torch is not None and old_torch != torch:
             yield f"{_build(old_torch)} -> {_build(torch)}"
         if comparison.kind == "noise":
@@ -158,7 +164,8 @@ def totals(record: BenchRecord) -> str:
         (conclusion(each) if record.comparison else "") or each.status for each in record.results
     )
     parts = [f"{count} {word}" for word, count in words.items()]
-    if hungrier := sum(each.memory_verdict == "more" for each in record.results):
+    hungrier = sum(each.memory_verdict == "more" for each in record.results)
+    if hungrier:
         parts.append(f"{hungrier} with a higher peak")
     if record.errors:
         parts.append(counted(len(record.errors), "file error"))

@@ -9,8 +9,11 @@ _MOST_OPERATORS = 6
 
 
 def _operator(change: OperatorChange) -> str:
-    old, new = change.baseline, change.current
-    parts = [f"calls {old.calls:g} -> {new.calls:g}"] * (old.calls != new.calls)
+    old = change.baseline
+    new = change.current
+    parts = []
+    if old.calls != new.calls:
+        parts.append(f"calls {old.calls:g} -> {new.calls:g}")
     if old.calls and new.calls and {*old.shapes} != {*new.shapes}:
         gone, come = (
             [s for s in a.shapes if s not in b.shapes] for a, b in ((old, new), (new, old))
@@ -35,7 +38,9 @@ def _operators(found: Explanation) -> Iterator[str]:
 def _step(step: Step) -> str:
     if step.ratio is not None:
         return f"{step.title} ({step.ratio:.3f}x)"
-    return step.title + ", though it is not clearly slower than its parent" * bool(step.commit)
+    if step.commit:
+        return f"{step.title}, though it is not clearly slower than its parent"
+    return step.title
 
 
 def lines(result: Result) -> Iterator[str]:

@@ -23,7 +23,8 @@ def _call(call: Collective, size: int) -> str:
 
 def activities(ranks: Sequence[Whereabouts | None]) -> dict[int, str]:
     """Give words that can follow "rank 0" or "ranks 0 and 1"."""
-    differing, words = mismatch(ranks), {}
+    differing = mismatch(ranks)
+    words = {}
     for rank, where in enumerate(ranks):
         if where is None:
             words[rank] = "not heard from"

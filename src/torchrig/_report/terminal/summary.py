@@ -86,10 +86,12 @@ def in_full(record: RunRecord, saved_as: str | None = None) -> Iterator[str]:
         yield f"{failure.outcome.upper()} {name} {_of_subtest(failure)}".rstrip()
         yield textwrap.indent(f"{failure.details}\n{failure.output}".rstrip(), "  ") + "\n"
     ran = [test for test in record.tests if test.started_s is not None]
-    if slowest := heapq.nlargest(_LISTED, ran, key=lambda test: test.duration_s):
+    slowest = heapq.nlargest(_LISTED, ran, key=lambda test: test.duration_s)
+    if slowest:
         yield f"Slowest {counted(len(slowest), 'test')}:"
         yield from (f"  {format_duration(test.duration_s):>8}  {test.id}" for test in slowest)
     yield from summary(record, _LISTED if ran else 0, saved_as)
-    if (verdict := account.verdict(record)) != "passed":
+    verdict = account.verdict(record)
+    if verdict != "passed":
         yield f"The run: {verdict}"
     yield f"{totals(record)} in {format_duration(record.duration_s)}"

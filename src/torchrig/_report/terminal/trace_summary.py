@@ -11,13 +11,15 @@ from torchrig._records.units import counted, format_duration, format_size
 from torchrig._report.text import aligned, harmless
 
 _MOST_ROWS = 10
-_MOST_TOTALS, _FEW_MODULES = 6, 6
+_MOST_TOTALS = 6
+_FEW_MODULES = 6
 _PHASES = {
     "forward": "the forward pass",
     "backward": "the backward pass",
     "optimizer": "the optimizer's step",
 }
-OUTSIDE, NO_LINE = "(outside any module)", "(no line)"
+OUTSIDE = "(outside any module)"
+NO_LINE = "(no line)"
 BLOCK_COLUMNS = ("bytes", "blocks", "kind", "module", "operator", "line")
 MODULE_COLUMNS = ("module", "calls", "forward", "backward", "allocated")
 OPERATOR_COLUMNS = ("operator", "calls", "time", "allocated")
@@ -58,14 +60,16 @@ def telling_depth(blocks: Sequence[Allocation]) -> int:
 
 
 def _totals(blocks: Sequence[Allocation]) -> Iterator[str]:
-    depth, whole = telling_depth(blocks), sum(each.bytes for each in blocks)
+    depth = telling_depth(blocks)
+    whole = sum(each.bytes for each in blocks)
     keys: dict[str, Callable[[Allocation], str]] = {
         "kind": lambda block: block.kind,
         "module": lambda block: _cut(block.module, depth),
         "line": lambda block: block.line or NO_LINE,
     }
     for title, key in keys.items():
-        sizes, columns = Counter[str](), ("bytes", "share", title)
+        sizes: Counter[str] = Counter()
+        columns = ("bytes", "share", title)
         for block in blocks:
             sizes[key(block)] += block.bytes
         if sizes.keys() - {OUTSIDE, NO_LINE}:
@@ -97,7 +101,8 @@ def peak(pool: Pool, spans: Spans) -> str:
     if pool.steps:
         time = pool.steps[pool.peak_step][0]
         text += f" at {format_duration((time - spans.start) * 1e-6)}"
-        if (around := spans.phase_at(pool.process, time)) is not None:
+        around = spans.phase_at(pool.process, time)
+        if around is not None:
             text += f", in {_PHASES[around.phase]}"
     if pool.before:
         text += f", above {format_size(pool.before)} from before"
@@ -148,7 +153,8 @@ def summary(spans: Spans, pools: list[Pool]) -> Iterator[str]:
     yield f"A trace of {extent(spans)}."
     yield from map(harmless, notes(spans, pools))
     for pool in pools:
-        if alive := pool.alive_at_peak():
+        alive = pool.alive_at_peak()
+        if alive:
             yield harmless(f"\n{peak(pool, spans)}. Alive then:")
             yield from _totals(alive)
             yield from _rows(BLOCK_COLUMNS, block_rows(alive))

@@ -96,7 +96,8 @@ class Likeness:
             own = self._message(each, is_exact=is_exact)
             messages = unmatched.get(self._place(each), [])
             alike = (m for m in messages if len(m) == len(own) and all(map(_is_same_line, m, own)))
-            if (match := next(alike, None)) is None:
+            match = next(alike, None)
+            if match is None:
                 new.append(each)
             else:
                 messages.remove(match)

@@ -41,7 +41,8 @@ class Rank:
 
     def __init__(self, link: Link, config: pytest.Config, identity: Identity) -> None:
         assert identity.rank is not None
-        self._link, (self._number, self._ranks) = link, identity.rank
+        self._link = link
+        (self._number, self._ranks) = identity.rank
         if not identity.settings.ranks:  # Or its conftests have had the store already.
             store.serve()
         if self._ranks.is_marked:

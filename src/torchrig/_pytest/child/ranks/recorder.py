@@ -34,9 +34,11 @@ def shortest_timeout() -> float:
 
 def read() -> tuple[list[Collective], bool]:
     """Return those around each group's first pending one, and whether any of NCCL's is pending."""
-    if (world := _world()) is None:
+    world = _world()
+    if world is None:
         return [], False
-    core, groups = sys.modules["torch"]._C._distributed_c10d, dict[str, list[Collective]]()
+    core = sys.modules["torch"]._C._distributed_c10d
+    groups: dict[str, list[Collective]] = {}
     members = {
         name: (*world.pg_group_ranks.get(g, ()),) for g, name in list(world.pg_names.items())
     }

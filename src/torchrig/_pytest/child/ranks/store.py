@@ -16,19 +16,24 @@ from torchrig._pytest.messages import STORE_VARIABLE
 
 
 def serve() -> None:
-    own_port, file, pid = int(os.environ["MASTER_PORT"]), os.environ[STORE_VARIABLE], os.getpid()
+    own_port = int(os.environ["MASTER_PORT"])
+    file = os.environ[STORE_VARIABLE]
+    pid = os.getpid()
     meetings: Counter[int] = Counter()
 
     def install() -> None:
-        if (module := sys.modules.get("torch.distributed.rendezvous")) is None:
+        module = sys.modules.get("torch.distributed.rendezvous")
+        if module is None:
             return
-        create, dist = module._create_c10d_store, sys.modules["torch"].distributed
+        create = module._create_c10d_store
+        dist = sys.modules["torch"].distributed
 
         def meet(name: str, port: int, rank: int, size: int, timeout: timedelta, *more: Any) -> Any:
             if port != own_port or os.getpid() != pid:
                 return create(name, port, rank, size, timeout, *more)
             meetings[size] += 1  # Or a group would read the addresses of the last one.
-            (store := dist.FileStore(file)).set_timeout(timeout)
+            store = dist.FileStore(file)
+            store.set_timeout(timeout)
             return dist.PrefixStore(f"{size}-{meetings[size]}", store)
 
         _patches.RENDEZVOUS.put(module, _create_c10d_store=meet)

@@ -52,16 +52,16 @@ def _native_threads() -> dict[int, tuple[int, bool]]:
 
 def _describe(stack: list[FrameType]) -> tuple[str, str, str, bool]:
     """Give the user's innermost line, and the function of torch.distributed below it."""
-    call, has_peer = "", False
+    call = ""
+    has_peer = False
     for frame in stack:
-        code, module = frame.f_code, module_of(frame)
+        code = frame.f_code
+        module = module_of(frame)
         if module == _C10D and code.co_name in _PEERS:
             word, name = _PEERS[code.co_name]
             peer = frame.f_locals.get(name)
-            call, has_peer = (
-                f"{code.co_name} {word} {'any rank' if peer is None else f'rank {peer}'}",
-                True,
-            )
+            call = f"{code.co_name} {word} {'any rank' if peer is None else f'rank {peer}'}"
+            has_peer = True
         elif module == _C10D and not has_peer:
             call = code.co_name
         elif not (module.startswith("torchrig.") or is_installed(code.co_filename)):
@@ -81,7 +81,8 @@ def _may_time_out(stack: list[FrameType]) -> bool:
 
 def _waits_for_ranks(frame: FrameType, collectives: list[Collective]) -> bool:
     """It is asleep, so say whether that is in a call which only other ranks can end."""
-    module, line = module_of(frame), _line(frame)
+    module = module_of(frame)
+    line = _line(frame)
     has_pending = any(each.is_pending for each in collectives)
     if module == _C10D or (has_pending and module.startswith(_WAIT_FOR_COLLECTIVES)):
         return "sleep(" not in line
@@ -93,8 +94,10 @@ class Watch:
     """Its thread is hidden from `threading`, where a test may count the threads."""
 
     def __init__(self, link: Link) -> None:
-        self._link, self._pid = link, getpid()
-        self._main, self._native_main = _thread.get_ident(), _thread.get_native_id()
+        self._link = link
+        self._pid = getpid()
+        self._main = _thread.get_ident()
+        self._native_main = _thread.get_native_id()
         self._threads: dict[int, tuple[int, bool]] = {}
         self._signature: object = None
         self._last = Whereabouts(State.RUNNING, 0, 0)
@@ -113,11 +116,13 @@ class Watch:
 
         with contextlib.suppress(OSError, AttributeError):
             set_terminate = ctypes.CDLL("libstdc++.so.6")._ZSt13set_terminatePFvvE
-            set_terminate.restype, self._handler = _Handler, _Handler(last_words)
+            set_terminate.restype = _Handler
+            self._handler = _Handler(last_words)
             usual: Any = set_terminate(self._handler)
 
     def tell_collectives(self, frame: FrameType | None = None) -> None:
-        stack, now = list(stack_from(frame or sys._current_frames()[self._main])), monotonic()
+        stack = list(stack_from(frame or sys._current_frames()[self._main]))
+        now = monotonic()
         self._link.send(Whereabouts(State.FAILING, now, now, *_describe(stack), recorder.read()[0]))
 
     def _run(self) -> None:
@@ -127,7 +132,8 @@ class Watch:
                 self._link.send(self._look())
 
     def _look(self) -> Whereabouts:
-        now, last = monotonic(), self._last
+        now = monotonic()
+        last = self._last
         is_busy, has_moved = self._measure_threads(now - last.at)
         frames = sys._current_frames()
         del frames[_thread.get_ident()]
@@ -135,7 +141,8 @@ class Watch:
         self._last = Whereabouts(State.RUNNING, now, now, *_describe(stack))
         # With the count, a loop that makes groups does not look still.
         signature = [recorder.count_groups(), *((each.f_code, each.f_lasti) for each in stack)]
-        is_still, self._signature = signature == self._signature, signature
+        is_still = signature == self._signature
+        self._signature = signature
         is_idle = any(each.f_code is Link.receive.__code__ for each in stack[:2])
         services = {each.ident for each in threading.enumerate() if is_service(each)}
         if not (frames.keys() <= services and (is_idle or is_still)):
@@ -156,7 +163,8 @@ class Watch:
 
     def _measure_threads(self, seconds: float) -> tuple[bool, bool]:
         """Say whether any is at work or kept from it, and whether the main one has run at all."""
-        before, self._threads = self._threads, _native_threads()
+        before = self._threads
+        self._threads = _native_threads()
         gains = {n: ns - before.get(n, (-1,))[0] for n, (ns, _) in self._threads.items()}
         is_starved = any(is_awake and not gains[n] for n, (_, is_awake) in self._threads.items())
         is_busy = is_starved or sum(gains.values()) > _BUSY_SHARE * seconds * 1e9

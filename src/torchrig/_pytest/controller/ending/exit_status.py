@@ -71,7 +71,8 @@ class ExitStatus:
         A hook here has no items, and does not know what went wrong outside the tests. The run
         `is_forgiven` if one worker had every failure, and a hook there has set the status to 0.
         """
-        ours, reader = self.settle(session), self._items.reader
+        ours = self.settle(session)
+        reader = self._items.reader
         was_changed = session.exitstatus != ours
         is_copied = session.exitstatus == self._passed
         if is_copied or reader or (record.faults and session.exitstatus == FINE):

@@ -20,7 +20,9 @@ class Group:
     """The ranks' processes, and what is heard of each in one attempt."""
 
     def __init__(self, processes: Sequence[Process], attempt: Attempt) -> None:
-        self._processes, self._attempt, self._began = processes, attempt, monotonic()
+        self._processes = processes
+        self._attempt = attempt
+        self._began = monotonic()
         facts = attempt.test, attempt.config, attempt.worker_name, attempt.start_method
         self._heard = [
             RankAttempt(Attempt(*facts, attempt.phase, longest=attempt.longest)) for _ in processes
@@ -30,7 +32,8 @@ class Group:
 
     async def follow(self) -> bool:
         """Fill the attempt in, and say whether the ranks have had to be ended."""
-        latest, is_deadlock = math.inf, False
+        latest = math.inf
+        is_deadlock = False
         while not all(each.is_over for each in self._heard) and not is_deadlock:
             await self._hear(latest if monotonic() < latest else math.inf)
             progress = [each.progress() for each in self._heard]
@@ -39,7 +42,8 @@ class Group:
             if monotonic() >= latest and not ranks.may_finish(progress):
                 break
             is_deadlock = deadlocks.is_deadlock([each.where for each in self._heard])
-        if must_end := any(each.attempt.done is None for each in self._heard):
+        must_end = any(each.attempt.done is None for each in self._heard)
+        if must_end:
             await self._end(is_deadlock)
         elif any(each.trouble for each in self._heard):
             await self._await_whereabouts()

@@ -8,14 +8,16 @@ import uuid
 
 from torchrig._pytest.messages import STORE_VARIABLE
 
-_LOOPBACK, _INTERFACE = "127.0.0.1", "lo" if sys.platform == "linux" else "lo0"
+_LOOPBACK = "127.0.0.1"
+_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
 
 class Meeting:
     """Holds a store's file, and a port that the ranks can take and the system gives to no other."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._id = str(size), str(uuid.uuid4())
+        self._size = str(size)
+        self._id = str(uuid.uuid4())
         self._socket = socket.socket()
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._socket.bind((_LOOPBACK, 0))

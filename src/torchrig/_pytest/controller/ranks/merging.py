@@ -64,7 +64,8 @@ class RankAttempt:
     def take(self, message: object, process: Process) -> None:
         attempt = self.attempt
         if isinstance(message, Ending):
-            self.last_output, self.is_over = message, True
+            self.last_output = message
+            self.is_over = True
             if self.is_dismissed and (message.was_killed or message.status == -9):
                 return
             attempt.done = None
@@ -75,7 +76,8 @@ class RankAttempt:
             if attempt.ending is not None or attempt.missing is not None:
                 self.trouble = Trouble(Kind.OWN, time.time() - _SECONDS_TO_HEAR_OF_A_DEATH)
             elif isinstance(message, dict) and (kind := _kind(report := attempt.reports[-1])):
-                self.trouble, self.report = Trouble(kind, report.stop), report
+                self.trouble = Trouble(kind, report.stop)
+                self.report = report
 
     @property
     def skip(self) -> pytest.TestReport | None:
@@ -166,7 +168,8 @@ def _add_output_of_ranks(
 
 
 def _last_output(heard: RankAttempt) -> list[tuple[str, str]]:
-    if (ending := heard.last_output) is None:
+    ending = heard.last_output
+    if ending is None:
         return []
     streams = (("stdout", ending.stdout), ("stderr", ending.stderr))
     return [(f"Captured {name} {heard.attempt.phase}", text) for name, text in streams if text]
@@ -198,7 +201,8 @@ def _fate_of_the_others(heard: Sequence[RankAttempt], cause: int) -> str:
 
 def _crash(report: pytest.TestReport | None) -> tuple[str, str, int]:
     """Give the first line of its message, and where it was raised."""
-    if (crash := getattr(report and report.longrepr, "reprcrash", None)) is None:
+    crash = getattr(report and report.longrepr, "reprcrash", None)
+    if crash is None:
         return (report.longreprtext.strip().rpartition("\n")[2] if report else ""), "", 0
     return crash.message.partition("\n")[0], crash.path, crash.lineno
 

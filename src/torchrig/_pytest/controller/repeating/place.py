@@ -22,7 +22,8 @@ def _own_file(config: pytest.Config) -> Path | None:
         if hasattr(config, "cache"):
             return config.cache.mkdir("torchrig") / _NAME
     with contextlib.suppress(OSError):
-        if (folder := private.basetemp(config)) is not None:
+        folder = private.basetemp(config)
+        if folder is not None:
             if config.option.basetemp:
                 return folder / _NAME
             # pytest removes each run's own folder three runs later.

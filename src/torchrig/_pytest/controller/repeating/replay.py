@@ -32,7 +32,8 @@ def failures_in(record: RunRecord) -> list[str]:
 
 def _keys(ids: Sequence[str]) -> list[tuple[str, int]]:
     """Ids can repeat, and can hold an address."""
-    seen, keys = Counter[str](), []
+    seen: Counter[str] = Counter()
+    keys = []
     for name in map(steady, ids):
         keys.append((name, seen[name]))
         seen[name] += 1
@@ -44,9 +45,11 @@ def _sequences(record: RunRecord) -> list[list[int]]:
     if record.sequences:
         return record.sequences
     ran = [index for index, test in enumerate(record.tests) if test.started_s is not None]
-    sequences, latest = [], dict[str | None, list[int]]()
+    sequences = []
+    latest: dict[str | None, list[int]] = {}
     for index in sorted(ran, key=lambda each: record.tests[each].started_s or 0):
-        if (test := record.tests[index]).worker not in latest:
+        test = record.tests[index]
+        if test.worker not in latest:
             sequences.append(latest.setdefault(test.worker, []))
         latest[test.worker].append(index)
         has_died = test.outcome in ("crashed", "timeout", "out-of-memory")
@@ -129,16 +132,16 @@ class Replay:
         for number, index in enumerate(failures):
             before = self._earlier[index]
             self.earlier[number] = [positions[each] for each in before if each in positions]
-            if gone := [
+            gone = [
                 recorded[each].id
                 for each in before
                 if 0 <= each < len(now) and each not in positions
-            ]:
+            ]
+            if gone:
                 lost = f"{counted(len(gone), 'test')} that ran before {recorded[index].id}"
                 self._remarks.append(f"warning: {lost} cannot be found: {some_of(gone)}")
-            if (lane := re.search(r"gw(\d+)$", recorded[index].worker or "")) and int(
-                lane[1]
-            ) < jobs:
+            lane = re.search(r"gw(\d+)$", recorded[index].worker or "")
+            if lane and int(lane[1]) < jobs:
                 self.names[number] = int(lane[1])
         return tests[: len(failures)], tests
 

@@ -16,14 +16,17 @@ async def find_culprits(
     async def failures(tests: list[int]) -> int:
         return sum([await fails_after(tests) for _ in range(_REPEATS)])
 
-    if alone := await failures([]):
+    alone = await failures([])
+    if alone:
         return ("fails-alone" if alone == _REPEATS else "sometimes"), []
-    candidates, culprits = list(earlier), list[int]()
+    candidates = list(earlier)
+    culprits: list[int] = []
     if not candidates or not await fails_after(candidates):
         return "sometimes", []
     while candidates and len(culprits) < _MOST_CULPRITS:
         # The shortest prefix that still breaks the victim ends in a test that is needed.
-        passes, fails = 0, len(candidates)
+        passes = 0
+        fails = len(candidates)
         while fails - passes > 1:
             middle = (passes + fails) // 2
             if await fails_after(candidates[:middle] + culprits):

@@ -25,7 +25,8 @@ class SessionInputs:
         __tracebackhide__ = True
         with self.recorder.scope(uses_children=False) as scope:
             lines = yield
-        self.recorder.add_to_files([EVERY_TEST] * bool(scope.left), scope.everything())
+        if scope.left:
+            self.recorder.add_to_files([EVERY_TEST], scope.everything())
         return lines
 
     @pytest.hookimpl(wrapper=True)

@@ -53,7 +53,8 @@ class DrawWatch:
     def __init__(self) -> None:
         self._streams = {"random": _Stream(lambda: hash(random.getstate()[1]))}
         self._varying: set[int] = set()
-        self._found, self._is_ours = Draws.NOTHING, False
+        self._found = Draws.NOTHING
+        self._is_ours = False
         for name in _patches.RANDOM.names:
             method = self._around(getattr(_random.Random, name), self._of_random, name)
             _patches.RANDOM.force(_random.Random, **{name: method})
@@ -66,7 +67,8 @@ class DrawWatch:
         self._found = Draws.VARYING
 
     def _look(self, stream: _Stream) -> None:
-        if (state := stream.read()) != stream.state and stream.state:
+        state = stream.read()
+        if state != stream.state and stream.state:
             self._found = max(self._found, Draws.VARYING if stream.varies else Draws.FIXED)
         stream.state = state
 
@@ -74,22 +76,28 @@ class DrawWatch:
         """Say what has been drawn since the last time."""
         for stream in list(self._streams.values()):
             self._look(stream)
-        found, self._found = self._found, Draws.NOTHING
+        found = self._found
+        self._found = Draws.NOTHING
         return found
 
     @contextlib.contextmanager
     def seeding(self, *, restores: bool = False) -> Iterator[None]:
         """Within this, generators get the run's own seed, or a state that they have had."""
-        found, self._is_ours = self.take(), True
+        found = self.take()
+        self._is_ours = True
         try:
             yield
         finally:
-            self._found, self._is_ours = found, False
+            self._found = found
+            self._is_ours = False
             for stream in list(self._streams.values()):
                 stream.prepare()
-                if (state := stream.read()) != stream.state:
-                    stream.state, stream.varies = state, not restores or state in self._varying
-                    self._varying.update([state] * stream.varies)
+                state = stream.read()
+                if state != stream.state:
+                    stream.state = state
+                    stream.varies = not restores or state in self._varying
+                    if stream.varies:
+                        self._varying.add(state)
 
     def _of_random(self, generator: object) -> _Stream | None:
         return self._streams["random"] if generator is random.seed.__self__ else None  # type: ignore[attr-defined]
@@ -110,7 +118,8 @@ class DrawWatch:
             __tracebackhide__ = True
             if self._is_ours:
                 return method(generator, *args, **kwargs)
-            stream, caller = find(generator), _caller(0)
+            stream = find(generator)
+            caller = _caller(0)
             is_entropy = not restores and next(iter((*args, *kwargs.values())), None) is None
             if stream is None:
                 is_copy = name == "set_state" and args and _digest(args[0]) in self._varying
@@ -159,7 +168,8 @@ class DrawWatch:
 
     def _watch_torch(self) -> None:
         torch = sys.modules["torch"]
-        kind, initial_seed = torch.Generator, torch.Generator.initial_seed
+        kind = torch.Generator
+        initial_seed = torch.Generator.initial_seed
         with self.seeding():
             self._streams["torch"] = _Stream(lambda: _digest(torch.default_generator.get_state()))
 
@@ -176,7 +186,8 @@ class DrawWatch:
 
     def _watch_numpy(self) -> None:
         module = sys.modules["numpy.random"]
-        plain, bits = module.MT19937, module.bit_generator.randbits
+        plain = module.MT19937
+        bits = module.bit_generator.randbits
 
         def read() -> int:
             state = module.get_bit_generator().state["state"]
@@ -202,7 +213,8 @@ class DrawWatch:
                 return copy.__reduce__()
 
         def take_over() -> None:
-            if type(usual := module.get_bit_generator()) is plain and usual._seed_seq is not None:
+            usual = module.get_bit_generator()
+            if type(usual) is plain and usual._seed_seq is not None:
                 plain.state.__set__(ours := MT19937(0), usual.state)
                 module.set_bit_generator(ours)
 

@@ -34,8 +34,10 @@ def _largest(xp: Any, actual: Any, expected: Any, rtol: float, atol: float) -> t
     """Give the share that is used, and the one that zeros would use. `xp` is torch or NumPy."""
     size = abs(expected)
     allowed = atol + rtol * size
-    shares, of_zeros = abs(actual - expected) / allowed, size / allowed
-    used, unused = float(shares.max()), float(of_zeros.max())
+    shares = abs(actual - expected) / allowed
+    of_zeros = size / allowed
+    used = float(shares.max())
+    unused = float(of_zeros.max())
     if math.isfinite(used + unused):
         return used, unused
     # Whether NaNs may be equal is in the comparison's own result.
@@ -106,7 +108,9 @@ class Watch:
     def _watch_allclose(self) -> None:
         """A kernel serves the function, the method and scripts, unseen by subclasses."""
         torch = sys.modules["torch"]
-        isclose, every, item = torch.isclose, torch.all, torch.Tensor.item
+        isclose = torch.isclose
+        every = torch.all
+        item = torch.Tensor.item
 
         def allclose(
             a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
@@ -122,7 +126,8 @@ class Watch:
                     found._replace(is_vacuous=None) if found.is_vacuous and not a.any() else found
                 )
 
-            if (frame := sys._getframe().f_back) is not None:
+            frame = sys._getframe().f_back
+            if frame is not None:
                 self.tell(measure, frame, raises=False)
             return passed
 
@@ -137,7 +142,8 @@ class Watch:
         def around(method: Any, measure: Callable[..., Comparison]) -> Any:
             @functools.wraps(method)
             def compare(pair: Any, *args: Any, **kwargs: Any) -> None:
-                __tracebackhide__, passed = True, False
+                __tracebackhide__ = True
+                passed = False
                 try:
                     method(pair, *args, **kwargs)
                     passed = True
@@ -167,17 +173,17 @@ class Watch:
 
     def _watch_numpy(self) -> None:
         numpy = sys.modules["numpy"]
-        isclose, module = (
-            numpy.isclose,
-            sys.modules[numpy.allclose.__wrapped__.__globals__["__name__"]],
-        )
+        isclose = numpy.isclose
+        module = sys.modules[numpy.allclose.__wrapped__.__globals__["__name__"]]
 
         def watched(
             a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
         ) -> Any:
             __tracebackhide__ = True
-            matches, frame = isclose(a, b, rtol, atol, equal_nan), sys._getframe(1)
-            if (caller := frame.f_code.co_name) in ("allclose", "compare"):
+            matches = isclose(a, b, rtol, atol, equal_nan)
+            frame = sys._getframe(1)
+            caller = frame.f_code.co_name
+            if caller in ("allclose", "compare"):
                 self.tell(
                     lambda: of_arrays(a, b, rtol, atol, bool(matches.all())),
                     frame.f_back or frame,

@@ -47,8 +47,10 @@ class Baselines:
     def __init__(
         self, config: pytest.Config, settings: Settings, todays: Local, builder: Builder | None
     ) -> None:
-        self._config, self._todays = config, todays
-        self._root, self._here = config.rootpath.resolve(), config.invocation_params.dir.resolve()
+        self._config = config
+        self._todays = todays
+        self._root = config.rootpath.resolve()
+        self._here = config.invocation_params.dir.resolve()
         self._held = contextlib.ExitStack()
         config.add_cleanup(self._held.close)
         self._serials = itertools.count()
@@ -88,9 +90,11 @@ class Baselines:
 
     def _basetemp(self) -> Path | None:
         """Suites share files through the parent of each worker's, so each version has its own."""
-        if (todays := self._todays.basetemp) is None:
+        todays = self._todays.basetemp
+        if todays is None:
             return None
-        (folder := todays / f"b{next(self._serials)}").mkdir(mode=0o700)
+        folder = todays / f"b{next(self._serials)}"
+        folder.mkdir(mode=0o700)
         return folder
 
     def _options(self, checkout: Checkout | None) -> list[str]:
@@ -137,7 +141,8 @@ class Baselines:
         added = self._todays.added_env
         if checkout is None:
             return added
-        if not (why := checkout.limits.breach(loaded().files)):
+        why = checkout.limits.breach(loaded().files)
+        if not why:
             return added | checkout.variables(added)
         if not self._todays.nodes.has_spare_ids:
             raise RefusedError(f"today's pytest_configure_node prepares its workers, and {why}")

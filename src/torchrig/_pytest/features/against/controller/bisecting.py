@@ -32,7 +32,9 @@ class Search:
         is_spawned: bool = False,
     ) -> None:
         """`seeds` are by the tests' indices."""
-        self._run, self._baselines, self._commits = run, baselines, commits
+        self._run = run
+        self._baselines = baselines
+        self._commits = commits
         self._seeds = seeds
         self._try_each = partial(
             commits.try_each, with_todays_tests=with_todays_tests, is_spawned=is_spawned
@@ -111,8 +113,10 @@ class Search:
     def _conclude(
         self, index: int, suspects: list[str], confirmed: list[tuple[str, bool | None]]
     ) -> None:
-        record, last = self._run.record.tests[index], suspects[-1]
-        title, since = self._commits.title, self._baselines.parents
+        record = self._run.record.tests[index]
+        last = suspects[-1]
+        title = self._commits.title
+        since = self._baselines.parents
         at_last = {is_bad for commit, is_bad in confirmed if commit == last}
         before = {is_bad for commit, is_bad in confirmed if commit != last} - {None}
         is_first = not any(commit in since for commit, _ in confirmed if commit != last)

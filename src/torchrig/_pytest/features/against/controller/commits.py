@@ -22,12 +22,14 @@ class Commits:
     """The other versions of one run. It knows where each has lain, and so can compare failures."""
 
     def __init__(self, run: LiveRun, baselines: Baselines) -> None:
-        self._run, self._baselines = run, baselines
+        self._run = run
+        self._baselines = baselines
 
     @property
     def likeness(self) -> Likeness:
         projects = roots = [self._run.config.rootpath]
-        if (checkouts := self._baselines.checkouts) is not None:
+        checkouts = self._baselines.checkouts
+        if checkouts is not None:
             tree = checkouts.tree
             projects = [tree.root, *checkouts.code_folders, *tree.installed]
             roots = [tree.root, *checkouts.code_folders, *checkouts.folders, *tree.install_folders]
@@ -68,7 +70,8 @@ class Commits:
         is_spawned: bool = False,
     ) -> list[RerunResult]:
         """Each run names a commit, one of today's tests and a seed."""
-        tests, baselines = self._run.tests, self._baselines
+        tests = self._run.tests
+        baselines = self._baselines
         files = [tests[index].address.file for _, index, _ in runs]
         numbers = {
             commit: baselines.by_file(version, files, is_spawned=is_spawned)
@@ -99,6 +102,7 @@ class Commits:
             versions = {}
             for commit in dict.fromkeys(run[0] for run in runs if run[0] != UNCOMMITTED):
                 versions[commit] = self.check_out(commit, with_todays_tests=with_todays_tests)
-                if isinstance(version := versions[commit], Checkout):
+                version = versions[commit]
+                if isinstance(version, Checkout):
                     held.callback(version.close)
             return self.try_on(versions, runs, is_spawned=is_spawned)

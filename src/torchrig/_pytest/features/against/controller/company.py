@@ -14,7 +14,8 @@ class Company:
 
     def __init__(self, run: LiveRun, key: Callable[[Test], Hashable]) -> None:
         """A group is all the files that had tests in one of today's lanes, or an isolated file."""
-        self._tests, record = run.tests, run.record
+        self._tests = run.tests
+        record = run.record
         self._ran_today = set(map(key, self._tests))
         self._left_out = {*record.unchanged, *(record.shard.elsewhere if record.shard else ())}
         self._names_tests = any("::" in each for each in run.config.option.file_or_dir)

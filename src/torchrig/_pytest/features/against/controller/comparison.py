@@ -44,8 +44,10 @@ class Comparison:
     """The failures of one run, by their indices."""
 
     def __init__(self, run: LiveRun, baselines: Baselines) -> None:
-        self._run, self._baselines = run, baselines
-        self._records, self._failures = run.record.tests, run.failures
+        self._run = run
+        self._baselines = baselines
+        self._records = run.record.tests
+        self._failures = run.failures
         self._commits = Commits(run, baselines)
         self._seeds: dict[int, int] = {}
         """For each test, the seed that its verdict rests on."""
@@ -79,7 +81,8 @@ class Comparison:
         return [index for index in indices if self._records[index].change == change]
 
     def _bisect(self, indices: Sequence[int], **how: bool) -> None:
-        if seeds := {index: self._seeds[index] for index in indices}:
+        seeds = {index: self._seeds[index] for index in indices}
+        if seeds:
             Search(self._run, self._baselines, self._commits, seeds, **how).run()
 
     def _bisect_at_once(self, checkout: Checkout, failed: list[int]) -> list[int]:
@@ -103,14 +106,13 @@ class Comparison:
             self._conclude(index, {seed: found[index, seed] for seed in self._failures[index]})
 
     def _conclude(self, index: int, there: Mapping[int, RerunResult]) -> None:
-        record, today, likeness = (
-            self._records[index],
-            self._failures[index],
-            self._commits.likeness,
-        )
+        record = self._records[index]
+        today = self._failures[index]
+        likeness = self._commits.likeness
         changes = {seed: likeness.change(today[seed], there[seed]) for seed in today}
         seed = self._seeds[index] = min(changes, key=lambda n: _WORST_FIRST.index(changes[n]))
-        record.change, record.on_baseline = changes[seed], ""
+        record.change = changes[seed]
+        record.on_baseline = ""
         if record.change == "unknown":
             record.on_baseline = there[seed].why_not_run
         elif record.change == "fails-differently":

@@ -23,9 +23,8 @@ def _missed_a_removed_file(checkout: Checkout, result: RerunResult) -> str:
         module = name.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
         if name.endswith(".py") and f"No module named {module!r}" in said:
             return f"it looked for {module} in today's version, which lacks it"
-        if path := next(
-            (each for each in checkout.tree.places_of(name) if str(each) in said), None
-        ):
+        path = next((each for each in checkout.tree.places_of(name) if str(each) in said), None)
+        if path:
             return f"it looked for today's {short_path(str(path))}, which has been removed"
     return ""
 
@@ -67,7 +66,8 @@ def proven_results(run: LiveRun, asked: Sequence[Asked]) -> list[RerunResult]:
         if is_alone or not checkout.limits.breach(witness.heard):
             found.append(_judged(checkout, result, witness))
             continue
-        file, is_seeded = rerun.test.address.file, rerun.test.seeded_by_suite
+        file = rerun.test.address.file
+        is_seeded = rerun.test.seeded_by_suite
         needed = [each for each in rerun.after if is_seeded and each.address.file == file]
         single = rerun._replace(after=needed, is_isolated=True)
         (alone,), own_witness = _listen(run, [(checkout, single)])

@@ -109,7 +109,8 @@ class WholeBaseline:
         self, machines: Local, reruns: Mapping[Question, Rerun]
     ) -> dict[Question, RerunResult]:
         run = self._run.on(machines)
-        if (checkout := self._checkout) is None:
+        checkout = self._checkout
+        if checkout is None:
             results = run.results_of([*reruns.values()])
         else:
             results = proven_results(run, [(checkout, each) for each in reruns.values()])
@@ -126,7 +127,8 @@ class WholeBaseline:
         waiting: dict[str, list[Test]] = defaultdict(list)
         in_file: dict[str, list[Test]] = defaultdict(list)
         for test in own:
-            key, file = self._key(test), test.address.file
+            key = self._key(test)
+            file = test.address.file
             # Where a suite seeds itself, a test continues the numbers of those before it.
             needed = list(in_file[file]) if test.seeded_by_suite and key in asked else []
             home = None
@@ -138,7 +140,8 @@ class WholeBaseline:
                 placed = test._replace(placement=test.placement._replace(file=group))
                 after = [*waiting.pop(group, ()), *needed]
                 rerun = self._rerun(placed, question, after)
-                reruns[question], home = rerun._replace(is_isolated=False), group
+                reruns[question] = rerun._replace(is_isolated=False)
+                home = group
             for group in company.that_need(test, key) - {home} if company else ():
                 waiting[group].append(test)
             in_file[file].append(test)

@@ -71,7 +71,7 @@ class Scopes(SessionInputs):
         self._found: Observed | None = None
         self._test: Scope | None = None
         self._names_of_parameters: dict[int, str] = {}
-        self._users_of_parameters = Counter[int]()
+        self._users_of_parameters: Counter[int] = Counter()
         self._held_parameters: set[int] = set()
         self._endings = contextlib.ExitStack()
         self._session_end = contextlib.ExitStack()
@@ -249,7 +249,8 @@ class Scopes(SessionInputs):
         self._found = self._found._replace(left=left)
 
     def take(self) -> Observed | None:
-        found, self._found = self._found, None
+        found = self._found
+        self._found = None
         return found
 
 

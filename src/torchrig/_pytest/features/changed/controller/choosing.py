@@ -18,7 +18,8 @@ _MOST_REASONS = 8
 def choose(tests: Sequence[Test], judgement: Judgement) -> dict[int, Reason]:
     """Add the tests that the others need before them or with them, and put them all in order."""
     chosen = {index: reason for index, reason in enumerate(judgement.reasons) if reason}
-    placements, count = [test.placement for test in tests], -1
+    placements = [test.placement for test in tests]
+    count = -1
     while len(chosen) > count:
         count = len(chosen)
         chosen = selecting.with_their_groups(placements, chosen)
@@ -32,7 +33,8 @@ def choose(tests: Sequence[Test], judgement: Judgement) -> dict[int, Reason]:
 
 def kept_together(tests: Sequence[Test], judgement: Judgement, chosen: Sequence[int]) -> list[Test]:
     """Tie related tests, since a few are more likely to be parted than a whole file is."""
-    neighbours, is_chosen = judgement.neighbours, set(chosen)
+    neighbours = judgement.neighbours
+    is_chosen = set(chosen)
     partial = {test.address.file for index, test in enumerate(tests) if index not in is_chosen}
     partial.update(tests[i].address.file for i in chosen if judgement.keys[i] in judgement.failed)
     slots: dict[int, set[Slot]] = defaultdict(set)
@@ -59,5 +61,6 @@ def tally(reasons: Sequence[Reason]) -> Iterator[str]:
     yield "Why --changed ran tests:"
     for text, count in counts[:_MOST_REASONS]:
         yield f"{count:6}  {text}"
-    if rest := counts[_MOST_REASONS:]:
+    rest = counts[_MOST_REASONS:]
+    if rest:
         yield f"{sum(count for _, count in rest):6}  for {counted(len(rest), 'other reason')}"

@@ -72,7 +72,9 @@ class Differences:
 
     def __init__(self, digests: Digests, sights: Sights, suite: Suite | None) -> None:
         """With no suite, every change counts."""
-        self._digests, self._sights, self._suite = digests, sights, suite
+        self._digests = digests
+        self._sights = sights
+        self._suite = suite
         self._names = {file: name for name, file in suite.modules.items()} if suite else {}
         self._in_group = functools.cache(self._compare)
         self._in_groups = functools.cache(self._reaching)
@@ -93,7 +95,8 @@ class Differences:
         return pair[0].kind not in OF_THE_ENVIRONMENT and self._digests.is_as(*pair)
 
     def _compare(self, group: Group) -> _Changes:
-        changes, certain = _Changes(None, [], [], []), []
+        changes = _Changes(None, [], [], [])
+        certain = []
         self._unchanged.update(filter(self._is_plainly_unchanged, group - self._unchanged))
         for what, then in group - self._unchanged:
             if self._digests.ignored.covers(what):
@@ -158,7 +161,8 @@ class Differences:
     def _loads_nothing_new(self, written: str, file: str, then: Suite) -> bool:
         """Say whether an import runs no module that had not run, but for ones that only define."""
         assert self._suite is not None
-        pending, seen = [(written, file)], {file}
+        pending = [(written, file)]
+        seen = {file}
         for name, importer in pending:
             parts = absolute_name(name, self._names[importer], importer)
             if parts[0] in sys.stdlib_module_names:
@@ -224,7 +228,8 @@ class Differences:
         since = self._since(then)
         if not (any(since) or any(any(each) for each in changes)):
             return
-        whole, in_test = self._sights.of_all(groups), self._sights.of_test(groups)
+        whole = self._sights.of_all(groups)
+        in_test = self._sights.of_test(groups)
         for each in changes:
             for file, (kind, name, detail) in each.additions:
                 if kind == "test":  # Another may call it, as `super().test_it()` does.
@@ -246,7 +251,8 @@ class Differences:
         """Return a change that reaches a test, or an earlier one whose results it used."""
         if self._since(then).was_smaller:
             return _other("it passed only in a run that imported fewer files")
-        found, pending = self._of_footprints, [footprint]
+        found = self._of_footprints
+        pending = [footprint]
         while footprint not in found:  # With no recursion, since a chain may be as long as a suite.
             each = pending[-1]
             own = self._in_groups(each.groups, then) if each.groups else None

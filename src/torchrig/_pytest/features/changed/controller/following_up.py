@@ -155,7 +155,8 @@ class FollowUp:
 
     def _doubtful(self, judgement: Judgement, waiting: Sequence[int]) -> dict[int, Reason]:
         """Return the tests that may have filled a slot only since its first filler was absent."""
-        neighbours, found = judgement.neighbours, {}
+        neighbours = judgement.neighbours
+        found = {}
         for index in waiting:
             latest = judgement.latest[index]
             for leaver, slot in neighbours.unmet(index, latest) if latest else ():
@@ -171,8 +172,10 @@ class FollowUp:
     def _needed(self, judgement: Judgement) -> dict[int, Reason]:
         needed = dict(self._unmet(judgement))
         if not self._has_probed and (doubtful := self._doubtful(judgement, list(needed))):
-            self._has_probed, needed = True, doubtful
-        placements, count = [test.placement for test in self._tests], 0
+            self._has_probed = True
+            needed = doubtful
+        placements = [test.placement for test in self._tests]
+        count = 0
         while len(needed) > count:
             count = len(needed)
             needed = selecting.with_their_groups(placements, needed)
@@ -235,7 +238,8 @@ class FollowUp:
                 self._record.sequences.insert(0, [self._places[index] for index in worker])
 
     def _report(self, index: int, result: Result, reason: Reason) -> None:
-        record, test = self._record, self._tests[index]
+        record = self._record
+        test = self._tests[index]
         if has_failed(result.record):
             result.record.reproduce = self._run.command.for_sequence([*result.earlier, test])
         if index not in self._places:

@@ -22,7 +22,8 @@ def _can_fail(outline: Outline, name: str) -> bool:
 def hook_that_judges(files: Files, modules: Iterable[str]) -> str | None:
     """Name a hook of the project's that can fail the run as the session ends."""
     for file in sorted(each for each in modules if each.endswith(".py")):
-        if (outline := files.outline(file)) is None:
+        outline = files.outline(file)
+        if outline is None:
             continue
         for name, function in outline.functions.items():
             is_an_end_hook = any(each in function.words for each in _END_HOOKS)
@@ -32,6 +33,7 @@ def hook_that_judges(files: Files, modules: Iterable[str]) -> str | None:
 
 
 def has_coverage_gate(config: pytest.Config) -> bool:
-    if (engine := covering.engine(config)) is None:
+    engine = covering.engine(config)
+    if engine is None:
         return False
     return bool(getattr(config.option, "cov_fail_under", None) or engine.cov.config.fail_under)

@@ -28,8 +28,11 @@ class Judgement:
         wants_leaks: bool,
     ) -> None:
         """`shapes` has the tests, in the order of their collection."""
-        self._store, self._differences, self._wants_leaks = store, differences, wants_leaks
-        self.keys, self.failed = list(shapes), store.failed
+        self._store = store
+        self._differences = differences
+        self._wants_leaks = wants_leaks
+        self.keys = list(shapes)
+        self.failed = store.failed
         judged = [self._judge(key, shape) for key, shape in shapes.items()]
         runs = [
             passes or store.tests.get(key, [])[:1]
@@ -45,7 +48,8 @@ class Judgement:
     def _against(self, known: Known, shape: str) -> Reason | None:
         if not known.has_passed:
             return FAILED
-        if reason := self._differences.reaching(known.footprint, known.occasion.suite):
+        reason = self._differences.reaching(known.footprint, known.occasion.suite)
+        if reason:
             return reason
         if known.shape != shape:
             return Reason(Urgency.OTHER, "its markers or its fixtures changed")
@@ -57,7 +61,8 @@ class Judgement:
         """Return the passes that no change reaches or, with none, what speaks against the last."""
         entries = self._store.tests.get(key, [])
         reasons = [self._against(each, shape) for each in entries]
-        if passes := [each for each, why in zip(entries, reasons, strict=True) if why is None]:
+        passes = [each for each, why in zip(entries, reasons, strict=True) if why is None]
+        if passes:
             return passes, None
         if reasons:
             return [], reasons[0]

@@ -47,11 +47,13 @@ def failures(
     tests: Sequence[Test], records: Sequence[TestRecord], sequences: Iterable[Sequence[int]]
 ) -> dict[str, Failure]:
     """Give each the tests of the first worker that it ran in."""
-    now, keys = time.time(), [key(each.address) for each in tests]
+    now = time.time()
+    keys = [key(each.address) for each in tests]
     failed = {index for index, each in enumerate(records[: len(keys)]) if has_failed(each)}
     found = {keys[index]: Failure(now) for index in failed}
     for sequence in reversed(list(sequences)):
-        if places := [place for place, index in enumerate(sequence) if index in failed]:
+        places = [place for place, index in enumerate(sequence) if index in failed]
+        if places:
             names = tuple(keys[index] for index in sequence[: places[-1] + 1])
             found |= {names[place]: Failure(now, names) for place in places}
     return found
@@ -68,7 +70,10 @@ class Learner:
     """It links each test to the earlier ones of its worker that filled what it could see."""
 
     def __init__(self, resolver: Resolver, imports: Imports, sights: Sights, suite: Suite) -> None:
-        self._resolver, self._imports, self._sights, self._suite = resolver, imports, sights, suite
+        self._resolver = resolver
+        self._imports = imports
+        self._sights = sights
+        self._suite = suite
 
     def _groups(self, tried: Tried) -> tuple[Group, ...]:
         observed = tried.observed or Observed(inputs=frozenset([_UNREPORTED]))

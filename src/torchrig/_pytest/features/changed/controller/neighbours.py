@@ -44,7 +44,8 @@ class Seeing:
     """Finds, among some slots, those that a test could see."""
 
     def __init__(self, sights: Sights, slots: Iterable[Slot]) -> None:
-        self._sights, self._slots = sights, list(slots)
+        self._sights = sights
+        self._slots = list(slots)
         self._names = {each.name for each in self._slots} | {each.owner for each in self._slots}
         self._seen = functools.cache(self._look)
 
@@ -83,7 +84,8 @@ class Neighbours:
 
     def in_sight_of(self, index: int, known: Known | None = None) -> list[Slot]:
         """List the slots that it could see, and that some test leaves changed."""
-        if (known := known or self.latest[index]) is None:
+        known = known or self.latest[index]
+        if known is None:
             return []
         return self._seeing.by(self._keys[index], known.footprint.groups, known.uses, known.left)
 
@@ -110,7 +112,8 @@ class Neighbours:
     def unmet(self, index: int, known: Known) -> Iterator[tuple[int, Slot]]:
         """Yield a test for each slot that was not as it would now be, when this one ran."""
         for slot in self.in_sight_of(index, known):
-            leavers, turns = self.leavers[slot], self._turns(slot, known.occasion)
+            leavers = self.leavers[slot]
+            turns = self._turns(slot, known.occasion)
             first_absent = bisect.bisect_left(turns.last_so_far, known.leavings_before)
             last_present = bisect.bisect_left(turns.first_to_come, known.leavings_before) - 1
             if first_absent < bisect.bisect_left(leavers, index):

@@ -1,10 +1,8 @@
 """The controller's part in `--changed`, from before the first conftest to the last hook."""
 
 import contextlib
-import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
@@ -28,16 +26,6 @@ from torchrig._schedule.findings import Finding
 if TYPE_CHECKING:
     from torchrig._pytest.features.changed.session_inputs import SessionInputs
 
-_ACTS_IN_THE_CONTROLLER = re.compile(
-    rb"workerinput|xdist|XDIST|pytest_(sessionfinish|terminal_summary|unconfigure|configure_node)"
-)
-
-
-def _may_act_in_the_controller(conftest: Path) -> bool:
-    with contextlib.suppress(OSError):
-        return bool(_ACTS_IN_THE_CONTROLLER.search(conftest.read_bytes()))
-    return False
-
 
 class Selector(ControllerPart):
     """Chooses the tests that a change can reach, and stores the inputs of those that ran."""
@@ -58,12 +46,9 @@ class Selector(ControllerPart):
         self._paused = contextlib.ExitStack()
 
     def _record_own_hooks(self) -> "SessionInputs | None":
-        """Start to record this process too, if a conftest may have a branch for it alone."""
+        """Start to record this process too, since a hook may have a branch for it alone."""
         config = self.context.config
         if self._selection.has_nothing_to_run:
-            return None
-        names = [name for name in self._selection.file_names if name.endswith("conftest.py")]
-        if not any(_may_act_in_the_controller(config.rootpath / name) for name in names):
             return None
         from torchrig._pytest.features.changed.session_inputs import SessionInputs
 

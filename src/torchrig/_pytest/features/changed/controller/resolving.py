@@ -118,9 +118,13 @@ class Resolver:
     """An input that has changed since the run `started` is unsettled: tests may not have met it."""
 
     def __init__(self, digests: Digests, sights: Sights, imports: Imports, started: float) -> None:
-        self._digests, self._files, self._sights = digests, digests.files, sights
-        self._imports, self._started = imports, started
-        self._root, self._name = self._files.root, self._files.name_of
+        self._digests = digests
+        self._files = digests.files
+        self._sights = sights
+        self._imports = imports
+        self._started = started
+        self._root = self._files.root
+        self._name = self._files.name_of
         self._names = {file: name for name, file in imports.files.items()}
         self._inside: dict[str, list[str]] = defaultdict(list)
         for name, file in imports.files.items():
@@ -182,7 +186,9 @@ class Resolver:
             yield what._replace(name=printable(what.name))
 
     def _resolve_file(self, what: Input) -> Iterator[Input]:
-        kind, name, reader = what.kind, self._name(what.name), str(what.within)
+        kind = what.kind
+        name = self._name(what.name)
+        reader = str(what.within)
         if self._is_of_no_account(name, kind):
             return
         if reader == BY_THE_KERNEL and self._is_anothers_work(what):
@@ -197,7 +203,8 @@ class Resolver:
             yield from (Input(Kind.FILE, each) for each in found if each.endswith(_READ_NATIVELY))
 
     def _resolve_code(self, what: Input) -> Iterator[Input]:
-        kind, name = what.kind, self._name(what.name)
+        kind = what.kind
+        name = self._name(what.name)
         is_passing = os.path.isabs(name) and self._is_of_no_account(name, kind)
         if is_passing or (outline := self._files.outline(name)) is None:
             return
@@ -249,8 +256,10 @@ class Resolver:
         kind, name, _ = what
         if kind is Kind.FOLDER:
             paths = [f"{name}/{each}" for each in self._digests.listed(name)]
+        elif kind in ABOUT_CODE or kind in ABOUT_FILES:
+            paths = [name]
         else:
-            paths = [name] * (kind in ABOUT_CODE or kind in ABOUT_FILES)
+            return True
         return not any(self._is_new(each) and not (self._root / each).is_dir() for each in paths)
 
     def _pair(self, what: Input) -> tuple[Input, str]:
@@ -279,7 +288,8 @@ class Resolver:
 
     def _of_module(self, file: str) -> _Part:
         inputs = set(self._imports.by_file.get(file, ()))
-        if (outline := self._files.outline(file) if file.endswith(".py") else None) is None:
+        outline = self._files.outline(file) if file.endswith(".py") else None
+        if outline is None:
             return self._part(frozenset(inputs))
         imports = [*outline.imports, self._names.get(file, "")]
         inputs.update(self._needed_by(file, imports, outline.words.split()))
@@ -288,7 +298,8 @@ class Resolver:
 
     def _reached_from(self, roots: frozenset[str]) -> frozenset[str]:
         """Return some modules, with all that they import."""
-        seen, pending = set(roots), list(roots)
+        seen = set(roots)
+        pending = list(roots)
         while pending:
             new = self._module(pending.pop()).modules - seen
             pending += new

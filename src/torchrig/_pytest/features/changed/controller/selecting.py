@@ -25,9 +25,11 @@ def with_their_groups(
     tests: Sequence[Placement], chosen: Mapping[int, Reason]
 ) -> dict[int, Reason]:
     """Tests that are kept together may count on each other, so they run as one or not at all."""
-    names, urgent = clusters(tests), dict[object, Urgency]()
+    names = clusters(tests)
+    urgent: dict[object, Urgency] = {}
     for index, reason in chosen.items():
-        if (name := names[index]) is not None:
+        name = names[index]
+        if name is not None:
             urgent[name] = min(reason.urgency, urgent.get(name, reason.urgency))
     found = dict(chosen)
     for index, name in enumerate(names):

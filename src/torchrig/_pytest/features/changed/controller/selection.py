@@ -47,7 +47,8 @@ _CLOCKS_GRAIN = 0.02
 
 def add_failures(path: Path, tests: Sequence[Test], record: RunRecord) -> None:
     """A run without `--changed` must void the passes of what it has seen fail."""
-    if failed := learning.failures(tests, record.tests, record.sequences):
+    failed = learning.failures(tests, record.tests, record.sequences)
+    if failed:
         with contextlib.suppress(OSError):
             store.add_to(path, Store(failed=failed))
 
@@ -145,7 +146,8 @@ class Selection:
         return self._judge({key(test.address): shape_of(test) for test in self.tests}, self._suite)
 
     def _survey(self, tests: Sequence[Test], files: Sequence[str]) -> None:
-        imports, invocation = Imports(self._digests, self.recorded), self._digests.invocation
+        imports = Imports(self._digests, self.recorded)
+        invocation = self._digests.invocation
         self.tests = list(tests)
         self._suite = Suite(
             paths=[printable(each) for each in invocation.paths or [invocation.folder]],
@@ -225,7 +227,8 @@ class Selection:
     ) -> Callable[[int, Observed | None], bool] | None:
         """Return what says whether a test could see what an earlier one leaves, if left out."""
         assert self._first_judgement is not None
-        leavers, is_chosen = self._first_judgement.neighbours.leavers, set(chosen)
+        leavers = self._first_judgement.neighbours.leavers
+        is_chosen = set(chosen)
         absent = {slot: [n for n in leavers[slot] if n not in is_chosen] for slot in leavers}
         seeing = Seeing(self._sights, filter(absent.get, absent))
         resolver = functools.cache(self._resolver)
@@ -293,7 +296,8 @@ class Selection:
 
     def _add_listing(self) -> None:
         assert self._suite is not None
-        files, outlines = self._collected.files, self._digests.files.outlines.values()
+        files = self._collected.files
+        outlines = self._digests.files.outlines.values()
         takes_any_file = not all(each.endswith(MAY_HOLD_TESTS) for each in files)
         takes_any_file |= any(each and "pytest_collect_file" in each.functions for each in outlines)
         resolver, _ = self._resolver()

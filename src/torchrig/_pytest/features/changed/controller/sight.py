@@ -11,7 +11,8 @@ from torchrig._pytest.features.changed.controller.reading.files import Files
 from torchrig._records.inputs import ANYTHING, Kind, Slot
 from torchrig._records.store import Group
 
-OWN, RAN = slice(0, 1), slice(0, 2)
+OWN = slice(0, 1)
+RAN = slice(0, 2)
 """Of a test's groups, the first is its own function, and the second all else that it ran or read.
 
 The others are the files around its own, what every test depends on, and its modules' imports.
@@ -101,11 +102,14 @@ class Sights:
 
     def _read(self, group: Group) -> _Words:
         found: set[str] = set()
-        modules, reflecting, listing = set[str](), set[str](), set[str]()
+        modules: set[str] = set()
+        reflecting: set[str] = set()
+        listing: set[str] = set()
         for (kind, file, within), _ in group:
             if kind not in (Kind.FUNCTION, Kind.MODULE):
                 continue
-            if (outline := self._files.outline(file)) is None:
+            outline = self._files.outline(file)
+            if outline is None:
                 continue
             if kind is Kind.MODULE:
                 modules.add(file)

@@ -42,7 +42,8 @@ class _Monitor:
         free = [each for each in _TOOL_IDS if monitoring.get_tool(each) is None]
         if not free:
             raise CannotFollowError("other tools have taken every place in sys.monitoring")
-        self._monitoring, self._tool = monitoring, free[0]
+        self._monitoring = monitoring
+        self._tool = free[0]
         self._ran: list[CodeType] = []
         self._hear: Callable[[CodeType], object] = self._ran.append
         starts = monitoring.events.PY_START, monitoring.events.PY_RESUME

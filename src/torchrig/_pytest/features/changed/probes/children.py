@@ -15,7 +15,8 @@ from torchrig._pytest.features.changed.probes.calls import Calls, follow_calls, 
 from torchrig._pytest.features.changed.probes.reads import LOG_VARIABLE
 from torchrig._records.inputs import Input, Kind, is_ambient
 
-_STARTED, _LAUNCHED = "started", "launched"
+_STARTED = "started"
+_LAUNCHED = "launched"
 _UNFOLLOWED = Input(Kind.UNSEEN, "it starts a Python that could not be followed")
 
 
@@ -23,7 +24,8 @@ class Writer:
     """A listener. It keeps nothing back, since a child may end without warning."""
 
     def __init__(self, path: str, calls: Calls) -> None:
-        self._path, self._calls = path, calls
+        self._path = path
+        self._calls = calls
         self._seen: set[object] = set()
         calls.report_at_once(self._ran)
 
@@ -81,7 +83,7 @@ class Log:
         os.close(descriptor)
         self._read_so_far = 0
         self._by_process: dict[int, set[Input]] = defaultdict(set)
-        self._counts = Counter[str]()
+        self._counts: Counter[str] = Counter()
         os.environ[LOG_VARIABLE] = self.path
         os.environ.update(start_up.reaching_children(os.environ))
 

@@ -77,7 +77,8 @@ def _identity(value: object) -> list[Any]:
 def _held(value: object) -> list[Any]:
     """Python makes an instance's dictionary only when it is first asked for, so ask."""
     for owner in type(value).__mro__:
-        if type(descriptor := vars(owner).get("__dict__")) is types.GetSetDescriptorType:
+        descriptor = vars(owner).get("__dict__")
+        if type(descriptor) is types.GetSetDescriptorType:
             descriptor.__get__(value)
             break
     return gc.get_referents(value)
@@ -127,7 +128,8 @@ def _of_buffer(value: Any) -> list[Any]:
 
 def _of_tensor(tensor: Any) -> list[Any]:
     """Give its count of changes and its gradient, and its contents if they are small and near."""
-    torch, found = sys.modules["torch"], list(vars(tensor).values())
+    torch = sys.modules["torch"]
+    found = list(vars(tensor).values())
     with torch._C.DisableTorchFunction(), contextlib.suppress(RuntimeError):
         found += [tensor.requires_grad, tensor.grad if tensor.is_leaf else None]
         found.append(None if tensor.is_inference() else tensor._version)
@@ -214,7 +216,8 @@ def fingerprint(value: object) -> Fingerprint:
     pending = [value]
     while pending:
         each = pending.pop()
-        if (kind := type(each)) in ATOMS:
+        kind = type(each)
+        if kind in ATOMS:
             atoms.append(each)
         elif (address := address_of(each)) not in seen:
             seen.add(address)

@@ -24,7 +24,9 @@ class _Looking:
     """Stands in for a function of `os`. Like it, it can be pickled, and binds to no instance."""
 
     def __init__(self, name: str, reads: Reads) -> None:
-        self._name, self._function, self._reads = name, getattr(os, name), reads
+        self._name = name
+        self._function = getattr(os, name)
+        self._reads = reads
         update_wrapper(self, self._function)
         self.__module__ = "os"
         for ability in ("fd", "dir_fd", "follow_symlinks", "effective_ids"):

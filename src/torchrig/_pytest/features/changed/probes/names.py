@@ -13,7 +13,8 @@ _SETTERS = frozenset({"setattr", "delattr", "patch", "__dict__", "vars"})
 
 def _stored(code: CodeType) -> Iterator[str]:
     """`dis` would take several times as long as the function's first run."""
-    operations, arguments = code.co_code[::2], code.co_code[1::2]
+    operations = code.co_code[::2]
+    arguments = code.co_code[1::2]
     for store in _STORES:
         position = -1
         while (position := operations.find(store, position + 1)) >= 0:

@@ -215,13 +215,15 @@ class Reads:
             self.listener.opened(name, replaces=replaces)
 
     def _on_rename(self, frame: FrameType, old: object, new: object, *_: object) -> None:
-        if (name := _full_path(new)) is not None:
+        name = _full_path(new)
+        if name is not None:
             self.listener.opened(name, replaces=True)
 
     def _on_mkdir(self, frame: FrameType, path: object, *_: object) -> None:
         if any(each.f_code.co_name == "getbasetemp" for each in stack_from(frame)):
             return  # Every test shares that folder, whichever was the first to need it.
-        if (name := _full_path(path)) is not None and not os.path.lexists(name):
+        name = _full_path(path)
+        if name is not None and not os.path.lexists(name):
             self.listener.made_folder(name)
 
     def _on_listing(self, frame: FrameType, path: object) -> None:
@@ -231,7 +233,8 @@ class Reads:
         """Compilers read a function's code, which Python then never runs."""
         if module_of(frame).startswith(_NOT_THE_TESTS):
             return
-        if not is_own((code := function.__code__).co_filename):
+        code = function.__code__
+        if not is_own(code.co_filename):
             return
         reader = reader_of(frame)
         if not module_of(reader).startswith(_NOT_THE_TESTS):

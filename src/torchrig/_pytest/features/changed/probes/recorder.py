@@ -189,7 +189,8 @@ class Recorder:
     def begin_import(self, code: CodeType) -> None:
         self._end_finished_imports()
         self._settle()
-        file, functions = code.co_filename, functions_in(code)
+        file = code.co_filename
+        functions = functions_in(code)
         self._scopes[-1].inputs.add(Input(Kind.MODULE, file))
         scope = Scope(file, names=set(names_in(code)), files={file})
         scope.is_reload = file in self._imported
@@ -241,9 +242,8 @@ class Recorder:
             is_its_own = path.startswith(own_folders) and not path.startswith(self._root)
             return not (is_its_own or path in scope.made or is_a_tools(path))
 
-        if lasting := [
-            each for each in scope.written if may_be_shared(each) and os.path.lexists(each)
-        ]:
+        lasting = [each for each in scope.written if may_be_shared(each) and os.path.lexists(each)]
+        if lasting:
             sources = tuple(scope.ran), tuple(scope.inputs)
             self._made_from.update(dict.fromkeys(lasting, sources))
             paths = {*lasting, *map(os.path.dirname, lasting)}
@@ -274,7 +274,8 @@ class Recorder:
     def _hear_calls(self, scope: Scope) -> bool:
         codes = self._calls.take()
         for code in codes:
-            if (address := address_of(code)) in self._entrances:
+            address = address_of(code)
+            if address in self._entrances:
                 scope.uses.add(COMPILED.name)
                 scope.left.add(COMPILED)
                 continue
@@ -351,10 +352,12 @@ class Recorder:
         """Return what is new, apart from the inputs of tests and fixtures."""
         self._find_modules()
         whole_run = self._scopes[0]
-        if new := whole_run.everything() - self._sent:
+        new = whole_run.everything() - self._sent
+        if new:
             self._sent |= new
             self._unsent[EVERY_TEST] |= new
-        whole_run.ran, whole_run.inputs = set(), set()
+        whole_run.ran = set()
+        whole_run.inputs = set()
         left = self._left_by_imports | self.slots.exported
         if not (self._unsent or self._new_modules or left or self._written):
             return None
@@ -369,8 +372,11 @@ class Recorder:
         )
         self._importers = {}
         self._new_submodules = set()
-        self._unsent, self._new_modules = defaultdict(set), {}
-        self._left_by_imports, self.slots.exported, self._written = set(), set(), set()
+        self._unsent = defaultdict(set)
+        self._new_modules = {}
+        self._left_by_imports = set()
+        self.slots.exported = set()
+        self._written = set()
         return recorded
 
     def settle(self) -> None:

@@ -38,7 +38,8 @@ def _is_module(value: object) -> bool:
 
 
 def _unwrapped(value: Any) -> Any:
-    if (kind := type(value)) is staticmethod or kind is classmethod:
+    kind = type(value)
+    if kind is staticmethod or kind is classmethod:
         return value.__func__
     return value.fget if kind is property else value
 
@@ -61,9 +62,11 @@ def _is_pythons(name: object, value: object) -> bool:
 def _home_if_exported(name: str, value: Any) -> str | None:
     """Return the file of a module, class or function that has been put under its own name."""
     if _is_module(value):
-        own_name, module = vars(value).get("__name__", ""), value
+        own_name = vars(value).get("__name__", "")
+        module = value
     elif _is_class(value) or type(value) is FunctionType:
-        own_name, module = value.__name__, sys.modules.get(value.__module__)
+        own_name = value.__name__
+        module = sys.modules.get(value.__module__)
     else:
         return None
     return (file_of(module) or "") if own_name.rpartition(".")[2] == name else None
@@ -165,7 +168,8 @@ class Slots:
                     self.exported.add(Slot("", "__subclasses__", is_cache=True, through=file))
             elif depth <= _DEPTH_IN_LIBRARIES:
                 pending += [(each, depth + 1) for each in self._add_foreign(value, name, names)]
-            if (known := self._namespaces.get(address_of(value))) is not None:
+            known = self._namespaces.get(address_of(value))
+            if known is not None:
                 self._touched_by[name].add(known)
 
     def _add_foreign(self, owner: Any, name: str, names: Collection[str]) -> list[tuple[str, Any]]:
@@ -288,7 +292,8 @@ class Slots:
         }
         for key in (names | files) & self._touched_by.keys():
             touched |= self._touched_by[key]
-        if (sizes := list(map(len, self._values))) != self._sizes:
+        sizes = list(map(len, self._values))
+        if sizes != self._sizes:
             pairs = zip(self._namespaces.values(), sizes, self._sizes, strict=True)
             touched.update(namespace for namespace, now, before in pairs if now != before)
             self._sizes = sizes
@@ -301,7 +306,8 @@ class Slots:
     def _changed_inside(self, holdings: set[_Holding]) -> Iterator[Slot]:
         pending = list(holdings)
         for holding in pending:
-            if (value := holding.value()) is _ABSENT:
+            value = holding.value()
+            if value is _ABSENT:
                 continue
             before = holding.address, holding.number
             if holding.number is not None:  # One that could not be read is not tried again.
@@ -310,7 +316,8 @@ class Slots:
                     continue
                 holding.number = found.number
                 self._note_parts(holding, found)
-            misses, holding.misses = holding.misses, _misses(value)
+            misses = holding.misses
+            holding.misses = _misses(value)
             is_cache = misses != holding.misses and not _keeps_a_none(value)
             for namespace, name in holding.slots:
                 slots = list(self._slots(namespace, name, is_cache=is_cache))

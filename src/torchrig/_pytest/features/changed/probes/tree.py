@@ -43,7 +43,8 @@ def _behind(link: str, seen: set[str]) -> Iterator[tuple[str, list[os.DirEntry[s
     count = 0
     for folder, files in _below(link, seen):
         yield folder, files
-        if (count := count + len(files) + 1) > _MOST_ENTRIES_BEHIND_A_LINK:
+        count = count + len(files) + 1
+        if count > _MOST_ENTRIES_BEHIND_A_LINK:
             return
 
 

@@ -110,10 +110,12 @@ class Digests:
         return [name for name in self.files.listed(folder) if name == MISSING or counts(name)]
 
     def _of_code(self, what: Input) -> str:
-        if (found := self.files.outline(what.name)) is None:
+        found = self.files.outline(what.name)
+        if found is None:
             return MISSING
         if what.kind in (Kind.FUNCTION, Kind.SIGNATURE):
-            if (function := found.functions.get(str(what.within))) is None:
+            function = found.functions.get(str(what.within))
+            if function is None:
                 return MISSING
             return function.digest if what.kind is Kind.FUNCTION else function.signature
         if what.kind is Kind.IMPORTS:

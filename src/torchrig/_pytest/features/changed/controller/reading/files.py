@@ -33,7 +33,8 @@ class Files:
     """A name is a path from the root folder, or a full one outside the repository."""
 
     def __init__(self, root: Path, known: Mapping[str, Outline]) -> None:
-        self.root, self.known = root, known
+        self.root = root
+        self.known = known
         repositories = (each for each in (root, *root.parents) if (each / ".git").exists())
         self._top = os.path.join(next(repositories, root), "")
         self.outlines: dict[str, Outline | None] = {}
@@ -59,7 +60,8 @@ class Files:
         if name not in self.outlines:
             self.outlines[name] = None
             with contextlib.suppress(OSError):
-                source, known = (self.root / name).read_bytes(), self.known.get(name)
+                source = (self.root / name).read_bytes()
+                known = self.known.get(name)
                 if known is None or known.content != digest(source):
                     if known is not None:  # Or a quick edit could pass, with the old code.
                         forget_bytecode(self.root / name)

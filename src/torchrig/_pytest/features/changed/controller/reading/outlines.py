@@ -199,7 +199,8 @@ class _Top:
         if isinstance(node, ast.Import | ast.ImportFrom):
             yield from self._of_import(node)
             return
-        if (exports := _exports(node)) is not None:
+        exports = _exports(node)
+        if exports is not None:
             yield from self._of_exports(node, exports)
             return
         reading = Reading(node)

@@ -47,14 +47,16 @@ class Packages:
         self._owners: dict[str, list[tuple[Path, list[str]]]] = defaultdict(list)
         for folder in dict.fromkeys(map(os.path.abspath, map(str, sys.path))):
             records = records_in(folder)
-            self.folders += [folder] * bool(records or is_installed(folder))
+            if records or is_installed(folder):
+                self.folders.append(folder)
             for info, lines in records.items():
                 self._add(info, lines, name_of)
             for info in Path(folder).glob("*.egg-info") if is_installed(folder) else ():
                 self.records.setdefault(info.stem.partition("-")[0], digest(info.name))
 
     def _add(self, info: Path, lines: list[str], name_of: Callable[[str], str]) -> None:
-        name, source = info.stem.partition("-")[0], _editable_source(info)
+        name = info.stem.partition("-")[0]
+        source = _editable_source(info)
         if source is None:
             found = digest("\n".join([info.name, *sorted(lines)]))
         elif name == "torchrig":
@@ -73,15 +75,18 @@ class Packages:
         path = next(filter(os.path.exists, paths), None)
         if path is None:
             return ""
-        if owners := self._owners.get(str(path)):
+        owners = self._owners.get(str(path))
+        if owners:
             return digest(ascii([self._edited(name, *owner) for owner in owners]))
         files = [path] if path.is_file() else sorted(path.rglob("*"))
         code = [each for each in files if each.suffix in (".py", *EXTENSIONS)]
         return digest(ascii([(str(each.relative_to(path)), _content(each)) for each in code]))
 
     def _edited(self, name: str, info: Path, lines: list[str]) -> list[tuple[str, str]]:
-        installed_at, edited = (info / "RECORD").stat().st_mtime, []
-        folder, start = f"{info.parent}{os.sep}", os.path.basename(name)
+        installed_at = (info / "RECORD").stat().st_mtime
+        edited = []
+        folder = f"{info.parent}{os.sep}"
+        start = os.path.basename(name)
         for line in lines:
             file, _, rest = line.partition(",")
             if file.endswith(".py") and file.startswith(start):

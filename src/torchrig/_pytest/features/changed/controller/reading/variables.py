@@ -34,13 +34,15 @@ def _key() -> bytes:
     """Return this user's own key, which never leaves their cache folder."""
     from torchrig._baseline.cache import users_folder
 
-    path, key = users_folder() / ".key", secrets.token_bytes(_KEY_BYTES)
+    path = users_folder() / ".key"
+    key = secrets.token_bytes(_KEY_BYTES)
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with open(path, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
             file.write(key)
     with contextlib.suppress(OSError):
-        if len(stored := path.read_bytes()) == _KEY_BYTES:
+        stored = path.read_bytes()
+        if len(stored) == _KEY_BYTES:
             return stored
     return key
 
@@ -58,7 +60,8 @@ class Variables:
     """The environment as the run began. A value that a stranger could not know gets the key."""
 
     def __init__(self, root: Path, project_words: Callable[[], Container[str]]) -> None:
-        self._values, self._root = dict(os.environ), root
+        self._values = dict(os.environ)
+        self._root = root
         self._project_words = project_words
 
     def _plain(self, name: str) -> str:
@@ -108,7 +111,8 @@ class Variables:
     def changed(self, what: Input, then: str) -> list[str]:
         """List the variables that are not as they were."""
         if what.kind is Kind.VARIABLE:
-            table, names = {what.name: then}, {what.name}
+            table = {what.name: then}
+            names = {what.name}
         else:
             table = tables.unpacked(then)
             names = {*table, *self._covered_by(what)}

@@ -104,7 +104,8 @@ class Reading:
                 self.words.add(WRITES + node.id)
         elif type(node) is ast.Constant:
             parts.append((node.value,))
-            if type(text := node.value) is str and len(text) < _LONGEST_STRING and " " not in text:
+            text = node.value
+            if type(text) is str and len(text) < _LONGEST_STRING and " " not in text:
                 self.words.update(_NAME.findall(text))
         elif type(node) is list:
             parts.append(len(node))
@@ -112,7 +113,8 @@ class Reading:
                 self._read(each)
         elif isinstance(node, ast.AST):
             parts.append(type(node).__name__)
-            if (note := _NOTES.get(type(node))) is not None:
+            note = _NOTES.get(type(node))
+            if note is not None:
                 note(self, node)
             for name in node._fields:
                 self._read(getattr(node, name, None))
@@ -162,7 +164,9 @@ class Reading:
             self.words.add(IMPORTS_BY_NAME)
 
     def _reflects(self, sign: str, subject: ast.expr) -> None:
-        self.words.update([REFLECTS, *[sign] * _may_be_a_module(subject)])
+        self.words.add(REFLECTS)
+        if _may_be_a_module(subject):
+            self.words.add(sign)
 
     def _assignment(self, node: ast.Assign | ast.AugAssign) -> None:
         written = node.targets[0] if isinstance(node, ast.Assign) else node.target
