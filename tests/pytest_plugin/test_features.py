@@ -4,14 +4,16 @@ import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from projects import ROOT
 
 import torchrig
-from torchrig._pytest import features, hooks, registry
+from torchrig._pytest import features, hooks, marker, registry
+from torchrig._pytest.features.leaks.findings import LookForLeaks
 from torchrig._pytest.options import Settings
-from torchrig._schedule.findings import Finding, merge_ranks
+from torchrig._schedule.findings import Check, Finding, merge_ranks
 
 SOURCE = Path(torchrig.__file__).parent
 FEATURES = SOURCE / "_pytest" / "features"
@@ -104,5 +106,16 @@ def test_the_example_for_contributors_works_with_the_rest(with_the_example):
     }
     assert run.failure("test_prints")["message"] == "it printed 6 characters"
     assert project.repeat(run.tests["test_prints"]["reproduce"]).status == 1
+    assert project.rig("--forbid-prints", "-s").status == 4
     refused = project.run("torchrig", "test", "--forbid-prints", "--pdb")
     assert (refused.status, "--forbid-prints needs workers" in refused.output) == (4, True)
+
+
+def test_one_features_check_does_not_stand_for_anothers():
+    class Other(Check):
+        pass
+
+    mark = pytest.mark.rig(leaks=True).mark
+    item = SimpleNamespace(nodeid="test_it", iter_markers=lambda name: [mark])
+    assert "rig(leaks=) was added after collection" in marker.too_late(item, 0, {}, [Other()])
+    assert marker.too_late(item, 0, {}, [LookForLeaks(("cpu",))]) is None

@@ -116,7 +116,11 @@ class ChildPart:
         """The suite has called `gc.collect`, which is about to free objects that were frozen."""
 
     def rig_findings(self, item: pytest.Item, *, has_raised: bool) -> Iterable["Finding"]:
-        """Return what has been learnt since the last call. It follows each of the three above."""
+        """Return what has been learnt of a test, of its repeats or of its late teardown.
+
+        These are lost if the worker dies, or if another rank must be ended. Post to the link a
+        finding that must count even then.
+        """
         return ()
 
     def rig_end_work(self) -> None:
@@ -168,6 +172,8 @@ class ControllerContext:
 class ControllerPart:
     """A feature's part in the controller. It is made before any conftest loads."""
 
+    changes_the_project = False
+    """It may write the project's files as it is made, so it is made before the other parts."""
     selects = False
     """It leaves tests out, so the collector must ask `rig_wanted` before its hooks see them."""
 
@@ -211,7 +217,7 @@ class ControllerPart:
         """Take findings that count for the run's test with this index. More may follow."""
 
     def rig_judge(self, result: "Result", confirmed: "Finding | None") -> None:
-        """Add to a test's record or fail it, before it is reported. A rerun is judged too."""
+        """Add to a test's record or fail it, after any retries. A rerun is judged too."""
 
     def rig_worker_ended(self, unsaved_tests: int) -> None:
         """A worker is gone. If it died, `rig_save` may have been too late for this many tests."""

@@ -2,7 +2,7 @@
 
 import difflib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pytest
@@ -17,6 +17,7 @@ from torchrig._pytest.options import (
 )
 from torchrig._records.units import parse_duration, parse_memory_cap
 from torchrig._schedule.events import Ranks
+from torchrig._schedule.findings import Check
 
 _BACKENDS = ("gloo", "nccl", "xccl", "ucc", "mpi")
 
@@ -93,7 +94,7 @@ def ranks(item: pytest.Item, marked: dict[str, Any], of_run: int) -> Ranks | Non
 
 
 def too_late(
-    item: pytest.Item, collected: int, before: dict[str, Any], *, is_checked: bool
+    item: pytest.Item, collected: int, before: dict[str, Any], checks: Iterable[Check]
 ) -> str | None:
     """Name the arguments of markers that were added after the controller had heard of the test.
 
@@ -106,9 +107,8 @@ def too_late(
     if now != before:
         late = {name for name in now if name not in before or now[name] != before[name]}
     late.discard("slow")  # It is only a hint.
-    for name in _OF_FEATURES:
-        if is_checked or not now.get(name):  # No check that it asks for was missed.
-            late.discard(name)
+    late -= {check.marker_argument for check in checks}  # Those were made anyway.
+    late -= {name for name in _OF_FEATURES if not now.get(name)}
     if not late:
         return None
     names = ", ".join(f"{name}=" for name in sorted(late))

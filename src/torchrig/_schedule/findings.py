@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -14,7 +14,12 @@ class Check:
     """Asks a worker to look at a test more closely. A feature's subclass says at what.
 
     A checked test is never sent early, and its shared fixtures stay up until it has been judged.
+    A test that is rerun on a baseline keeps its checks only if one of them has failed it.
     """
+
+    marker_argument: ClassVar[str] = ""
+    """The argument of `pytest.mark.rig` that asks for it, if one does."""
+    is_made_under_each_seed: ClassVar[bool] = True
 
     @property
     def needs_device_sizes(self) -> bool:

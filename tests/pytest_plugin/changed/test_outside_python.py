@@ -178,3 +178,13 @@ def test_another_folder_on_the_import_path(project):
     selected(project)
     project.env["PYTHONPATH"] = project.env["PYTHONPATH"].removesuffix("1") + "2"
     goes_red(project)
+
+
+@pytest.mark.parametrize("name", ["copy", "inspect"])
+def test_a_childs_own_module_comes_before_one_that_the_recorder_has_loaded(project, name):
+    project.write(f"tools/{name}.py", "IS_OURS = True")
+    project.write("tools/run.py", f"import {name}\nassert {name}.IS_OURS")
+    project.tests("def test_it(): subprocess.run([sys.executable, 'tools/run.py'], check=True)")
+    assert selected(project) == {"it"}
+    edit(project, f"tools/{name}.py", "True", "False")
+    goes_red(project)

@@ -301,8 +301,7 @@ class Worker:
     def _refuse_late_markers(self, item: pytest.Item, order: Run) -> None:
         if self._has_refused_a_marker:
             return
-        is_checked = bool(order.checks)
-        text = marker.too_late(item, order.test.rig_marks, self._marked, is_checked=is_checked)
+        text = marker.too_late(item, order.test.rig_marks, self._marked, order.checks)
         if text is not None:
             self._has_refused_a_marker = True
             self._link.post(Remark(text, is_fault=True))

@@ -110,12 +110,11 @@ class Controller:
             machines=self._machines,
             heeding_interrupts=self._heeding_interrupts,
         )
-        self._parts: list[ControllerPart] = []
-        for part_class in registry.parts_for("controller", settings):
-            part = part_class(self._context)
-            self._parts.append(part)
-            self._given |= part.rig_values()
-            settings = settings.with_values(part.rig_values())
+        self._parts = self._make_parts()
+        for part in self._parts:
+            values = part.rig_values()
+            self._given |= values
+            settings = settings.with_values(values)
         self._settings = settings
         self._is_idle = any(part.rig_has_nothing_to_run() for part in self._parts)
         self._started = time.time()
@@ -137,6 +136,13 @@ class Controller:
         self._wanted_status = 0
         self._is_forgiven = False
         self._has_ended = False
+
+    def _make_parts(self) -> list[ControllerPart]:
+        """Return each feature's part. None looks at the project before it has been built."""
+        classes = registry.parts_for("controller", self._context.settings)
+        builders_first = sorted(classes, key=lambda each: not each.changes_the_project)
+        made = {each: each(self._context) for each in builders_first}
+        return [made[each] for each in classes]
 
     @contextlib.contextmanager
     def _heeding_interrupts(self) -> Iterator[None]:

@@ -250,3 +250,33 @@ def test_a_configured_command_runs_beside_the_configuration(project):
     project.write("pytest.ini", "[pytest]\nrig_build = touch a\0b")
     run = project.rig()
     assert (run.status, "cannot be given to a shell" in run.output) == (4, True), run.output
+
+
+def test_changed_looks_at_the_project_only_once_it_is_built(project):
+    project.write(".gitignore", "gen.py")
+    source = project.write("gen.in", "VALUE = 1")
+    project.tests("import gen\ndef test_it(): assert gen.VALUE == 1")
+    commit(project)
+    flags = ["--changed", "--build=cp gen.in gen.py"]
+    project.rig(*flags).assert_passed(1)
+    assert project.rig(*flags).last_line == "1 unchanged"
+    source.write_text("VALUE = 22")
+    assert project.rig(*flags).outcomes == {"test_it": "failed"}
+
+
+def test_what_one_rank_has_loaded_counts_though_another_had_to_be_ended(project):
+    (project.scratch / "y/z/w").mkdir(parents=True)
+    project.env["KERNELS"] = str(project.scratch)
+    project.write("k.c", extensions.source("k", 42))
+    project.tests("""
+        @pytest.mark.rig(ranks=2, backend=None)
+        def test_it():
+            if os.environ["RANK"] == "1": hang()
+            library = os.path.join(os.environ["KERNELS"], "y", "z", "w", "libk.so")
+            answer = ctypes.CDLL(library).raw()
+            assert answer == 42
+    """)
+    commit(project)
+    project.write("k.c", extensions.source("k", 41))
+    extensions.build(project, project.scratch / "y/z/w/libk.so")
+    assert_changes(project.rig("--against=HEAD"), 1, test_it="unknown")

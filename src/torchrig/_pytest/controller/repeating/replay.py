@@ -91,9 +91,10 @@ class Replay:
     def _arguments(self, harmless: list[str], given: list[str]) -> list[str]:
         """Collect as the run did, since an import may be the cause."""
         record = self._record
-        ours = ["-ptorchrig", "--rig", f"--rig-seed={record.seed}"]
+        ours = ["-ptorchrig", "--rig"]
         for feature in registry.features().values():
             ours += feature.replay_arguments(record)
+        ours.append(f"--rig-seed={record.seed}")
         paths = []
         for spellings in record.paths.items():
             paths += [each for each in spellings if each and is_in_the_project(each)][:1]

@@ -27,4 +27,6 @@ class LoadedFiles(ChildPart):
             self.context.link.post(self._latest or self._look())
 
     def rig_findings(self, item: pytest.Item, *, has_raised: bool) -> list[HasLoaded]:
-        return [self._look()] if self._is_a_checkout and has_raised else []
+        if self._is_a_checkout and has_raised:  # Posted, since other ranks may have to be ended.
+            self.context.link.post(self._look())
+        return []

@@ -5,6 +5,7 @@ from typing import Any
 
 import pytest
 
+from torchrig._pytest.features.changed.probes.calls import CannotFollowError
 from torchrig._pytest.features.changed.probes.recorder import Recorder
 from torchrig._records.inputs import AT_THE_END, EVERY_TEST
 
@@ -13,7 +14,10 @@ class SessionInputs:
     """Records what a session's hooks depend on. Make it before any conftest loads."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self.recorder = Recorder(str(config.rootpath))
+        try:
+            self.recorder = Recorder(str(config.rootpath))
+        except CannotFollowError as error:
+            raise pytest.UsageError(f"--changed cannot be used, since {error}") from None
         self.recorder.slots.add_object(config, "config")
         self.recorder.slots.add_value("stash", config.stash, "")
 

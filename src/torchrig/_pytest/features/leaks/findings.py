@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
+from torchrig._pytest.features.leaks import MARKER_ARGUMENT
 from torchrig._records.leaks import LeakCheck, Place
 from torchrig._schedule.findings import Check, Finding
 
@@ -23,6 +24,9 @@ class LookForLeaks(Check):
     """Asks a worker to check a test in these places."""
 
     places: tuple[Place, ...]
+
+    marker_argument = MARKER_ARGUMENT
+    is_made_under_each_seed = False
 
     @property
     def needs_device_sizes(self) -> bool:

@@ -112,7 +112,9 @@ class _Search:
         self._run.rerun([Rerun(test, circumstances) for test in tests], hear)
 
     def _rerun(self, index: int, seed: int, *, alone: bool = False) -> Rerun:
-        test = self._tests[index].unchecked()
+        test = self._tests[index]
+        checks = tuple(check for check in test.checks if check.is_made_under_each_seed)
+        test = test._replace(checks=checks)
         imports_again = test.drawn_at_import is Draws.VARYING
         if index in self._draw_when_first:
             imports_again |= self._imports_draw

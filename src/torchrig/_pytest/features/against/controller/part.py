@@ -28,6 +28,8 @@ _BY_A_PLUGIN = "A plugin has failed the run, as a coverage gate does. That is ne
 class OtherVersions(ControllerPart):
     """Builds the project and finds the baseline before any conftest loads, and judges later."""
 
+    changes_the_project = True
+
     def __init__(self, context: ControllerContext) -> None:
         super().__init__(context)
         assert isinstance(context.machines, Local)

@@ -8,7 +8,6 @@ import pytest
 from torchrig._pytest.features.changed import LOGS
 from torchrig._pytest.features.changed.child.scopes import Scopes, shape_of
 from torchrig._pytest.features.changed.findings import InputsSeen, Shape
-from torchrig._pytest.features.changed.probes.calls import CannotFollowError
 from torchrig._pytest.features.changed.probes.reads import LOG_VARIABLE
 from torchrig._pytest.hooks import Around, ChildContext, ChildPart
 from torchrig._pytest.messages import News
@@ -28,10 +27,7 @@ class InputRecorder(ChildPart):
     def __init__(self, context: ChildContext) -> None:
         super().__init__(context)
         logs = context.settings[LOGS]
-        try:
-            self._scopes = Scopes(context.config, logs, is_collector=context.is_collector)
-        except CannotFollowError as error:
-            raise pytest.UsageError(f"--changed cannot be used, since {error}") from None
+        self._scopes = Scopes(context.config, logs, is_collector=context.is_collector)
         context.config.pluginmanager.register(self._scopes)
 
     def _post(self, recorded: Recorded | None) -> None:

@@ -9,6 +9,7 @@ from torchrig._pytest.features.changed.controller.reading.facts import CHOICE_OF
 from torchrig._pytest.features.changed.controller.resolving import Imports, Resolver
 from torchrig._pytest.features.changed.controller.sight import OWN, Sights
 from torchrig._pytest.features.changed.findings import shape_of
+from torchrig._pytest.features.leaks.findings import LookForLeaks
 from torchrig._records.files import printable
 from torchrig._records.inputs import Input, Kind, Observed, Slot
 from torchrig._records.run import FAILURES, TestRecord
@@ -23,6 +24,7 @@ from torchrig._records.store import (
     Suite,
 )
 from torchrig._schedule.events import Address, Test
+from torchrig._schedule.findings import first_of
 
 _UNREPORTED = Input(Kind.UNSEEN, "its process ends before it can report its inputs")
 
@@ -63,7 +65,7 @@ def _has_leak_check(tried: Tried) -> bool:
     check = tried.record.leak_check
     if check is None or check.verdict == "not-confirmed":
         return False
-    return check.verdict != "not-checked" or not tried.test.checks
+    return check.verdict != "not-checked" or first_of(LookForLeaks, tried.test.checks) is None
 
 
 class Learner:
