@@ -156,6 +156,21 @@ def recording(rounds: int) -> None:
         report(f"recording / not, {name}, the same outcomes: {is_same}", *times)
 
 
+def small_tests(rounds: int) -> None:
+    """What recording adds to each of 16,000 tests that do next to nothing."""
+    with tempfile.TemporaryDirectory() as folder:
+        suite = _many_tests(Path(folder), files=160)
+        plain = [*TORCHRIG, "-j2"]
+
+        def afresh() -> float:
+            Path(folder, "store.json").unlink(missing_ok=True)
+            return suite.seconds([*plain, "--changed", "--store=store.json"])
+
+        suite.seconds(plain)
+        times = alternating(rounds, afresh, partial(suite.seconds, plain))
+    report("recording / not, each of 16,000 small tests", *(each / 16 for each in times), "ms")
+
+
 def elsewhere(rounds: int) -> None:
     """The manual's recipe for CI: main saves a store, and another job in another folder uses it."""
     command = [*TORCHRIG, "--changed", "--store=store.json", "--json=../record.json"]
@@ -189,15 +204,20 @@ def _as_a_job(name: str, base: Path, number: int) -> Suite:
     return replace(suite, env=suite.env | variables)
 
 
+def _many_tests(folder: Path, files: int) -> Suite:
+    """Make files of 100 tests."""
+    suite = Suite.made(folder, "")
+    (folder / "mylib.py").write_text("def work(): pass\n")
+    for number in range(files):
+        (folder / f"test_{number}.py").write_text(MANY)
+    return suite
+
+
 def scale(rounds: int) -> None:
-    """Files of 100 tests."""
     figures = []
     for files in (1, 100, 1000):
         with tempfile.TemporaryDirectory() as folder:
-            suite = Suite.made(Path(folder), "")
-            Path(folder, "mylib.py").write_text("def work(): pass\n")
-            for number in range(files):
-                Path(folder, f"test_{number}.py").write_text(MANY)
+            suite = _many_tests(Path(folder), files)
             command = [*TORCHRIG, "-j2", "--changed", "--store=store.json"]
             suite.seconds(command)
             (seconds,) = alternating(rounds, partial(suite.seconds, command))
@@ -209,4 +229,4 @@ def scale(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(str(__doc__), misses, own_misses, recording, elsewhere, scale)
+    run_parts(str(__doc__), misses, own_misses, recording, small_tests, elsewhere, scale)

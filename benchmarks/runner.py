@@ -1,6 +1,7 @@
 """`torchrig test` beside plain pytest, xdist and pytest-forked.
 
-python benchmarks/runner.py [outcomes] [more] [xdist] [empty] [forked] [single] [crash] [--rounds N]
+python benchmarks/runner.py [outcomes] [more] [xdist] [empty] [early] [forked] [single] [crash]
+    [--rounds N]
 
 With BESIDE set to another checkout of torchrig, each figure is also taken with that code.
 """
@@ -105,13 +106,34 @@ def xdist(rounds: int) -> None:
     print(f"geometric mean {mean:.3g}; of the floors, {floor:.3g}")
 
 
-def empty(rounds: int) -> None:
+def _empty_suite() -> Suite:
     source = "import pytest\n@pytest.mark.parametrize('n', range(100))\ndef test_it(n): pass"
     suite = Suite.made(CACHE / "empty", source)
     for number in range(199):
         Path(suite.cwd, f"test_{number}.py").write_text(source)
+    return suite
+
+
+def empty(rounds: int) -> None:
+    suite = _empty_suite()
     peer = partial(suite.seconds, [*PYTEST, "-n2"])
     _measure("-j2 / -n2, 20,000 empty tests", rounds, suite.seconds, [*TORCHRIG, "-j2"], peer)
+
+
+def early(rounds: int) -> None:
+    """What it gains to send a worker quick tests before it has reported its last."""
+    start = "from torchrig._schedule import attempts\n{}\n"
+    start += "from torchrig._cli.main import main; main()"
+    changes = ["", "attempts.may_send_early = lambda *facts: False"]
+    commands = [
+        [sys.executable, "-c", start.format(each), *TORCHRIG[3:], "-j2"] for each in changes
+    ]
+    every = {name: Suite.real(name) for name in suites.load()}
+    every["20,000 empty tests"] = _empty_suite()
+    for name, suite in every.items():
+        suite.seconds(commands[0])  # This records timings, and caches bytecode.
+        times = in_turn(rounds, *(partial(suite.seconds, command) for command in commands))
+        report(f"sending early / not, {name}", *map(statistics.median, times))
 
 
 def forked(rounds: int) -> None:
@@ -159,4 +181,4 @@ def crash(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, outcomes, more, xdist, empty, forked, single, crash)
+    run_parts(__doc__, outcomes, more, xdist, empty, early, forked, single, crash)

@@ -1,7 +1,11 @@
 """What a test leaves behind passes its inputs on, and decides which tests run with it."""
 
+import types
+
 import pytest
 from edits import edit, goes_red, selected
+
+from torchrig._pytest.features.changed.probes import journal, names, slots
 
 # Each builds 1 in its first test, and hands the kept result to its second.
 HOLDERS = {
@@ -311,3 +315,20 @@ def test_a_test_that_runs_only_for_anothers_sake_brings_in_no_more(project):
     selected(project)
     edit(project, "test_it.py", "== 1", "> 0")
     assert selected(project) == {"loads", "edited"}
+
+
+def test_a_function_that_runs_has_only_its_own_state_looked_at_and_not_its_namesakes(monkeypatch):
+    watched = slots.Slots(journal.Journal())
+    modules = [types.ModuleType(f"m{number}") for number in range(50)]
+    for module in modules:
+        source = "def remember(seen=[]): seen.append(1)"
+        exec(compile(source, f"/{module.__name__}.py", "exec"), vars(module))
+        watched.add_module(module, f"/{module.__name__}.py", ())
+    looked_at = []
+    fingerprint = slots.fingerprint
+    monkeypatch.setattr(slots, "fingerprint", lambda f: looked_at.append(f) or fingerprint(f))
+    function = modules[7].remember
+    function()
+    changed = watched.changed(set(names.names_in(function.__code__)), {"/m7.py"})
+    assert [(slot.file, slot.name) for slot in changed] == [("/m7.py", "remember")]
+    assert looked_at == [function]

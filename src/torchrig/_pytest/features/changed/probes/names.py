@@ -6,6 +6,8 @@ from types import CodeType
 
 STORED = "="
 """It stands before each name that the code may assign to."""
+RUNS = ">"
+"""It stands before the code's own name."""
 _LONGEST_NAME = 80
 _STORES = (dis.opmap["STORE_ATTR"], dis.opmap["DELETE_ATTR"])
 _SETTERS = frozenset({"setattr", "delattr", "patch", "__dict__", "vars"})
@@ -27,4 +29,5 @@ def names_in(code: CodeType) -> frozenset[str]:
     texts = [each for each in code.co_consts if type(each) is str and len(each) <= _LONGEST_NAME]
     quoted = [part for each in texts for part in each.split(".")]
     stored = [*_stored(code), *([] if _SETTERS.isdisjoint(code.co_names) else quoted)]
-    return frozenset([code.co_name, *code.co_names, *quoted, *(STORED + each for each in stored)])
+    marked = [RUNS + code.co_name, *(STORED + each for each in stored)]
+    return frozenset([*code.co_names, *quoted, *marked])

@@ -18,7 +18,7 @@ from torchrig._pytest.features.changed.probes.fingerprints import (
     fingerprint,
 )
 from torchrig._pytest.features.changed.probes.journal import Journal
-from torchrig._pytest.features.changed.probes.names import STORED
+from torchrig._pytest.features.changed.probes.names import RUNS, STORED
 from torchrig._records.inputs import ANYTHING, Slot
 
 # Their own variables are settings, which are watched apart, or bookkeeping.
@@ -128,6 +128,27 @@ def _keeps_a_none(value: object) -> bool:
     return any(each is None for each in (*held, *results))
 
 
+def _is_defined_in(file: str, value: object) -> bool:
+    function: Any = value
+    if type(function) is FunctionType:
+        function = vars(function).get("__wrapped__", function)
+    return type(function) is FunctionType and function.__code__.co_filename == file
+
+
+def _keys(namespace: Namespace, name: str, value: object) -> list[str | tuple[str, str]]:
+    """List the names that call for a look inside a value. One with a file counts only there.
+
+    Many files have a function or a method of one name, and a look at each would cost too much.
+    """
+    file = namespace.file
+    is_method = namespace.is_class and type(_unwrapped(value)) is FunctionType
+    if is_method and _misses(value) is None:
+        return [(file, name), (file, RUNS + name)]
+    if _is_defined_in(file, value):
+        return [name, (file, RUNS + name)]
+    return [name, RUNS + name]
+
+
 class Slots:
     """Code reaches a slot by its name or its owner's, so only those named are looked at.
 
@@ -235,10 +256,8 @@ class Slots:
                 self._hits[holding] = _cache_of(value).cache_info().hits
         namespace.bound[name] = address, None
         holding.slots.add((namespace, name))
-        # Many classes have a method of one name, and its state matters only if it runs.
-        is_method = namespace.is_class and type(_unwrapped(value)) is FunctionType
-        is_method &= holding.misses is None
-        self._named[(namespace.file, name) if is_method else name].add(holding)
+        for key in _keys(namespace, name, value):
+            self._named[key].add(holding)
         return holding.number
 
     def _unbind(self, namespace: Namespace, name: str) -> int | None:
@@ -251,8 +270,9 @@ class Slots:
         if not holding.slots:
             del self._holdings[address]
             self._hits.pop(holding, None)
-            self._named[name].discard(holding)
-            self._named[namespace.file, name].discard(holding)
+            for spelling in (name, RUNS + name):
+                self._named[spelling].discard(holding)
+                self._named[namespace.file, spelling].discard(holding)
         return holding.number
 
     def _note_parts(self, holding: _Holding, found: Fingerprint) -> None:
