@@ -109,6 +109,7 @@ ANYTHING = Slot("", "*")
 COMPILED = Slot("", "<compiled code>", is_cache=True)
 A_FILE = "the file "
 """Followed by its own name, it stands for a file that one test writes and another reads."""
+WRITES = "="  # Before a name that it sets or adds to.
 A_VARIABLE = "$"
 """Followed by its name, it stands for a variable that one test sets and another reads."""
 BY_THE_KERNEL = "native code or another process"

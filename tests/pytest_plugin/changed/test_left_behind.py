@@ -332,3 +332,13 @@ def test_a_function_that_runs_has_only_its_own_state_looked_at_and_not_its_names
     changed = watched.changed(set(names.names_in(function.__code__)), {"/m7.py"})
     assert [(slot.file, slot.name) for slot in changed] == [("/m7.py", "remember")]
     assert looked_at == [function]
+
+
+def test_a_variable_is_left_though_a_later_test_that_ran_first_had_set_it(project):
+    project.tests("@pytest.fixture\ndef mode(): os.environ['MODE'] = 'x'", "conftest.py")
+    project.tests("def test_a(): pass", "test_a.py")
+    project.tests("def test_b(): assert os.getenv('MODE') is None", "test_b.py")
+    project.tests("def test_c(mode): assert False", "test_c.py")
+    project.rig("--changed", "-j1")
+    edit(project, "test_a.py", "test_a()", "test_a(mode)")
+    assert project.rig("--changed", "-j1").outcomes["test_b"] == "failed"

@@ -215,3 +215,13 @@ def test_a_plugins_branch_for_the_controller_alone_has_inputs_too(project):
     assert [selected(project, "-ppreparing"), selected(project, "-ppreparing")] == [{"it"}, set()]
     edit(project, "mode.txt", "fast", "slow")
     goes_red(project, "-ppreparing")
+
+
+def test_a_failure_that_a_new_neighbour_mends_does_not_come_back_without_it(project):
+    project.write("lib.py", "READY = []")
+    project.tests("import lib\ndef test_first(): pass\ndef test_last(): assert lib.READY")
+    goes_red(project)
+    edit(
+        project, "test_it.py", "def test_last", "def test_new(): lib.READY.append(1)\ndef test_last"
+    )
+    assert selected(project) >= {"new", "last"}

@@ -28,7 +28,22 @@ def choose(tests: Sequence[Test], judgement: Judgement) -> dict[int, Reason]:
             chosen.setdefault(index, Reason(Urgency.OTHER, text))
     related = judgement.neighbours.related(chosen)
     related.update(index for index in chosen if related and placements[index].bonds)
+    related.update(_new_before_a_failure(tests, chosen))
     return selecting.in_order(chosen, related)
+
+
+def _new_before_a_failure(tests: Sequence[Test], chosen: dict[int, Reason]) -> set[int]:
+    """Return the new tests that may prepare the way for a failed one of their file, with those."""
+    found: set[int] = set()
+    new_in_file: dict[str, list[int]] = defaultdict(list)
+    for index in sorted(chosen):
+        new = new_in_file[tests[index].address.file]
+        if chosen[index].urgency is Urgency.NEW:
+            new.append(index)
+        elif chosen[index].urgency is Urgency.FAILED and new:
+            found.update(new)
+            found.add(index)
+    return found
 
 
 def kept_together(tests: Sequence[Test], judgement: Judgement, chosen: Sequence[int]) -> list[Test]:

@@ -140,8 +140,21 @@ class FollowUp:
                 return
             present = [self._indices[name] for name in sequence if name in self._indices]
             last = max(map(present.index, indices))
-            self._run_round(dict.fromkeys(present[: last + 1], reason))
+            self._run_round(self._with_neighbours(dict.fromkeys(present[: last + 1], reason)))
             self._unconfirmed.difference_update(indices)
+
+    def _with_neighbours(self, reasons: dict[int, Reason]) -> dict[int, Reason]:
+        """Add, each in its place, the tests that have come to leave something for these."""
+        order = list(reasons)
+        added = {}
+        for index, slot in sorted(self._selection.judge().neighbours.needed_by(order).items()):
+            if index not in reasons:
+                place = next((n for n, other in enumerate(order) if other > index), len(order))
+                order.insert(place, index)
+                text = f"it changes {in_words(slot)} for a test that runs"
+                added[index] = Reason(Urgency.OTHER, text)
+        every = reasons | added
+        return {index: every[index] for index in order}
 
     def _unmet(self, judgement: Judgement) -> Iterator[tuple[int, Reason]]:
         """Yield the tests that have not run after the neighbours that they now have."""

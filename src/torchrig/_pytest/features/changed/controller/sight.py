@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torchrig._pytest.features.changed.controller.reading import words
 from torchrig._pytest.features.changed.controller.reading.files import Files
-from torchrig._records.inputs import ANYTHING, Kind, Slot
+from torchrig._records.inputs import ANYTHING, WRITES, Kind, Slot
 from torchrig._records.store import Group
 
 OWN = slice(0, 1)
@@ -62,7 +62,7 @@ class Sight:
             return False
         if self.has(slot.name) or slot.file in self._reflecting:
             return True
-        if or_writes and self.has(words.WRITES + slot.name):
+        if or_writes and self.has(WRITES + slot.name):
             return True
         return self._is_searching and bool(slot.owner) and self.has(slot.owner)
 

@@ -31,6 +31,7 @@ from torchrig._records.inputs import (
     DATA_FILES,
     EVERY_TEST,
     EXTENSIONS,
+    WRITES,
     Input,
     Kind,
     Place,
@@ -178,6 +179,7 @@ class Recorder:
         elif scope.file is None:
             scope.variables.add(name)
             scope.left.add(Slot("", A_VARIABLE + name))
+            scope.uses.add(WRITES + A_VARIABLE + name)  # It may find its value there already.
             self.journal.note_variable(name)
 
     def started_python(self) -> None:

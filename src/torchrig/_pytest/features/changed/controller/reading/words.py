@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from torchrig._records.inputs import WRITES
+
 LISTS = "<lists>"  # It goes through the names of something that may be any module.
 LISTS_ITS_OWN = "<lists-its-own>"
 LOOKS_UP = "<looks-up>"  # It works out a name, and looks for it in what may be any module.
@@ -19,7 +21,6 @@ REFLECTS = "<reflects>"  # It does either to anything, its own class included.
 READS_DOCSTRINGS = "<reads-docstrings>"
 IMPORTS_BY_NAME = "<imports-by-name>"
 CAN_FAIL_A_RUN = "<can-fail-a-run>"
-WRITES = "="  # Before a name that it sets or adds to.
 LAMBDA = "<lambda>"
 
 _NAME = re.compile(r"[^\W\d]\w*|^--help$|^-h$")
