@@ -15,6 +15,11 @@ from torchrig._schedule.events import Test
 _MOST_REASONS = 8
 
 
+def needed_for(slot: Slot) -> Reason:
+    """Return the reason of a test that runs only because another could see what it leaves."""
+    return Reason(Urgency.OTHER, f"it changes {in_words(slot)} for a test that runs")
+
+
 def choose(tests: Sequence[Test], judgement: Judgement) -> dict[int, Reason]:
     """Add the tests that the others need before them or with them, and put them all in order."""
     chosen = {index: reason for index, reason in enumerate(judgement.reasons) if reason}
@@ -24,8 +29,7 @@ def choose(tests: Sequence[Test], judgement: Judgement) -> dict[int, Reason]:
         count = len(chosen)
         chosen = selecting.with_their_groups(placements, chosen)
         for index, slot in judgement.neighbours.needed_by(chosen).items():
-            text = f"it changes {in_words(slot)} for a test that runs"
-            chosen.setdefault(index, Reason(Urgency.OTHER, text))
+            chosen.setdefault(index, needed_for(slot))
     related = judgement.neighbours.related(chosen)
     related.update(index for index in chosen if related and placements[index].bonds)
     related.update(_new_before_a_failure(tests, chosen))

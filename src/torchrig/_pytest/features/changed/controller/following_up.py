@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from torchrig._pytest.controller.live_run import LiveRun
 from torchrig._pytest.controller.results import Result
 from torchrig._pytest.features.changed.controller import selecting
+from torchrig._pytest.features.changed.controller.choosing import needed_for
 from torchrig._pytest.features.changed.controller.differences import in_words
 from torchrig._pytest.features.changed.controller.judging import Judgement
 from torchrig._pytest.features.changed.controller.learning import Tried, has_failed, key
@@ -151,8 +152,7 @@ class FollowUp:
             if index not in reasons:
                 place = next((n for n, other in enumerate(order) if other > index), len(order))
                 order.insert(place, index)
-                text = f"it changes {in_words(slot)} for a test that runs"
-                added[index] = Reason(Urgency.OTHER, text)
+                added[index] = needed_for(slot)
         every = reasons | added
         return {index: every[index] for index in order}
 
@@ -193,8 +193,7 @@ class FollowUp:
             count = len(needed)
             needed = selecting.with_their_groups(placements, needed)
             for index, slot in judgement.neighbours.needed_by(needed).items():
-                text = f"it changes {in_words(slot)} for a test that runs"
-                needed.setdefault(index, Reason(Urgency.OTHER, text))
+                needed.setdefault(index, needed_for(slot))
         return needed
 
     def _rerun(self, index: int, after: Sequence[Test]) -> Rerun:
