@@ -1,5 +1,6 @@
 """What a test can depend on, and what it can leave for another."""
 
+import os
 import re
 from enum import Enum
 from typing import NamedTuple
@@ -125,17 +126,34 @@ _OF_A_JOB = (
     *("GITHUB_", "RUNNER_", "ACTIONS_", "CI_", "GITLAB_", "BUILDKITE_", "CIRCLE_", "JENKINS_"),
     *("SLURM_", "SSH_", "XDG_", "TERM_", "PYTEST_", "TORCHRIG_", "COV_CORE_", "COVERAGE_"),
 )
+_COMPILERS_CACHES = (
+    *("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "PYTORCH_KERNEL_CACHE_PATH"),
+    *("CUDA_CACHE_PATH", "CUPY_CACHE_DIR", "NUMBA_CACHE_DIR"),
+)
+"""The variables that name a folder in which compiled code is kept under its source's digest."""
 _OF_TOOLS = re.compile(
     r"(^|/)(__pycache__|\.(pytest_cache|hypothesis|triton|coverage(\.[^/]*)?))(/|$)"
     r"|(^|/)torchinductor_|^/(proc|sys|dev|run)/"
 )
 
 
-def is_a_tools(path: str) -> bool:
-    """Say whether it is in a tool's own cache, or is one of the system's files of the moment."""
-    return bool(_OF_TOOLS.search(path))
+def is_a_tools(path: str, root: str) -> bool:
+    """Say whether it is in a tool's own cache, or is one of the system's files of the moment.
+
+    `path` may be relative to `root`, the project's folder. A folder that holds that is no cache.
+    """
+    if _OF_TOOLS.search(path):
+        return True
+    whole = os.path.join(os.path.normpath(os.path.join(root, path)), "")
+    for variable in _COMPILERS_CACHES:
+        if os.environ.get(variable):
+            cache = os.path.join(os.path.abspath(os.environ[variable]), "")
+            if whole.startswith(cache) and not os.path.join(root, "").startswith(cache):
+                return True
+    return False
 
 
 def is_ambient(variable: str) -> bool:
     """Libraries look at these, which differ from machine to machine and say nothing of a test."""
-    return variable in _OF_A_MACHINE or variable.startswith(_OF_A_JOB)
+    is_a_place = variable in _OF_A_MACHINE or variable in _COMPILERS_CACHES
+    return is_a_place or variable.startswith(_OF_A_JOB)

@@ -1,5 +1,6 @@
 """Inputs that no import statement, call or `open` in the test leads to."""
 
+import pytest
 from edits import edit, goes_red, selected
 
 
@@ -179,3 +180,27 @@ def test_a_new_import_reaches_a_test_that_imports_the_package_in_a_fresh_python(
     selected(project)
     project.write("pkg/__init__.py", "from . import plots")
     goes_red(project)
+
+
+@pytest.mark.parametrize("variable", ["TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"])
+def test_a_compilers_cache_is_no_input_wherever_it_is(project, variable):
+    project.write("data.txt", "1")
+    project.tests(f"""
+        def test_it():
+            kernel = Path(os.environ["{variable}"], "kernel.json")
+            kernel.parent.mkdir(exist_ok=True)
+            kernel.with_suffix(".part").write_text("{{}}")
+            kernel.with_suffix(".part").replace(kernel)
+            assert kernel.read_text() + Path("data.txt").read_text()[0] == "{{}}1"
+    """)
+    (project.scratch / "temporary").mkdir()
+    project.env["TMPDIR"] = str(project.scratch / "temporary")
+    project.env[variable] = str(project.scratch / "kernels")
+    assert selected(project) == {"it"}
+    project.env[variable] = str(project.scratch / "others")
+    assert selected(project) == set()
+    project.env[variable] = str(project.path)
+    edit(project, "test_it.py", "exist_ok=True", "exist_ok=1")
+    assert selected(project) == {"it"}
+    (project.path / "data.txt").write_text("2")
+    assert project.rig("--changed").status == 1

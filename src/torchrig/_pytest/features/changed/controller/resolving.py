@@ -150,7 +150,7 @@ class Resolver:
         return self._files.has_changed_since(name, self._started)
 
     def _is_of_no_account(self, name: str, kind: Kind) -> bool:
-        if is_a_tools(name) or str(self._root / name).startswith(_OF_PYTHON):
+        if is_a_tools(name, str(self._root)) or str(self._root / name).startswith(_OF_PYTHON):
             return True
         if not os.path.isabs(name):
             return name in self._digests.ignored.outputs

@@ -242,7 +242,7 @@ class Recorder:
 
         def may_be_shared(path: str) -> bool:
             is_its_own = path.startswith(own_folders) and not path.startswith(self._root)
-            return not (is_its_own or path in scope.made or is_a_tools(path))
+            return not (is_its_own or path in scope.made or is_a_tools(path, self._root))
 
         lasting = [each for each in scope.written if may_be_shared(each) and os.path.lexists(each)]
         if lasting:
