@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from torchrig._pytest.controller.live_run import LiveRun
 from torchrig._pytest.features.against import BUILD
 from torchrig._pytest.features.changed import LOGS
 from torchrig._pytest.features.changed.controller.following_up import FollowUp
-from torchrig._pytest.features.changed.controller.selection import Selection
+from torchrig._pytest.features.changed.controller.selection import CLOCKS_GRAIN, Selection
 from torchrig._pytest.features.changed.controller.voiding import store_path
 from torchrig._pytest.features.changed.findings import observed_in
 from torchrig._pytest.hooks import ControllerContext, ControllerPart
@@ -34,6 +35,8 @@ class Selector(ControllerPart):
 
     def __init__(self, context: ControllerContext) -> None:
         super().__init__(context)
+        if BUILD.is_set(context.settings):
+            time.sleep(CLOCKS_GRAIN)  # Or what the build wrote last would count as a later edit.
         self._selection = Selection(context.config, context.settings, store_path(context))
         self._follow_up: FollowUp | None = None
         self._inputs: dict[int, Observed] = {}

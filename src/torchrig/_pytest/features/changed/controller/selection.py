@@ -42,7 +42,8 @@ from torchrig._records.status import FINE, NOTHING_RAN
 from torchrig._records.store import Listing, Occasion, Store, Suite
 from torchrig._schedule.events import Address, Test
 
-_CLOCKS_GRAIN = 0.02
+CLOCKS_GRAIN = 0.02
+"""The seconds by which a file's time may lag behind the clock."""
 
 
 def add_failures(path: Path, tests: Sequence[Test], record: RunRecord) -> None:
@@ -81,7 +82,7 @@ class Selection:
         self._config = config
         self._path = path
         self._wants_leaks = settings[LEAKS]
-        self._started = time.time() - _CLOCKS_GRAIN
+        self._started = time.time() - CLOCKS_GRAIN
         self._store, self._trouble = _read(path)
         self._latest = Store()
         outputs = _outputs(config, settings, path)
