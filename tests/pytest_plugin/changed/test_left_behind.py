@@ -342,3 +342,33 @@ def test_a_variable_is_left_though_a_later_test_that_ran_first_had_set_it(projec
     project.rig("--changed", "-j1")
     edit(project, "test_a.py", "test_a()", "test_a(mode)")
     assert project.rig("--changed", "-j1").outcomes["test_b"] == "failed"
+
+
+USERS_OF_A_FIXTURE = """
+    @pytest.fixture(scope="session")
+    def ranks(): os.environ["RANKS"] = "3"
+    def test_first(ranks): pass
+    def test_middle(): assert os.getenv("RANKS") == "3"
+    def test_second(ranks): assert 1
+    def test_last(): assert os.getenv("RANKS") == "3"
+"""
+
+
+def test_a_fixtures_change_falls_to_its_next_user_when_the_first_has_gone(project):
+    project.tests(USERS_OF_A_FIXTURE.replace('os.getenv("RANKS") == "3"', "1", 1))
+    selected(project)
+    edit(project, "test_it.py", "def test_first(ranks): pass", "")
+    assert selected(project) == {"second", "last"}
+    assert selected(project) == set()
+
+
+def test_a_later_user_of_a_fixture_is_not_put_before_a_test_that_sees_its_change(project):
+    source = USERS_OF_A_FIXTURE.replace("first(ranks): pass", "first(ranks): LEVEL")
+    project.tests(f"{source}\n    LEVEL = abs(1)")
+    selected(project)
+    edit(project, "test_it.py", "abs(1)", "abs(2)")
+    edit(project, "test_it.py", "second(ranks): assert 1", "second(ranks): assert 2")
+    run = project.rig("--changed", "-j1")
+    assert list(run.outcomes.items()) == [
+        (f"test_{name}", "passed") for name in ("first", "middle", "second", "last")
+    ]

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from torchrig._pytest.features.changed.controller import selecting
 from torchrig._pytest.features.changed.controller.differences import in_words
 from torchrig._pytest.features.changed.controller.judging import Judgement
+from torchrig._pytest.features.changed.controller.neighbours import Neighbours
 from torchrig._pytest.features.changed.controller.selecting import Reason, Urgency
 from torchrig._records.inputs import Slot
 from torchrig._records.units import counted
-from torchrig._schedule.bundles import Bond
+from torchrig._schedule.bundles import Bond, Placement
 from torchrig._schedule.events import Test
 
 _MOST_REASONS = 8
@@ -20,16 +21,24 @@ def needed_for(slot: Slot) -> Reason:
     return Reason(Urgency.OTHER, f"it changes {in_words(slot)} for a test that runs")
 
 
-def choose(tests: Sequence[Test], judgement: Judgement) -> dict[int, Reason]:
-    """Add the tests that the others need before them or with them, and put them all in order."""
-    chosen = {index: reason for index, reason in enumerate(judgement.reasons) if reason}
-    placements = [test.placement for test in tests]
-    count = -1
+def with_those_needed(
+    placements: Sequence[Placement], neighbours: Neighbours, chosen: dict[int, Reason]
+) -> dict[int, Reason]:
+    """Add the tests that the chosen ones need before them or with them, and that those need."""
+    count = 0
     while len(chosen) > count:
         count = len(chosen)
         chosen = selecting.with_their_groups(placements, chosen)
-        for index, slot in judgement.neighbours.needed_by(chosen).items():
+        for index, slot in neighbours.needed_by(chosen).items():
             chosen.setdefault(index, needed_for(slot))
+    return chosen
+
+
+def choose(tests: Sequence[Test], judgement: Judgement) -> dict[int, Reason]:
+    """Return the tests that a run begins with, in their order."""
+    own = {index: reason for index, reason in enumerate(judgement.reasons) if reason}
+    placements = [test.placement for test in tests]
+    chosen = with_those_needed(placements, judgement.neighbours, own)
     related = judgement.neighbours.related(chosen)
     related.update(index for index in chosen if related and placements[index].bonds)
     related.update(_new_before_a_failure(tests, chosen))

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torchrig._pytest.controller.live_run import LiveRun
 from torchrig._pytest.controller.results import Result
-from torchrig._pytest.features.changed.controller import selecting
-from torchrig._pytest.features.changed.controller.choosing import needed_for
+from torchrig._pytest.features.changed.controller.choosing import needed_for, with_those_needed
 from torchrig._pytest.features.changed.controller.differences import in_words
 from torchrig._pytest.features.changed.controller.judging import Judgement
 from torchrig._pytest.features.changed.controller.learning import Tried, has_failed, key
@@ -188,13 +187,7 @@ class FollowUp:
             self._has_probed = True
             needed = doubtful
         placements = [test.placement for test in self._tests]
-        count = 0
-        while len(needed) > count:
-            count = len(needed)
-            needed = selecting.with_their_groups(placements, needed)
-            for index, slot in judgement.neighbours.needed_by(needed).items():
-                needed.setdefault(index, needed_for(slot))
-        return needed
+        return with_those_needed(placements, judgement.neighbours, needed)
 
     def _rerun(self, index: int, after: Sequence[Test]) -> Rerun:
         test = self._tests[index]

@@ -40,6 +40,15 @@ def names_in_id(key: str) -> list[str]:
     return re.findall(r"[^\W\d]\w*", key.partition("[")[2])
 
 
+def _changes_of_fixtures(occasion: Occasion) -> dict[str, dict[Slot, int]]:
+    """For each fixture, return the slots that it changed, with where each first stands."""
+    changes: dict[str, dict[Slot, int]] = defaultdict(dict)
+    for position, leaving in enumerate(occasion.leavings):
+        if leaving.slot.through:
+            changes[leaving.slot.through].setdefault(leaving.slot, position)
+    return changes
+
+
 class Seeing:
     """Finds, among some slots, those that a test could see."""
 
@@ -78,9 +87,31 @@ class Neighbours:
             for slot in known.left if known else ():
                 if not slot.is_cache:
                     self.leavers[slot].append(index)
+        self._heirs = self._find_heirs()
+        for slot, heirs in self._heirs.items():
+            leavers = self.leavers[slot]
+            if not leavers or heirs[0] < leavers[0]:
+                leavers.insert(0, heirs[0])
         self._seeing = Seeing(sights, self.leavers)
         self._positions = functools.cache(self._positions_in)
         self._turns = functools.cache(self._find_turns)
+
+    def _find_heirs(self) -> dict[Slot, list[int]]:
+        """For each slot that a fixture changes, list the tests that found it already set up.
+
+        Whichever of a fixture's users comes first makes the change, so each of these could.
+        """
+        changes_in = functools.cache(_changes_of_fixtures)
+        heirs: dict[Slot, list[int]] = defaultdict(list)
+        for index, known in enumerate(self.latest):
+            if known is None:
+                continue
+            changes = changes_in(known.occasion)
+            for fixture in changes.keys() & known.uses:
+                for slot, position in changes[fixture].items():
+                    if position < known.leavings_before:
+                        heirs[slot].append(index)
+        return heirs
 
     def in_sight_of(self, index: int, known: Known | None = None) -> list[Slot]:
         """List the slots that it could see, and that some test leaves changed."""
@@ -130,7 +161,8 @@ class Neighbours:
         unknown = {index for index in indices if self.latest[index] is None}
         found: set[int] = set()
         for slot, seeing in seers.items():
-            leaving = {each for each in self.leavers[slot] if each in indices}
+            could_leave = (*self.leavers[slot], *self._heirs.get(slot, ()))
+            leaving = {each for each in could_leave if each in indices}
             if unknown or (leaving and len(seeing | leaving) > 1):
                 found |= seeing | leaving
         if found:  # A new test may leave or see any slot.
