@@ -86,7 +86,11 @@ LABEL = Patch("torch.autograd.profiler:record_function", "run_callbacks_on_exit"
 AOT_CONFIG = Patch("torch._functorch.config", "donated_buffer")
 """A compiled backward would reuse its inputs' memory, and so could be timed only once."""
 CUDA_GRAPH = Patch("torch.cuda:CUDAGraph", "__new__")
-"""A leak check frees cuBLAS's workspaces, but must not while a graph may still write to them."""
+"""A graph may write to the workspaces that a leak check frees, and a look at NCCL breaks it."""
+INDUCTOR = Patch("torch._inductor.config:", "compile_threads")
+"""Each lane would start a compiling process for every core of the machine."""
+TENSOR_TEXT = Patch("torch._tensor_str:", "_str")
+"""The report of a rank's failure would wait for its device, and so for the other ranks."""
 RENDEZVOUS = Patch("torch.distributed.rendezvous:", "_create_c10d_store")
 """The store of `env://` would listen on every interface, and keep stale keys between groups."""
 GENERATOR = Patch("torch._C:Generator", "manual_seed", "seed", "set_state", "initial_seed")

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from torchrig._probes import machine
-from torchrig._probes.devices.cuda import visible_among
+from torchrig._probes.devices.finding import visible_among
 
 
 @pytest.mark.parametrize(

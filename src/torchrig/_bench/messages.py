@@ -48,7 +48,7 @@ class Turn(NamedTuple):
 
 
 class Profile(NamedTuple):
-    """The outermost operators of one block, by name."""
+    """The outermost operators and the kernels of one block, by name."""
 
     operators: dict[str, OperatorUse]
     outside_s: float | None

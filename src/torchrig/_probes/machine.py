@@ -3,16 +3,22 @@
 import contextlib
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
+
+from torchrig import _patches
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 defaulted: dict[str, str] = {}
-"""The variables that `default_threads` has set."""
+"""The variables that have been given a default here."""
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+_COMPILE_PROCESSES = "TORCHINDUCTOR_COMPILE_THREADS"
+_MOST_COMPILE_PROCESSES = 32
 
 
 def _cgroup_limits(controller: str, *names: str) -> Iterator[list[int]]:
@@ -29,13 +35,22 @@ def _cgroup_limits(controller: str, *names: str) -> Iterator[list[int]]:
                     yield [int(word) for word in " ".join(texts).split()]
 
 
-def usable_cores() -> int:
+def _cores_by_affinity() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
+
+
+def usable_cores() -> int:
     quotas = (
         *_cgroup_limits("", "cpu.max"),
         *_cgroup_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
     )
-    return min([cores or 1, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
+    return min(
+        [
+            _cores_by_affinity(),
+            *(math.ceil(quota / period) for quota, period in quotas if quota > 0),
+        ]
+    )
 
 
 def usable_memory() -> int:
@@ -50,6 +65,19 @@ def default_threads(count: int, variable: str) -> bool:
         return False
     os.environ[variable] = defaulted[variable] = str(count)
     return True
+
+
+def default_compile_processes(count: int) -> None:
+    """Set how many processes Inductor compiles with, unless the user has chosen that."""
+    earlier = os.environ.get(_COMPILE_PROCESSES)
+    if earlier != defaulted.get(_COMPILE_PROCESSES):
+        return
+    count = min(count, _MOST_COMPILE_PROCESSES)
+    os.environ[_COMPILE_PROCESSES] = defaulted[_COMPILE_PROCESSES] = str(count)
+    config: Any = sys.modules.get("torch._inductor.config")
+    inductors_own = min(_MOST_COMPILE_PROCESSES, _cores_by_affinity())
+    if config is not None and config.compile_threads == int(earlier or inductors_own):
+        _patches.INDUCTOR.put(config, compile_threads=count)
 
 
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")

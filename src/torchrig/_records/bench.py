@@ -53,6 +53,8 @@ class ProcessSamples(msgspec.Struct):
     device_times_s: list[float]
     yardstick_s: float = 0.0
     """The time of a fixed piece of work, taken just after the blocks."""
+    device_is_held: bool | UnsetType = UNSET
+    """The device times leave out the host's time to launch."""
 
 
 class Baseline(msgspec.Struct, kw_only=True):
@@ -64,6 +66,7 @@ class Baseline(msgspec.Struct, kw_only=True):
     median_s: float | None = None
     low_s: float | None = None
     high_s: float | None = None
+    device_median_s: float | None = None
     peak_bytes: int | None = None
     path: dict[str, int] = {}
     warnings: list[str] = []
@@ -125,6 +128,8 @@ class Result(CaseInfo, kw_only=True):
     ratio: float | None = None
     ratio_low: float | None = None
     ratio_high: float | None = None
+    ratio_of: Literal["device"] | UnsetType = UNSET
+    """The device time decided the verdict, and the ratio is of that and not of the wall time."""
     verdict: Verdict | None = None
     detectable: float | None = None
     change: Change | None = None

@@ -1,6 +1,32 @@
 """What is known of the accelerators' memory. A device is named as in `CUDA_VISIBLE_DEVICES`."""
 
+import re
 from typing import NamedTuple
+
+_NO_MEMORY = re.compile(r"out of memory|_ALLOC(ATION)?_FAILED|_OUT_OF_MEMORY")
+_A_DEVICES_ERROR = re.compile(
+    r"\b(CUDA|HIP|cuDNN|cuFFT|cusolver|cuSPARSE|NCCL|MIOpen)( driver| runtime| Frontend)? error\b"
+    r"|\b(CU|HIP)[A-Z]+_STATUS_(?!SUCCESS)|\b(CUFFT|CUDA)_(INTERNAL_)?ERROR|\b(cuda|hip)Error[A-Z]"
+    r"|Triton Error \[|miopenStatus|unable to find an engine|Unable to find a valid cuDNN"
+    r"|(CUDA|HIP) out of memory|OutOfMemoryError|RESOURCE_EXHAUSTED|ncclUnhandledCudaError"
+)
+_A_KERNELS_FAULT = re.compile(
+    r"device-side assert triggered|an illegal (memory access|instruction)|misaligned address"
+    r"|unspecified launch failure"
+)
+
+
+def tells_of_no_memory(text: str) -> bool:
+    return bool(_NO_MEMORY.search(text))
+
+
+def tells_of_crowding(text: str) -> bool:
+    """Say whether it holds a device's error that may be for want of room.
+
+    Libraries have many words for that, such as `NOT_INITIALIZED` and `INTERNAL_ERROR`, so any
+    error counts but a kernel's own fault. A pass alone must not hide one of those.
+    """
+    return bool(_A_DEVICES_ERROR.search(text)) and not _A_KERNELS_FAULT.search(text)
 
 
 class Room(NamedTuple):
@@ -11,10 +37,19 @@ class Room(NamedTuple):
     """What other jobs hold."""
     context: int
     """What a process pays for using it at all."""
+    is_exclusive: bool = False
+    """It takes one process at a time."""
+    is_unified: bool = False
+    """Its memory is the host's, so `others` counts every program on the machine."""
 
     @property
     def free(self) -> int:
         return self.total - self.others
+
+    @property
+    def is_filled(self) -> bool:
+        """Say whether it is mostly someone else's."""
+        return self.others > self.free
 
 
 class Use(NamedTuple):
@@ -35,7 +70,7 @@ class Usage(NamedTuple):
     size: int | None
     """What it needs of a device beyond a context, if that could be seen."""
     ran_out: bool = False
-    """It did not pass, and an allocation had failed."""
+    """It did not pass, and an allocation had failed, or a device or its library had an error."""
     picks_devices: bool = False
     """It read its worker's id or the list of devices, and so may have picked a device by them."""
     is_misplaced: bool = False

@@ -19,7 +19,7 @@ CSV_COLUMNS: tuple[str, ...] = (
     *("median_s", "low_s", "high_s", "peak_bytes", "ratio", "ratio_low", "ratio_high", "verdict"),
     *("device_median_s", "compile_s", "flops_per_s", "bytes_per_s", "message", "warnings"),
     *("change", "memory_verdict", "baseline_status", "baseline_median_s", "baseline_peak_bytes"),
-    "path",
+    *("path", "ratio_of"),
 )
 
 
@@ -41,6 +41,7 @@ def csv_line(cells: Iterable[object]) -> str:
 def csv_row(result: Result) -> str:
     cells = msgspec.structs.asdict(result)
     cells |= {"warnings": "; ".join(result.warnings), "path": path(result.path)}
+    cells["ratio_of"] = "device" if result.ratio_of == "device" else ""
     return csv_line(
         cells.get(each, getattr(result.baseline, each.removeprefix("baseline_"), None))
         for each in CSV_COLUMNS

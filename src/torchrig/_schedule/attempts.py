@@ -2,6 +2,7 @@
 
 from enum import Enum, auto
 
+from torchrig._records.devices import tells_of_crowding
 from torchrig._records.status import StartMethod
 from torchrig._schedule.events import Attempted, Test
 
@@ -79,9 +80,15 @@ def may_blame_the_fork(test: Test, attempt: Attempted) -> bool:
 
 
 def was_crowded_out(attempt: Attempted) -> bool:
-    """It ran out of device memory that other workers may have held."""
-    usage = attempt.done and attempt.done.usage
-    return bool(usage and usage.ran_out and attempt.had_company)
+    """It may have run out of device memory that it would have had alone, or on another device."""
+    if not attempt.had_company:
+        return False
+    if attempt.done is not None:
+        return attempt.done.usage is not None and attempt.done.usage.ran_out
+    ending = attempt.ending
+    if ending is None or ending.cause not in ("exit", "lost-device"):
+        return False
+    return tells_of_crowding(f"{ending.detail}\n{ending.stderr}")
 
 
 def was_misplaced(attempt: Attempted) -> bool:

@@ -16,6 +16,7 @@ from torchrig._schedule.events import Sharing
 from torchrig._schedule.resources import rotated
 
 MOST_OVERTAKES = 8
+_SHARE_WORTH_A_MOVE = 0.05
 
 
 class Need(NamedTuple):
@@ -84,9 +85,18 @@ class Reservations:
 
     def _order(self, lane: int) -> list[str]:
         first = self._firsts.get(lane)
+        open_devices = self.open_devices()
         if first is None:
-            return rotated(self._devices, lane * self.spreads)
-        return [first, *(name for name in self._devices if name != first)]
+            open_devices = rotated(open_devices, lane * self.spreads)
+        firsts = [] if first is None else [first]
+        return list(dict.fromkeys([*firsts, *open_devices, *self._devices]))
+
+    def open_devices(self) -> list[str]:
+        """List those that lanes go round: all but the ones that other jobs have filled."""
+        if not self.spreads:
+            return self._devices
+        filled = {name for name, room in self.rooms.items() if room.is_filled}
+        return [name for name in self._devices if name not in filled] or self._devices
 
     def stop_spreading(self) -> None:
         self.spreads = False
@@ -96,7 +106,7 @@ class Reservations:
         """Join the line. A lane that is in it already keeps its place."""
         claim = self._claims.get(lane := holder.lane)
         if claim is None:
-            self._move_to_a_larger_device(lane, need.bytes or 0)
+            self._move_to_a_roomier_device(lane, need)
             devices = self._order(lane)[: 1 if need.gpus is None else need.gpus]
             sharing = need[2]
             if sharing is Sharing.EMPTIES:
@@ -108,11 +118,39 @@ class Reservations:
         claim.can_make_way = can_make_way
         self._grant()
 
-    def _move_to_a_larger_device(self, lane: int, size: int) -> None:
-        totals = {name: self.rooms[name].total for name in self._order(lane) if name in self.rooms}
-        large = [name for name, total in totals.items() if size < total]
-        if self.spreads and large and next(iter(totals)) not in large:
-            self._firsts[lane] = large[lane % len(large)]
+    def _room_on(self, name: str) -> float:
+        """Return what the run could have of a device. One that is not measured may have any."""
+        room = self.rooms.get(name)
+        return math.inf if room is None else room.free - room.context
+
+    def _roomier_than_first(self, lane: int) -> list[str]:
+        """List the devices that have much more room than the lane's first, the roomiest first."""
+        order = self._order(lane) if self.spreads else []
+        if not order or order[0] not in self.rooms:
+            return []
+        first = self.rooms[order[0]]
+        least = self._room_on(order[0]) + _SHARE_WORTH_A_MOVE * first.total
+        is_ours_alone = first.others < _SHARE_WORTH_A_MOVE * first.total
+        known = (name for name in order if name in self.rooms or not is_ours_alone)
+        roomier = [name for name in known if self._room_on(name) > least]
+        return sorted(roomier, key=self._room_on, reverse=True)
+
+    def _move_to_a_roomier_device(self, lane: int, need: Need) -> None:
+        """Do so for a test that has run out, or whose size does not fit on the lane's first."""
+        first = next(iter(self._order(lane)), None)
+        if first is None or not self.spreads:
+            return
+        if need.sharing is Sharing.EMPTIES:
+            roomier = self._roomier_than_first(lane)[:1]
+        elif need.bytes and need.bytes > self._room_on(first):
+            measured = (name for name in self._order(lane) if name in self.rooms)
+            roomier = [name for name in measured if need.bytes <= self._room_on(name)]
+            roomier = roomier or self._roomier_than_first(lane)[:1]
+        else:
+            is_filled = first not in self.open_devices() and lane in self._firsts
+            roomier = self.open_devices() if is_filled and need.bytes is None else []
+        if roomier:
+            self._firsts[lane] = roomier[lane % len(roomier)]
 
     def _reach(self, lane: int) -> set[str]:
         """The devices that the lane's last test may have wanted."""
@@ -128,8 +166,12 @@ class Reservations:
         return any(holder.lane == lane for holder in self._in_the_way)
 
     def had_company(self, lane: int) -> bool:
-        """Say whether another worker was on the lane's devices at any time during its test."""
-        return not self._reach(lane).isdisjoint(self._claims[lane].most_beside)
+        """Say whether its test shared a device: with another worker, or needlessly with a job."""
+        claim = self._claims[lane]
+        if not self._reach(lane).isdisjoint(claim.most_beside):
+            return True
+        has_moved = not claim.devices.issuperset(self._order(lane)[:1])
+        return bool(claim.devices) and (has_moved or bool(self._roomier_than_first(lane)))
 
     def hear(self, holder: Holder, uses: Mapping[str, Use]) -> None:
         """Take what a worker holds as its test ends, and so correct what other jobs hold."""
@@ -138,7 +180,7 @@ class Reservations:
         self._held[holder] = held = {}
         for name, use in uses.items():
             room = self.rooms.setdefault(name, Room(use.total, 0, 0))
-            held[name] = room.context + use.held
+            held[name] = max(1, room.context + use.held)
             if claim is not None and claim.is_granted and claim.holder == holder:
                 rest = use.taken - held[name]
                 others = max(room.others, rest - claim.most_beside.get(name, 0))
@@ -167,7 +209,7 @@ class Reservations:
 
     def _footprint(self, claim: _Claim, name: str) -> int:
         context = self.rooms[name].context if name in self.rooms else 0
-        wanted = 0 if claim.bytes == 0 else context + (claim.bytes or 0)
+        wanted = 0 if claim.bytes == 0 else max(1, context + (claim.bytes or 0))
         return max(wanted, self._held.get(claim.holder, {}).get(name, 0))
 
     def _loads(self, name: str, running: Iterable[_Claim] = ()) -> dict[Holder, int]:
@@ -180,6 +222,10 @@ class Reservations:
             return math.inf
         if claim.bytes == 0 or name not in self.rooms:
             return 0
+        if self.rooms[name].is_exclusive and any(
+            size for holder, size in loads.items() if holder != claim.holder
+        ):
+            return math.inf
         others = sum(size for holder, size in loads.items() if holder != claim.holder)
         return others + self._footprint(claim, name) - self.rooms[name].free
 

@@ -36,6 +36,8 @@ def jobs_that_fit(rooms: Sequence[Room], sizes: Sequence[int], usual: int) -> in
         min(room.free // (room.context + usual or 1), (room.free - large) // (room.context or 1))
         for room in rooms
     ]
+    if any(room.is_exclusive for room in rooms):
+        return len(rooms)
     # Lanes go round the devices, so the fullest sets the number.
     return len(rooms) * max(1, min([_MOST_JOBS, *fitting]))
 

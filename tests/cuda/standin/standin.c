@@ -1,5 +1,5 @@
 /* A stand-in for the parts of CUDA 13 that PyTorch needs to manage devices and memory.
- * It is preloaded, and answers for the runtime, the driver, NVML and cuBLAS. See README.md.
+ * It is preloaded, and answers for the runtime, the driver, NVML, cuBLAS and NCCL. See README.md.
  *
  * Each function declares only the leading arguments that it reads, as 64-bit Linux allows.
  */
@@ -14,8 +14,9 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { OK, INVALID = 1, NO_MEMORY = 2, UNINITIALISED = 3, OLD_DRIVER = 35, NO_DEVICE = 100,
-       BAD_DEVICE = 101, NOT_READY = 600, ASSERTED = 710, UNSUPPORTED = 801 };
+enum { OK, INVALID = 1, NO_MEMORY = 2, UNINITIALISED = 3, OLD_DRIVER = 35, UNAVAILABLE = 46,
+       NO_DEVICE = 100, BAD_DEVICE = 101, NOT_READY = 600, ASSERTED = 710, UNSUPPORTED = 801,
+       WHILE_CAPTURING = 900, CAPTURE_BROKEN = 901 };
 enum { MOST_DEVICES = 16, MOST_PAGES = 1 << 16, MIB = 1 << 20, PAGE = 2 * MIB, CHUNK = 32 * MIB };
 
 static struct device {
@@ -46,6 +47,7 @@ static size_t capacity(void) {
     size_t wanted = setting("STANDIN_MIB", 1024) * MIB / PAGE;
     return wanted < MOST_PAGES ? wanted : MOST_PAGES;
 }
+static int is_unified(void) { return getenv("STANDIN_PAGE_CACHE_MIB") != NULL; }
 static double now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
@@ -89,7 +91,7 @@ static int valid(int index) { return start() ?: index < 0 || index >= count ? BA
 
 static int lock_byte(struct device *device, size_t page, int command, short type) {
     struct flock byte = {.l_type = type, .l_len = 1};
-    byte.l_start = device->physical * (MOST_PAGES + 1) + page;
+    byte.l_start = device->physical * (MOST_PAGES + 2) + page;
     return fcntl(ledger, command, &byte) == 0 && (command != F_GETLK || byte.l_type == F_UNLCK);
 }
 static int is_free(struct device *device, size_t page) {
@@ -121,6 +123,8 @@ static int context(void) {
     TRY(start() ?: sticky_error);
     LOCKED;
     if (devices[current].has_context) return OK;
+    int is_exclusive = setting("STANDIN_EXCLUSIVE", 0);
+    if (is_exclusive && !lock_byte(&devices[current], MOST_PAGES + 1, F_SETLK, F_WRLCK)) TRY(UNAVAILABLE);
     wait_until(now() + setting("STANDIN_CONTEXT_SECONDS", 0));
     TRY(charge(&devices[current], setting("STANDIN_CONTEXT_MIB", 64) * MIB));
     devices[current].has_context = 1;
@@ -163,6 +167,7 @@ int cudaGetDeviceProperties(char *out, int index) {
     for (size_t i = 0; i < sizeof at_offsets / sizeof *at_offsets; i++)
         *(int *)(out + at_offsets[i][0]) = at_offsets[i][1];
     *(size_t *)(out + 288) = capacity() * PAGE;
+    *(int *)(out + 388) = is_unified();
     out[271] = out[568] = devices[index].physical; /* UUID, PCI bus */
     return OK;
 }
@@ -171,6 +176,8 @@ int cudaDeviceGetAttribute(int *out, unsigned which, int index) {
         [1] = 1024, [5] = 0x7fffffff, [8] = 48 << 10, [10] = 32, [16] = 8, [39] = 2048, [75] = 8, [115] = 1};
     TRY(valid(index));
     *out = which < sizeof known / sizeof *known ? known[which] : 0;
+    if (which == 18) *out = is_unified();
+    if (which == 20) *out = setting("STANDIN_EXCLUSIVE", 0) ? 3 : 0;
     return OK;
 }
 
@@ -234,6 +241,8 @@ int cudaFreeHost(void *address) { return cudaFree(address); }
 int cudaMemGetInfo(size_t *unused, size_t *total) {
     TRY(context());
     *unused = free_pages(&devices[current]) * PAGE, *total = capacity() * PAGE;
+    size_t cached = setting("STANDIN_PAGE_CACHE_MIB", 0) * MIB;
+    *unused -= cached < *unused ? cached : *unused;
     return OK;
 }
 struct pointer { int type, index; void *device, *host; };
@@ -272,29 +281,81 @@ int cudaMemPoolSetAttribute(struct device *pool, int which) {
     return OK;
 }
 
-/* ---- Streams and events. A device's streams are one queue, and an event is a time. ---- */
+/* ---- Streams and events. A device's streams are one queue, and an event is a time, until the
+ * process makes a communicator. From then on each stands for the last work that was queued. ---- */
+
+struct handle { double time; struct work *work; };
+static int has_streams;
 
 static double idle_at(void) {
     double time = now();
     return devices[current].busy_until > time ? devices[current].busy_until : time;
 }
-static int new_handle(void **out) { TRY(context()); *out = calloc(1, sizeof(double)); return OK; }
+static int new_handle(void **out) { TRY(context()); *out = calloc(1, sizeof(struct handle)); return OK; }
 
-int cudaDeviceSynchronize(void) { return context() ?: wait_until(idle_at()); }
-int cudaStreamSynchronize(void) { return cudaDeviceSynchronize(); }
-int cudaStreamQuery(void) { return context() ?: devices[current].busy_until > now() ? NOT_READY : OK; }
-int cudaStreamIsCapturing(void *stream, int *out) { *out = 0; return context(); }
-int cudaStreamGetCaptureInfo(void *stream, int *out) { *out = 0; return context(); }
+#include "nccl.c"
+
+/* A capture records nothing. It breaks if a thread in the global mode asks after an event. */
+static void *captured_stream;
+static int capture_error;
+static __thread int capture_mode;
+int cudaThreadExchangeStreamCaptureMode(int *mode) {
+    int previous = capture_mode;
+    capture_mode = *mode, *mode = previous;
+    return OK;
+}
+int cuThreadExchangeStreamCaptureMode(int *mode) { return cudaThreadExchangeStreamCaptureMode(mode); }
+int cudaStreamBeginCapture(void *stream) { captured_stream = stream, capture_error = OK; return context(); }
+int cudaStreamEndCapture(void *stream, void **graph) {
+    captured_stream = NULL;
+    TRY(capture_error);
+    return new_handle(graph);
+}
+int cudaStreamIsCapturing(void *stream, int *out) { *out = stream && stream == captured_stream; return context(); }
+int cudaStreamGetCaptureInfo(void *stream, int *out, unsigned long long *id) {
+    if (id) *id = 1;
+    return cudaStreamIsCapturing(stream, out);
+}
+int cudaGraphGetNodes(void *graph, void *nodes, size_t *found) { *found = 1; return OK; }
+
+int cudaDeviceSynchronize(void) {
+    TRY(context());
+    if (has_streams) wait_for_all();
+    return wait_until(idle_at());
+}
+int cudaStreamSynchronize(void *stream) {
+    return has_streams ? context() ?: wait_for(stream_of(stream)->work) : cudaDeviceSynchronize();
+}
+int cudaStreamQuery(void *stream) {
+    TRY(context());
+    int is_idle = has_streams ? has_ended(stream_of(stream)->work) : devices[current].busy_until <= now();
+    return is_idle ? OK : NOT_READY;
+}
+int cudaStreamWaitEvent(void *stream, struct handle *event) {
+    TRY(context());
+    return has_streams ? queue_wait(stream, event) : OK;
+}
 int cudaStreamGetPriority(void *stream, int *out) { *out = 0; return context(); }
 int cudaDeviceGetStreamPriorityRange(int *least, int *most) { *least = 0, *most = -5; return context(); }
-int cudaEventRecord(double *event) { TRY(context()); *event = idle_at(); return OK; }
-int cudaEventRecordWithFlags(double *event) { return cudaEventRecord(event); }
-int cudaEventQuery(double *event) { TRY(sticky_error); return *event > now() ? NOT_READY : OK; }
-int cudaEventSynchronize(double *event) { TRY(sticky_error); return wait_until(*event); }
-int cudaEventDestroy(double *event) { free(event); return OK; }
-int cudaEventElapsedTime(float *milliseconds, double *from, double *to) {
+int cudaEventRecord(struct handle *event, void *stream) {
+    TRY(context());
+    *event = has_streams ? (struct handle){now(), stream_of(stream)->work} : (struct handle){idle_at()};
+    return OK;
+}
+int cudaEventRecordWithFlags(struct handle *event, void *stream) { return cudaEventRecord(event, stream); }
+int cudaEventQuery(struct handle *event) {
+    TRY(sticky_error);
+    if (captured_stream && !capture_mode) return capture_error = CAPTURE_BROKEN, last_error = WHILE_CAPTURING;
+    return event->time > now() || !has_ended(event->work) ? NOT_READY : OK;
+}
+int cudaEventSynchronize(struct handle *event) {
+    TRY(sticky_error);
+    return wait_for(event->work) ?: wait_until(event->time);
+}
+int cudaEventDestroy(struct handle *event) { free(event); return OK; }
+int cudaEventElapsedTime(float *milliseconds, struct handle *from, struct handle *to) {
     TRY(cudaEventQuery(from) ?: cudaEventQuery(to));
-    *milliseconds = (*to - *from) * 1e3;
+    *milliseconds = (to->time - from->time) * 1e3;
     return OK;
 }
 
@@ -305,15 +366,24 @@ void __cudaRegisterFunction(void *binary, void *kernel, char *name) {
     if (strstr(name, "spin_kernel")) spin_kernel = kernel;
 }
 struct dim3 { unsigned x, y, z; };
-int cudaLaunchKernel(void *kernel, struct dim3 grid, struct dim3 block, long **arguments) {
+static double throttled_until;
+static int is_throttled(void) { return now() < throttled_until; }
+int cudaLaunchKernel(void *kernel, struct dim3 grid, struct dim3 block, long **arguments, size_t shared, void *stream) {
     TRY(context());
-    if (kernel == spin_kernel) devices[current].busy_until = idle_at() + *arguments[0] / 1e9;
+    if (kernel != spin_kernel) return OK;
+    double seconds = *arguments[0] / (is_throttled() ? 5e8 : 1e9);
+    if (has_streams) return queue_sleep(stream, seconds);
+    devices[current].busy_until = idle_at() + seconds;
     return OK;
 }
-int __cudaLaunchKernel(void *kernel, struct dim3 grid, struct dim3 block, long **arguments) {
-    return cudaLaunchKernel(kernel, grid, block, arguments);
+int __cudaLaunchKernel(void *kernel, struct dim3 grid, struct dim3 block, long **arguments, size_t shared, void *stream) {
+    return cudaLaunchKernel(kernel, grid, block, arguments, shared, stream);
 }
-int __cudaGetKernel(void **out, void *kernel) { *out = kernel; return OK; }
+static int pay_for(const char *name) { /* It is never given back. */
+    long bytes = setting(name, 0) * MIB;
+    return bytes ? context() ?: charge(&devices[current], bytes) : OK;
+}
+int __cudaGetKernel(void **out, void *kernel) { *out = kernel; return pay_for("STANDIN_KERNEL_MIB"); }
 void **__cudaRegisterFatBinary(void) { static void *handle; return &handle; }
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *out) { *out = 2; return context(); }
 int cudaFuncGetAttributes(int *out) {
@@ -333,6 +403,12 @@ int cuDevicePrimaryCtxGetState(int index, unsigned *flags, int *active) {
 }
 int cuCtxGetCurrent(void **out) { *out = devices[current].has_context ? &devices[current] : NULL; return OK; }
 int cuDevicePrimaryCtxRetain(void **out, int index) { *out = &devices[index]; return cudaSetDevice(index); }
+int cuDeviceGet(int *out, int index) { *out = index; return valid(index); }
+int cuDevicePrimaryCtxReset_v2(int index) {
+    devices[index].has_context = 0;
+    lock_byte(&devices[index], MOST_PAGES + 1, F_SETLK, F_UNLCK);
+    return charge(&devices[index], -devices[index].bytes);
+}
 int cuMemAlloc_v2(void **out, size_t size) { return cudaMalloc(out, size); }
 int cuMemFree_v2(void *address) { return cudaFree(address); }
 int cuGetErrorString(int error, const char **out) { *out = "an error in the stand-in"; return OK; }
@@ -344,7 +420,20 @@ int cudaGetDriverEntryPointByVersion(char *name, void **out, int version, long f
     return OK;
 }
 
-int nvmlDeviceGetCount_v2(int *out) { *out = installed(); return OK; }
+int nvmlInit_v2(void) { return setting("STANDIN_NVML_DEVICES", 0) < 0 ? 9 : OK; }
+int nvmlInit(void) { return nvmlInit_v2(); }
+int nvmlDeviceGetCount_v2(int *out) { *out = setting("STANDIN_NVML_DEVICES", installed()); return OK; }
+int nvmlDeviceGetHandleByIndex_v2(int index, long *out) { *out = 1 + index; return OK; }
+int nvmlDeviceGetMemoryInfo(long handle, size_t *out) {
+    static struct device device;
+    if (!ledger) ledger = open(getenv("STANDIN_LEDGER"), O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+    device.physical = handle - 1;
+    out[0] = capacity() * PAGE, out[1] = free_pages(&device) * PAGE, out[2] = out[0] - out[1];
+    return OK;
+}
+int nvmlDeviceGetComputeMode(long handle, int *out) { *out = setting("STANDIN_EXCLUSIVE", 0) ? 3 : 0; return OK; }
+int nvmlDeviceGetClockInfo(long handle, int which, unsigned *out) { *out = is_throttled() ? 500 : 1000; return OK; }
+int nvmlDeviceGetCurrentClocksThrottleReasons(long handle, long *out) { *out = is_throttled() ? 0x20 : 0; return OK; }
 int nvmlDeviceGetComputeRunningProcesses(void *device, int *out) { *out = 0; return OK; }
 int nvmlDeviceGetHandleByPciBusId_v2(char *id, long *out) {
     *out = 1 + strtol(strchr(id, ':') + 1, NULL, 16);
@@ -364,6 +453,7 @@ int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return 3; } /* not supported */
 int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return 3; }
 int nvmlSystemGetCudaDriverVersion_v2(int *out) { return cudaDriverGetVersion(out); }
 
+int cublasCreate_v2(void **out) { return pay_for("STANDIN_CUBLAS_MIB") ? 1 : new_handle(out); } /* not initialised */
 int cublasGetMathMode(void *handle, int *out) { *out = 0; return OK; }
 int cublasGetPointerMode_v2(void *handle, int *out) { *out = 0; return OK; }
 int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void *b, void *c, void *d,
@@ -375,13 +465,13 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void 
 #define SUCCEEDS(name) int name(void) { return OK; }
 SUCCEEDS(__cudaRegisterFatBinaryEnd) SUCCEEDS(__cudaUnregisterFatBinary) SUCCEEDS(__cudaRegisterVar)
 SUCCEEDS(__cudaInitModule) SUCCEEDS(__cudaPushCallConfiguration) SUCCEEDS(__cudaPopCallConfiguration)
-SUCCEEDS(cudaThreadExchangeStreamCaptureMode) SUCCEEDS(cudaStreamDestroy) SUCCEEDS(cuCtxSetCurrent)
+SUCCEEDS(cudaGraphDestroy) SUCCEEDS(cudaGraphExecDestroy) SUCCEEDS(cudaStreamDestroy) SUCCEEDS(cuCtxSetCurrent)
 SUCCEEDS(cudaMemPoolSetAccess) SUCCEEDS(cublasDestroy_v2) SUCCEEDS(cublasSetStream_v2)
 SUCCEEDS(cublasSetWorkspace_v2) SUCCEEDS(cublasSetMathMode) SUCCEEDS(cublasSetPointerMode_v2)
-SUCCEEDS(nvmlInit) SUCCEEDS(nvmlInit_v2) SUCCEEDS(nvmlShutdown)
+SUCCEEDS(nvmlShutdown)
 
 #define NEEDS_A_CONTEXT(name) int name(void) { return context(); }
-NEEDS_A_CONTEXT(cudaStreamWaitEvent) NEEDS_A_CONTEXT(cudaFuncSetAttribute) NEEDS_A_CONTEXT(cudaLaunchKernelExC)
+NEEDS_A_CONTEXT(cudaGraphLaunch) NEEDS_A_CONTEXT(cudaFuncSetAttribute) NEEDS_A_CONTEXT(cudaLaunchKernelExC)
 NEEDS_A_CONTEXT(cuLaunchKernel) NEEDS_A_CONTEXT(cublasLtMatmul) NEEDS_A_CONTEXT(cublasGemmEx)
 NEEDS_A_CONTEXT(cublasSgemm_v2) NEEDS_A_CONTEXT(cublasDgemm_v2) NEEDS_A_CONTEXT(cublasSgemmEx)
 NEEDS_A_CONTEXT(cublasSgemv_v2) NEEDS_A_CONTEXT(cublasDgemv_v2) NEEDS_A_CONTEXT(cublasSdot_v2)
@@ -391,9 +481,10 @@ NEEDS_A_CONTEXT(cublasSgemmStridedBatched) NEEDS_A_CONTEXT(cublasGemmStridedBatc
 MAKES_A_HANDLE(cudaStreamCreate) MAKES_A_HANDLE(cudaStreamCreateWithFlags)
 MAKES_A_HANDLE(cudaStreamCreateWithPriority) MAKES_A_HANDLE(cudaEventCreate)
 MAKES_A_HANDLE(cudaEventCreateWithFlags) MAKES_A_HANDLE(cuModuleLoadData)
-MAKES_A_HANDLE(cuModuleGetFunction) MAKES_A_HANDLE(cublasCreate_v2)
+MAKES_A_HANDLE(cuModuleGetFunction) MAKES_A_HANDLE(cudaGraphInstantiateWithFlags)
 
 /* ---- For tests ---- */
 
 void standin_fault(void) { sticky_error = ASSERTED; }
+void standin_throttle(int milliseconds) { throttled_until = now() + milliseconds / 1e3; }
 int standin_physical(int index) { return valid(index) ? -1 : devices[index].physical; }

@@ -1,5 +1,6 @@
 """A call's memory, code path and operators, seen outside any timed loop."""
 
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -9,12 +10,14 @@ from time import perf_counter
 from torchrig._bench.child.workloads import Prepared
 from torchrig._bench.messages import Profile, Sample
 from torchrig._probes import devices
-from torchrig._probes.profiling import reported
+from torchrig._probes.profiling import reported, routes
 from torchrig._probes.profiling.counting import Counts
 from torchrig._probes.profiling.profiler import Listener, Stretch
 from torchrig._records.bench import OperatorUse
 
 _MOST_PROFILED_CALLS = 20
+_NAMESPACE = re.compile(r"(\w+|\(anonymous namespace\))::")
+_LONGEST_KERNEL_NAME = 100
 _BACKWARD = "autograd::engine::evaluate_function: "
 _NOT_A_PATH = ("cuda.", "compile.frames", "compile.graph_breaks", "inductor.cache_hits")
 
@@ -56,20 +59,34 @@ def observe(call: Callable[[], object], sample: Sample) -> str | None:
 
 
 def _outermost(stretch: Stretch) -> Iterator[tuple[str, str, float]]:
-    """Yield each such operator's name, shapes and seconds."""
+    """Yield the name, shapes and seconds of each such operator, and of each kernel.
+
+    An operator only launches its kernels, so its own time is the host's.
+    """
     busy_until: dict[int, int] = defaultdict(int)
     for start, end, name, event in stretch.calls:
-        is_operator = event.device_type().name == "CPU" and not event.is_user_annotation()
-        if is_operator and start >= busy_until[thread := event.start_thread_id()]:
+        if event.is_user_annotation() or name == "[memory]":
+            continue
+        if event.device_type().name != "CPU":
+            yield f"kernel {_short(name)}", "", (end - start) * 1e-9
+        elif start >= stretch.ended or routes.is_runtime_call(name):
+            continue
+        elif start >= busy_until[thread := event.start_thread_id()]:
             busy_until[thread] = end
             shapes = " ".join(str(each).replace(" ", "") for each in event.shapes() if each)
             yield name.removeprefix(_BACKWARD), shapes, (end - start) * 1e-9
 
 
+def _short(kernel: str) -> str:
+    """Cut a C++ signature down. What tells torch's kernels apart is in their templates."""
+    name = _NAMESPACE.sub("", kernel.removeprefix("void "))
+    return name[:_LONGEST_KERNEL_NAME]
+
+
 def profile(prepared: Prepared, length: int) -> Profile | None:
     """Return None if the case has a profiler of its own."""
     calls = min(length, _MOST_PROFILED_CALLS)
-    listener = Listener(shapes=True, yields=True)
+    listener = Listener(shapes=True, devices=bool(devices.current.used()), yields=True)
     with prepared.round():
         if "torch" in sys.modules:
             listener.start()

@@ -1,5 +1,6 @@
 """Timing a call within one process: warm-up, block length and samples."""
 
+import contextlib
 import os
 import random
 import statistics
@@ -10,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from time import perf_counter
 
+from torchrig._bench.child.device_timing import Clocks, ColdTimer, DeviceTimes
 from torchrig._bench.child.workloads import Prepared
 from torchrig._bench.plan import Method
 from torchrig._bench.stats import settling
@@ -89,6 +91,7 @@ class Stopwatch:
         self.per_call = _BLOCK_SECONDS
         self.has_settled = True
         self._history: list[tuple[float, float]] = []
+        self.clocks = Clocks()
         wait = waiter(device)
 
         def settled_clock() -> float:
@@ -103,7 +106,10 @@ class Stopwatch:
             return self._timer.timeit(self.length) / self.length
 
     def clear_block(self, waits: cores.Waits) -> tuple[float, float]:
-        """Take a block again while its threads wait for a core. Give its time and that share."""
+        """Take a block again while its threads wait for a core, or its device is throttled.
+
+        Return its time, and the share of that spent waiting.
+        """
         tries = []
         end = perf_counter() + _SECONDS_FOR_RETAKES
         while True:
@@ -112,6 +118,9 @@ class Stopwatch:
                 before = waits.seconds()
                 seconds = max(self._timer.timeit(self.length), 1e-12)
                 share = min(max(waits.seconds() - before, 0) / seconds, 1)
+            if self._prepared.rounds is None and self.clocks.wants_a_retake():
+                self.wake()
+                continue
             if share < _CLEAR:
                 return seconds / self.length, share
             waits.ask_for_slices(
@@ -185,14 +194,15 @@ class Stopwatch:
                 if statistics.median(latest) >= _STILL_IMPROVING * statistics.median(earlier):
                     return
 
-    def device_times(self, seconds: float, per_call: float) -> list[float]:
+    def device_times(self, seconds: float, per_call: float) -> DeviceTimes:
         """Time single calls on the accelerators in use, with cold caches; the busiest counts."""
         count = min(_MOST_COLD_CALLS, max(_WINDOW, round(seconds / per_call)))
-        if self._prepared.rounds is not None:
-            return []
-        timers = filter(None, map(devices.current.cold_timer, self._devices()))
-        call = self._prepared.call
-        return max((time_calls(call, count) for time_calls in timers), key=sum, default=[])
+        timers = []
+        for index in self._devices() if self._prepared.rounds is None else ():
+            with contextlib.suppress(sys.modules["torch"].OutOfMemoryError):
+                timers.append(ColdTimer(index, self._prepared.call, self.clocks))
+        found = (timer.times(count) for timer in timers)
+        return max(found, key=lambda each: sum(each.seconds), default=DeviceTimes([], False))
 
     def _devices(self) -> list[int]:
         """A CPU case may have a context that its call has nothing to do with."""

@@ -34,6 +34,8 @@ _SAMPLING_SECONDS = 0.025
 _FEWEST_BLOCKS = 3
 _NOT_APART = "it was not checked apart from what earlier variants wrote"
 _UNSETTLED = "it was still getting quicker after {:.0f} s, so its time has not settled"
+_NOT_HELD = "it waits for the device, so its device time includes some of the host's"
+_THROTTLED = "the GPU's clock was lowered while it was timed, and did not recover"
 _RECOMPILED = "it recompiled while being timed; TORCH_LOGS=recompiles says why"
 
 
@@ -234,12 +236,21 @@ class Worker:
             sample = self.samples[name]
             if sample.status == "ok":
                 with self._blaming(name):
-                    times = sample.timings.times_s
-                    cold = watch.device_times(_SAMPLING_SECONDS, statistics.median(times))
-                    sample.timings = ProcessSamples(watch.length, times, cold, yardstick)
+                    self._time_on_devices(watch, sample, yardstick)
                     if self._order.first:
                         self._observe(ready[name], sample)
                         self._trace(ready[name], name)
+
+    def _time_on_devices(self, watch: Stopwatch, sample: Sample, yardstick: float) -> None:
+        times = sample.timings.times_s
+        cold = watch.device_times(_SAMPLING_SECONDS, statistics.median(times))
+        sample.timings = ProcessSamples(watch.length, times, cold.seconds, yardstick)
+        if cold.seconds:
+            sample.timings.device_is_held = cold.is_held
+        if cold.seconds and not cold.is_held:
+            sample.warnings.append(_NOT_HELD)
+        if watch.clocks.has_stayed_slow:
+            sample.warnings.append(_THROTTLED)
 
     def _sample(self, watches: dict[str, Stopwatch]) -> None:
         """Alternate the variants' blocks in random order, so that drift falls on all alike."""

@@ -24,7 +24,8 @@ def beside(new: Result | None, old: Result | None, margin: float) -> Result:
         result.message = "only the baseline has it"
     else:
         no_ratio = dict.fromkeys(("ratio", "ratio_low", "ratio_high", "verdict", "detectable"))
-        no_cause = dict.fromkeys(("explanation", "first_bad_commit", "steps"), msgspec.UNSET)
+        left_out = "ratio_of", "explanation", "first_bad_commit", "steps"
+        no_cause = dict.fromkeys(left_out, msgspec.UNSET)
         result = msgspec.structs.replace(new, **no_ratio, **no_cause, change=_change(new, old))
     result.baseline = result.memory_verdict = None
     if old is not None:

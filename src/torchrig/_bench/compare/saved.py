@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import msgspec
 
 from torchrig._bench.compare.changes import beside
+from torchrig._bench.stats import device_time
 from torchrig._bench.stats.estimates import ERROR_RATE, Estimate, Mean, median_of_logs, verdict
 from torchrig._records.bench import BenchRecord, Comparison, Machine, Result
 from torchrig._records.units import format_size
@@ -27,6 +28,10 @@ _WEAKER = (
 
 def _time(result: Result) -> Mean:
     return median_of_logs([statistics.median(each.times_s) for each in result.processes])
+
+
+def _device_time(result: Result) -> Mean:
+    return median_of_logs([statistics.median(each.device_times_s) for each in result.processes])
 
 
 def _is_timed(result: Result | None) -> bool:
@@ -50,14 +55,14 @@ def _drift(changes: list[float]) -> float:
     return max(_LEAST_DRIFT, _DEVIATIONS_IN_A_SIGMA * deviation)
 
 
-def _ratio(new: Result, old: Result, drift: float, share: float) -> Estimate:
-    ours = _time(new)
-    theirs = _time(old)
+def _ratio(
+    ours: Mean, theirs: Mean, machines_change: float, drift: float, share: float
+) -> Estimate:
     variance = ours.error**2 + theirs.error**2 + drift**2
     # Welch and Satterthwaite's degrees of freedom.
     freedom = variance**2 / (sum(each.error**4 / each.freedom for each in (ours, theirs)) + 1e-12)
     change = Mean(ours.value - theirs.value, math.sqrt(variance), freedom)
-    ends = change.value, change.value - _machines_change(new, old)
+    ends = change.value, change.value - machines_change
     reach = change.reach(ERROR_RATE)
     strict = change.reach(ERROR_RATE * share)
     low = min(ends) - reach
@@ -66,6 +71,24 @@ def _ratio(new: Result, old: Result, drift: float, share: float) -> Estimate:
         low = min(low, 0)
         high = max(high, 0)
     return Estimate.of_logs(change.value, low, high)
+
+
+def _judge(result: Result, old: Result, drift: float, share: float, margin: float) -> None:
+    """Enter the ratio and the verdict: of the wall time, or of the device's if that decides."""
+    has_device_time = device_time.can_be_compared(result.processes, old.processes)
+    share /= 2 if has_device_time else 1
+    ratio = _ratio(_time(result), _time(old), _machines_change(result, old), drift, share)
+    if has_device_time:
+        ours = _device_time(result)
+        theirs = _device_time(old)
+        if not device_time.log_ratio([math.exp(ours.value)], [math.exp(theirs.value)]):
+            ours = ours._replace(value=theirs.value)
+        of_device = _ratio(ours, theirs, 0.0, drift, share)
+        if device_time.decides(verdict(of_device, margin), verdict(ratio, margin)):
+            ratio = of_device
+            result.ratio_of = "device"
+    result.ratio, result.ratio_low, result.ratio_high = ratio
+    result.verdict = verdict(ratio, margin)
 
 
 def _facts(machine: Machine) -> dict[str, object]:
@@ -97,10 +120,7 @@ def compare(old: BenchRecord, new: BenchRecord, label: str, margin: float) -> Be
     drift = _drift([_time(news[key]).value - _time(olds[key]).value for key in timed])
     results = {key: beside(news.get(key), olds.get(key), margin) for key in news | olds}
     for key in timed:
-        ratio = _ratio(news[key], olds[key], drift, 1 / len(timed))
-        result = results[key]
-        result.ratio, result.ratio_low, result.ratio_high = ratio
-        result.verdict = verdict(ratio, margin)
+        _judge(results[key], olds[key], drift, 1 / len(timed), margin)
     notes = [_WEAKER, *_differences(new.machine, old.machine)]
     for record, which in ((old, "old"), (new, "new")):
         if not record.complete:

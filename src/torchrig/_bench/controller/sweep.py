@@ -109,8 +109,9 @@ class Sweep:
                 for name, sample in each.samples.items()
                 if printable(name) == result.variant and sample.profiles
             ]
-            if len(runs) == 2 and result.ratio and result.median_s:
-                change_s = result.median_s * (1 - 1 / result.ratio)
+            seconds = result.device_median_s if result.ratio_of == "device" else result.median_s
+            if len(runs) == 2 and result.ratio and seconds:
+                change_s = seconds * (1 - 1 / result.ratio)
                 result.explanation = operators.explain(runs[0], runs[1], change_s)
 
     def _wants_more(self, gathered: dict[int, Gathered], spent: float, share: float) -> bool:
@@ -162,7 +163,8 @@ class Sweep:
         for name, room in rooms.items():
             start = f"warning: another process is on GPU {name},"
             is_known = any(note.startswith(start) for note in self._record.notes)
-            if room.others > _SHARE_OF_A_CONTEXT * room.context > 0 and not is_known:
+            is_shared = room.others > _SHARE_OF_A_CONTEXT * room.context > 0
+            if is_shared and not (is_known or room.is_unified):
                 size = format_size(room.others)
                 self._record.notes.append(f"{start} with {size}, and may disturb the timings")
 

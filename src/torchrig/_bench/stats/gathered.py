@@ -9,7 +9,7 @@ import msgspec
 from torchrig._baseline.loaded import Loaded
 from torchrig._bench.messages import Order, Sample, Tried, Trying
 from torchrig._bench.plan import Method
-from torchrig._bench.stats import looks
+from torchrig._bench.stats import device_time, looks
 from torchrig._bench.stats.estimates import estimate
 from torchrig._bench.stats.looks import Budget, Judgement
 from torchrig._records.bench import CaseInfo, Result
@@ -111,9 +111,21 @@ class Gathered:
         judgements = {}
         margin = self._method.margin
         for name, other in pairs.items():
+            ours = [sample.timings for sample in self._good[name]]
+            theirs = [sample.timings for sample in old._good[other]]
+            has_device_time = device_time.can_be_compared(ours, theirs)
+            own_share = share / len(pairs) / (2 if has_device_time else 1)
             figures = list(map(looks.log_ratio, self._times(name), old._times(other)))
-            found = looks.judge(figures, share / len(pairs), margin, families)
-            judgements[name] = found.unless_held_up(self._held_up(name), old._held_up(other))
+            wall = looks.judge(figures, own_share, margin, families)
+            judgements[name] = wall.unless_held_up(self._held_up(name), old._held_up(other))
+            if has_device_time:
+                figures = [
+                    device_time.log_ratio(new.device_times_s, earlier.device_times_s)
+                    for new, earlier in zip(ours, theirs, strict=False)
+                ]
+                device = looks.judge(figures, own_share, margin, families)
+                if device_time.decides(device.verdict, judgements[name].verdict):
+                    judgements[name] = device._replace(is_of_device_time=True)
         return judgements
 
     def _judge_rivals(self, share: float) -> dict[str, Judgement]:

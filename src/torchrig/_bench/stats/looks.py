@@ -50,6 +50,7 @@ class Judgement(NamedTuple):
     """Most pairs lean the same way, by more than the margin, whatever the verdict."""
     is_refused: bool = False
     """Waiting for a core may account for it, and more pairs would not help."""
+    is_of_device_time: bool = False
 
     def unless_held_up(self, new: float, old: float) -> "Judgement":
         """Take the shares of their time that each version waited for a core."""
@@ -66,6 +67,8 @@ class Judgement(NamedTuple):
         result.ratio, result.ratio_low, result.ratio_high = self.ratio
         result.verdict = self.verdict
         result.detectable = self.detectable
+        if self.is_of_device_time:
+            result.ratio_of = "device"
 
 
 def _mean(figures: Sequence[float], families: int | None) -> Mean:

@@ -1,19 +1,28 @@
 """The accelerators. All that the rest may ask of them is in the public methods of `current`."""
 
 import importlib
+import subprocess
 import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
 
 from torchrig._probes.devices.cuda import Cuda
+from torchrig._records.devices import tells_of_crowding, tells_of_no_memory
 
 current = Cuda()
-_NO_MEMORY = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED", "_OUT_OF_MEMORY")
+_FINISHED_CHILDREN = (subprocess.CompletedProcess, subprocess.CalledProcessError)
 
 
-def lost_context() -> str | None:
-    """Probe each used device, and describe the first whose context is dead."""
+def lost_context(*, waits: bool = True) -> str | None:
+    """Probe each used device, and describe the first whose context is dead.
+
+    Unless it `waits`, work that is still queued may yet kill one.
+    """
+    probe = current.synchronize if waits else current.poll
     for name, index in in_use().items():
         try:
-            current.synchronize(index)
+            probe(index)
         except Exception as error:
             return f"{name}: {error}"
     return None
@@ -62,9 +71,7 @@ def spoiled_by_fork() -> str | None:
     return "XPU" if torch.xpu._is_in_bad_fork() else None
 
 
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Only torch's allocator has a type for it. The runtime, cuBLAS and cuDNN have their words."""
-    torchs = getattr(sys.modules.get("torch"), "OutOfMemoryError", ())
+def _with_its_causes(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
     pending = [error]
     while pending:
@@ -72,9 +79,37 @@ def is_out_of_memory(error: BaseException | None) -> bool:
         if each is None or id(each) in seen:
             continue
         seen.add(id(each))
-        texts = [text for text in each.args if isinstance(text, str)]
-        if isinstance(each, torchs) or any(word in text for text in texts for word in _NO_MEMORY):
-            return True
+        yield each
         members = each.exceptions if type(each).__name__.endswith("ExceptionGroup") else ()  # type: ignore[attr-defined]
         pending += [each.__cause__, each.__context__, *members]
-    return False
+
+
+def _messages(error: BaseException) -> Iterator[str]:
+    return (text for text in error.args if isinstance(text, str))
+
+
+def _output_of_children(error: BaseException) -> Iterator[str]:
+    """Yield that of each finished process that it, or one of its frames, holds."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    held: list[Any] = [error]
+    held += [value for frame in frames for value in list(frame.f_locals.values())]
+    for each in held:
+        if issubclass(type(each), _FINISHED_CHILDREN):
+            yield f"{each.stdout}\n{each.stderr}"
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Only torch's allocator has a type for it. The runtime, cuBLAS and cuDNN have their words."""
+    torchs = getattr(sys.modules.get("torch"), "OutOfMemoryError", ())
+    return any(
+        isinstance(each, torchs) or any(map(tells_of_no_memory, _messages(each)))
+        for each in _with_its_causes(error)
+    )
+
+
+def may_come_of_sharing(error: BaseException) -> bool:
+    """Say whether it tells of a device's error that another process could have caused."""
+    texts: list[str] = []
+    for each in _with_its_causes(error):
+        texts += [*_messages(each), *_output_of_children(each)]
+    return is_out_of_memory(error) or tells_of_crowding("\n".join(texts))

@@ -33,6 +33,9 @@ _MOST_DISTURBED_RUNS = 4
 _PAUSES = 3
 _SHORTEST_PAUSE = 0.1
 _LONGEST_PAUSE = 5.0
+_MOST_FOR_A_TESTS_KERNELS = 4 << 20
+_MOST_FOR_KERNELS_UNCHECKED = 64 << 20
+_BY_KERNELS = "by the driver, as when it loads a kernel for the first time"
 _BY_OTHERS = "another process's memory on that device was changing too"
 
 
@@ -45,6 +48,7 @@ class Screen:
         self.thaw_wanted = False
         self._places: Collection[Place] = ()
         self.caches = Caches()
+        self._taken_for_kernels = 0
 
     def thaw(self) -> None:
         """Frozen cycles are never collected, so look at everything once a fixture has gone."""
@@ -114,6 +118,7 @@ class Screen:
         finally:
             self.abandon()
         seen = {address: block for address, block in new.items() if address not in self._excused}
+        for_kernels = self._take_out_kernels()
         suspect = bool(+self._grown or seen)
         self.sightings += suspect
         if suspect and (names := self.caches.holders_of_all(seen, +self._grown)):
@@ -124,7 +129,26 @@ class Screen:
         sizes = dict(self._by_fixtures)
         if sizes:
             return LeakCheck("retained-once", sizes, runs=1, reason=f"by {some_of(self._fixtures)}")
+        if for_kernels:
+            return LeakCheck("retained-once", for_kernels, runs=1, reason=_BY_KERNELS)
         return LeakCheck("clean", runs=1)
+
+    def _take_out_kernels(self) -> dict[str, int]:
+        """Remove and return a small rise that only the driver shows.
+
+        CUDA loads each kernel at its first launch, so most early tests have one. Now and then one
+        is left to be repeated all the same, which finds a small leak that many tests have.
+        """
+        names = map(census.outside_allocator, devices.in_use())
+        rises = {name: self._grown[name] for name in names if self._grown[name] > 0}
+        size = sum(rises.values())
+        self._taken_for_kernels += size
+        is_due = self._taken_for_kernels > _MOST_FOR_KERNELS_UNCHECKED
+        if size > _MOST_FOR_A_TESTS_KERNELS or is_due:
+            self._taken_for_kernels = 0
+            return {}
+        self._grown.subtract(rises)
+        return rises
 
     def abandon(self) -> None:
         self._places = ()

@@ -19,7 +19,12 @@ _FROM_COMPILERS = (
     "nnc.created",
 )
 _BUILT_IN = sorted((*_FROM_COMPILERS, *routes.NAMES))
-_INTERNAL = (routes.LAUNCHES, routes.UNSEEN_BY_CUPTI, compilers.UNSEEN_BY_NNC)
+_INTERNAL = (
+    routes.LAUNCHES,
+    routes.UNSEEN_BY_CUPTI,
+    routes.DROPPED_BY_CUPTI,
+    compilers.UNSEEN_BY_NNC,
+)
 _MOST_OPERATORS_SHOWN = 25
 _MOST_REASONS_SHOWN = 10
 
@@ -123,6 +128,8 @@ class Counts:
             raise UnknownNameError(
                 f"this torch cannot count {name!r}: {why}; the nearest is {nearest_other!r}"
             )
+        if name.startswith("cuda.") and self._counts[routes.DROPPED_BY_CUPTI]:
+            gap = "CUPTI's buffers filled up, and it dropped records; count a shorter block"
         if gap is not None and name not in _FROM_COMPILERS:
             raise ProfilerError(f"{name!r} was not counted throughout: {gap}")
 

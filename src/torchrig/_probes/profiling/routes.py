@@ -4,7 +4,7 @@ import re
 import sys
 from collections import Counter
 
-from torchrig._probes.profiling.profiler import Stretch
+from torchrig._probes.profiling.profiler import Call, Stretch
 from torchrig._records.traces import trace_file
 
 _SDPA = "aten::_scaled_dot_product_"
@@ -37,6 +37,8 @@ NAMES = (
 )
 LAUNCHES = "cuda launches"
 UNSEEN_BY_CUPTI = "stretches that CUPTI missed"
+DROPPED_BY_CUPTI = "stretches that CUPTI cut short"
+_LAUNCHING = ("cudaLaunchKernel", "cuLaunchKernel")
 _COMPILING = "(dynamo_timed)"
 _LOOKUP = "TorchDynamo Cache Lookup"
 _REGION = "Torch-Compiled Region"
@@ -60,7 +62,7 @@ def why_lacking(route: str) -> str | None:
     return None
 
 
-def _is_runtime_call(name: str) -> bool:
+def is_runtime_call(name: str) -> bool:
     return re.match(r"cu(da)?[A-Z]", name) is not None
 
 
@@ -69,23 +71,43 @@ def _count_on_cuda(stretch: Stretch, on_cpu: object) -> Counter[str]:
     counts: Counter[str] = Counter()
     by_compilers = set()
     compiling_until = 0
-    is_fed = False
-    for start, end, name, event in stretch.calls:
+    runtime_calls = []
+    for call in stretch.calls:
+        start, end, name, event = call
         if name.endswith(_COMPILING) and event.device_type() == on_cpu:
             compiling_until = max(compiling_until, end)
-        elif _is_runtime_call(name) and event.device_type() == on_cpu:
-            is_fed = True
+        elif is_runtime_call(name) and event.device_type() == on_cpu:
+            runtime_calls.append(call)
             if start < compiling_until:
                 by_compilers.add(event.correlation_id())
             elif start < stretch.ended:
                 counts["cuda.syncs"] += name in _SYNCS
-                counts[LAUNCHES] += name.startswith(("cudaLaunchKernel", "cuLaunchKernel"))
+                counts[LAUNCHES] += name.startswith(_LAUNCHING)
+    done = set()
     for _, _, name, event in stretch.calls:
         is_work = event.device_type() != on_cpu and not name.startswith(("[memory]", "Memset"))
-        if is_work and not (event.is_user_annotation() or event.correlation_id() in by_compilers):
-            counts["cuda.copies" if name.startswith("Memcpy") else "cuda.kernels"] += 1
-    counts[UNSEEN_BY_CUPTI] = int(not is_fed)
+        if is_work and not event.is_user_annotation():
+            done.add(event.correlation_id())
+            if event.correlation_id() not in by_compilers:
+                counts["cuda.copies" if name.startswith("Memcpy") else "cuda.kernels"] += 1
+    counts[UNSEEN_BY_CUPTI] = int(not runtime_calls)
+    counts[DROPPED_BY_CUPTI] = int(bool(runtime_calls) and _has_dropped(runtime_calls, done))
     return +counts
+
+
+def _has_dropped(runtime_calls: list[Call], done: set[int]) -> bool:
+    """Say whether CUPTI's buffers filled up, after which it drops its records without a word.
+
+    Every stretch ends with a wait for the device, so that wait and each launch's kernel must show.
+    """
+    names = [call.name for call in runtime_calls]
+    work = (name for name in reversed(names) if name.startswith(("cudaDeviceSync", *_LAUNCHING)))
+    if not next(work, "").startswith("cudaDeviceSync"):
+        return True
+    if any("BeginCapture" in name for name in names):  # Those launches run no kernel.
+        return False
+    launches = (call for call in runtime_calls if call.name.startswith(_LAUNCHING))
+    return any(call.event.correlation_id() not in done for call in launches)
 
 
 def count(stretch: Stretch) -> Counter[str]:

@@ -91,6 +91,7 @@ class Collector:
         self._streams = forking.open_streams() if tree.LINUX else {}
         self.watch = IdentityWatch(self._on_identity_read, self._on_devices_read)
         self._inherited = devices.current.chosen()
+        self._inherited_choices = devices.current.choices()
         before_import("torch", self._on_torch)
 
     def _on_torch(self) -> None:
@@ -344,7 +345,8 @@ class Collector:
         names = devices.current.visible()
         if not names or session.config.option.collectonly:
             return Devices(names, reads_variable=self._reads_devices)
-        sets_variable = devices.current.chosen() != self._inherited
+        devices.current.leave_exclusive_devices()
+        sets_variable = devices.current.choices() != self._inherited_choices
         reads_worker_id = self._identity_read or any(
             "worker_id" in getattr(item, "fixturenames", ()) for item in session.items
         )

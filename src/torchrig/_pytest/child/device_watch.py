@@ -9,7 +9,7 @@ import pytest
 from torchrig._probes import devices
 from torchrig._pytest.child.identity_watch import IdentityWatch
 from torchrig._pytest.messages import Identity
-from torchrig._records.devices import Room, Usage, Use
+from torchrig._records.devices import Room, Usage, Use, tells_of_crowding
 from torchrig._records.units import counted, format_size
 
 _SHARE_LEFT_CACHED = 0.01
@@ -70,7 +70,12 @@ class DeviceWatch:
             self._name(index)
         if call.excinfo is not None:
             self._has_raised = True
-            self._has_run_out |= devices.is_out_of_memory(call.excinfo.value)
+            self._has_run_out |= devices.may_come_of_sharing(call.excinfo.value)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """A child that has run out may leave only its output, and a status to be checked."""
+        if report.failed:
+            self._has_run_out |= tells_of_crowding(f"{report.capstdout}\n{report.capstderr}")
 
     def finish(self, *, is_checked: bool) -> Usage:
         """Give back a large cache, which would count as the next test's and crowd out others."""

@@ -23,7 +23,7 @@ class IdentityWatch:
         self._on_id = on_id
         self._is_on = True
         self._copying: tuple[object, int] | None = None
-        callbacks = {WORKER_VARIABLE: on_id, devices.current.variable: on_devices}
+        callbacks = {WORKER_VARIABLE: on_id, **dict.fromkeys(devices.current.variables, on_devices)}
         self._plain: Any = type(os.environ)
         plain = self._plain
         watch = self

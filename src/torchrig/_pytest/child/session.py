@@ -244,6 +244,8 @@ class Child:
         if (self._settings.most_jobs or identity.rank) and self._settings.threads:
             self._lower_threads(self._settings.threads)
         self._default_threads("OMP_NUM_THREADS")
+        if self._settings.threads:
+            machine.default_compile_processes(self._settings.threads)
         self._config.workerinput.update(identity.workerinput)
         if identity.seed is not None:
             peers.change_seed(self._config, self._settings.seed, identity.seed)

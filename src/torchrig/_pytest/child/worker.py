@@ -68,6 +68,7 @@ class Worker:
         self._is_collecting = True
         self._working = False
         self._devices: device_watch.DeviceWatch | None = None
+        self._rank: Rank | None = None
         self._failed_reports = 0
         self._has_refused_a_marker = False
         self._takes_early = False
@@ -120,9 +121,9 @@ class Worker:
         if self._visible:
             self._devices = device_watch.DeviceWatch(self._config, identity)
             self._config.pluginmanager.register(self._devices)
-        rank = self._become_rank(identity)
+        self._rank = self._become_rank(identity)
         for part in self._parts:
-            part.rig_begin_work(self._devices, rank)
+            part.rig_begin_work(self._devices, self._rank)
         self._modules = len(sys.modules)
         self._meter = Meter()
         self.save()
@@ -436,7 +437,9 @@ class Worker:
         if call.excinfo is not None and not call.excinfo.errisinstance(pytest.skip.Exception):
             self._raised = True
             self._pollution.stale |= _is_exhaustion(call.excinfo.value)
-        lost = devices.lost_context()
+        rank = self._rank
+        may_wait = rank is None or rank.may_wait_for_devices(call.when, has_raised=self._raised)
+        lost = devices.lost_context(waits=may_wait)
         if lost is not None:
             error = "" if call.excinfo is None else str(item.repr_failure(call.excinfo))
             self._give_up(Fatal("lost-device", lost.partition("\n")[0], error))

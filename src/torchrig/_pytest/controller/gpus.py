@@ -31,9 +31,23 @@ class Gpus:
         self._remarks: list[str] = []
         # Under --ranks, the number of lanes has already allowed for them.
         self._counts_ranks = not settings.ranks and any(test.ranks for test in collected.tests)
-        may_share = max(settings.jobs, settings.most_jobs) > 1 and any(self._sized.values())
-        rooms = dict(collected.devices.rooms) or (devices.current.rooms(names) if may_share else {})
+        rooms = dict(collected.devices.rooms)
+        if names:
+            devices.current.leave_exclusive_devices()
+            if not rooms and self._is_worth_measuring():
+                rooms = devices.current.rooms(names)
         self.reservations = Reservations(names, rooms if names else {}, spreads=self._spreads())
+
+    def _is_worth_measuring(self) -> bool:
+        """Measuring takes a context on each device, so first see whether anything hangs on it."""
+        has_lanes = max(self._settings.jobs, self._settings.most_jobs) > 1
+        if has_lanes and any(self._sized.values()):
+            return True
+        if len(self._sized) == len(self._collected.tests) and not any(self._sized.values()):
+            return False
+        if has_lanes and devices.current.may_be_exclusive():
+            return True
+        return len(self._names) > 1 and devices.current.may_be_in_use()
 
     def _spreads(self) -> bool:
         is_forced = self._settings.devices == "spread"
@@ -63,16 +77,20 @@ class Gpus:
     def choose_jobs(self) -> int:
         """Return the number of lanes, raised if several tests fit on a device at once."""
         settings = self._settings
-        if not (self._names and settings.most_jobs > settings.jobs):
+        if not (self._names and settings.most_jobs):
             return settings.jobs
+        open_names = self.reservations.open_devices()
+        fewest = settings.jobs if self.picks else min(settings.jobs, len(open_names))
+        if settings.most_jobs <= settings.jobs:
+            return fewest
         why = self._why_one_job_on_each()
         if why is not None:
             self._remarks.append(f"one job on each, because {why}")
-            return settings.jobs
+            return fewest
         tests = self._collected.tests
         sizes = list(self._sized.values())
         rooms = self.reservations.rooms
-        used = [rooms[name] for name in self._names if name in rooms]
+        used = [rooms[name] for name in open_names if name in rooms]
         if not any(sizes):
             limits = {"cores": machine.usable_cores(), "memory": machine.usable_memory()}
             jobs = resources.default_jobs(**limits, cap=settings.max_memory, devices=0)
@@ -85,9 +103,11 @@ class Gpus:
             )
             context = format_size(used[0].context)
             why = f"tests need {format_size(usual)} on average and a context {context}"
+            if any(room.is_exclusive for room in used):
+                why = "a GPU in exclusive mode takes one process"
         else:
-            return settings.jobs
-        jobs = max(settings.jobs, min(jobs, settings.most_jobs, len(tests)))
+            return fewest
+        jobs = max(fewest, min(jobs, settings.most_jobs, len(tests)))
         self._remarks.append(f"chose {counted(jobs, 'job')}, because {why}")
         return jobs
 
@@ -120,4 +140,8 @@ class Gpus:
             return trouble and f"no GPU is usable, because CUDA cannot start: {trouble}"
         rooms = [room for name, room in self.reservations.rooms.items() if name in self._names]
         free = f" with {format_size(sum(room.free for room in rooms))} free" if rooms else ""
-        return "; ".join([counted(len(self._names), "GPU") + free, *self._remarks])
+        remarks = [counted(len(self._names), "GPU") + free]
+        filled = [name for name in self._names if name not in self.reservations.open_devices()]
+        if filled:
+            remarks.append(f"other jobs fill GPU {', '.join(filled)}")
+        return "; ".join([*remarks, *self._remarks])

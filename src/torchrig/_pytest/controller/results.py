@@ -220,10 +220,9 @@ class Result:
         self._log(rerun, ends_attempt=True)
 
     def add_crowded_out(self, attempt: Attempt) -> None:
-        assert attempt.done is not None
-        assert attempt.done.usage is not None
         self.record.ran_again_alone = True
-        self._whole_device = attempt.done.usage.size
+        if attempt.done is not None and attempt.done.usage is not None:
+            self._whole_device = attempt.done.usage.size
 
     def add_final(self, attempt: Attempt) -> None:
         """Take the test's last attempt. If that proves nothing, the failure before it stands."""

@@ -41,7 +41,7 @@ def flaky(record: RunRecord) -> Iterator[str]:
 def crowded_out(record: RunRecord) -> Iterator[str]:
     ids = [test.id for test in record.tests if test.ran_again_alone]
     if ids:
-        how = "ran out of GPU memory beside others, and ran again alone"
+        how = "may have run out of GPU memory beside others, and ran again alone"
         yield f"{counted(len(ids), 'test')} {how}: {some_of(ids, 3)}"
 
 

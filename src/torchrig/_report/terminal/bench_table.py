@@ -17,7 +17,8 @@ _WIDE_INTERVAL = 1.2
 def ratio(result: Result) -> str:
     if result.ratio is None or result.ratio_low is None or result.ratio_high is None:
         return ""
-    return f"{result.ratio:.3f}x ({result.ratio_low:.3f} .. {result.ratio_high:.3f})"
+    figures = f"{result.ratio:.3f}x ({result.ratio_low:.3f} .. {result.ratio_high:.3f})"
+    return f"{figures} on the device" if result.ratio_of == "device" else figures
 
 
 def conclusion(result: Result) -> str:

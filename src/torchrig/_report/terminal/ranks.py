@@ -17,8 +17,20 @@ def named(ranks: Iterable[int]) -> str:
 def _call(call: Collective, size: int) -> str:
     inputs = some_of([f"{dtype}{list(shape)}" for dtype, shape in call.inputs], _MOST_INPUTS)
     members = call.group[1]
+    if call.has_peer:
+        sender, receiver = members
+        peer = f"to rank {receiver}" if call.name == "send" else f"from rank {sender}"
+        return f"{call.name} {peer}"
     group = f" among {named(members)}" if 0 < len(members) < size else ""
     return call.name + (f" of {inputs}" if call.inputs and call.name != "barrier" else "") + group
+
+
+def _is_in_a_later_call(where: Whereabouts) -> bool:
+    """Say whether the call that it is in, and not a pending one, is what holds it up."""
+    if where.joining is None:
+        return where.has_peer
+    launches = (each.launch for each in where.collectives if each.is_pending and each.launch)
+    return bool(where.call) and all(each.communicator != where.joining for each in launches)
 
 
 def activities(ranks: Sequence[Whereabouts | None]) -> dict[int, str]:
@@ -31,7 +43,7 @@ def activities(ranks: Sequence[Whereabouts | None]) -> dict[int, str]:
         elif where.state is State.RETURNED:
             made = f" after {_call(differing[rank], len(ranks))}" if rank in differing else ""
             words[rank] = f"returned{made}"
-        elif call := differing.get(rank) or (not where.has_peer and where.pending):
+        elif call := differing.get(rank) or (not _is_in_a_later_call(where) and where.pending):
             waits = where.state is not State.RUNNING or where.call or rank in differing
             words[rank] = ("in " if waits else "running, with a pending ") + _call(call, len(ranks))
         elif where.call or where.state is not State.RUNNING:

@@ -2,21 +2,24 @@
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import pytest
 
+from torchrig import _patches
 from torchrig._probes import devices
 from torchrig._process import tree
 from torchrig._process.link import Link
-from torchrig._pytest.child.ranks import store
+from torchrig._pytest.child.ranks import recorder, store
 from torchrig._pytest.child.ranks.whereabouts import Watch
 from torchrig._pytest.compat import private
 from torchrig._pytest.messages import Again, Identity
 from torchrig._records.units import counted
 
 _Result = TypeVar("_Result")
+_GLOO_AND_NCCL = "cpu:gloo,cuda:nccl"
 
 
 def _backend(dist: Any, wanted: str, size: int) -> str:
@@ -25,7 +28,7 @@ def _backend(dist: Any, wanted: str, size: int) -> str:
         pytest.skip("this torch is built without torch.distributed")
     gpus = len(devices.current.visible())
     if wanted == "auto":
-        return "nccl" if gpus >= size and dist.is_nccl_available() else "gloo"
+        return _GLOO_AND_NCCL if gpus >= size and dist.is_nccl_available() else "gloo"
     for name in (part.rpartition(":")[2] for part in wanted.split(",")):
         if not dist.is_backend_available(name):
             pytest.skip(f"this torch has no {name} backend")
@@ -34,6 +37,17 @@ def _backend(dist: Any, wanted: str, size: int) -> str:
         if name == "nccl" and gpus < size:
             pytest.skip(f"nccl needs {counted(size, 'GPU')}, one for each rank; {gpus} visible")
     return wanted
+
+
+def _leaving_device_values_unread() -> AbstractContextManager[None]:
+    """A traceback shows tensors, and reading one would wait for work that may never end."""
+    module = sys.modules["torch._tensor_str"]
+    in_words = module._str
+
+    def without_values(tensor: Any, *, tensor_contents: str | None = None) -> Any:
+        return in_words(tensor, tensor_contents="..." if tensor.is_cuda else tensor_contents)
+
+    return _patches.TENSOR_TEXT.during(module, _str=without_values)
 
 
 class Rank:
@@ -60,10 +74,22 @@ class Rank:
                 sys.modules["torch"].cuda.set_device(self._number)
             dist.init_process_group(backend)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
-        if call.excinfo and call.excinfo.errisinstance(RuntimeError) and self._watch is not None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        if call.excinfo is None:
+            return (yield)
+        if call.excinfo.errisinstance(RuntimeError) and self._watch is not None:
             self._watch.tell_collectives(call.excinfo.traceback[-1].frame.raw)
+        if not recorder.may_have_queued_work():
+            return (yield)
+        with _leaving_device_values_unread():
+            return (yield)
+
+    def may_wait_for_devices(self, phase: str, *, has_raised: bool) -> bool:
+        """Queued work may need a call that a later phase makes, or that a failure has skipped."""
+        if phase == "teardown" and not has_raised:
+            return True
+        return not recorder.may_have_queued_work()
 
     def _any_wants_another(self, is_wanted: bool) -> bool:
         self._link.send(Again(is_wanted))

@@ -216,6 +216,9 @@ def _fail(
     phase = report.when if report else own.attempt.phase
     stuck = [each.attempt.phase for each in heard if not each.attempt.done]
     phase = next(iter(stuck), None) or phase or "setup"
+    states = {each.state for each in _whereabouts(heard) if each}
+    if phase == "teardown" and State.FINISHING in states:
+        phase = "call"  # What holds them up was queued by then, and only waited for later.
     _adopt(heard, rank, into)
     order = ("setup", "call", "teardown")
     into.reports = [r for r in into.reports if r.passed and r.when in order[: order.index(phase)]]

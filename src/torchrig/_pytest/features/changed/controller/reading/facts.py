@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 
 import torchrig
+from torchrig._probes import devices
 from torchrig._probes.devices import nvml
 from torchrig._pytest.features.changed.controller.reading import tables, variables
 from torchrig._pytest.features.changed.controller.reading.invocation import Invocation
@@ -33,7 +34,7 @@ def of_run(
 ) -> dict[str, str]:
     """Return each fact's digest, under the words that tell of its change."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = [] if visible in ("", "-1") else nvml.names()
+    gpus = [] if visible in ("", "-1") else nvml.names() or devices.current.visible()
     python = sys.implementation.name, sys.version_info[:3], sys.platform, platform.machine()
     settings = {name: each for name, each in configuration.items() if name not in _NO_INPUTS}
     folders = map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
