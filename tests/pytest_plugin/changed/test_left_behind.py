@@ -372,3 +372,13 @@ def test_a_later_user_of_a_fixture_is_not_put_before_a_test_that_sees_its_change
     assert list(run.outcomes.items()) == [
         (f"test_{name}", "passed") for name in ("first", "middle", "second", "last")
     ]
+
+
+@pytest.mark.parametrize("instead", ["", "colorsys.gamma = 9"])
+def test_setting_what_an_import_had_set_is_a_change_once_that_import_differs(project, instead):
+    project.tests("import colorsys\ndef test_sets(): colorsys.gamma = 8", "test_a.py")
+    source = "import colorsys\ncolorsys.gamma = 8\ndef test_sees(): assert colorsys.gamma == 8"
+    project.tests(source, "test_b.py")
+    selected(project)
+    edit(project, "test_b.py", "colorsys.gamma = 8", instead)
+    assert selected(project) == {"sets", "sees"}

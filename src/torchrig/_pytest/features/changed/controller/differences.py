@@ -208,7 +208,7 @@ class Differences:
             yield f"the import of {slot.through} changes {in_words(slot)}"
         for slot in since.lost:
             # The stored inputs have that import even if only another file asked for it.
-            if whole.sees(slot._replace(through="")):
+            if whole.sees(slot._replace(through=""), or_writes=True):
                 yield f"no import of {slot.through} changes {in_words(slot)} any more"
         for name, file in since.displaced.items():
             if not file or whole.imports(file):

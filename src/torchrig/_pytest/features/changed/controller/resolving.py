@@ -318,12 +318,16 @@ class Resolver:
         return part._replace(modules=frozenset({file, *self._imports.by_file.keys() & names}))
 
     def _groups_of(self, file: str, own: _Part, rest: _Part) -> tuple[Group, ...]:
-        """Add the modules whose import has changed a slot that this code can see."""
+        """Add the modules whose import has changed a slot that this code can see, or sets.
+
+        Code that sets a slot to the value that an import gave it was seen to change nothing.
+        """
         parts = (own, rest, self._around(file), self._everywhere)
         roots = frozenset().union(*(each.modules for each in parts))
         while True:
             groups = (*(each.group for each in parts), self._closure(roots))
-            seen = self._sights.of_all(groups).among(self._imports.left)
+            sight = self._sights.of_all(groups)
+            seen = (each for each in self._imports.left if sight.sees(each, or_writes=True))
             more = {each.through for each in seen} - roots
             if not more:
                 break
