@@ -1,3 +1,4 @@
+import os
 import tempfile
 
 import pytest
@@ -23,5 +24,6 @@ def pytest_runtest_setup(item):
         torch = pytest.importorskip("torch")
         if not hasattr(torch.jit, "script"):
             pytest.skip("this torch has no TorchScript")
-    if item.get_closest_marker("gpu") and (is_standin() or not devices.current.visible()):
+    is_barred = is_standin() and "STANDIN_REHEARSAL" not in os.environ
+    if item.get_closest_marker("gpu") and (is_barred or not devices.current.visible()):
         pytest.skip("needs a real CUDA device")

@@ -105,4 +105,5 @@ def test_no_other_file_patches_foreign_code():
     meant_to_be_set |= {"main.__file__", "module.__loader__", "method._torchdynamo_disable"}
     our_own = {"graph._torchrig_kinds", "peer._follow_at", "setattr(self._reporter)"}
     our_own |= {"watch._copying", "bench._is_backward", "bench._only_gradient"}
+    our_own.add("devices.current.comes_to_rest")
     assert found == meant_to_be_set | our_own

@@ -19,6 +19,7 @@ jobs:
     env:
       # PyPI's torch is a CUDA build of several gigabytes.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      WITHOUT_CUDA: "1"
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -1,6 +1,7 @@
 """Benchmarks on a device that is nearly full, slow to start, or shared."""
 
 import pytest
+from repositories import commit
 
 pytestmark = pytest.mark.cuda
 SPIN = """
@@ -76,3 +77,67 @@ def test_another_process_on_the_device_is_told_of(project, other_job):
     project.benchmarks(SPIN.format(devices="devices=['cuda']", device="device"))
     run = project.bench(".")
     assert (run.status, run.output.count("warning: another process is on GPU")) == (0, 1)
+
+
+BEHIND_ITS_LAUNCH = """
+    import lib, torch
+    @benchmark(devices=["cuda"])
+    def launch(device):
+        x = torch.empty(1, device=device)
+        def call():
+            end = time.perf_counter() + 2e-3
+            torch.cuda._sleep(lib.CYCLES) if lib.IS_EARLY else None
+            while time.perf_counter() < end: pass
+            torch.cuda._sleep(lib.CYCLES) if not lib.IS_EARLY else None
+            lib.LAST(x)
+        return call
+"""
+
+
+def kernel(project, cycles, is_early=False, last="id"):
+    project.write("lib.py", f"CYCLES = {cycles}\nIS_EARLY = {is_early}\nLAST = {last}")
+    project.benchmarks(BEHIND_ITS_LAUNCH)
+
+
+def test_the_device_time_leaves_out_the_hosts(project):
+    kernel(project, 100_000)
+    (result,) = project.bench(".", "--budget=0").results.values()
+    assert result["device_median_s"] < 5e-4 < result["median_s"]
+    assert all(each["device_is_held"] for each in result["processes"])
+
+
+def test_a_call_that_waits_for_the_device_is_timed_all_the_same(project):
+    kernel(project, 100_000, last="lambda x: x.item()")
+    (result,) = project.bench(".", "--budget=0").results.values()
+    assert result["device_median_s"] > 1e-3
+    assert "its device time includes some of the host's" in "".join(result["warnings"])
+
+
+def test_a_kernel_that_slows_down_behind_its_launch_is_slower(project):
+    kernel(project, 100_000, is_early=True)
+    commit(project)
+    project.bench(".", "--budget=0", "--json=old.json")
+    kernel(project, 400_000, is_early=True)
+    run = project.bench(".", "--against=main", "--budget=20")
+    (result,) = run.results.values()
+    assert (run.status, result["verdict"], result["ratio_of"]) == (1, "slower", "device")
+    assert result["ratio"] == pytest.approx(4, rel=0.25)
+    project.bench(".", "--budget=0", "--json=new.json")
+    saved = project.run("torchrig", "compare", "old.json", "new.json")
+    assert (saved.status, "on the device" in saved.output) == (1, True), saved.output
+
+
+@pytest.mark.cuda(standin=True)
+@pytest.mark.parametrize(("milliseconds", "recovers"), [(200, True), (60_000, False)])
+def test_throttled_samples_are_taken_again(project, milliseconds, recovers):
+    project.benchmarks(f"""
+        import ctypes, torch
+        @benchmark(devices=["cuda"])
+        def spin(device):
+            torch.empty(1, device=device)
+            ctypes.CDLL("libcuda.so.1").standin_throttle({milliseconds})
+            return lambda: torch.cuda._sleep(5_000_000)
+    """)
+    (result,) = project.bench(".", "--budget=0").results.values()
+    assert result["device_median_s"] == pytest.approx(5e-3 if recovers else 1e-2, rel=0.2)
+    assert ("clock was lowered" in "".join(result["warnings"])) != recovers

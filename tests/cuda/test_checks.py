@@ -1,6 +1,8 @@
 """Leak checks and counters under each allocator, and beside other processes."""
 
 import pytest
+from edits import edit, selected
+from on_cuda import is_standin
 
 pytestmark = pytest.mark.cuda
 IMPORT = "import torch; from on_cuda import *; KEPT = []"
@@ -169,3 +171,83 @@ def test_a_counter_that_cupti_could_not_feed_raises(project):
         assert ran["aten::add"] == 1 and not any("CUPTI" in name for name in ran)
     """)
     assert run.status == 0, run.output
+
+
+@pytest.mark.cuda(standin=True)
+def test_kernels_that_load_make_no_suspect_and_hide_no_steady_leak(project):
+    project.tests(f"""
+        {IMPORT}
+        @pytest.mark.parametrize("name", ["sin", "cos", "exp", "log", "tanh", "neg"])
+        def test_kernel(name):
+            note(name)
+            getattr(torch.empty(8, device="cuda"), name)()
+        @pytest.mark.parametrize("n", range(16))
+        def test_small_leak(n): raw_malloc(4 << 20)
+    """)
+    project.env["STANDIN_KERNEL_MIB"] = "2"
+    run = project.rig("--leaks", "-j1")
+    assert len(project.notes()) == 6
+    assert list(leaked(run).values()) == [{"cuda:0 (driver only)": 4 << 20}]
+    assert "loads a kernel" in run.tests["test_kernel[cos]"]["leak_check"]["reason"]
+
+
+@pytest.mark.parametrize("setting", ["", ":4096:8"])
+def test_a_workspace_that_a_graph_keeps_is_no_growth_on_any_torch(project, setting):
+    project.tests(f"""
+        {IMPORT}
+        for library in ("Cublas", "CublasLt"):
+            vars(torch._C).pop(f"_cuda_get{{library}}WorkspaceSize", None)
+        @pytest.fixture(scope="module")
+        def graph(): return torch.cuda.CUDAGraph()
+        def test_product(graph):
+            note(1)
+            torch.nn.Linear(64, 64).cuda()(torch.empty(8, 64, device="cuda")).sum().backward()
+        def test_leaks(graph): KEPT.append(torch.empty(1 << 18, device="cuda"))
+    """)
+    project.env |= {"CUBLAS_WORKSPACE_CONFIG": setting} if setting else {}
+    run = project.rig("--leaks", "-j1")
+    assert leaked(run) == {"test_leaks": {"cuda:0": 1 << 20}}
+    assert project.notes() == [1] or not is_standin()  # A real cuBLAS takes more as it starts.
+
+
+def test_a_kernel_that_triton_compiles_is_left_out_next_time(project):
+    project.tests("""
+        import triton, triton.language as tl
+        from triton.backends.compiler import GPUTarget
+        @triton.jit
+        def kernel(p): tl.store(p, 1.0)
+        def test_it():
+            source = triton.compiler.ASTSource(kernel, {"p": "*fp32"})
+            triton.compile(source, target=GPUTarget("cuda", 80, 32))
+    """)
+    (project.scratch / "temporary").mkdir()
+    project.env["TMPDIR"] = str(project.scratch / "temporary")
+    project.env["TRITON_CACHE_DIR"] = str(project.scratch / "kernels")
+    project.rig("--changed").assert_passed(1)
+    assert project.rig("--changed").last_line == "1 unchanged"
+
+
+def test_changed_follows_a_backward_on_the_devices_own_thread(project):
+    project.write(
+        "lib.py",
+        """
+        import threading, torch
+        class Double(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: x * 2)
+            @staticmethod
+            def backward(context, gradient):
+                assert threading.current_thread() is not threading.main_thread()
+                return gradient * 2
+        """,
+    )
+    project.tests("""
+        import lib, torch
+        def apply(): return lib.Double.apply(torch.ones(2, device="cuda", requires_grad=True))
+        def test_first(): apply().sum().backward()
+        def test_forward(): apply()
+        def test_second(): apply().sum().backward()
+    """)
+    selected(project)
+    edit(project, "lib.py", "return gradient * 2", "raise ValueError")
+    run = project.rig("--changed", "-j1")
+    assert run.outcomes == {"test_first": "failed", "test_second": "failed"}, run.output

@@ -150,3 +150,24 @@ def test_a_reservation_waits_for_earlier_users_and_holds_back_later_ones():
     assert [reservations.granted(lane) for lane in range(4)] == [False, True, True, False]
     reservations.release(1)
     assert [reservations.granted(lane) for lane in (0, 3)] == [True, False]
+
+
+def test_lanes_go_round_the_devices_that_are_not_filled():
+    rooms = {
+        name: Room(TOTAL, others, CONTEXT) for name, others in zip("abc", (0, 80, 20), strict=True)
+    }
+    reservations = Reservations("abc", rooms)
+    assert ["".join(reservations.order(lane)) for lane in range(3)] == ["acb", "cab", "acb"]
+    reservations.ask(Holder(1), Need(bytes=90))
+    assert reservations.order(1)[0] == "a"
+
+
+def test_an_exclusive_device_is_given_up_before_another_worker_gets_it():
+    reservations = Reservations("a", {"a": Room(TOTAL, 0, 0, is_exclusive=True)})
+    for lane in range(2):
+        reservations.ask(Holder(lane), Need(bytes=1), can_make_way=True)
+    reservations.hear(Holder(0), {"a": Use(1, 0, 0, TOTAL)})
+    reservations.release(0)
+    assert (reservations.granted(1), reservations.must_make_way(0)) == (False, True)
+    reservations.forget(Holder(0))
+    assert reservations.granted(1)

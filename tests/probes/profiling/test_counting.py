@@ -4,9 +4,11 @@ import threading
 
 import pytest
 import torch
+from kineto_events import call, stretch
 from torch.nn import functional as F
 
 import torchrig
+from torchrig._probes.profiling import profiler, routes
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -391,17 +393,6 @@ def test_cuda_counters(project):
 
 
 def test_kernels_that_a_compiler_launches_to_tune_itself_are_left_out():
-    """The stand-in has no CUPTI, so these events are made by hand, in the shape of kineto's."""
-    from types import SimpleNamespace
-
-    from torchrig._probes.profiling import profiler, routes
-
-    def call(start, end, name, number, device="CPU"):
-        facts = {"device_type": getattr(torch.autograd.DeviceType, device), "start_thread_id": 1}
-        facts |= {"correlation_id": number, "is_user_annotation": False}
-        event = SimpleNamespace(**{key: lambda v=value: v for key, value in facts.items()})
-        return profiler.Call(start, end, name, event)
-
     calls = [
         call(0, 10, "CachingAutotuner.benchmark_all_configs (dynamo_timed)", 1),
         call(1, 2, "cuLaunchKernel", 7),
@@ -411,5 +402,24 @@ def test_kernels_that_a_compiler_launches_to_tune_itself_are_left_out():
         call(15, 16, "triton_poi_fused_0", 9, "CUDA"),
         call(21, 22, "cudaDeviceSynchronize", 10),
     ]
-    counts = routes.count(SimpleNamespace(calls=calls, ended=20, waited_for_cuda=True))
-    assert +counts == {"cuda.kernels": 1, routes.LAUNCHES: 1}
+    assert +routes.count(stretch(calls, ended=20)) == {"cuda.kernels": 1, routes.LAUNCHES: 1}
+
+
+@pytest.mark.parametrize("dropped", [None, "the last wait", "a kernel"])
+def test_a_count_that_overflowed_cuptis_buffers_raises(monkeypatch, dropped):
+    calls = {
+        "a launch": call(1, 2, "cudaLaunchKernel", 1),
+        "another launch": call(3, 4, "cudaLaunchKernel", 2),
+        "the first kernel": call(5, 6, "add", 1, "CUDA"),
+        "a kernel": call(7, 8, "add", 2, "CUDA"),
+        "the last wait": call(21, 22, "cudaDeviceSynchronize", 3),
+    }
+    calls.pop(dropped, None)
+    with torchrig.count() as ran:
+        monkeypatch.setattr(profiler.Listener, "take", lambda _: [stretch(calls.values(), 20)])
+    monkeypatch.setattr(profiler, "watches_cuda", lambda: True)
+    if dropped is None:
+        assert ran["cuda.kernels"] == 2
+    else:
+        with pytest.raises(profiler.ProfilerError, match="CUPTI's buffers filled up"):
+            ran["cuda.kernels"]

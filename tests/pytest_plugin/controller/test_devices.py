@@ -43,6 +43,21 @@ def test_cores_are_divided_unless_the_user_chose(project, env, conftest, threads
     assert project.notes() == [threads or 1]
 
 
+@pytest.mark.parametrize("chosen", [None, 5])
+@pytest.mark.parametrize("at_import", ["", "import torch._inductor.config"])
+def test_inductors_processes_are_divided_too(project, chosen, at_import):
+    project.env.pop("TORCHINDUCTOR_COMPILE_THREADS", None)
+    project.env |= {"TORCHINDUCTOR_COMPILE_THREADS": str(chosen)} if chosen else {}
+    project.tests(f"""
+        {at_import}
+        def test_it():
+            from torch._inductor import config
+            note(config.compile_threads)
+    """)
+    project.rig(f"-j{machine.usable_cores() + 1}")
+    assert project.notes() == [chosen or 1]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("condition", "method"),

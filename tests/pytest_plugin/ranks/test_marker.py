@@ -228,7 +228,7 @@ def test_nccl(project):
         import torch, torch.distributed as dist
         pytestmark = pytest.mark.rig(ranks=2)
         def test_all_reduce():
-            assert (dist.get_backend(), torch.cuda.current_device()) == ("nccl", dist.get_rank())
+            assert "nccl" in dist.get_backend() and torch.cuda.current_device() == dist.get_rank()
             dist.all_reduce(x := torch.ones(1, device="cuda"))
             assert x.item() == 2
         def test_returns_early():
@@ -249,6 +249,6 @@ def test_nccl_on_one_gpu(project):
         @pytest.mark.rig(ranks=1)
         def test_it():
             dist.all_reduce(x := torch.ones(1, device="cuda"))
-            assert (dist.get_backend(), x.item()) == ("nccl", 1)
+            assert "nccl" in dist.get_backend() and x.item() == 1
     """)
     project.rig().assert_passed(1)

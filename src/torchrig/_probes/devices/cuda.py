@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -22,6 +23,11 @@ class Cuda(Finder):
     """No method may initialise a device that the process has not used."""
 
     kind = "cuda"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.comes_to_rest: Callable[[], bool] = lambda: True
+        """Says whether a wait would end. In a rank, queued work may need calls yet to be made."""
 
     def has_started(self) -> bool:
         """Say whether the driver has read its variable, so that it is too late to choose."""

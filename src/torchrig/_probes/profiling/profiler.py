@@ -209,7 +209,7 @@ class _Owner:
         self._profile = None
         ended = time.time_ns()
         self._patched.close()
-        devices.lost_context()  # It waits for each device in use.
+        devices.lost_context(waits=devices.current.comes_to_rest())  # For its wait alone.
         profile.__exit__(None, None, None)
         return Stretch(profile.kineto_results, ended, waited_for_cuda=bool(devices.current.used()))
 

@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
+from time import monotonic, sleep
 from typing import Any, TypeVar
 
 import pytest
@@ -20,6 +21,8 @@ from torchrig._records.units import counted
 
 _Result = TypeVar("_Result")
 _GLOO_AND_NCCL = "cpu:gloo,cuda:nccl"
+_SECONDS_FOR_QUEUED_WORK = 1.0
+_SECONDS_BETWEEN_POLLS = 0.01
 
 
 def _backend(dist: Any, wanted: str, size: int) -> str:
@@ -37,6 +40,15 @@ def _backend(dist: Any, wanted: str, size: int) -> str:
         if name == "nccl" and gpus < size:
             pytest.skip(f"nccl needs {counted(size, 'GPU')}, one for each rank; {gpus} visible")
     return wanted
+
+
+def _queued_work_ends_soon() -> bool:
+    latest = monotonic() + _SECONDS_FOR_QUEUED_WORK
+    while recorder.may_have_queued_work():
+        if monotonic() > latest:
+            return False
+        sleep(_SECONDS_BETWEEN_POLLS)
+    return True
 
 
 def _leaving_device_values_unread() -> AbstractContextManager[None]:
@@ -61,6 +73,7 @@ class Rank:
             store.serve()
         if self._ranks.is_marked:
             private.share_basetemp(config)
+        devices.current.comes_to_rest = _queued_work_ends_soon
         self._watch = Watch(link) if tree.LINUX else None
 
     def pytest_runtest_setup(self) -> None:

@@ -153,14 +153,15 @@ def _adopt(heard: Sequence[RankAttempt], rank: int, into: Attempt) -> None:
 def _add_output_of_ranks(
     heard: Sequence[RankAttempt], into: Attempt, *, but: int | None = None
 ) -> None:
+    # One rank's reports are the test's own, and so gain sections below.
+    outputs = [{each.when: each.sections for each in rank.attempt.reports} for rank in heard]
     for rank, each in enumerate(heard):
         if rank == but:
             continue
         by_phase = {report.when: report for report in each.attempt.reports}
-        latest = next(reversed(by_phase.values()), None)
+        latest = next(reversed(outputs[rank].values()), [])
         for report in into.reports:
-            theirs = by_phase.get(report.when, latest)
-            sections = [*(theirs.sections if theirs else ()), *_last_output(each)]
+            sections = [*outputs[rank].get(report.when, latest), *_last_output(each)]
             titled = [(f"{title}, rank {rank}", text) for title, text in sections]
             report.sections = [*report.sections, *titled]
             if report.when in by_phase and type(report) is pytest.TestReport:
