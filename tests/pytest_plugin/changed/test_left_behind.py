@@ -382,3 +382,12 @@ def test_setting_what_an_import_had_set_is_a_change_once_that_import_differs(pro
     selected(project)
     edit(project, "test_b.py", "colorsys.gamma = 8", instead)
     assert selected(project) == {"sets", "sees"}
+
+
+def test_a_failed_test_stays_behind_a_changed_one_that_may_now_prepare_it(project):
+    project.tests("def test_one(): os.environ['RANKS'] = '1'", "test_a.py")
+    project.tests("def test_two(): pass", "test_b.py")
+    project.tests("def test_sees(): assert os.getenv('RANKS') == '2'", "test_c.py")
+    assert project.rig("--changed", "-j1").status == 1
+    edit(project, "test_b.py", "pass", "os.environ['RANKS'] = '2'")
+    assert selected(project) == {"one", "two", "sees"}

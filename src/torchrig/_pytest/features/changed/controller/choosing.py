@@ -39,7 +39,8 @@ def choose(tests: Sequence[Test], judgement: Judgement) -> dict[int, Reason]:
     own = {index: reason for index, reason in enumerate(judgement.reasons) if reason}
     placements = [test.placement for test in tests]
     chosen = with_those_needed(placements, judgement.neighbours, own)
-    related = judgement.neighbours.related(chosen)
+    changed = [index for index, reason in own.items() if reason.urgency is not Urgency.FAILED]
+    related = judgement.neighbours.related(chosen, changed)
     related.update(index for index in chosen if related and placements[index].bonds)
     related.update(_new_before_a_failure(tests, chosen))
     return selecting.in_order(chosen, related)

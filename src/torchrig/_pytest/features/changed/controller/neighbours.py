@@ -152,20 +152,23 @@ class Neighbours:
             elif last_present >= bisect.bisect_right(leavers, index):
                 yield leavers[last_present], slot
 
-    def related(self, indices: Collection[int]) -> set[int]:
-        """Return those of some tests whose order matters: one could see what another leaves."""
+    def related(self, indices: Collection[int], changed: Collection[int]) -> set[int]:
+        """Return those of some tests whose order matters: one could see what another leaves.
+
+        The `changed` ones among them may no longer do as they last did.
+        """
         seers: dict[Slot, set[int]] = defaultdict(set)
         for index in indices:
             for slot in self.in_sight_of(index):
                 seers[slot].add(index)
-        unknown = {index for index in indices if self.latest[index] is None}
+        unknown = {index for index in indices if self.latest[index] is None}.union(changed)
         found: set[int] = set()
         for slot, seeing in seers.items():
             could_leave = (*self.leavers[slot], *self._heirs.get(slot, ()))
             leaving = {each for each in could_leave if each in indices}
             if unknown or (leaving and len(seeing | leaving) > 1):
                 found |= seeing | leaving
-        if found:  # A new test may leave or see any slot.
+        if found:  # A new or a changed test may leave or see any slot.
             found |= unknown
         return found
 
