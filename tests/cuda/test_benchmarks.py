@@ -110,7 +110,7 @@ def test_a_call_that_waits_for_the_device_is_timed_all_the_same(project):
     kernel(project, 100_000, last="lambda x: x.item()")
     (result,) = project.bench(".", "--budget=0").results.values()
     assert result["device_median_s"] > 1e-3
-    assert "its device time includes some of the host's" in "".join(result["warnings"])
+    assert "its device time is rough" in "".join(result["warnings"])
 
 
 def test_a_kernel_that_slows_down_behind_its_launch_is_slower(project):
@@ -141,3 +141,19 @@ def test_throttled_samples_are_taken_again(project, milliseconds, recovers):
     (result,) = project.bench(".", "--budget=0").results.values()
     assert result["device_median_s"] == pytest.approx(5e-3 if recovers else 1e-2, rel=0.2)
     assert ("clock was lowered" in "".join(result["warnings"])) != recovers
+
+
+def test_work_that_is_left_on_another_stream_keeps_the_device_time_from_deciding(project):
+    project.benchmarks("""
+        import ctypes, on_cuda, torch
+        @benchmark(devices=["cuda"])
+        def aside(device):
+            stream = torch.cuda.Stream()
+            if on_cuda.is_standin(): ctypes.CDLL("libcuda.so.1").standin_separate_streams()
+            def call():
+                with torch.cuda.stream(stream): torch.cuda._sleep(50_000_000)
+                torch.cuda._sleep(100_000)
+            return call
+    """)
+    (result,) = project.bench(".", "--budget=0").results.values()
+    assert not any(each["device_is_held"] for each in result["processes"])

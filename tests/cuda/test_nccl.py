@@ -49,8 +49,17 @@ def test_the_default_backend_takes_tensors_of_either_device(project):
         """greet(); other = dist.new_group()
             if rank(): dist.recv(one(), 0, other); dist.send(one(), 0); one().item()
             else: work = dist.irecv(one(), 1); slow(); one().item(); dist.send(one(), 1, other)""",
+        """greet(); rank() or slow()
+            if rank(): dist.all_gather([one(), one()], one())
+            else: dist.all_gather_into_tensor(one(2), one())
+            dist.broadcast(one().int() if rank() else one(), 0); one().item()""",
+        # Rank 0 is in torch.distributed, where it reads its argument from the device.
+        """greet(); root = torch.tensor(0).cuda(); rank() or slow()
+            if rank(): dist.all_reduce(torch.ones(1))
+            dist.broadcast(one(), root, async_op=True)
+            if not rank(): dist.all_reduce(torch.ones(1))""",
     ],
-    ids=["a send", "a batch", "behind a receive"],
+    ids=["a send", "a batch", "behind a receive", "other names", "inside a call"],
 )
 def test_a_slow_device_is_no_deadlock(project, body):
     project.tests(f"{HEADER}\n        def test_it():\n            {body}")
@@ -136,6 +145,32 @@ def test_an_exception_is_reported_though_work_is_queued(project, flags):
     run = project.rig("--timeout=60", *flags)
     assert all("ValueError: the real cause" in text for text in messages(run).values()), run.output
     assert "A worker failed" not in run.output
+
+
+def test_a_failure_is_named_though_showing_it_or_clearing_up_would_wait(project):
+    project.tests(
+        HEADER
+        + """
+        import unittest
+        def test_assert():
+            greet()
+            if rank():
+                dist.all_reduce(value := one())
+                assert value.shape == (5,), "the real " + "cause"
+        def test_finally():
+            try:
+                if rank(): raise ValueError("the real " + "cause")
+            finally:
+                if rank(): dist.barrier()
+        class TestIt(unittest.TestCase):
+            def tearDown(self): rank() and dist.barrier()
+            def test_tear_down(self): self.assertFalse(rank(), "the real " + "cause")
+    """
+    )
+    run = project.rig("--timeout=60")
+    assert len(run.tests) == 3
+    for name in run.tests:
+        assert "the real cause" in run.failure(name)["details"], run.output
 
 
 def test_a_capture_is_not_broken_by_the_watch(project):

@@ -128,3 +128,4 @@ def test_running_out_in_other_words_earns_a_run_alone(project, crowded):
     run = project.rig("-j2", "--timeout=60")
     run.assert_passed(2)
     assert run.tests["test_crowded"]["ran_again_alone"]
+    assert run.tests["test_crowded"]["error_beside_others"].partition(". ")[0] in run.output

@@ -67,6 +67,9 @@ def test_rocms_devices_are_found_under_its_own_variables(project, variables, nam
         ("HIP error: hipErrorOutOfMemory", True),
         ("CUDA error: device-side assert triggered", False),
         ("CUDA error: an illegal memory access was encountered", False),
+        ("CUDA driver error: CUDA_ERROR_ILLEGAL_ADDRESS", False),
+        ("CUDA error: operation not permitted when stream is capturing", False),
+        ("checking for CUDA error state: none", False),
         ("Tensor-likes are not close on cuda:0", False),
     ],
 )

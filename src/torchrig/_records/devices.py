@@ -5,14 +5,17 @@ from typing import NamedTuple
 
 _NO_MEMORY = re.compile(r"out of memory|_ALLOC(ATION)?_FAILED|_OUT_OF_MEMORY")
 _A_DEVICES_ERROR = re.compile(
-    r"\b(CUDA|HIP|cuDNN|cuFFT|cusolver|cuSPARSE|NCCL|MIOpen)( driver| runtime| Frontend)? error\b"
+    r"\b(CUDA|HIP|cuDNN|cuFFT|cusolver|cuSPARSE|NCCL|MIOpen)"
+    r"( driver| runtime| Frontend)? error(:| in)"
     r"|\b(CU|HIP)[A-Z]+_STATUS_(?!SUCCESS)|\b(CUFFT|CUDA)_(INTERNAL_)?ERROR|\b(cuda|hip)Error[A-Z]"
     r"|Triton Error \[|miopenStatus|unable to find an engine|Unable to find a valid cuDNN"
     r"|(CUDA|HIP) out of memory|OutOfMemoryError|RESOURCE_EXHAUSTED|ncclUnhandledCudaError"
 )
-_A_KERNELS_FAULT = re.compile(
-    r"device-side assert triggered|an illegal (memory access|instruction)|misaligned address"
-    r"|unspecified launch failure"
+_A_FAULT_OF_THE_CODE = re.compile(
+    r"assert triggered|illegal[ _]?(memory|instruction|address)|misaligned[ _]?address|ERROR_ASSERT"
+    r"|launch[ _]?fail|hardware[ _]?stack|invalid[ _]?(program counter|pc\b|address|configuration)"
+    r"|stream is capturing|during capture|stream_?capture",
+    re.IGNORECASE,
 )
 
 
@@ -24,9 +27,9 @@ def tells_of_crowding(text: str) -> bool:
     """Say whether it holds a device's error that may be for want of room.
 
     Libraries have many words for that, such as `NOT_INITIALIZED` and `INTERNAL_ERROR`, so any
-    error counts but a kernel's own fault. A pass alone must not hide one of those.
+    error counts but a fault of a kernel or a capture. A pass alone must not hide one of those.
     """
-    return bool(_A_DEVICES_ERROR.search(text)) and not _A_KERNELS_FAULT.search(text)
+    return bool(_A_DEVICES_ERROR.search(text)) and not _A_FAULT_OF_THE_CODE.search(text)
 
 
 class Room(NamedTuple):

@@ -94,6 +94,8 @@ class TestRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     device_bytes: int | None = None
     """The room to find for it on a device in later runs."""
     ran_again_alone: bool = False
+    error_beside_others: str = ""
+    """How it had failed, if it ran again alone."""
     picks_devices: bool = False
     leak_check: LeakCheck | None = None
     blame: Blame | None = None

@@ -1,14 +1,16 @@
 """Proving, from where each rank says it is, that none can ever go on."""
 
 import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 _SECONDS_IN_A_KNOWN_CALL = 0.5
 _SECONDS_IN_ANY_WAIT = 2.5
 _OF_ONE_SIZE = ("all_reduce", "broadcast", "reduce", "all_gather")
+_OF_NCCL = ("allreduce", "allgather", "reducescatter", "broadcast", "reduce")
 
 
 class Communicator(NamedTuple):
@@ -46,11 +48,29 @@ class Collective(NamedTuple):
 
     @property
     def signature(self) -> object:
-        """What every rank's call must have alike."""
-        if self.has_peer:
-            return None
+        """What every rank's call must have alike, or None if that is not known."""
+        if self.launch is not None:
+            return self._for_nccl()
         sizes = [(dtype, math.prod(shape)) for dtype, shape in self.inputs]
         return self.name, *(sizes if self.name in _OF_ONE_SIZE else ())
+
+    def _for_nccl(self) -> tuple[str, int] | None:
+        """torch has several names for each of NCCL's operations, which see only bytes."""
+        name = self.name.replace("_", "").replace("barrier", "allreduce")
+        operation = next((each for each in _OF_NCCL if each in name), None)
+        if operation is None or "oop" in name:
+            return None
+        size = sum(_bits(dtype) * math.prod(shape) for dtype, shape in self.inputs)
+        return operation, 0 if operation == "reducescatter" else size
+
+
+def _bits(dtype: str) -> int:
+    found = re.search(r"\d+", dtype)
+    return int(found[0]) if found else 8
+
+
+def _differ(calls: Iterable[Collective]) -> bool:
+    return len({each.signature for each in calls} - {None}) > 1
 
 
 class State(Enum):
@@ -62,7 +82,7 @@ class State(Enum):
     QUEUED = auto()  # At one instruction with launches pending. It may be waiting, or computing.
     SYNCHRONISING = auto()  # In a wait for its whole device, and so for all its launches.
     FINISHING = auto()  # In the same wait, after its test and teardown.
-    JOINING = auto()  # In a call of NCCL's, which blocks while its communicator is being made.
+    JOINING = auto()  # In a first call of NCCL's, which blocks until its communicator is made.
     RETURNED = auto()
 
 
@@ -82,6 +102,8 @@ class Whereabouts(NamedTuple):
     has_lost_count: bool = False
     """NCCL's recorder has dropped its oldest entries, so sends are not numbered from the first."""
     joining: Communicator | None = None
+    error: str = ""
+    """What it has raised, if it is clearing up after that."""
 
     @property
     def pending(self) -> Collective | None:
@@ -98,13 +120,13 @@ def _by_call(ranks: Sequence[Whereabouts | None]) -> list[dict[int, Collective]]
 
 def mismatch(ranks: Sequence[Whereabouts | None]) -> dict[int, Collective]:
     """Find the first call of a group that its ranks made differently, by rank."""
-    differing = [c for c in _by_call(ranks) if len({each.signature for each in c.values()}) > 1]
+    differing = [call for call in _by_call(ranks) if _differ(call.values())]
     return min(differing, key=lambda call: min(each.number for each in call.values()), default={})
 
 
 def _is_under_way(call: dict[int, Collective]) -> bool:
     some, *_ = call.values()
-    is_whole = call.keys() >= {*some.group[1]} and len({c.signature for c in call.values()}) == 1
+    is_whole = call.keys() >= {*some.group[1]} and not _differ(call.values())
     return is_whole and any(each.is_pending for each in call.values())
 
 
@@ -128,8 +150,6 @@ class _Outlook:
             self._hopeless.append(launches)
         self._free: set[int] = set()
         """The ranks that may yet make any call."""
-        self._has_hope: set[int] = set()
-        """The ranks of which some launch can end."""
         while self._advance():
             pass
 
@@ -144,7 +164,6 @@ class _Outlook:
             for launch, calls in list(launches.items()):
                 if all(self._can_end(rank, call) for call in calls):
                     del launches[launch]
-                    self._has_hope.add(rank)
                     has_advanced = True
             if rank not in self._free and self._can_go_on(rank):
                 self._free.add(rank)
@@ -169,7 +188,7 @@ class _Outlook:
         own = made.get(call.number)
         if own is not None and own.launch is not None:
             is_reached = not own.is_pending or self._can_reach(rank, *own.launch)
-            return is_reached and own.signature == call.signature
+            return is_reached and not _differ([own, call])
         if max(made, default=math.inf if where.has_lost_count else 0) > call.number:
             return True
         return rank in self._free and self._can_reach(rank, call.launch.communicator, math.inf)
@@ -181,9 +200,7 @@ class _Outlook:
         if where.state is State.WAITING:
             return bool(self._free)
         if where.joining is not None:
-            return rank in self._has_hope or all(
-                self._can_join(member, where) for member in where.joining.ranks
-            )
+            return all(self._can_join(member, where) for member in where.joining.ranks)
         return where.state is State.QUEUED
 
     def _can_join(self, rank: int, waiting: Whereabouts) -> bool:

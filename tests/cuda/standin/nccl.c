@@ -125,6 +125,8 @@ int ncclCommInitRankConfig(struct communicator **out, int size, struct id id, in
     return wait_until(now() + setting("STANDIN_NCCL_SECONDS", 0));
 }
 int ncclCommGetAsyncError(struct communicator *communicator, int *out) { *out = OK; return OK; }
+int ncclCommCount(struct communicator *communicator, int *out) { *out = communicator->size; return OK; }
+int ncclCommUserRank(struct communicator *communicator, int *out) { *out = communicator->rank; return OK; }
 int ncclCommFinalize(struct communicator *communicator) { return wait_for(communicator->last); }
 int ncclCommDestroy(struct communicator *communicator) { return wait_for(communicator->last); }
 int ncclCommAbort(void) { return OK; }

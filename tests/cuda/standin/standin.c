@@ -353,9 +353,10 @@ int cudaEventSynchronize(struct handle *event) {
     return wait_for(event->work) ?: wait_until(event->time);
 }
 int cudaEventDestroy(struct handle *event) { free(event); return OK; }
+static double time_of(struct handle *event) { return later(event->time, event->work ? event->work->ends_at : 0); }
 int cudaEventElapsedTime(float *milliseconds, struct handle *from, struct handle *to) {
     TRY(cudaEventQuery(from) ?: cudaEventQuery(to));
-    *milliseconds = (to->time - from->time) * 1e3;
+    *milliseconds = (time_of(to) - time_of(from)) * 1e3;
     return OK;
 }
 
@@ -384,6 +385,15 @@ static int pay_for(const char *name) { /* It is never given back. */
     return bytes ? context() ?: charge(&devices[current], bytes) : OK;
 }
 int __cudaGetKernel(void **out, void *kernel) { *out = kernel; return pay_for("STANDIN_KERNEL_MIB"); }
+static __thread void *stream_of_launch;
+int __cudaPushCallConfiguration(struct dim3 grid, struct dim3 block, size_t shared, void *stream) {
+    stream_of_launch = stream;
+    return OK;
+}
+int __cudaPopCallConfiguration(void *grid, void *block, size_t *shared, void **stream) {
+    *stream = stream_of_launch;
+    return OK;
+}
 void **__cudaRegisterFatBinary(void) { static void *handle; return &handle; }
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *out) { *out = 2; return context(); }
 int cudaFuncGetAttributes(int *out) {
@@ -464,7 +474,7 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void 
 
 #define SUCCEEDS(name) int name(void) { return OK; }
 SUCCEEDS(__cudaRegisterFatBinaryEnd) SUCCEEDS(__cudaUnregisterFatBinary) SUCCEEDS(__cudaRegisterVar)
-SUCCEEDS(__cudaInitModule) SUCCEEDS(__cudaPushCallConfiguration) SUCCEEDS(__cudaPopCallConfiguration)
+SUCCEEDS(__cudaInitModule)
 SUCCEEDS(cudaGraphDestroy) SUCCEEDS(cudaGraphExecDestroy) SUCCEEDS(cudaStreamDestroy) SUCCEEDS(cuCtxSetCurrent)
 SUCCEEDS(cudaMemPoolSetAccess) SUCCEEDS(cublasDestroy_v2) SUCCEEDS(cublasSetStream_v2)
 SUCCEEDS(cublasSetWorkspace_v2) SUCCEEDS(cublasSetMathMode) SUCCEEDS(cublasSetPointerMode_v2)
@@ -486,5 +496,6 @@ MAKES_A_HANDLE(cuModuleGetFunction) MAKES_A_HANDLE(cudaGraphInstantiateWithFlags
 /* ---- For tests ---- */
 
 void standin_fault(void) { sticky_error = ASSERTED; }
+void standin_separate_streams(void) { has_streams = 1; }
 void standin_throttle(int milliseconds) { throttled_until = now() + milliseconds / 1e3; }
 int standin_physical(int index) { return valid(index) ? -1 : devices[index].physical; }

@@ -10,7 +10,9 @@ from torchrig._probes import devices
 _CYCLES_TO_CALIBRATE = 1_000_000
 _LEAST_HOLD_SECONDS = 50e-6
 _HOLD_OVER_HOST = 1.5
-_MOST_HOLDS_TRIED = 3
+_MORE_SECONDS_TO_TRY = (0.0, 0.002, 0.02)
+_LONGEST_CALL_TRIED_AGAIN = 0.05
+_LEAST_SECONDS_ON_OTHER_STREAMS = 100e-6
 _FULL_SPEED = 0.85
 _SECONDS_TO_COOL = 0.05
 _MOST_COOLINGS = 10
@@ -48,7 +50,7 @@ class Clocks:
 class DeviceTimes(NamedTuple):
     seconds: list[float]
     is_held: bool
-    """The device began each call only once all of it was queued."""
+    """The device began each call only once all of it was queued, and ended it on one stream."""
 
 
 class _Sample(NamedTuple):
@@ -71,6 +73,7 @@ class ColdTimer:
         self._index = index
         self._call = call
         self._clocks = clocks
+        self._cycles_per_s = 0.0
         # Twice the L2 cache, whose replacement policy is not exactly least-recently-used.
         size = 2 * self._cuda.get_device_properties(index).L2_cache_size
         self._ballast = torch.empty(size, dtype=torch.int8, device=f"cuda:{index}")
@@ -95,32 +98,40 @@ class ColdTimer:
         devices.current.synchronize(self._index)
         return _Sample(self._start.elapsed_time(self._end) / 1000, on_host_s, is_held)
 
-    def _cycles_to_hold(self) -> float:
-        """Return how long to spin for the host to queue a call."""
+    def _calibrate(self) -> None:
         spins = [self._sample(lambda: self._spin(_CYCLES_TO_CALIBRATE), 0) for _ in range(2)]
-        cycles_per_s = _CYCLES_TO_CALIBRATE / max(min(each.seconds for each in spins), 1e-6)
-        on_host_s = self._sample(self._call, 0).on_host_s
-        return cycles_per_s * (_HOLD_OVER_HOST * on_host_s + _LEAST_HOLD_SECONDS)
+        self._cycles_per_s = _CYCLES_TO_CALIBRATE / max(min(each.seconds for each in spins), 1e-6)
 
-    def _held_sample(self, cycles: float) -> _Sample:
+    def _held_sample(self, on_host_s: float) -> _Sample:
         """The host may be slow for a moment. If it outlasts every hold, it waits for the device."""
-        for attempt in range(_MOST_HOLDS_TRIED):
-            sample = self._sample(self._call, cycles * 4**attempt)
-            if sample.is_held:
+        hold_s = _HOLD_OVER_HOST * on_host_s + _LEAST_HOLD_SECONDS
+        for more_s in _MORE_SECONDS_TO_TRY:
+            sample = self._sample(self._call, self._cycles_per_s * (hold_s + more_s))
+            if sample.is_held or on_host_s > _LONGEST_CALL_TRIED_AGAIN:
                 break
         return sample
 
+    def _outlasts_its_stream(self) -> bool:
+        """Say whether the device is still at work, on other streams, once this one has ended."""
+        self._call()
+        self._cuda.current_stream(self._index).synchronize()
+        began = perf_counter()
+        devices.current.synchronize(self._index)
+        return perf_counter() - began > _LEAST_SECONDS_ON_OTHER_STREAMS
+
     def times(self, count: int) -> DeviceTimes:
-        cycles = self._cycles_to_hold()
-        is_held = self._held_sample(cycles).is_held
+        self._calibrate()
+        on_host_s = self._sample(self._call, 0).on_host_s
+        # Several times, since the host may have been held up.
+        uses_other_streams = all(self._outlasts_its_stream() for _ in range(3))
+        is_held = not uses_other_streams and self._held_sample(on_host_s).is_held
         seconds: list[float] = []
         failed_holds = 0
         while len(seconds) < count:
-            sample = self._held_sample(cycles) if is_held else self._sample(self._call, 0)
+            sample = self._held_sample(on_host_s) if is_held else self._sample(self._call, 0)
             if is_held and not sample.is_held:  # It waits for the device in some calls only.
                 failed_holds += 1
-                if failed_holds > count:
-                    is_held = False
+                is_held = failed_holds <= count
             elif not self._clocks.wants_a_retake():
                 seconds.append(sample.seconds)
         return DeviceTimes(seconds, is_held)

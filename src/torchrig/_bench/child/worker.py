@@ -34,7 +34,7 @@ _SAMPLING_SECONDS = 0.025
 _FEWEST_BLOCKS = 3
 _NOT_APART = "it was not checked apart from what earlier variants wrote"
 _UNSETTLED = "it was still getting quicker after {:.0f} s, so its time has not settled"
-_NOT_HELD = "it waits for the device, so its device time includes some of the host's"
+_NOT_HELD = "it waits for the device or leaves work on other streams, so its device time is rough"
 _THROTTLED = "the GPU's clock was lowered while it was timed, and did not recover"
 _RECOMPILED = "it recompiled while being timed; TORCH_LOGS=recompiles says why"
 

@@ -75,7 +75,7 @@ class DeviceWatch:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """A child that has run out may leave only its output, and a status to be checked."""
         if report.failed:
-            self._has_run_out |= tells_of_crowding(f"{report.capstdout}\n{report.capstderr}")
+            self._has_run_out |= tells_of_crowding(report.capstderr)
 
     def finish(self, *, is_checked: bool) -> Usage:
         """Give back a large cache, which would count as the next test's and crowd out others."""

@@ -349,3 +349,8 @@ def announce_collection(reporter: Any, selected: int, deselected: Sequence[objec
 def fixture_instance_name(fixturedef: Any, request: Any) -> str:
     """Name one value of a shared fixture, in a way that holds in every process."""
     return f"{request.node.nodeid}::{fixturedef.argname}[{request.param_index}]"
+
+
+def unreported_errors(item: pytest.Item) -> list[BaseException]:
+    """Return what a unittest test has raised, while its `tearDown` is still to end."""
+    return [each.value for each in vars(item).get("_excinfo") or ()]

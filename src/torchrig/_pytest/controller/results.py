@@ -14,6 +14,7 @@ from torchrig._pytest.hooks import ControllerPart
 from torchrig._pytest.messages import Remark
 from torchrig._records.files import printable
 from torchrig._records.run import Failure, Outcome, RunRecord, TestRecord
+from torchrig._report.text import first_line
 from torchrig._schedule.events import Done, Test
 from torchrig._schedule.findings import Finding
 from torchrig._schedule.reruns.rerun import ABSENT, RerunResult, Symptom
@@ -221,6 +222,9 @@ class Result:
 
     def add_crowded_out(self, attempt: Attempt) -> None:
         self.record.ran_again_alone = True
+        failed = [report for report in attempt.reports if report.failed]
+        if failed:
+            self.record.error_beside_others = first_line(failure_of(failed[0]).message)
         if attempt.done is not None and attempt.done.usage is not None:
             self._whole_device = attempt.done.usage.size
 

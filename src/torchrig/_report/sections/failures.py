@@ -39,10 +39,16 @@ def flaky(record: RunRecord) -> Iterator[str]:
 
 
 def crowded_out(record: RunRecord) -> Iterator[str]:
-    ids = [test.id for test in record.tests if test.ran_again_alone]
-    if ids:
-        how = "may have run out of GPU memory beside others, and ran again alone"
-        yield f"{counted(len(ids), 'test')} {how}: {some_of(ids, 3)}"
+    tests = [test for test in record.tests if test.ran_again_alone]
+    if tests:
+        how = "may have run out of GPU memory beside others, and ran again alone:"
+        yield f"{counted(len(tests), 'test')} {how}"
+    ids_by_error: dict[str, list[str]] = {}
+    for test in tests:
+        error = test.error_beside_others.partition(". ")[0]  # The rest has sizes, which all differ.
+        ids_by_error.setdefault(error, []).append(test.id)
+    for error, ids in ids_by_error.items():
+        yield f"  {some_of(ids, 3)}: {error}".removesuffix(": ")
 
 
 def pollution(record: RunRecord) -> Iterator[str]:

@@ -27,10 +27,7 @@ def _call(call: Collective, size: int) -> str:
 
 def _is_in_a_later_call(where: Whereabouts) -> bool:
     """Say whether the call that it is in, and not a pending one, is what holds it up."""
-    if where.joining is None:
-        return where.has_peer
-    launches = (each.launch for each in where.collectives if each.is_pending and each.launch)
-    return bool(where.call) and all(each.communicator != where.joining for each in launches)
+    return where.has_peer or (where.joining is not None and bool(where.call))
 
 
 def activities(ranks: Sequence[Whereabouts | None]) -> dict[int, str]:
@@ -72,4 +69,6 @@ def table(ranks: Sequence[Whereabouts | None]) -> str:
         lines.append(f"rank {rank}: {text}")
         if where is not None and where.place:
             lines.append(f"  {where.place}: {where.line}")
+        if where is not None and where.error:
+            lines.append(f"  It had raised {where.error}")
     return "\n".join(lines)

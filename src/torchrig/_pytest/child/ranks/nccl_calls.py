@@ -22,10 +22,14 @@ def is_synchronising(frame: FrameType) -> bool:
 
 
 def may_be_busy_in_nccl(frame: FrameType) -> bool:
-    """NCCL sleeps for seconds as it makes or ends a communicator, with no need of other ranks."""
+    """Say whether it may sleep for seconds with no need of other ranks.
+
+    NCCL does as it makes or ends a communicator, and a collective of objects waits for its device.
+    """
     if module_of(frame) != C10D or not (recorder.uses_nccl() or _has_device(frame)):
         return False
-    return frame.f_code.co_name in _TAKE_THEIR_OWN_TIME or _has_device(frame)
+    name = frame.f_code.co_name
+    return name in _TAKE_THEIR_OWN_TIME or "object" in name or _has_device(frame)
 
 
 def _has_device(frame: FrameType) -> bool:
@@ -57,17 +61,22 @@ def group_of_call(frame: FrameType) -> Any:
 def communicator_of_call(
     frame: FrameType, group: Any, calls: Sequence[Collective]
 ) -> Communicator | None:
-    """Return one whose every rank must come for this call to return, if there is such."""
+    """Return the one that this call must first make, for which each of its ranks must come."""
+    if group.bound_device_id:  # It was made with the group.
+        return None
     ranks = recorder.members_by_group()[group.group_name]
-    whole = Communicator(group.group_name, ranks)
+    earlier = [
+        (call, call.launch.communicator)
+        for call in calls
+        if call.launch and call.launch.communicator.group == group.group_name
+    ]
     variable = _PEERS.get(frame.f_code.co_name)
-    if variable is None:
-        return whole
-    if group in recorder.world().pg_coalesce_state:  # Only the first batch involves every rank.
-        is_made = any(each.launch and each.launch.communicator == whole for each in calls)
-        return None if is_made or group.bound_device_id else whole
+    if variable is None or group in recorder.world().pg_coalesce_state:
+        is_made = any(not communicator.is_of_a_pair for _, communicator in earlier)
+        return None if is_made else Communicator(group.group_name, ranks)
     peer = frame.f_locals.get(variable)
     if peer is None:
         return None
     pair = tuple(sorted((ranks[group.rank()], ranks[peer])))
-    return Communicator(group.group_name, pair, is_of_a_pair=True)
+    is_made = any(call.has_peer and {*call.group[1]} == {*pair} for call, _ in earlier)
+    return None if is_made else Communicator(group.group_name, pair, is_of_a_pair=True)

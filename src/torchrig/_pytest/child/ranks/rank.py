@@ -2,8 +2,8 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from functools import partial
 from time import monotonic, sleep
 from typing import Any, TypeVar
 
@@ -11,6 +11,8 @@ import pytest
 
 from torchrig import _patches
 from torchrig._probes import devices
+from torchrig._probes.frames import module_of, stack_from
+from torchrig._probes.imports import after_import
 from torchrig._process import tree
 from torchrig._process.link import Link
 from torchrig._pytest.child.ranks import recorder, store
@@ -21,6 +23,7 @@ from torchrig._records.units import counted
 
 _Result = TypeVar("_Result")
 _GLOO_AND_NCCL = "cpu:gloo,cuda:nccl"
+_PYTESTS_REPR = "_pytest._io.saferepr"
 _SECONDS_FOR_QUEUED_WORK = 1.0
 _SECONDS_BETWEEN_POLLS = 0.01
 
@@ -51,15 +54,18 @@ def _queued_work_ends_soon() -> bool:
     return True
 
 
-def _leaving_device_values_unread() -> AbstractContextManager[None]:
-    """A traceback shows tensors, and reading one would wait for work that may never end."""
+def _leave_device_values_unread() -> None:
+    """pytest shows the tensors of a failure, and to read one is to wait for the device."""
     module = sys.modules["torch._tensor_str"]
     in_words = module._str
 
-    def without_values(tensor: Any, *, tensor_contents: str | None = None) -> Any:
-        return in_words(tensor, tensor_contents="..." if tensor.is_cuda else tensor_contents)
+    def without_waiting(tensor: Any, *, tensor_contents: str | None = None) -> Any:
+        callers = map(module_of, stack_from(sys._getframe()))
+        if tensor.is_cuda and _PYTESTS_REPR in callers and recorder.may_have_queued_work():
+            tensor_contents = "..."
+        return in_words(tensor, tensor_contents=tensor_contents)
 
-    return _patches.TENSOR_TEXT.during(module, _str=without_values)
+    _patches.TENSOR_TEXT.put(module, _str=without_waiting)
 
 
 class Rank:
@@ -74,6 +80,8 @@ class Rank:
         if self._ranks.is_marked:
             private.share_basetemp(config)
         devices.current.comes_to_rest = _queued_work_ends_soon
+        if devices.current.visible():
+            after_import("torch", _leave_device_values_unread)
         self._watch = Watch(link) if tree.LINUX else None
 
     def pytest_runtest_setup(self) -> None:
@@ -87,16 +95,15 @@ class Rank:
                 sys.modules["torch"].cuda.set_device(self._number)
             dist.init_process_group(backend)
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
-        if call.excinfo is None:
-            return (yield)
-        if call.excinfo.errisinstance(RuntimeError) and self._watch is not None:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
+        if call.excinfo and call.excinfo.errisinstance(RuntimeError) and self._watch is not None:
             self._watch.tell_collectives(call.excinfo.traceback[-1].frame.raw)
-        if not recorder.may_have_queued_work():
-            return (yield)
-        with _leaving_device_values_unread():
-            return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> None:
+        if self._watch is not None:
+            self._watch.unreported = partial(private.unreported_errors, item)
 
     def may_wait_for_devices(self, phase: str, *, has_raised: bool) -> bool:
         """Queued work may need a call that a later phase makes, or that a failure has skipped."""

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from io import FileIO
 from os import getpid, listdir  # Bound now, since tests mock modules.
@@ -141,6 +141,8 @@ class Watch:
         self._threads: dict[int, tuple[int, bool]] = {}
         self._signature: object = None
         self._last = Whereabouts(State.RUNNING, 0, 0)
+        self.unreported: Callable[[], list[BaseException]] = list
+        """Gives the errors that pytest holds back until the test's clean-up has ended."""
         self._before_terminating()
         _thread.start_new_thread(self._run, ())
 
@@ -179,6 +181,7 @@ class Watch:
         del frames[_thread.get_ident()]
         stack = list(stack_from(frames.pop(self._main)))
         self._last = Whereabouts(State.RUNNING, now, now, *_describe(stack))
+        self._last = self._last._replace(error=self._error_in_hand())
         # With the count, a loop that makes groups does not look still.
         signature = [recorder.count_groups(), *((each.f_code, each.f_lasti) for each in stack)]
         is_still = signature == self._signature
@@ -197,6 +200,17 @@ class Watch:
             where = where._replace(since=last.since)
         self._last = where
         return where
+
+    def _error_in_hand(self) -> str:
+        """Describe what the test has raised, since its clean-up may wait for other ranks."""
+        handled: Any = sys._current_exceptions().get(self._main)
+        error = handled[1] if isinstance(handled, tuple) else handled  # A tuple before 3.12.
+        error = error or next(iter(self.unreported()), None)
+        if error is None:
+            return ""
+        texts = (each for each in error.args if isinstance(each, str))  # Others may be tensors.
+        message = next(texts, "").partition("\n")[0]
+        return f"{type(error).__name__}: {message}".removesuffix(": ")
 
     def _measure_threads(self, seconds: float) -> tuple[bool, bool]:
         """Say whether any is at work or kept from it, and whether the main one has run at all."""
