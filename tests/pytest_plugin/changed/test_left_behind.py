@@ -391,3 +391,23 @@ def test_a_failed_test_stays_behind_a_changed_one_that_may_now_prepare_it(projec
     assert project.rig("--changed", "-j1").status == 1
     edit(project, "test_b.py", "pass", "os.environ['RANKS'] = '2'")
     assert selected(project) == {"one", "two", "sees"}
+
+
+def test_a_failure_that_comes_of_running_a_changed_test_first_is_not_reported(project):
+    project.tests("LEVEL = abs(1)\ndef test_sees(): assert not os.getenv('RANKS')", "test_a.py")
+    project.tests("def test_sets(): pass", "test_b.py")
+    selected(project)
+    edit(project, "test_a.py", "abs(1)", "abs(2)")
+    edit(project, "test_b.py", "pass", "os.environ['RANKS'] = '2'")
+    assert selected(project) == {"sees", "sets"}
+
+
+def test_workers_that_are_not_forks_have_the_modules_that_other_files_import(project):
+    project.tests(
+        "threading.Thread(target=threading.Event().wait, daemon=True).start()", "conftest.py"
+    )
+    project.write("lib/__init__.py", "")
+    project.write("lib/extra.py", "")
+    project.tests("import lib\ndef test_sees(): assert not hasattr(lib, 'extra')", "test_a.py")
+    project.tests("import lib.extra\ndef test_imports(): pass", "test_b.py")
+    goes_red(project)

@@ -14,7 +14,7 @@ from torchrig._pytest.features.changed.controller.selection import Selection
 from torchrig._pytest.features.changed.findings import observed_in
 from torchrig._pytest.features.seeds import SEEDS
 from torchrig._records.files import printable
-from torchrig._records.inputs import Observed
+from torchrig._records.inputs import Observed, Slot
 from torchrig._schedule.events import Circumstances, Test
 from torchrig._schedule.reruns.rerun import Rerun
 
@@ -42,22 +42,33 @@ class FollowUp:
         self._unconfirmed: set[int] = set()
         self._has_learnt = self._has_probed = False
         self._held: dict[int, Result] = {}
-        """Failures that are not yet reported, since a test that was left out may be missed."""
+        """Failures that are not yet reported, since the choice or the order may be at fault."""
 
     def hold_doubtful_failures(self) -> None:
         """Call this before the chosen tests run."""
         could_miss = self._selection.looking_for_absent_neighbours(self._chosen)
+        could_see = self._selection.looking_for_slots()
+
+        def is_doubtful(index: int, observed: Observed | None) -> bool:
+            if could_miss is not None and could_miss(index, observed):
+                return True
+            slots = self._left_by_later_tests(index)
+            return bool(slots) and could_see(index, observed, slots)
 
         def hear(place: int, result: Result) -> None:
             index = self._chosen[place]
-            observed = self._inputs.get(place)
-            if has_failed(result.record) and could_miss and could_miss(index, observed):
+            if has_failed(result.record) and is_doubtful(index, self._inputs.get(place)):
                 self._held[index] = result
             else:
                 result.release(place)
 
-        if could_miss is not None:
+        if could_miss is not None or self._chosen != sorted(self._chosen):
             self._run.hold_results(hear)
+
+    def _left_by_later_tests(self, index: int) -> set[Slot]:
+        """Return what has been left by the tests that come after it in the suite, and have run."""
+        later = (each for place, each in self._inputs.items() if self._chosen[place] > index)
+        return {slot for observed in later for slot in observed.left if not slot.is_cache}
 
     def release_held(self) -> None:
         while self._held:

@@ -363,6 +363,17 @@ class Resolver:
         starts = (name for first, _, name in outline.lines if first == place[1]) if outline else ()
         return any(name.rpartition(".")[2].startswith("test") for name in starts)
 
+    def lacks_a_module(self, file: str) -> bool:
+        """Say whether only other test files import some module of the project.
+
+        A test could still reach that, as an attribute of its package or among some subclasses.
+        """
+        reached = self._reached(self._around(file).modules | self._everywhere.modules)
+        sources = (each for each in self._names if each.endswith(".py") and not _is_a_test(each))
+        return any(
+            each not in reached and os.path.basename(each) != "conftest.py" for each in sources
+        )
+
     def lacks_a_maker(self, file: str, slots: Iterable[Slot]) -> bool:
         """Say whether a test file reaches one of these slots, but not the import that set it."""
         closure = self._closure(self._around(file).modules | self._everywhere.modules)

@@ -35,7 +35,7 @@ from torchrig._pytest.messages import Collected
 from torchrig._pytest.options import WATCHER, Settings
 from torchrig._records import store
 from torchrig._records.files import UnreadableError, printable
-from torchrig._records.inputs import Observed, Recorded
+from torchrig._records.inputs import Observed, Recorded, Slot
 from torchrig._records.run import RunRecord
 from torchrig._records.shards import steady
 from torchrig._records.status import FINE, NOTHING_RAN
@@ -216,12 +216,29 @@ class Selection:
     def _needs_every_file(self, tests: Iterator[Test]) -> bool:
         """Say whether one test file's import changes what the tests of another could see."""
         assert self._suite is not None
-        slots = [each for each in self._suite.left if not each.is_cache]
-        if self._collected.forking.hazard is None or not slots:  # Forks have every file anyway.
+        if self._collected.forking.hazard is None:  # Forks have every file anyway.
             return False
+        slots = [each for each in self._suite.left if not each.is_cache]
         resolver, _ = self._resolver()
         files = {test.address.file for test in tests}
-        return any(resolver.lacks_a_maker(file, slots) for file in files)
+        return any(
+            resolver.lacks_a_module(file) or resolver.lacks_a_maker(file, slots) for file in files
+        )
+
+    def looking_for_slots(self) -> Callable[[int, Observed | None, Collection[Slot]], bool]:
+        """Return what says whether a test that has just run could see any of some slots."""
+        made = functools.cache(self._resolver)
+
+        def could_see(index: int, observed: Observed | None, slots: Collection[Slot]) -> bool:
+            resolver, imports = made()
+            address = self.tests[index].address
+            groups = resolver.groups(address.file, observed or Observed())
+            seeing = Seeing(self._sights, map(imports.stored, slots))
+            return bool(
+                seeing.by(key(address), groups, sorted(observed.uses if observed else ()), ())
+            )
+
+        return could_see
 
     def looking_for_absent_neighbours(
         self, chosen: Collection[int]
