@@ -91,6 +91,10 @@ INDUCTOR = Patch("torch._inductor.config:", "compile_threads")
 """Each lane would start a compiling process for every core of the machine."""
 TENSOR_TEXT = Patch("torch._tensor_str:", "_str")
 """The report of a rank's failure would wait for its device, and so for the other ranks."""
+THREAD_START = Patch("threading:Thread", "start")
+"""A count or a trace must say that it has missed what another thread did, however briefly."""
+OPTIMIZER = Patch("torch.optim:Optimizer", "profile_hook_step")
+"""`trace --steps` begins and ends outside a step's span, and torch's hooks run inside that."""
 RENDEZVOUS = Patch("torch.distributed.rendezvous:", "_create_c10d_store")
 """The store of `env://` would listen on every interface, and keep stale keys between groups."""
 GENERATOR = Patch("torch._C:Generator", "manual_seed", "seed", "set_state", "initial_seed")

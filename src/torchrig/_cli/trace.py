@@ -1,16 +1,29 @@
 """`torchrig trace`."""
 
+import contextlib
+import importlib.util
 import os
+import re
+import runpy
+import signal
 import sys
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
 import click
 
-from torchrig._cli.options import JSON, keep_inputs, warn
+from torchrig._cli.options import JSON, Parsed, keep_inputs, warn
 from torchrig._records.status import FAILED, INTERRUPTED
 
 _OUTPUT = ("-o", "--output")
+_RANKS_AND_SIZES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
+_TERMINATED = 128 + signal.SIGTERM
 
 
 class _Command(click.Command):
@@ -34,6 +47,49 @@ class _Command(click.Command):
         return super().parse_args(ctx, [*ours, *words, *rest])
 
 
+class _Terminated(BaseException):
+    """SIGTERM has come, and the script has no handler of its own."""
+
+
+def _parse_steps(text: str) -> range:
+    found = re.fullmatch(r"\s*(\d{0,18})\s*:\s*(\d{1,18})\s*", text)
+    if found is None or int(found[1] or 0) >= int(found[2]):
+        raise ValueError(f"{text!r} is no range of steps such as 10:13, which is 10, 11 and 12")
+    return range(int(found[1] or 0), int(found[2]))
+
+
+def _of_this_rank(output: Path) -> Path:
+    """Put the rank in the name, where a launcher has started several."""
+    for rank, size in _RANKS_AND_SIZES:
+        if os.environ.get(rank, "").isdecimal() and os.environ.get(size, "1") != "1":
+            stem, dot, suffixes = output.name.partition(".json")
+            if not dot:
+                stem = output.stem
+                suffixes = output.suffix
+            return output.with_name(f"{stem}.rank{os.environ[rank]}{dot}{suffixes}")
+    return output
+
+
+@contextlib.contextmanager
+def _unwinding_at_sigterm(mark: Callable[[str], object]) -> Iterator[None]:
+    own_pid = os.getpid()
+
+    def on_sigterm(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        if os.getpid() != own_pid:  # A fork has inherited this.
+            signal.raise_signal(number)
+        mark("SIGTERM")
+        raise _Terminated
+
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, on_sigterm)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) is on_sigterm:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 def _stamp(path: Path) -> tuple[int, int] | None:
     return (
         (path.stat().st_mtime_ns, size)
@@ -42,34 +98,58 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     )
 
 
-def _run(script: Path) -> int:
+def _run_script(script: Path) -> None:
     """As Python would. runpy would take `__main__` away before the script's exit handlers run."""
-    import traceback
-
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__file__ = str(script)
+    exec(compile(script.read_bytes(), script, "exec", dont_inherit=True), vars(main))
+
+
+def _program(target: str, is_module: bool) -> Callable[[], object]:
+    """Return what runs it, with the import path as Python would have it."""
+    if not is_module:
+        if not os.path.isfile(target):
+            raise click.UsageError(f"{target}: no such script. For a module, use -m")
+        sys.path[:1] = [os.path.dirname(os.path.realpath(target))]
+        return partial(_run_script, Path(target).absolute())
+    sys.path[:1] = [os.getcwd()]
+    package = target.partition(".")[0]
+    if not (package.isidentifier() and importlib.util.find_spec(package)):
+        raise click.UsageError(f"-m: there is no module {target!r}")
+    return partial(runpy.run_module, target, run_name="__main__", alter_sys=True)
+
+
+def _status_of(program: Callable[[], object]) -> int:
+    import traceback
+
     try:
-        exec(compile(script.read_bytes(), script, "exec", dont_inherit=True), vars(main))
+        program()
         return 0
+    except _Terminated:
+        return _TERMINATED
     except SystemExit as stop:
         if isinstance(stop.code, str):
             click.echo(stop.code, err=True)
         return (stop.code or 0) if isinstance(stop.code, int | None) else 1
     except (Exception, KeyboardInterrupt) as error:
         frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_code.co_filename != str(script):
+        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
         return INTERRUPTED if isinstance(error, KeyboardInterrupt) else FAILED
 
 
 @click.command(cls=_Command, context_settings={"allow_interspersed_args": False})
-@click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for python -m.")
+@click.option("--steps", type=Parsed("A:B", _parse_steps), help="Keep only these optimizer steps.")
 @click.option(
     *_OUTPUT, type=JSON, default="trace.json", help="Default: trace.json; .gz compresses."
 )
-def trace(script: Path, args: tuple[str, ...], output: Path) -> int:
+def trace(
+    script: str, args: tuple[str, ...], is_module: bool, steps: range | None, output: Path
+) -> int:
     """Run a script, and record its operators, modules and memory.
 
     The trace opens in Perfetto and in `torchrig show`. Words after `--` are all the script's.
@@ -77,32 +157,54 @@ def trace(script: Path, args: tuple[str, ...], output: Path) -> int:
     \b
     Example:
       torchrig trace -o step.json train.py --flag-of-the-script
+      torchrig trace --steps 10:13 -m package.train
     """
+    from torchrig._probes.profiling import steps as some_steps
     from torchrig._probes.profiling import tracing
     from torchrig._records.traces import trace_file
     from torchrig._report.terminal import trace_summary
 
-    keep_inputs([script], {"output": output})
+    output = _of_this_rank(output)
+    program = _program(script, is_module)
+    keep_inputs([] if is_module else [Path(script)], {"output": output})
     if _stamp(output) and not trace_file.looks_like_one(output):
         raise click.UsageError(
             f"{output} is not a trace, and would be overwritten. Name another file with -o, and "
             "put -- before the script's own flags"
         )
-    before = _stamp(output)
-    sys.argv = [str(script), *args]
-    sys.path[:1] = [os.path.dirname(os.path.realpath(script))]
+    ours = _stamp(output)
+    sys.argv = [script, *args]
     troubles: list[str] = []
-    with tracing.quietly(output, troubles.append, yields=False) as recorded:
-        status = _run(script.absolute())
-        if _stamp(output) != before:
+
+    def keep_out_of_the_way() -> None:
+        nonlocal output, ours
+        if _stamp(output) != ours:
             warn(f"the script wrote {output} itself, so the trace goes beside it")
             output = recorded._write_to(output.with_name(f"torchrig-{output.name}"))
+            ours = _stamp(output)
+
+    @contextlib.contextmanager
+    def writing_early() -> Iterator[None]:
+        nonlocal ours
+        keep_out_of_the_way()
+        yield
+        ours = _stamp(output)
+        click.echo(f"torchrig: the steps are in {output}, and the script goes on", err=True)
+
+    recording = tracing.quietly(output, troubles.append, yields=False)
+    if steps is not None:
+        recording = some_steps.only(steps, output, troubles.append, writing_early)
+    with recording as recorded:
+        with _unwinding_at_sigterm(recorded._mark_signal):
+            status = _status_of(program)
+        keep_out_of_the_way()
     if troubles:
         click.echo(f"ERROR: no trace was written: {troubles[0]}", err=True)
-        return status or FAILED
-    if output.is_file():
+    elif output.is_file():
         print("\n".join(trace_summary.summary(*recorded._found)))
         click.echo(f"\nWritten to {output}; open it in Perfetto, or with torchrig show --html.")
-    if status:
+    if status == _TERMINATED and recorded._signal is not None:
+        signal.raise_signal(signal.SIGTERM)  # Without it, Python would wait for threads.
+    if status and not troubles:
         click.echo(f"ERROR: {script} exited with status {status}", err=True)
-    return status
+    return status or (FAILED if troubles else 0)

@@ -165,15 +165,23 @@ class TorchState:
         return values
 
 
-def is_service(thread: threading.Thread) -> bool:
-    if type(thread).__name__ == "_DummyThread":  # Native, such as autograd's device threads.
-        return True
+def _home_of(thread: threading.Thread) -> str:
+    """Return the module of what it runs."""
     function = getattr(thread, "_target", None)
-    module = getattr(function, "__module__", None) or type(thread).__module__
-    if module == _POOL:
+    return str(getattr(function, "__module__", None) or type(thread).__module__)
+
+
+def is_a_librarys(thread: threading.Thread) -> bool:
+    """Say whether it is a helper of torch's or another library's, which runs no user's code."""
+    is_native = type(thread).__name__ == "_DummyThread"  # Such as autograd's device threads.
+    return is_native or _home_of(thread).startswith(_SERVICES)
+
+
+def is_service(thread: threading.Thread) -> bool:
+    if _home_of(thread) == _POOL:
         frame = sys._current_frames().get(thread.ident or 0)
         return frame is None or frame.f_code.co_name == "_worker"  # An idle pool does no harm.
-    return module.startswith(_SERVICES)
+    return is_a_librarys(thread)
 
 
 def stray_threads(known: Collection[threading.Thread]) -> list[threading.Thread]:

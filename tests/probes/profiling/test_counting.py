@@ -1,6 +1,7 @@
 """Each counter moves where it should and stays where it should not. Real torch, in this process."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -423,3 +424,15 @@ def test_a_count_that_overflowed_cuptis_buffers_raises(monkeypatch, dropped):
     else:
         with pytest.raises(profiler.ProfilerError, match="CUPTI's buffers filled up"):
             ran["cuda.kernels"]
+
+
+@pytest.mark.parametrize("is_started_before", [False, True])
+def test_a_count_that_another_thread_may_have_added_to_raises(is_started_before):
+    x = torch.ones(200, 200)
+    with ThreadPoolExecutor(1, "helper") as pool:
+        if is_started_before:
+            pool.submit(int).result()
+        with torchrig.count() as ran:
+            pool.submit(torch.mm, x, x).result()
+    with pytest.raises(RuntimeError, match="helper_0 ran"):
+        ran["aten::mm"]

@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -104,3 +105,57 @@ def test_another_trace_function_stays_and_the_summary_says_so():
         sys.settrace(None)
     assert [(each.bytes, each.line) for each in trace.never_freed] == [(kept.nbytes, None)]
     assert "It has no lines" in "".join(trace_summary.notes(*trace._found))
+
+
+def bytes_by_kind(blocks):
+    sizes = Counter()
+    for block in blocks:
+        sizes[block.kind] += block.bytes
+    return sizes
+
+
+def test_mapped_weights_are_parameters_of_their_modules(tmp_path):
+    def make():
+        return nn.Sequential(nn.Linear(100, 200), nn.Linear(200, 10))
+
+    torch.save(make().state_dict(), tmp_path / "weights.pt")
+    with torchrig.trace(tmp_path / "step.json") as trace:
+        with torch.device("meta"):
+            model = make()
+        model.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
+        model(torch.ones(2, 100)).sum().backward()
+    for blocks in (trace.alive_at_peak["cpu"], trace.never_freed):
+        parameters = [each for each in blocks if each.kind == "parameter"]
+        assert bytes_by_kind(parameters)["parameter"] == sum(p.nbytes for p in model.parameters())
+        assert {each.module for each in parameters} == {"0", "1"}
+    assert sum(each.bytes for each in trace.alive_at_peak["cpu"]) == trace.peak_bytes["cpu"]
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_weights_passing_gradient_is_no_activation(is_tied):
+    with torchrig.trace() as trace:
+        model = nn.Sequential(nn.Embedding(1000, 500), nn.Linear(500, 1000, bias=False))
+        if is_tied:
+            model[1].weight = model[0].weight
+        for _ in range(2):
+            model(torch.tensor([1])).sum().backward()
+    sizes = bytes_by_kind(trace.alive_at_peak["cpu"])
+    assert sizes["activation"] < 20_000 < 3 * 2_000_000 <= sizes["gradient"]
+
+
+def test_a_batch_between_two_passes_is_in_neither():
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU())
+    with torch.no_grad(), torchrig.trace() as trace:
+        for step in range(3):
+            model(torch.ones(1 + step, 10**5)[:1, :8].clone())
+    assert trace.alive_at_peak["cpu"][0].kind == "other"
+    assert "pass" not in trace_summary.peak(trace._found[1][0], trace._found[0])
+
+
+def test_other_threads_are_told_of_and_their_frees_are_found():
+    with ThreadPoolExecutor(1, "loader") as pool, torchrig.trace() as trace:
+        held = [torch.ones(1000)]
+        kept = torch.ones(10)
+        pool.submit(held.clear).result()
+    assert [each.bytes for each in trace.never_freed] == [kept.nbytes]
+    assert "Other Python threads ran: loader_0" in "".join(trace_summary.notes(*trace._found))

@@ -18,6 +18,9 @@ from torchrig._records.bench import OperatorUse
 _MOST_PROFILED_CALLS = 20
 _NAMESPACE = re.compile(r"(\w+|\(anonymous namespace\))::")
 _LONGEST_KERNEL_NAME = 100
+_OTHER_THREADS = (
+    "other threads ran, whose operators and CPU tensors are not in its path or its peak"
+)
 _BACKWARD = "autograd::engine::evaluate_function: "
 _NOT_A_PATH = ("cuda.", "compile.frames", "compile.graph_breaks", "inductor.cache_hits")
 
@@ -50,7 +53,10 @@ def observe(call: Callable[[], object], sample: Sample) -> str | None:
             memory.stop()
         changes = [size for stretch in memory.take() for _, size in stretch.cpu_memory]
         peaks = {} if (missed := memory.lost) else {"cpu": max(accumulate(changes, initial=0))}
-        path = {} if missed else {name: ran[name] for name in sorted(filter(_is_path, ran))}
+        counts = {} if missed else ran._on_this_thread()
+        path = {name: counts[name] for name in sorted(filter(_is_path, counts))}
+        if ran._threads.names():
+            sample.warnings.append(_OTHER_THREADS)
     for index, size in before.items() if before and accelerator.has_statistics() else ():
         peaks[f"{accelerator.kind}:{index}"] = accelerator.peak(index) - size
     sample.peak_bytes = peaks

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from torchrig._probes.profiling import compilers, profiler, reported, routes
+from torchrig._probes.profiling.other_threads import OtherThreads
 from torchrig._probes.profiling.profiler import Listener, ProfilerError
 from torchrig._records.units import some_of
 
@@ -59,6 +60,8 @@ class Counts:
         self._stack = contextlib.ExitStack()
         self._is_open = True
         self._stack.callback(self._listener.stop)
+        self._threads = OtherThreads()
+        self._stack.callback(self._threads.stop)
         self._stack.enter_context(compilers.watching_nnc())
         self._reports: list[reported.Ran | reported.Moved] = []
         self._stack.enter_context(reported.listening(self._reports.append))
@@ -130,6 +133,12 @@ class Counts:
             )
         if name.startswith("cuda.") and self._counts[routes.DROPPED_BY_CUPTI]:
             gap = "CUPTI's buffers filled up, and it dropped records; count a shorter block"
+        is_of_this_thread = not name.startswith("cuda.")  # CUPTI sees every thread.
+        if self._threads.names() and is_of_this_thread:
+            gap = gap or (
+                f"torch cannot count what other threads run, and {some_of(self._threads.names())} "
+                "ran; count on that thread, or keep it out of the block"
+            )
         if gap is not None and name not in _FROM_COMPILERS:
             raise ProfilerError(f"{name!r} was not counted throughout: {gap}")
 
@@ -148,6 +157,10 @@ class Counts:
             raise ProfilerError(f"not everything was counted: {self._listener.lost}")
         self._catch_up()
         return iter([name for name in self._counts if name not in _INTERNAL])
+
+    def _on_this_thread(self) -> Counter[str]:
+        """Return every count that is not 0, whatever other threads have done meanwhile."""
+        return Counter({name: self._counts[name] for name in self})
 
     def keys(self) -> list[str]:
         return list(iter(self))
@@ -168,6 +181,8 @@ class Counts:
         if operators:
             shown = [f"{name} = {counts[name]}" for name in operators]
             lines.append(some_of(shown, _MOST_OPERATORS_SHOWN))
+        if self._threads.names():
+            lines.append(f"and whatever {some_of(self._threads.names())} ran, which is not seen")
         lines += list(dict.fromkeys(self._reasons))[:_MOST_REASONS_SHOWN]
         return "\n  ".join(["What ran:", *(lines or ["nothing"])])
 

@@ -5,11 +5,19 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from time import time_ns
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchrig._probes.tensors import tensors_in
 
-Block = tuple[int, str, str | None]
+
+class Block(NamedTuple):
+    """One tensor's storage."""
+
+    address: int
+    kind: str
+    module: str | None
+    size: int
+    is_on_cpu: bool
 
 
 def _blocks(tensors: Iterable[Any], kind: str, module: str | None) -> Iterator[Block]:
@@ -18,7 +26,8 @@ def _blocks(tensors: Iterable[Any], kind: str, module: str | None) -> Iterator[B
     for each in tensors:
         if type(each) in (torch.Tensor, torch.nn.Parameter):
             with contextlib.suppress(RuntimeError):  # It has no storage.
-                yield each.data_ptr() - each.storage_offset() * each.element_size(), kind, module
+                storage = each.untyped_storage()
+                yield Block(storage.data_ptr(), kind, module, storage.nbytes(), each.is_cpu)
 
 
 def _of_parameters(parameters: Iterable[Any], module: str | None) -> Iterator[Block]:

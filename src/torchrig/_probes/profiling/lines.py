@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torchrig
 from torchrig._probes.installed import is_installed
 from torchrig._probes.profiling.compilers import hide_from_dynamo
+from torchrig._records.inputs import is_a_tools
 
 Mark = tuple[int, CodeType | None, int]
 """Unix nanoseconds, and the code and line that run from then on."""
@@ -31,7 +32,7 @@ class Listener(Protocol):
 def _is_users(file: str) -> bool:
     if file.startswith("<"):
         return file.startswith(_TYPED_IN)
-    return not (is_installed(file) or file.startswith(_OURS) or "torchinductor_" in file)
+    return not (is_installed(file) or file.startswith(_OURS) or is_a_tools(file, os.getcwd()))
 
 
 def _innermost_of_the_users(frame: FrameType | None) -> FrameType | None:

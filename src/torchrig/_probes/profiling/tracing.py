@@ -11,6 +11,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from pathlib import Path
 from time import time_ns
 from typing import Any
@@ -21,7 +22,10 @@ import psutil
 from torchrig._probes import allocator, machine
 from torchrig._probes.imports import after_import
 from torchrig._probes.installed import short_path
-from torchrig._probes.profiling import late_start, module_spans, reported
+from torchrig._probes.profiling import held_blocks, late_start, module_spans, reported
+from torchrig._probes.profiling.held_blocks import Held
+from torchrig._probes.profiling.kinds import Block
+from torchrig._probes.profiling.other_threads import OtherThreads
 from torchrig._probes.profiling.profiler import Listener, ProfilerError
 from torchrig._records.files import output_file, printable, replace_file
 from torchrig._records.traces import trace_file, trace_memory
@@ -32,6 +36,7 @@ from torchrig._records.units import some_of
 
 Json = dict[str, Any]
 
+_TIME = attrgetter("ts")
 _LONGEST_STEM = 120
 _LEAST_CHILDRENS_SECONDS = 0.02
 
@@ -60,6 +65,19 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _memory_event(change: Held, at: float, total: int) -> Json:
+    args = {
+        "Total Allocated": total,
+        "Bytes": change.size,
+        "Addr": change.address,
+        "Device Id": change.device_id,
+        "Device Type": change.device_type,
+    }
+    where = {"pid": os.getpid(), "tid": threading.get_native_id(), "ts": at}
+    kind = {"ph": "i", "s": "t", "cat": "cpu_instant_event", "name": trace_file.MEMORY}
+    return {**kind, **where, "args": args}
+
+
 class _Modules(dict[str, Module]):
     """The modules that ran, by path."""
 
@@ -79,6 +97,10 @@ class Trace:
         self._model = model
         self._yields = yields
         self._outcome: tuple[Spans, list[Pool]] | None = None
+        self._signal: tuple[int, str] | None = None
+        self._earlier: list[Block] | None = None
+        """The known tensors of a run that is under way, if its memory is to count."""
+        self._data = b""
 
     def __enter__(self) -> "Trace":
         import torch  # noqa: F401
@@ -92,9 +114,13 @@ class Trace:
         self._model = None
         self._listener = Listener(memory=True, devices=True, yields=self._yields)
         self._listener.start()
+        self._began = time_ns()
+        self._found_alive = [] if self._earlier is None else list(held_blocks.now(self._earlier))
         self._children_s = _seconds_of_children()
         self._stack = contextlib.ExitStack()
         self._stack.callback(self._listener.stop)
+        self._threads = OtherThreads()
+        self._stack.callback(self._threads.stop)
         self._recorder.start()
         self._stack.callback(self._recorder.stop)
         self._stack.enter_context(reported.listening(self._reports.append))
@@ -102,6 +128,8 @@ class Trace:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._stack.close()
+        self._ended = time_ns()
+        self._alive_at_end = held_blocks.addresses() if self._threads.names() else {}
         stretches = self._listener.take()
         if self._listener.lost is None:
             with _collector_paused():
@@ -110,23 +138,56 @@ class Trace:
             raise ProfilerError(f"the trace was lost: {self._listener.lost}")
 
     def _write_to(self, path: Path) -> Path:
+        """Name another file, and write it at once if the trace has ended."""
         self._path = path
+        if self._data:
+            self._write(path)
         return path
+
+    def _write(self, path: Path) -> None:
+        replace_file(path, gzip.compress(self._data, 3) if path.suffix == ".gz" else self._data)
+
+    def _count_what_is_alive(self, known: list[Block]) -> None:
+        """Have it begin with all the memory that is held by then."""
+        self._earlier = known
+
+    def _mark_signal(self, name: str) -> None:
+        self._signal = time_ns(), name
 
     def _finish(self, parts: list[dict[str, msgspec.Raw]]) -> None:
         base = int(bytes(parts[0]["baseTimeNanoseconds"]))
         arrays = [part.pop("traceEvents") for part in parts]
         arrays.append(msgspec.Raw(msgspec.json.encode(self._own_events(base))))
+        if self._alive_at_end:
+            frees = self._frees_on_other_threads(arrays, base)
+            arrays.append(msgspec.Raw(msgspec.json.encode(list(frees))))
         events = (event for array in arrays for event in trace_file.decode(array))
         spans = Spans(itertools.chain(events, self._line_marks(base)))
         self._outcome = spans, (pools := trace_memory.replay(spans))
         if self._path is not None:
+            for event, context in spans.mishaps:
+                spans.line_of(event.ts, context)  # So that its mark is kept.
             more = [*_used_lines(spans), *_derived_events(spans, pools)]
             arrays.append(msgspec.Raw(msgspec.json.encode(more)))
             whole: Json = {"torchrigVersion": trace_file.VERSION, **parts[0]}
             whole["traceName"] = printable(self._path.name)
-            data = _with_events(whole, arrays)
-            replace_file(self._path, gzip.compress(data, 3) if self._path.suffix == ".gz" else data)
+            self._data = _with_events(whole, arrays)
+            self._write(self._path)
+            if self._earlier is None:  # Or a script that goes on may yet write over the file.
+                self._data = b""
+
+    def _frees_on_other_threads(self, arrays: list[msgspec.Raw], base: int) -> Iterator[Json]:
+        """Yield a free, at the end, for each block that its allocator no longer has."""
+        events = (event for array in arrays for event in trace_file.decode(array))
+        moves = sorted((each for each in events if each.name == trace_file.MEMORY), key=_TIME)
+        latest = {(e.args.device_type, e.args.device_id, e.args.address): e.args for e in moves}
+        for (device_type, device_id, address), args in latest.items():
+            alive = self._alive_at_end.get((device_type, device_id))
+            is_mapped = device_type == trace_file.DEVICE_TYPES["cpu"] and args.reserved
+            if alive is None or address in alive or args.backend or is_mapped or args.bytes <= 0:
+                continue
+            freed = Held(device_type, device_id, address, -args.bytes)
+            yield _memory_event(freed, (self._ended - base) / 1000, 0)
 
     def _line_marks(self, base: int) -> Iterator[Event]:
         """Only those that an allocation needs are written."""
@@ -161,12 +222,19 @@ class Trace:
             events.append(event("torchrig", trace_file.CHILDREN, process, time_ns(), 0, used))
         if self._recorder.lines is None:
             events.append(event("torchrig", trace_file.NO_LINES, process, time_ns(), 0, {}))
-        events += [
-            event(
-                "torchrig", trace_file.KINDS, threading.get_native_id(), time, 0, {"Blocks": blocks}
-            )
-            for time, blocks in self._recorder.kinds.taken
-        ]
+        thread = threading.get_native_id()
+        if self._threads.names():
+            names = {"Threads": list(map(printable, dict.fromkeys(self._threads.names())))}
+            events.append(event("torchrig", trace_file.THREADS, thread, self._ended, 0, names))
+        if self._signal is not None:
+            time, name = self._signal
+            events.append(event("torchrig", trace_file.SIGNAL, thread, time, 0, {"Signal": name}))
+        for held in self._found_alive:
+            events.append(_memory_event(held, (self._began - base) / 1000, held.size))
+        earlier = [(self._began + 1000, self._earlier)] if self._earlier else []
+        for time, blocks in (*earlier, *self._recorder.kinds.taken):
+            marks = {"Blocks": [each[:3] for each in blocks], "Sizes": [e.size for e in blocks]}
+            events.append(event("torchrig", trace_file.KINDS, thread, time, 0, marks))
         for report in self._reports:
             if isinstance(report, reported.Ran):
                 backend, operator, thread, start, end = report

@@ -21,6 +21,9 @@ LARGEST_TRACE = 4 * 10**9
 VERSION = 1
 MEMORY = "[memory]"
 CHILDREN = "[child processes]"
+THREADS = "[other threads]"
+NO_MEMORY = "[OutOfMemory]"
+SIGNAL = "[signal]"
 LINE = "[line]"
 KINDS = "[kinds]"
 NO_LINES = "[no lines]"
@@ -51,6 +54,10 @@ class Args(msgspec.Struct, gc=False):
     line: str | None = field(default=None, name="Line")
     blocks: tuple[tuple[int, str, str | None], ...] = field(default=(), name="Blocks")
     """Each one's address and kind, and the module that it belongs to."""
+    sizes: tuple[int, ...] = field(default=(), name="Sizes")
+    """The bytes of each of `blocks`."""
+    threads: tuple[str, ...] = field(default=(), name="Threads")
+    signal: str = field(default="", name="Signal")
 
 
 class Event(msgspec.Struct, gc=False):

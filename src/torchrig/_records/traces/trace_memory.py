@@ -1,18 +1,23 @@
 """Replaying a trace's memory events: the peak, what was alive at it, and what stayed."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Literal, get_args
 
 import msgspec
 
-from torchrig._records.traces.trace_file import DEVICE_TYPES, KINDS, Args
+from torchrig._records.traces.trace_file import DEVICE_TYPES, KINDS, Args, Event
 from torchrig._records.traces.trace_spans import Phase, Scope, Spans
 
 _DEVICE_NAMES = {number: name for name, number in DEVICE_TYPES.items()}
 Kind = Literal["parameter", "gradient", "optimizer", "activation", "input", "other"]
 _KINDS: dict[str, Kind] = {name: name for name in get_args(Kind)}
 _OUTLASTING: dict[Phase, Kind] = {"backward": "gradient", "optimizer": "optimizer"}
+_ADDS_TO_A_GRADIENT = "torch::autograd::AccumulateGrad"
+_ROUNDING = 512
+"""The bytes to which CUDA's allocator rounds a block up."""
 
 
 class Allocation(msgspec.Struct, gc=False):
@@ -73,6 +78,10 @@ class _Kinds:
         self._pending: dict[int, tuple[Allocation, float, Kind]] = {}
         """Blocks that will be of this kind if they outlast that time."""
         self._has_gradient_marks = False
+        self._passing: list[Allocation] = []
+        """What a backward pass both made and freed."""
+        self._sizes_in_forward: set[int] = set()
+        self.sizes_of_parameters: set[int] = set()
 
     def allocated(
         self, block: Allocation, process: int | str, time: float, own: Phase | None
@@ -85,11 +94,18 @@ class _Kinds:
             block.kind = "activation"
         if phase in _OUTLASTING:
             self._pending[id(block)] = block, around.end, _OUTLASTING[phase]
+        else:
+            self._sizes_in_forward.add(block.bytes)
 
-    def freed(self, block: Allocation, time: float) -> None:
+    def freed(self, block: Allocation, time: float, operator: str | None) -> None:
         pending = self._pending.pop(id(block), None)
-        if pending and time > pending[1]:
-            block.kind = pending[2]
+        if pending is None:
+            return
+        _, end, kind = pending
+        if time > end or (kind == "gradient" and operator == _ADDS_TO_A_GRADIENT):
+            block.kind = kind
+        elif kind == "gradient":
+            self._passing.append(block)
 
     def mark(self, block: Allocation, name: str, module: str | None) -> None:
         kind = _KINDS.get(name, "other")
@@ -103,6 +119,70 @@ class _Kinds:
         """A workspace that a library makes in the first backward pass stays for good too."""
         for block, _, kind in self._pending.values():
             block.kind = "other" if kind == "gradient" and self._has_gradient_marks else kind
+        # A weight that is used twice has a gradient for each use, and autograd adds those up.
+        sizes = set(map(_rounded, self.sizes_of_parameters))
+        sizes.difference_update(map(_rounded, self._sizes_in_forward))
+        for block in self._passing:
+            if _rounded(block.bytes) in sizes and block.bytes > _ROUNDING:
+                block.kind = "gradient"
+
+
+def _rounded(size: int) -> int:
+    return -(-size // _ROUNDING)
+
+
+class _MappedFiles:
+    """A checkpoint that is mapped is one block, with many tensors inside it."""
+
+    def __init__(self) -> None:
+        self._files: list[tuple[Pool, int, Allocation]] = []
+        self._parts: dict[int, dict[int, Allocation]] = defaultdict(dict)
+
+    def add(self, pool: Pool, address: int, block: Allocation) -> None:
+        self._files = [each for each in self._files if each[0].live.get(each[1]) is each[2]]
+        self._files.append((pool, address, block))
+
+    def part_at(self, process: int | str, address: int, size: int) -> Allocation | None:
+        for pool, start, file in self._files:
+            is_inside = start <= address and address + size <= start + file.bytes
+            if is_inside and pool.process == process and pool.live.get(start) is file:
+                parts = self._parts[id(file)]
+                return parts.setdefault(address, msgspec.structs.replace(file, bytes=size))
+        return None
+
+    def split(self, pool: Pool) -> None:
+        """Put each file's tensors, and then what is left of it, in the place of its one block."""
+        if not self._parts:
+            return
+        steps: list[tuple[float, int, Allocation]] = []
+        peak_step = pool.peak_step
+        for number, (time, change, block) in enumerate(pool.steps):
+            parts = self._parts.get(id(block), {})
+            if change > 0:
+                block.bytes -= sum(each.bytes for each in parts.values())
+            sign = 1 if change > 0 else -1
+            steps += [(time, sign * b.bytes, b) for b in (*parts.values(), block) if b.bytes > 0]
+            if number == peak_step:
+                pool.peak_step = len(steps) - 1
+        pool.steps = steps
+        for address, block in list(pool.live.items()):
+            if id(block) in self._parts:
+                del pool.live[address]
+                pool.live |= self._parts[id(block)]
+                if block.bytes > 0:
+                    pool.live[~address] = block  # A tensor may begin at the file's own address.
+
+
+def _apply_marks(event: Event, pools: Iterable[Pool], kinds: _Kinds, files: _MappedFiles) -> None:
+    assert event.args is not None
+    own = [pool for pool in pools if pool.process == event.pid]
+    for (address, kind, owner), size in zip_longest(event.args.blocks, event.args.sizes):
+        if kind == "parameter" and size:
+            kinds.sizes_of_parameters.add(size)
+        part = files.part_at(event.pid, address, size) if size else None
+        whole = [pool.live[address] for pool in own if address in pool.live]
+        for block in whole if part is None else [part]:
+            kinds.mark(block, kind, owner)
 
 
 def replay(spans: Spans) -> list[Pool]:
@@ -110,16 +190,14 @@ def replay(spans: Spans) -> list[Pool]:
     pools: dict[object, Pool] = {}
     allocated: Counter[tuple[Scope | None, str | None]] = Counter()
     kinds = _Kinds(spans)
+    files = _MappedFiles()
     spans.memory.sort(key=lambda each: each[0].ts)
     for event, context in spans.memory:
         args = event.args
         time = event.ts
         assert args is not None
         if event.name == KINDS:
-            for address, kind, owner in args.blocks:
-                for each in pools.values():
-                    if each.process == event.pid and address in each.live:
-                        kinds.mark(each.live[address], kind, owner)
+            _apply_marks(event, pools.values(), kinds, files)
             continue
         key = event.pid, args.backend, args.device_type, args.device_id
         pool = pools.get(key)
@@ -135,7 +213,7 @@ def replay(spans: Spans) -> list[Pool]:
         if old is not None:
             pool.level -= old.bytes
             pool.steps.append((time, -old.bytes, old))
-            kinds.freed(old, time)
+            kinds.freed(old, time, context.operator)
         elif size < 0:
             pool.unmatched_frees += 1
         if size > 0:
@@ -146,12 +224,16 @@ def replay(spans: Spans) -> list[Pool]:
                 pool.name, size, module, operator, backward, since, spans.line_of(time, context)
             )
             kinds.allocated(block, event.pid, time, phase)
+            if pool.name == "cpu" and args.reserved:  # The CPU reserves nothing else.
+                files.add(pool, args.address, block)
             allocated[scope, operator] += size
             pool.level += size
             if pool.level > pool.peak:
                 pool.peak, pool.peak_step = pool.level, len(pool.steps)
             pool.steps.append((time, size, block))
     kinds.finish()
+    for pool in pools.values():
+        files.split(pool)
     for (scope, operator), size in allocated.items():
         for name in scope.within if scope else ():
             spans.modules[name].allocated_bytes += size

@@ -15,6 +15,9 @@ from torchrig._records.traces.trace_file import (
     MEMORY,
     MODULE,
     NO_LINES,
+    NO_MEMORY,
+    SIGNAL,
+    THREADS,
     Event,
 )
 
@@ -23,7 +26,7 @@ _BACKWARD = "autograd::engine::evaluate_function: "
 _PYTORCHS_MODULE = "nn.Module: "
 _OPTIMIZER = "Optimizer.step#"
 _NAMED_SPANS = (_PYTORCHS_MODULE, _OPTIMIZER)
-_INSTANTS = frozenset({MEMORY, CHILDREN, KINDS, NO_LINES})
+_INSTANTS = frozenset({MEMORY, CHILDREN, KINDS, NO_LINES, THREADS, NO_MEMORY, SIGNAL})
 Phase = Literal["forward", "backward", "optimizer"]
 Thread = tuple[int | str, int | str]
 
@@ -70,6 +73,13 @@ class Interval(NamedTuple):
     phase: Phase
 
 
+class _Piece(NamedTuple):
+    """A part of a phase, such as one call of an outermost module."""
+
+    interval: Interval
+    module: str | None = None
+
+
 class _Forward(NamedTuple):
     """The operator that made one node of autograd's graph."""
 
@@ -107,16 +117,23 @@ def _by_thread(events: Iterable[Event], lines: list[Event]) -> dict[Thread, list
     return threads
 
 
-def _joined(pieces: list[Interval]) -> list[Interval]:
-    """What lies inside a piece, as an optimizer's closure does, is a part of it."""
+def _joined(pieces: list[_Piece]) -> list[Interval]:
+    """What lies inside a piece, as an optimizer's closure does, is a part of it.
+
+    A forward pass ends where one of its outermost modules is called again.
+    """
     whole: list[Interval] = []
-    for piece in sorted(pieces):
+    called: set[str] = set()
+    for piece, module in sorted(pieces, key=attrgetter("interval")):
         if whole and piece.end <= whole[-1].end:
             continue
-        if whole and piece.phase == whole[-1].phase != "optimizer":
+        if whole and piece.phase == whole[-1].phase != "optimizer" and module not in called:
             whole[-1] = whole[-1]._replace(end=piece.end)
         else:
             whole.append(piece)
+            called.clear()
+        if module is not None:
+            called.add(module)
     return whole
 
 
@@ -132,6 +149,10 @@ class Spans:
         self.root: str | None = None
         self.children_s = 0.0
         """The processor time of child processes, which are not traced."""
+        self.other_threads: list[str] = []
+        """The other Python threads that ran, and are not traced either."""
+        self.mishaps: list[tuple[Event, Context]] = []
+        """Failed allocations, and the signal that ended the run."""
         self.start = math.inf
         self.end = -math.inf
         self._scopes: dict[tuple[Scope | None, str], Scope] = {}
@@ -141,7 +162,7 @@ class Spans:
         self.lacks_lines = False
         self.used_lines: dict[float, Event] = {}
         """The marks that some allocation has needed."""
-        self._pieces: dict[int | str, list[Interval]] = defaultdict(list)
+        self._pieces: dict[int | str, list[_Piece]] = defaultdict(list)
         self._lines: list[Event] = []
         threads = _by_thread(events, self._lines)
         self._lines.sort(key=lambda each: each.ts)
@@ -212,7 +233,9 @@ class Spans:
         scope, cause = forward
         line = outer.line or (cause and self._line_at(cause.ts + cause.dur / 2))
         if cause is not None and not outer.backward and (scope is None or not scope.within):
-            self._pieces[event.pid].append(Interval(cause.ts, cause.ts + cause.dur, "forward"))
+            self._pieces[event.pid].append(
+                _Piece(Interval(cause.ts, cause.ts + cause.dur, "forward"))
+            )
         if scope is not None:
             self.lent.append((event, scope.name, True))
             counted = outer.scope.within if outer.backward and outer.scope else frozenset()
@@ -247,6 +270,10 @@ class Spans:
             if event.dur < 0:
                 if event.name == CHILDREN and args is not None:
                     self.children_s += args.children_ms / 1000
+                elif event.name == THREADS and args is not None:
+                    self.other_threads += args.threads
+                elif event.name in (NO_MEMORY, SIGNAL):
+                    self.mishaps.append((event, context))
                 elif event.name == NO_LINES:
                     self.lacks_lines = True
                 elif not is_first and not stack:
@@ -280,7 +307,9 @@ class Spans:
                     self.lent += [(event, scope.name, False)] if scope else []
                 entered = Context(scope, f"{backend}::{name}" if backend else name, *context[2:])
             if entered.phase is not None and context.phase is None:
-                self._pieces[process].append(Interval(time, time + event.dur, entered.phase))
+                interval = Interval(time, time + event.dur, entered.phase)
+                module = name if entered.phase == "forward" else None
+                self._pieces[process].append(_Piece(interval, module))
             if entered.operator is not None:
                 totals = operators[entered.operator]
                 totals.calls += 1

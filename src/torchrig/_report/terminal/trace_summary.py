@@ -1,13 +1,16 @@
 """A trace in the terminal."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple
 from typing import Any
 
+from torchrig._records.traces import trace_file
+from torchrig._records.traces.trace_growth import growth
 from torchrig._records.traces.trace_memory import Allocation, Pool
 from torchrig._records.traces.trace_spans import Spans
-from torchrig._records.units import counted, format_duration, format_size
+from torchrig._records.units import counted, format_duration, format_size, some_of
 from torchrig._report.text import aligned, harmless
 
 _MOST_ROWS = 10
@@ -111,7 +114,38 @@ def peak(pool: Pool, spans: Spans) -> str:
     return text
 
 
+def mishaps(spans: Spans) -> Iterator[tuple[float, str]]:
+    """Yield the time of each failed allocation and of the last signal, with a few words for it."""
+    for event, context in spans.mishaps:
+        assert event.args is not None
+        what = f"{event.args.signal} ended the run"
+        if event.name == trace_file.NO_MEMORY:
+            what = f"An allocation of {format_size(event.args.bytes)} failed"
+        line = spans.line_of(event.ts, context)
+        yield event.ts, what + (f" in {line}" if line else "")
+
+
+def _growth(pool: Pool, spans: Spans) -> str | None:
+    found = growth(pool, spans)
+    if found is None:
+        return None
+    over = f"over the {counted(found.steps, 'step')} after the first"
+    if not found.by_line:
+        return f"On {pool.name}, no line's memory grew steadily {over}."
+    lines = [f"{format_size(size)} from {line or NO_LINE}" for line, size in found.by_line.items()]
+    total = format_size(sum(found.by_line.values()))
+    return f"On {pool.name}, memory grew by {total} a step {over}: {some_of(lines)}."
+
+
 def notes(spans: Spans, pools: list[Pool]) -> Iterator[str]:
+    for time, what in itertools.islice(mishaps(spans), _MOST_ROWS):
+        yield f"{what}, at {format_duration((time - spans.start) * 1e-6)}."
+    yield from filter(None, (_growth(pool, spans) for pool in pools))
+    if spans.other_threads:
+        yield (
+            f"Other Python threads ran: {some_of(spans.other_threads)}. Their operators and the "
+            "tensors that they made are not traced, and what they freed counts until the end."
+        )
     if spans.children_s:
         yield (
             f"Child processes worked for {format_duration(spans.children_s)}, and are not traced. "
