@@ -9,7 +9,7 @@ from torchrig._records.run import RunRecord
 from torchrig._report.sections import explanations
 from torchrig._report.sections.listing import Section, sections
 from torchrig._report.terminal import bench_table, causes, summary
-from torchrig._report.text import harmless
+from torchrig._report.text import legible
 
 # GitHub takes 65,536 characters. Three parts share them: what changed, the notes, and the rest.
 _ROOM_FOR_A_PART = 20_000
@@ -18,7 +18,7 @@ _LONGEST_TEXT = 500
 
 def _text(text: str) -> str:
     """Only in a code span does GitHub leave alone HTML, links, @mentions and #references."""
-    text = " ".join(harmless(text).split())
+    text = " ".join(legible(text).split())
     text = text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     gap = " " if "`" in text else ""

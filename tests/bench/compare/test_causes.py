@@ -34,7 +34,7 @@ def test_operators_shapes_memory_and_python(project):
         "case[name=python] is slower:\n  the operators are the same, and",
     ):
         assert said in run.output, run.output
-    assert run.output.count("more goes to Python") == 1
+    assert run.output.count("more is spent outside them, in Python or in native code") == 1
     assert "aten::exp: calls 1 -> 100" in (project.path / "c.md").read_text()
 
 

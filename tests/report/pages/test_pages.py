@@ -138,6 +138,12 @@ def test_markdown_keeps_text_as_text_and_fits_in_a_comment():
         assert not any("@you" in token.content for token in tokens if token.type == "text")
 
 
+def test_markdown_leaves_colours_out():
+    failure = run.Failure(outcome="failed", phase="call", message="\x1b[31mred\x1b[0m", details="")
+    record = run_record([run.TestRecord(id="it", outcome="failed", failures=[failure])])
+    assert "`red`" in markdown.comment(record)
+
+
 def test_a_memory_timeline(project, visit):
     def event(**fields):
         return {"pid": 1, "tid": 1, **fields}

@@ -8,7 +8,9 @@ from torch import nn
 import torchrig
 from torchrig._bench.compare import saved
 from torchrig._records import run
+from torchrig._records.shards import Shard
 from torchrig._report.pages import bench_page, run_page, trace_page
+from torchrig._report.terminal import trace_summary
 
 COMMAND = "torchrig test --seed 1 'test_it.py::test_both[a b]'"
 
@@ -138,7 +140,6 @@ def test_the_trace_page_says_which_module_holds_the_peak(open_page):
     assert (by_module["0.0"][0], by_module["0.1"][0]) == ("2 MB", "401 kB")
     page.fill("#depth", "1")
     assert {name: size for name, size, *_ in rows(page, "by-module")}["0"] == "2.4 MB"
-    assert {module for _, module, *_ in rows(page, "by-line")} >= {"0", "AdamW"}
     assert {name: size for name, size, _ in rows(page, "by-kind")}["optimizer"] == "2.41 MB"
     assert all(module for _, _, _, module, *_ in rows(page, "alive"))
     assert page.evaluate("timeline.layout.shapes.filter(each => each.type === 'rect').length") == 3
@@ -147,3 +148,69 @@ def test_the_trace_page_says_which_module_holds_the_peak(open_page):
     box = page.locator("#timeline .nsewdrag").bounding_box()
     page.mouse.move(box["x"] + box["width"] - 2, box["y"] + 100)
     page.locator("#timeline .hoverlayer").get_by_text("parameter: 1.2 MB").wait_for()
+
+
+def many_steps():
+    with torchrig.trace() as trace:
+        model = nn.Sequential(nn.Linear(50, 50), nn.Linear(50, 50))
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(40):
+            model(torch.ones(8, 50)).sum().backward()
+            optimizer.step()
+    return trace._found
+
+
+def test_the_trace_pages_totals_are_the_terminals(open_page):
+    found = many_steps()
+    page = open_page(lambda: trace_page.page("steps", *found))
+    printed = {" ".join(line.split()) for line in trace_summary.summary(*found)}
+    for table in ("by-kind", "by-line"):
+        for name, size, share in rows(page, table):
+            assert f"{size} {share} {name}" in printed
+
+
+def test_the_timeline_opens_on_every_step_and_zooms_by_keyboard(open_page):
+    spans, pools = many_steps()
+    spans.start -= 1e8  # As after long imports.
+    page = open_page(lambda: trace_page.page("steps", spans, pools))
+    start, end = page.evaluate("timeline.layout.xaxis.range")
+    assert start > 0.9 * end
+    assert page.evaluate("timeline.data.find(each => each.name === 'optimizer').x.length") == 3 * 40
+    page.locator("#timeline").press("+")
+    near, far = page.evaluate("timeline.layout.xaxis.range")
+    assert far - near == pytest.approx((end - start) / 2)
+    page.locator("#timeline").press("Home")
+    assert page.evaluate("timeline.layout.xaxis.range") == [start, end]
+
+
+def test_a_shards_page_says_so_and_leads_with_new_failures(open_page):
+    numpys = [failure("call", "AssertionError: \nArrays are not equal\nmore")]
+    tests = [
+        run.TestRecord(id=name, outcome="failed", failures=numpys, change=name, reproduce="a '  b'")
+        for name in ("fails-alike", "newly-fails")
+    ]
+    record = run_record(tests, unchanged=["left out"], baseline="main", shard=Shard(2, 3))
+    page = open_page(lambda: run_page.page(record))
+    assert "in shard 2/3 alone" in page.text_content("h1")
+    assert [row[0] for row in rows(page, "failures")] == ["newly-fails", "fails-alike"]
+    assert rows(page, "failures")[0][3] == "AssertionError: Arrays are not equal"
+    assert rows(page, "tests")[-1][:2] == ["left out", "unchanged"]
+    page.get_by_role("button", name="Copy").click()
+    assert page.evaluate("getSelection().toString()") == "a '  b'"
+
+
+def test_a_row_that_is_cut_can_be_read_whole(open_page):
+    row = open_page(of_tests).locator("#failures tr.row").nth(2)
+    cut = row.bounding_box()["height"]
+    row.press("Enter")
+    assert row.bounding_box()["height"] > 10 * cut
+
+
+def test_a_phone_keeps_the_verdict_in_view_and_a_theme_keeps_the_filter(open_page):
+    page = open_page(of_benchmarks, width=390)
+    box = page.locator("#cases td.toned").first.bounding_box()
+    assert box["x"] + box["width"] <= 390
+    page.get_by_role("searchbox").fill("m=2")
+    with page.expect_event("load"):
+        page.emulate_media(color_scheme="dark")
+    assert [row[0] for row in rows(page, "cases")] == ["op[m=2]"]

@@ -6,10 +6,13 @@ import statistics
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
+
+import msgspec
 
 from torchrig._baseline.loaded import loaded
 from torchrig._bench.api import Model
@@ -36,6 +39,7 @@ _NOT_APART = "it was not checked apart from what earlier variants wrote"
 _UNSETTLED = "it was still getting quicker after {:.0f} s, so its time has not settled"
 _NOT_HELD = "it waits for the device or leaves work on other streams, so its device time is rough"
 _THROTTLED = "the GPU's clock was lowered while it was timed, and did not recover"
+_NO_EAGER_ANSWER = "it was not checked against its eager run, which cannot be repeated exactly"
 _RECOMPILED = "it recompiled while being timed; TORCH_LOGS=recompiles says why"
 
 
@@ -43,6 +47,12 @@ def _is_out_of_memory(error: BaseException) -> bool:
     # The CPU allocator raises a plain RuntimeError.
     is_cpus = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
     return is_cpus or devices.is_out_of_memory(error)
+
+
+def _compare_with_eager(case: Case, answer: Answer, eager: Answer) -> None:
+    difference = answer.disagreement(eager, case.rtol, case.atol, is_loose=True)
+    if difference is not None:
+        raise WrongError(f"disagrees with its eager run: {difference}")
 
 
 class Worker:
@@ -150,39 +160,76 @@ class Worker:
         expected: Answer | None = None
         variants = self._set_up(case)
         compares = self._order.first and len(self._variants) > 1
-        inputs = Inputs(variants.values() if compares else ())
+        # Operator files feed operators anything, and a test checks its own result.
+        inspects = self._method.check and case is self._case and case.info.operator_case is None
+        has_an_eager_twin = inspects and case.info.compiler not in ("eager", "jit")
+        inputs = Inputs(variants.values() if compares or has_an_eager_twin else ())
         for name, made in variants.items():
             with self._blaming(name):
+                eager = self._eager_answer(case, made, inputs) if has_an_eager_twin else None
                 inputs.restore()
-                self._reseed()
-                compilations = compilers.compilations()
-                started = perf_counter()
-                prepared = workloads.prepare(case, made, self.mode)
-                with prepared.round():
-                    workloads.refuse_unrun(result := prepared.call())
-                    waiter(case.info.device)()
+                prepared, result = self._first_call(case, name, made)
                 keep(result)
-                self.samples[name] = Sample(
-                    first_call=perf_counter() - started,
-                    compiled=compilers.compilations() > compilations,
-                    flops=prepared.flops,
-                    bytes=prepared.bytes,
-                )
-                # Operator files feed operators anything, and a test checks its own result.
-                if self._method.check and case is self._case and case.info.operator_case is None:
-                    for output in (result, prepared.output):
-                        outputs.inspect(output, self._case.info.device)
-                if compares:
-                    if name == self._variants[0]:
-                        expected = Answer.of(prepared, result)
-                    else:
-                        self._compare(case, name, Answer.of(prepared, result), expected)
-                        if inputs.why_not is not None:
-                            self.samples[name].warnings.append(
-                                f"{_NOT_APART}, since {inputs.why_not}"
-                            )
+                answer = Answer.of(prepared, result) if compares or inspects else None
+                warnings = self.samples[name].warnings
+                if inspects and answer is not None:
+                    self._inspect(prepared, result, answer)
+                    if eager is not None:
+                        _compare_with_eager(case, answer, eager)
+                    elif has_an_eager_twin:
+                        warnings.append(_NO_EAGER_ANSWER)
+                if compares and name == self._variants[0]:
+                    expected = answer
+                elif compares and answer is not None:
+                    self._compare(case, name, answer, expected)
+                    if inputs.why_not is not None:
+                        warnings.append(f"{_NOT_APART}, since {inputs.why_not}")
                 ready[name] = prepared
         return ready
+
+    def _prepare(self, case: Case, made: Any) -> Prepared:
+        prepared = workloads.prepare(case, made, self.mode)
+        if prepared.gradients is not None:
+            prepared.gradients.are_wanted = self._method.check
+        return prepared
+
+    def _first_call(self, case: Case, name: str, made: Any) -> tuple[Prepared, object]:
+        self._reseed()
+        compilations = compilers.compilations()
+        started = perf_counter()
+        prepared = self._prepare(case, made)
+        with prepared.round():
+            workloads.refuse_unrun(result := prepared.call())
+            waiter(case.info.device)()
+        self.samples[name] = Sample(
+            first_call=perf_counter() - started,
+            compiled=compilers.compilations() > compilations,
+            flops=prepared.flops,
+            bytes=prepared.bytes,
+        )
+        return prepared, result
+
+    def _inspect(self, prepared: Prepared, result: object, answer: Answer) -> None:
+        device = self._case.info.device
+        for output in (result, prepared.output):
+            outputs.inspect(output, device)
+        for name, gradient in answer.of_parameters.items():
+            if gradient is not None:  # A model may keep some of its weights elsewhere.
+                outputs.inspect(gradient, gradient.device.type, f"the gradient of {name}")
+
+    def _eager_answer(self, case: Case, made: Any, inputs: Inputs) -> Answer | None:
+        """Return None if two calls differ, since a compiler draws other random numbers."""
+        eager = replace(case, info=msgspec.structs.replace(case.info, compiler="eager"))
+        answers = []
+        self._reseed()
+        for _ in range(0 if inputs.why_not else 2):
+            inputs.restore()
+            prepared = self._prepare(eager, made)
+            with prepared.round():
+                answers.append(Answer.of(prepared, prepared.call()))
+        if not answers or answers[1].disagreement(answers[0], None, None) is not None:
+            return None
+        return answers[0]
 
     def _compare(self, case: Case, name: str, answer: Answer, expected: Answer | None) -> None:
         baseline = self._variants[0]

@@ -16,6 +16,25 @@ from torchrig._probes.tensors import tensors_in
 
 
 @dataclass
+class Gradients:
+    """Those of a model's parameters, which a step clears before it returns."""
+
+    are_wanted: bool = False
+    by_name: dict[str, Any] = field(default_factory=dict)
+
+    def keep(self, module: Any) -> None:
+        self.are_wanted = False
+        for name, parameter in module.named_parameters():
+            if parameter.requires_grad:
+                self.by_name[name] = None if parameter.grad is None else parameter.grad.clone()
+
+    def take(self) -> dict[str, Any]:
+        taken = self.by_name
+        self.by_name = {}
+        return taken
+
+
+@dataclass
 class Prepared:
     """A variant, ready to be called."""
 
@@ -27,6 +46,8 @@ class Prepared:
     output: Any = None
     """In backward mode, what is being differentiated."""
     rounds: Rounds | None = None
+    gradients: "Gradients | None" = None
+    """In train mode."""
 
     def round(self) -> AbstractContextManager[object]:
         """Every run of calls goes inside this."""
@@ -65,7 +86,9 @@ def prepare(case: Case, made: Any, mode: str) -> Prepared:
     if isinstance(made, Model):
         if mode not in ("eval", "train"):
             raise NotImplementedError(f"a Model's modes are eval and train, not {mode}")
-        return Prepared(_model_step(made, compiled(made.module), mode))
+        gradients = Gradients()
+        step = _model_step(made, compiled(made.module), mode, gradients)
+        return Prepared(step, gradients=gradients if mode == "train" else None)
     work = made if isinstance(made, Workload) else Workload(made)
     prepared = Prepared(compiled(work.fn), work.flops, work.bytes)
     if mode == "forward" or case.handles_mode:
@@ -137,7 +160,7 @@ def _default_loss(output: Any) -> Any:
     return sum(each.float().mean() for each in tensors_in(output) if each.requires_grad)
 
 
-def _model_step(model: Model, module: Any, mode: str) -> Callable[[], Any]:
+def _model_step(model: Model, module: Any, mode: str, gradients: Gradients) -> Callable[[], Any]:
     torch = _torch()
     inputs = model.inputs
     if isinstance(inputs, Mapping):
@@ -154,6 +177,8 @@ def _model_step(model: Model, module: Any, mode: str) -> Callable[[], Any]:
     def step() -> Any:
         loss = loss_of(forward())
         loss.backward()
+        if gradients.are_wanted:
+            gradients.keep(model.module)
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()

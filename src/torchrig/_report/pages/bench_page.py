@@ -7,9 +7,9 @@ import msgspec
 
 from torchrig._records import account
 from torchrig._records.bench import FAILING_CHANGES, Baseline, BenchRecord, Result
-from torchrig._report.pages.page import Table, legible, render
+from torchrig._report.pages.page import Table, render
 from torchrig._report.terminal import bench_table, causes
-from torchrig._report.text import harmless
+from torchrig._report.text import harmless, legible
 
 
 def _times(of: Result | Baseline | None) -> dict[str, object] | None:

@@ -1,6 +1,5 @@
 """One self-contained page. Its data travels as JSON, and its scripts put it in as text."""
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,14 +8,7 @@ import jinja2
 import msgspec
 from plotly.offline import get_plotlyjs
 
-from torchrig._report.text import harmless
-
-_COLOURS = re.compile(r"\x1b\[[0-9;:]*[mK]")
-
-
-def legible(text: str) -> str:
-    """A terminal's colours are left out, and its other control characters are spelled out."""
-    return harmless(_COLOURS.sub("", text))
+from torchrig._report.text import harmless, legible
 
 
 @dataclass

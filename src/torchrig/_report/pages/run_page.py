@@ -3,11 +3,11 @@
 from torchrig._records.leaks import by_device, explanation
 from torchrig._records.run import RunRecord, TestRecord, Tolerance
 from torchrig._records.units import counted, format_duration, format_size
-from torchrig._report.pages.page import Table, legible, render
+from torchrig._report.pages.page import Table, render
 from torchrig._report.sections import explanations, memory
 from torchrig._report.sections.listing import sections
 from torchrig._report.terminal import summary
-from torchrig._report.text import harmless
+from torchrig._report.text import harmless, legible
 
 # These sections have a table on the page, so only their first lines stand among its notes.
 _IN_TABLES = ("pollution", "leaks", "tolerances", "against")
@@ -41,7 +41,9 @@ def _failures(record: RunRecord) -> Table:
             cells.append(explanations.change_of(test))
         evidence = _evidence(test) if test else legible(f"{failure.details}\n\n{failure.output}")
         command = test.reproduce if test else of_files[name]
-        table.add(cells, {}, outcome, evidence=evidence, command=harmless(command))
+        is_new = test is not None and test.change not in (None, "fails-alike")
+        table.add(cells, {}, outcome, evidence=evidence, command=harmless(command), isNew=is_new)
+    table.rows.sort(key=lambda row: not row["isNew"])
     return table
 
 
@@ -108,6 +110,8 @@ def _tests(record: RunRecord) -> Table:
             evidence=_evidence(test),
             command=harmless(test.reproduce),
         )
+    for name in record.unchanged:
+        table.add([name, "unchanged", "", "", *("" for _ in places)], {}, "unchanged", start=None)
     return table
 
 
@@ -128,4 +132,5 @@ def page(record: RunRecord) -> str:
         "tolerances": _tolerances(record),
         "pollution": _pollution(record),
     }
-    return render("run", summary.heading(record), facts, notes, tables)
+    shard = "" if record.shard is None else f", in shard {record.shard} alone"
+    return render("run", summary.heading(record) + shard, facts, notes, tables)

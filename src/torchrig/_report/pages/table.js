@@ -73,6 +73,7 @@ function showTable(place, { columns, figures, rows }, options = {}) {
       head.ariaSort = column !== sorted ? null : descending ? "descending" : "ascending";
     });
     page = 0;
+    if (search.value || tone || history.state?.[place.id]) remember();
     draw();
     onChange?.(shown);
   }
@@ -88,6 +89,7 @@ function showTable(place, { columns, figures, rows }, options = {}) {
     body.append(line, below);
     function fill() {
       detail.replaceChildren();
+      line.classList.toggle("opened", open.has(row));
       if (open.has(row) && row.command) detail.append(copyable(row.command));
       if (open.has(row) && row.evidence) detail.append(element("pre", { tabIndex: 0 }, row.evidence));
       below.hidden = !open.has(row);
@@ -115,6 +117,9 @@ function showTable(place, { columns, figures, rows }, options = {}) {
     previous.hidden = next.hidden = shown.length <= rowsInPage;
   }
 
+  // A change of theme loads the page again, and the history's entry outlasts that.
+  const remember = () => history.replaceState({ ...history.state, [place.id]: [search.value, tone] }, "");
+  [search.value, tone] = history.state?.[place.id] ?? ["", null];
   search.oninput = select;
   place.replaceChildren(
     element("div", { className: "controls" }, search, ...chips, count, previous, next),

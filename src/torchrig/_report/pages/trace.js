@@ -13,7 +13,7 @@ function showTotals() {
   for (let step = 0; step <= pool.peak.step; step++) held[pool.owners[step]].bytes += pool.changes[step];
   const alive = held.filter(each => each.bytes), sum = some => some.reduce((total, each) => total + each.bytes, 0), whole = sum(alive);
   const kinds = KINDS.filter(kind => alive.some(each => each.kind === kind));
-  for (const [titles, parts] of [[["module"], kinds], [["kind"], []], [["line", "module"], []]]) {
+  for (const [titles, parts] of [[["module"], kinds], [["kind"], []], [["line"], []]]) {
     const rows = [...groupBy(alive, each => JSON.stringify(titles.map(title => each[title]))).values()].map(group => {
       const names = titles.map(title => group[0][title]), bytes = sum(group);
       const sizes = parts.map(kind => sum(group.filter(each => each.kind === kind)));
@@ -61,8 +61,32 @@ function sample({ bandOf, labels }, from, to) {
   return [...points, now(to)];
 }
 
+// Imports and loading can take far longer than the steps, so begin just before the first phase.
+function opening() {
+  const end = Math.max(pool.times.at(-1), pool.phases.at(-1)?.[1] ?? 0);
+  const first = Math.min(pool.phases[0]?.[0] ?? 0, pool.times[pool.peak.step]), margin = (end - first) / 50;
+  return [Math.max(0, first - margin), end + margin || 1];
+}
+
+const KEYS = { "+": [0.25, -0.25], "=": [0.25, -0.25], "-": [-0.5, 0.5], ArrowLeft: [-0.2, -0.2], ArrowRight: [0.2, 0.2] };
+timeline.onkeydown = event => {
+  if (event.ctrlKey || event.metaKey || !(event.key in KEYS || event.key === "Home")) return;
+  event.preventDefault();
+  const [from, to] = view ?? opening(), shifts = KEYS[event.key];
+  view = shifts ? [Math.max(0, from + shifts[0] * (to - from)), to + shifts[1] * (to - from)] : null;
+  draw();
+};
+
+// One trace for each kind of phase draws any number of them quickly.
+function phaseStrips(phases) {
+  return [...groupBy(phases, phase => phase.name)].map(([name, group]) => ({
+    name, yaxis: "y2", mode: "lines", showlegend: false, hoverinfo: "skip", opacity: 0.35, line: { color: PHASES[name], width: 14, simplify: false },
+    x: group.flatMap(({ x0, x1 }) => [x0, x1, null]), y: group.flatMap(() => [0.98, 0.98, null]),
+  }));
+}
+
 function draw() {
-  const range = view ?? [0, pool.times.at(-1) * 1.02 || 1], stack = bands(), points = sample(stack, ...range);
+  const range = view ?? opening(), stack = bands(), points = sample(stack, ...range);
   const traces = stack.labels.map((label, band) => {
     const color = PALETTE[stacking.value === "kind" ? KINDS.indexOf(label) : band] ?? "#b6bcc6";
     return {
@@ -73,14 +97,16 @@ function draw() {
     };
   });
   const at = pool.times[pool.peak.step], isInView = range[0] <= at && at <= range[1];
-  const phases = pool.phases.filter(([start, end]) => end >= range[0] && start <= range[1]).slice(0, MOST_PHASES)
+  const phases = pool.phases.filter(([start, end]) => end >= range[0] && start <= range[1])
     .map(([start, end, name]) => ({ x0: Math.max(start, range[0]), x1: Math.min(end, range[1]), name }));
-  const strips = phases.map(({ x0, x1, name }) => ({
+  const areFew = phases.length <= MOST_PHASES;
+  const strips = (areFew ? phases : []).map(({ x0, x1, name }) => ({
     type: "rect", x0, x1, yref: "paper", y0: 1, y1: 1.05, line: { width: 0 }, fillcolor: PHASES[name], opacity: 0.35,
     label: { text: (x1 - x0) / (range[1] - range[0]) * timeline.clientWidth > 80 ? name : "", font: { size: 11 } },
   }));
   const peak = { type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1.05, line: { width: 1.5, dash: "dot", color: INK } };
-  return chart(timeline, traces, {
+  return chart(timeline, areFew ? traces : [...traces, ...phaseStrips(phases)], {
+    yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     height: 440, showlegend: true, margin: { t: 56, r: 16, b: 40, l: 56 }, hovermode: "x unified",
     xaxis: { range: [...range], ticksuffix: " ms", hoverformat: ".3f" },
     yaxis: { ticksuffix: "B", exponentformat: "SI", minexponent: 0, fixedrange: true, rangemode: "tozero" },

@@ -29,8 +29,10 @@ def _operators(found: Explanation) -> Iterator[str]:
         yield "more operators differ, and --json has them"
     same = "" if found.operators else "the operators are the same, and "
     if found.python_s is not None:
-        how = "more goes to" if found.python_s > 0 else "less goes to"
-        yield f"{same}{format_duration(abs(found.python_s))} {how} Python"
+        change = (
+            f"{format_duration(abs(found.python_s))} {'more' if found.python_s > 0 else 'less'}"
+        )
+        yield f"{same}{change} is spent outside them, in Python or in native code that it calls"
     elif same:
         yield f"{same}the profiler does not show where the time went"
 
