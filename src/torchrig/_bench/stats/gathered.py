@@ -172,7 +172,9 @@ class Gathered:
             result.status = ended.status
             result.message = printable(ended.message)
             result.details = printable(ended.details)
-        elif not self._method.check:
+        elif self._method.check:
+            result.warnings = [text for each in self._good[name] for text in each.warnings]
+        else:
             self._add_figures(result, name)
         return result
 
