@@ -41,6 +41,7 @@ def test_the_python_examples_run(project, page):
 def test_the_commands_run(project, page):
     project.tests("@pytest.mark.parametrize('n', range(8))\ndef test_it(n): pass")
     project.write("train.py", "import torch\ntorch.ones(3).sum()")
+    shutil.copytree(ROOT / "examples/traces/package", project.path / "package")
     # The working tree is far quicker than main, so that the verdict comes at once.
     project.write("mylib.py", "def work(): sum(range(10_000))")
     project.benchmarks(
