@@ -47,13 +47,12 @@ class FollowUp:
     def hold_doubtful_failures(self) -> None:
         """Call this before the chosen tests run."""
         could_miss = self._selection.looking_for_absent_neighbours(self._chosen)
-        could_see = self._selection.looking_for_slots()
 
         def is_doubtful(index: int, observed: Observed | None) -> bool:
             if could_miss is not None and could_miss(index, observed):
                 return True
             slots = self._left_by_later_tests(index)
-            return bool(slots) and could_see(index, observed, slots)
+            return bool(slots) and self._selection.could_see(index, observed, slots)
 
         def hear(place: int, result: Result) -> None:
             index = self._chosen[place]

@@ -225,20 +225,23 @@ class Selection:
             resolver.lacks_a_module(file) or resolver.lacks_a_maker(file, slots) for file in files
         )
 
-    def looking_for_slots(self) -> Callable[[int, Observed | None, Collection[Slot]], bool]:
-        """Return what says whether a test that has just run could see any of some slots."""
-        made = functools.cache(self._resolver)
+    def _seen(self, seeing: Seeing, index: int, observed: Observed | None) -> list[Slot]:
+        """List those of some slots that a test which has just run could see."""
+        resolver, _ = self._resolver_during_the_run
+        observed = observed or Observed()
+        address = self.tests[index].address
+        groups = resolver.groups(address.file, observed)
+        return seeing.by(key(address), groups, sorted(observed.uses), ())
 
-        def could_see(index: int, observed: Observed | None, slots: Collection[Slot]) -> bool:
-            resolver, imports = made()
-            address = self.tests[index].address
-            groups = resolver.groups(address.file, observed or Observed())
-            seeing = Seeing(self._sights, map(imports.stored, slots))
-            return bool(
-                seeing.by(key(address), groups, sorted(observed.uses if observed else ()), ())
-            )
+    @functools.cached_property
+    def _resolver_during_the_run(self) -> tuple[Resolver, Imports]:
+        return self._resolver()
 
-        return could_see
+    def could_see(self, index: int, observed: Observed | None, slots: Collection[Slot]) -> bool:
+        """Say whether a test that has just run could see any of some slots."""
+        _, imports = self._resolver_during_the_run
+        seeing = Seeing(self._sights, map(imports.stored, slots))
+        return bool(self._seen(seeing, index, observed))
 
     def looking_for_absent_neighbours(
         self, chosen: Collection[int]
@@ -249,13 +252,9 @@ class Selection:
         is_chosen = set(chosen)
         absent = {slot: [n for n in leavers[slot] if n not in is_chosen] for slot in leavers}
         seeing = Seeing(self._sights, filter(absent.get, absent))
-        resolver = functools.cache(self._resolver)
 
         def could_miss(index: int, observed: Observed | None) -> bool:
-            address = self.tests[index].address
-            groups = resolver()[0].groups(address.file, observed or Observed())
-            seen = seeing.by(key(address), groups, sorted(observed.uses if observed else ()), ())
-            return any(absent[slot][0] < index for slot in seen)
+            return any(absent[slot][0] < index for slot in self._seen(seeing, index, observed))
 
         return could_miss if any(absent.values()) else None
 
