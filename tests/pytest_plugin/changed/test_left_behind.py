@@ -393,6 +393,14 @@ def test_a_failed_test_stays_behind_a_changed_one_that_may_now_prepare_it(projec
     assert selected(project) == {"one", "two", "sees"}
 
 
+def test_a_failure_that_no_change_reaches_waits_for_the_changed_tests_before_it(project):
+    project.tests("def test_one(): pass", "test_a.py")
+    project.tests("def test_sees(): assert os.getenv('RANKS') == '2'", "test_b.py")
+    assert project.rig("--changed", "-j1").status == 1
+    edit(project, "test_a.py", "pass", "os.environ['RANKS'] = '2'")
+    assert selected(project) == {"one", "sees"}
+
+
 def test_a_failure_that_comes_of_running_a_changed_test_first_is_not_reported(project):
     project.tests("LEVEL = abs(1)\ndef test_sees(): assert not os.getenv('RANKS')", "test_a.py")
     project.tests("def test_sets(): pass", "test_b.py")

@@ -51,6 +51,8 @@ class FollowUp:
         def is_doubtful(index: int, observed: Observed | None) -> bool:
             if could_miss is not None and could_miss(index, observed):
                 return True
+            if self._selection.could_be_mended_by(index, self._overtaken_by(index)):
+                return True
             slots = self._left_by_later_tests(index)
             return bool(slots) and self._selection.could_see(index, observed, slots)
 
@@ -63,6 +65,10 @@ class FollowUp:
 
         if could_miss is not None or self._chosen != sorted(self._chosen):
             self._run.hold_results(hear)
+
+    def _overtaken_by(self, index: int) -> Iterator[int]:
+        """Yield the tests that come before it in the suite, and after it in this run."""
+        return (each for each in self._chosen[self._places[index] :] if each < index)
 
     def _left_by_later_tests(self, index: int) -> set[Slot]:
         """Return what has been left by the tests that come after it in the suite, and have run."""

@@ -45,6 +45,11 @@ class Judgement:
             for index, (passes, reason) in enumerate(judged)
         ]
 
+    def is_reached(self, index: int) -> bool:
+        """Say whether some change may reach what a test ran or read in its last run."""
+        known = self.latest[index]
+        return not known or bool(self._differences.reaching(known.footprint, known.occasion.suite))
+
     def _against(self, known: Known, shape: str) -> Reason | None:
         if not known.has_passed:
             return FAILED

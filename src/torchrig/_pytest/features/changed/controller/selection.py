@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from torchrig._baseline.sources import is_native_source
 from torchrig._pytest import registry
 from torchrig._pytest.compat import covering
 from torchrig._pytest.features.changed import IGNORE
-from torchrig._pytest.features.changed.controller import choosing, gates, learning
+from torchrig._pytest.features.changed.controller import choosing, gates, judging, learning
 from torchrig._pytest.features.changed.controller.differences import Differences
 from torchrig._pytest.features.changed.controller.judging import Judgement, id_of
 from torchrig._pytest.features.changed.controller.learning import Learner, Tried, key
@@ -257,6 +257,17 @@ class Selection:
             return any(absent[slot][0] < index for slot in self._seen(seeing, index, observed))
 
         return could_miss if any(absent.values()) else None
+
+    def could_be_mended_by(self, index: int, pending: Iterable[int]) -> bool:
+        """Say whether one of some tests might now prepare the way for a test that failed before.
+
+        That is the only remedy for a failure that no change reaches.
+        """
+        judgement = self._first_judgement
+        assert judgement is not None
+        if judgement.reasons[index] != judging.FAILED or judgement.is_reached(index):
+            return False
+        return any(judgement.reasons[each] not in (None, judging.FAILED) for each in pending)
 
     def notes(self, record: RunRecord) -> Iterator[str]:
         if self.reasons and not self._trouble:
