@@ -67,7 +67,7 @@ EXIT = Patch("os", "_exit")
 POPEN = Patch("subprocess:Popen", "__init__")
 """A child that is given variables of its own must still run the version that started it."""
 THREAD = Patch("threading:Thread", "start", "run")
-"""A dispatch mode holds on one thread, and a leak's line is wanted from new threads too."""
+"""A dispatch mode holds on one thread, as the profiler does, so new threads must be heard of."""
 
 INDUCTOR_GRAPH = Patch("torch._inductor.output_code:CompiledFxGraph", "__init__", "__call__")
 """Inductor has no count of the graphs that it makes and runs."""
@@ -91,8 +91,6 @@ INDUCTOR = Patch("torch._inductor.config:", "compile_threads")
 """Each lane would start a compiling process for every core of the machine."""
 TENSOR_TEXT = Patch("torch._tensor_str:", "_str")
 """The report of a rank's failure would wait for its device, and so for the other ranks."""
-THREAD_START = Patch("threading:Thread", "start")
-"""A count or a trace must say that it has missed what another thread did, however briefly."""
 OPTIMIZER = Patch("torch.optim:Optimizer", "profile_hook_step")
 """`trace --steps` begins and ends outside a step's span, and torch's hooks run inside that."""
 RENDEZVOUS = Patch("torch.distributed.rendezvous:", "_create_c10d_store")

@@ -174,21 +174,20 @@ def test_a_counter_that_cupti_could_not_feed_raises(project):
 
 
 @pytest.mark.cuda(standin=True)
-def test_kernels_that_load_make_no_suspect_and_hide_no_steady_leak(project):
+def test_kernels_that_load_cost_one_more_worker_and_hide_no_small_leak(project):
     project.tests(f"""
         {IMPORT}
         @pytest.mark.parametrize("name", ["sin", "cos", "exp", "log", "tanh", "neg"])
         def test_kernel(name):
-            note(name)
+            note(os.getpid())
             getattr(torch.empty(8, device="cuda"), name)()
-        @pytest.mark.parametrize("n", range(16))
-        def test_small_leak(n): raw_malloc(4 << 20)
+        def test_small_leak(): raw_malloc(2 << 20)
     """)
     project.env["STANDIN_KERNEL_MIB"] = "2"
     run = project.rig("--leaks", "-j1")
-    assert len(project.notes()) == 6
-    assert list(leaked(run).values()) == [{"cuda:0 (driver only)": 4 << 20}]
-    assert "loads a kernel" in run.tests["test_kernel[cos]"]["leak_check"]["reason"]
+    assert len(set(project.notes())) <= 2
+    assert leaked(run) == {"test_small_leak": {"cuda:0 (driver only)": 2 << 20}}
+    assert run.tests["test_kernel[cos]"]["leak_check"]["verdict"] == "clean"
 
 
 @pytest.mark.parametrize("setting", ["", ":4096:8"])

@@ -93,3 +93,8 @@ def children(pid: int) -> list[int]:
             with contextlib.suppress(OSError), open(path, "rb") as listing:
                 found += map(int, listing.read().split())
     return found
+
+
+def thread_clock(native_id: int) -> int:
+    """Return the id of the clock on which Linux keeps one thread's time on a core."""
+    return ~native_id << 3 | 6

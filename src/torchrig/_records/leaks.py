@@ -76,3 +76,15 @@ def explanation(kept: list[Kept]) -> str:
     if rest:
         lines.append(f"and {by_device(total_by_device(rest))} in {len(rest)} smaller groups")
     return "\n".join(lines)
+
+
+_DRIVER_ONLY = " (driver only)"
+
+
+def outside_allocator(device: str) -> str:
+    """Name the place of what a device's driver has given out, but not through torch."""
+    return device + _DRIVER_ONLY
+
+
+def is_outside_allocator(place: str) -> bool:
+    return place.endswith(_DRIVER_ONLY)

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 _NAME = "nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1"
@@ -25,29 +25,46 @@ class _Process(ctypes.Structure):
     _fields_ = (("pid", ctypes.c_uint), ("bytes", ctypes.c_uint64), ("mig", ctypes.c_uint * 2))
 
 
+@contextlib.contextmanager
+def _started() -> Iterator[ctypes.CDLL | None]:
+    """Yield NVML, or None where it is missing or finds no driver."""
+    try:
+        nvml = ctypes.CDLL(_NAME)
+    except OSError:
+        nvml = None
+    if nvml is None or nvml.nvmlInit_v2():
+        yield None
+        return
+    try:
+        yield nvml
+    finally:
+        nvml.nvmlShutdown()
+
+
+def _count_in(nvml: ctypes.CDLL) -> int:
+    nvml.nvmlDeviceGetCount_v2(ctypes.byref(found := ctypes.c_uint(0)))
+    return found.value
+
+
 def _of_each_card(
     ask: Callable[[ctypes.CDLL, ctypes.c_void_p], _Answer], otherwise: _Answer
 ) -> list[_Answer]:
     """Ask one question of every card. `otherwise` stands for what this NVML cannot be asked."""
-    try:
-        nvml = ctypes.CDLL(_NAME)
-    except OSError:
-        return []
-    if nvml.nvmlInit_v2():
-        return []
-    nvml.nvmlDeviceGetCount_v2(ctypes.byref(found := ctypes.c_uint(0)))
-    answers = [otherwise] * found.value
-    with contextlib.suppress(AttributeError):
-        for index in range(found.value):
-            handle = ctypes.c_void_p()
-            if not nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)):
-                answers[index] = ask(nvml, handle)
-    nvml.nvmlShutdown()
-    return answers
+    with _started() as nvml:
+        if nvml is None:
+            return []
+        answers = [otherwise] * _count_in(nvml)
+        with contextlib.suppress(AttributeError):
+            for index in range(len(answers)):
+                handle = ctypes.c_void_p()
+                if not nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)):
+                    answers[index] = ask(nvml, handle)
+        return answers
 
 
 def count() -> int:
-    return len(_of_each_card(lambda nvml, handle: None, None))
+    with _started() as nvml:
+        return 0 if nvml is None else _count_in(nvml)
 
 
 def names() -> list[str]:

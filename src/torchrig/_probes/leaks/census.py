@@ -19,7 +19,7 @@ from torchrig._probes import devices
 from torchrig._probes.allocator import ExactCounter, UnprovedError, exact_counter
 from torchrig._probes.profiling import reported
 from torchrig._probes.profiling.profiler import Listener, ProfilerError
-from torchrig._records.leaks import EVERYWHERE, Place
+from torchrig._records.leaks import EVERYWHERE, Place, outside_allocator
 
 Address = tuple[str, int]
 _MOST_COLLECTIONS = 10
@@ -218,17 +218,13 @@ def counts(places: Collection[Place]) -> Counter[str]:
         totals["cpu"] = cpu_counter().bytes()
     for name, index in _settled_devices(places).items():
         totals[name] = devices.current.requested(index)
-        totals[outside_allocator(name)] = _outside_allocator(index)
+        totals[outside_allocator(name)] = _bytes_outside_allocator(index)
     if "devices" in places:
         totals.update(reported.bytes_by_backend())
     return totals
 
 
-def outside_allocator(device: str) -> str:
-    return f"{device} (driver only)"
-
-
-def _outside_allocator(index: int) -> int:
+def _bytes_outside_allocator(index: int) -> int:
     """This counts other processes too, where the driver does not tell them apart."""
     device = devices.current
     own = device.own_bytes(index)
@@ -258,7 +254,7 @@ class Census:
             self._add("cpu", cpu_counter().blocks())
         unlisted: Counter[str] = Counter()
         for name, index in _settled_devices(places).items():
-            self.driver[outside_allocator(name)] = _outside_allocator(index)
+            self.driver[outside_allocator(name)] = _bytes_outside_allocator(index)
             blocks = devices.current.blocks(index)
             if blocks is None:
                 unlisted[name] = devices.current.requested(index)

@@ -1,11 +1,10 @@
-"""Screening for kept tensor memory, confirming it by repetition, and explaining it."""
+"""Confirming by repetition that tensor memory is kept, and explaining it."""
 
 import contextlib
-import gc
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from time import monotonic, sleep
 from types import FrameType
@@ -13,12 +12,11 @@ from types import FrameType
 from msgspec import UNSET
 
 from torchrig._probes import devices
-from torchrig._probes.leaks import bounds, census, holders, sites
-from torchrig._probes.leaks.caches import Caches
+from torchrig._probes.leaks import bounds, holders, sites
 from torchrig._probes.leaks.census import Address, Block, Census
 from torchrig._probes.leaks.holders import Holder
 from torchrig._probes.profiling import reported
-from torchrig._records.leaks import Kept, LeakCheck, Place, total_by_device
+from torchrig._records.leaks import Kept, LeakCheck, outside_allocator, total_by_device
 from torchrig._records.units import some_of
 
 FEWEST_RUNS = 4
@@ -33,126 +31,7 @@ _MOST_DISTURBED_RUNS = 4
 _PAUSES = 3
 _SHORTEST_PAUSE = 0.1
 _LONGEST_PAUSE = 5.0
-_MOST_FOR_A_TESTS_KERNELS = 4 << 20
-_MOST_FOR_KERNELS_UNCHECKED = 64 << 20
-_BY_KERNELS = "by the driver, as when it loads a kernel for the first time"
 _BY_OTHERS = "another process's memory on that device was changing too"
-
-
-class Screen:
-    """A check that is cheap enough for every test: what survives one is frozen for good."""
-
-    def __init__(self) -> None:
-        self.sightings = 0
-        """Goes up whenever tensor memory is seen to stay."""
-        self.thaw_wanted = False
-        self._places: Collection[Place] = ()
-        self.caches = Caches()
-        self._taken_for_kernels = 0
-
-    def thaw(self) -> None:
-        """Frozen cycles are never collected, so look at everything once a fixture has gone."""
-        if self.thaw_wanted:
-            self.thaw_wanted = False
-            gc.unfreeze()
-            census.collect_garbage()
-            gc.freeze()
-
-    def begin(self, places: Collection[Place], bare: Callable[[int], int] | None = None) -> None:
-        """`bare` gives a device's count outside the allocator, were its context new."""
-        self._places = places
-        self._bare = bare
-        self._grown: Counter[str] = Counter()
-        self._by_fixtures: Counter[str] = Counter()
-        self._fixtures: list[str] = []
-        self._excused: set[Address] = set()
-        census.collect_garbage()
-        gc.freeze()
-        self._counts = census.counts(places)
-
-    def _change(self) -> Counter[str]:
-        census.collect_garbage()
-        before = self._counts
-        self._counts = census.counts(self._places)
-        change = self._counts.copy()
-        change.subtract(before)
-        for device, index in devices.in_use().items() if "devices" in self._places else ():
-            name = census.outside_allocator(device)
-            if name not in before and self._bare:
-                change[name] -= self._bare(index)
-            change[name] = abs(change[name])  # What another process frees could hide a leak.
-        return change
-
-    @contextlib.contextmanager
-    def excusing(self, fixture: str) -> Iterator[None]:
-        """Leave out what a shared fixture's set-up or teardown does in the middle of a test."""
-        if not self._places:
-            yield
-            return
-        self._grown.update(self._change())
-        earlier = census.scan(gc.get_objects(), self._places)
-        try:
-            yield
-        finally:
-            grown = +self._change()
-            for device in devices.in_use():
-                del grown[census.outside_allocator(device)]
-            self._by_fixtures += grown
-            if grown:
-                self._fixtures.append(fixture)
-            new = census.scan(gc.get_objects(), self._places).keys() - earlier.keys()
-            self._excused |= new
-            self.sightings += bool(grown or new)
-
-    def excuse_the_frozen(self) -> None:
-        """Unfreeze in the middle of a test, without taking old tensors for new ones."""
-        if self._places and gc.get_freeze_count():
-            new = census.scan(gc.get_objects(), self._places).keys()
-            gc.unfreeze()
-            self._excused |= census.scan(gc.get_objects(), self._places).keys() - new
-
-    def end(self) -> LeakCheck:
-        try:
-            self._grown.update(self._change())
-            new = census.scan(gc.get_objects(), self._places)
-        finally:
-            self.abandon()
-        seen = {address: block for address, block in new.items() if address not in self._excused}
-        for_kernels = self._take_out_kernels()
-        suspect = bool(+self._grown or seen)
-        self.sightings += suspect
-        if suspect and (names := self.caches.holders_of_all(seen, +self._grown)):
-            sizes = total_by_device(group(seen, {}, {}))
-            return LeakCheck("retained-once", sizes, 1, reason=f"by the cache of {some_of(names)}")
-        if suspect:
-            return LeakCheck("not-confirmed", dict(+self._grown), runs=1)
-        sizes = dict(self._by_fixtures)
-        if sizes:
-            return LeakCheck("retained-once", sizes, runs=1, reason=f"by {some_of(self._fixtures)}")
-        if for_kernels:
-            return LeakCheck("retained-once", for_kernels, runs=1, reason=_BY_KERNELS)
-        return LeakCheck("clean", runs=1)
-
-    def _take_out_kernels(self) -> dict[str, int]:
-        """Remove and return a small rise that only the driver shows.
-
-        CUDA loads each kernel at its first launch, so most early tests have one. Now and then one
-        is left to be repeated all the same, which finds a small leak that many tests have.
-        """
-        names = map(census.outside_allocator, devices.in_use())
-        rises = {name: self._grown[name] for name in names if self._grown[name] > 0}
-        size = sum(rises.values())
-        self._taken_for_kernels += size
-        is_due = self._taken_for_kernels > _MOST_FOR_KERNELS_UNCHECKED
-        if size > _MOST_FOR_A_TESTS_KERNELS or is_due:
-            self._taken_for_kernels = 0
-            return {}
-        self._grown.subtract(rises)
-        return rises
-
-    def abandon(self) -> None:
-        self._places = ()
-        census.pause()
 
 
 class Repeats:
@@ -267,7 +146,7 @@ def _steady_growth(
             return None, last
     if last.driver and not devices.current.has_statistics():
         for device in list(in_bytes):  # The same tensors again.
-            del in_bytes[census.outside_allocator(device)]
+            del in_bytes[outside_allocator(device)]
     by_driver = Counter({name: in_bytes[name] for name in last.driver})
     if +by_driver and any(devices.current.own_bytes(i) is None for i in devices.current.used()):
         seconds = min(max((monotonic() - started) / runs, _SHORTEST_PAUSE), _LONGEST_PAUSE)

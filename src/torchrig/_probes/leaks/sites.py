@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from torchrig import _patches
+from torchrig._probes import thread_starts
 from torchrig._probes.installed import short_path
 from torchrig._probes.leaks.census import Address, Block, memory_of, unobserved
 from torchrig._probes.profiling import reported
@@ -83,9 +84,7 @@ def _dispatching(torch: Any, sites: dict[Address, Site]) -> Iterator[None]:
                     sites[address] = Site(_users_line(sys._getframe()), block)
             return result
 
-    start = threading.Thread.start
-
-    def start_recorded(thread: threading.Thread) -> None:
+    def record_on(thread: threading.Thread) -> None:
         run = thread.run
         patched = contextlib.ExitStack()
 
@@ -95,7 +94,7 @@ def _dispatching(torch: Any, sites: dict[Address, Site]) -> Iterator[None]:
                 run()
 
         patched.enter_context(_patches.THREAD.during(thread, run=run_recorded))
-        start(thread)
 
-    with _patches.THREAD.during(threading.Thread, start=start_recorded), Recorder():
+    with contextlib.ExitStack() as stack, Recorder():
+        stack.callback(thread_starts.listen(record_on))
         yield

@@ -5,38 +5,23 @@ stops while one of them is at work.
 """
 
 import contextlib
-import functools
 import sys
 import threading
 import time
 
-from torchrig import _patches
+from torchrig._probes import thread_starts
+from torchrig._probes.machine import thread_clock
 from torchrig._probes.state import is_a_librarys
 
 _SECONDS_TO_WAKE = 20e-6
-_watches: list["OtherThreads"] = []
 
 
 def _seconds_of(thread: threading.Thread) -> float:
-    """Return its time on a core. Only Linux tells that of another thread."""
+    """Return its time on a core. Only Linux tells that, so elsewhere it may have run all along."""
     if sys.platform == "linux" and thread.native_id:
         with contextlib.suppress(OSError):  # It has just ended.
-            return time.clock_gettime(~thread.native_id << 3 | 6)  # Its own clock's id.
-    return 0.0
-
-
-@functools.cache
-def _hear_of_starts() -> None:
-    """A thread that begins and ends within a block is never among those that are listed."""
-    start = threading.Thread.start
-
-    @functools.wraps(start)
-    def noted(thread: threading.Thread) -> None:
-        for watch in list(_watches):
-            watch.note(thread)
-        start(thread)
-
-    _patches.THREAD_START.put(threading.Thread, start=noted)
+            return time.clock_gettime(thread_clock(thread.native_id))
+    return time.perf_counter()
 
 
 class OtherThreads:
@@ -47,15 +32,15 @@ class OtherThreads:
         others = (each for each in threading.enumerate() if each is not own)
         self._seconds = {each: _seconds_of(each) for each in others if not is_a_librarys(each)}
         self._names: list[str] = []
-        _hear_of_starts()
-        _watches.append(self)
+        # A thread that begins and ends within a block is never among those that are listed.
+        self._stop_listening = thread_starts.listen(self._note)
 
-    def note(self, thread: threading.Thread) -> None:
+    def _note(self, thread: threading.Thread) -> None:
         if not is_a_librarys(thread):
             self._names.append(thread.name)
 
     def names(self) -> list[str]:
-        for thread, before in list(self._seconds.items()) if self in _watches else ():
+        for thread, before in list(self._seconds.items()):
             if not thread.is_alive() or _seconds_of(thread) > before + _SECONDS_TO_WAKE:
                 self._names.append(thread.name)
                 del self._seconds[thread]
@@ -63,4 +48,5 @@ class OtherThreads:
 
     def stop(self) -> None:
         self.names()
-        _watches.remove(self)
+        self._seconds.clear()
+        self._stop_listening()

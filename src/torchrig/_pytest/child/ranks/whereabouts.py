@@ -19,6 +19,7 @@ from typing import Any
 from torchrig._probes.devices import cuda_graphs
 from torchrig._probes.frames import module_of, stack_from
 from torchrig._probes.installed import is_installed, short_path
+from torchrig._probes.machine import thread_clock
 from torchrig._probes.state import is_service
 from torchrig._process.link import Link
 from torchrig._pytest.child.ranks import nccl_calls, recorder
@@ -48,7 +49,7 @@ def _native_threads() -> dict[int, tuple[int, bool]]:
     for thread in {*map(int, listdir("/proc/self/task"))} - {_thread.get_native_id()}:
         with contextlib.suppress(OSError), FileIO(f"/proc/self/task/{thread}/stat") as status:
             is_awake = status.readall().rpartition(b") ")[2][:1] != b"S"
-            found[thread] = clock_gettime_ns(~thread << 3 | 6), is_awake  # Its own clock's id.
+            found[thread] = clock_gettime_ns(thread_clock(thread)), is_awake
     return found
 
 

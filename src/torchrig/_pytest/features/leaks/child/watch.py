@@ -13,6 +13,7 @@ from torchrig._probes.allocator import UnprovedError
 from torchrig._probes.imports import after_import
 from torchrig._probes.leaks import census, growth, holders
 from torchrig._probes.leaks.children import ChildWatch
+from torchrig._probes.leaks.screen import Screen
 from torchrig._pytest.child.device_watch import DeviceWatch
 from torchrig._pytest.compat import peers, private
 from torchrig._pytest.features.leaks.findings import LeakFinding
@@ -30,7 +31,7 @@ class LeakWatch:
     """Counts memory round each checked test, and leaves out what shared fixtures hold."""
 
     def __init__(self) -> None:
-        self.screen = growth.Screen()
+        self.screen = Screen()
         self._fixtures: dict[str, object] = {}
         self._failure: str | None = None
         self._children = ChildWatch()
