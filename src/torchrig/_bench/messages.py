@@ -20,7 +20,7 @@ class BenchFile(NamedTuple):
 class Order(NamedTuple):
     mode: str
     first: bool
-    """The first process also compares the variants, and measures memory."""
+    """The first process also compares the variants, and measures the peak of memory."""
     left_out: frozenset[str]
     paced: bool = False
     """It says when it is Ready, and then times a block for each Turn that it is sent."""
@@ -28,6 +28,8 @@ class Order(NamedTuple):
     """How long each variant took to settle in the last process. With None, it finds that out."""
     profiles: bool = False
     """It lists the operators of each block, and times nothing."""
+    weighs: bool = False
+    """It counts the memory that each variant holds and gains, and times nothing."""
 
 
 class Ready(NamedTuple):
@@ -75,6 +77,8 @@ class Sample:
     compiled: bool = False
     peak_bytes: dict[str, int] = field(default_factory=dict)
     """By device, above what was allocated when the call began."""
+    held_bytes: int | None = None
+    gain_bytes: int | None = None
     path: dict[str, int] = field(default_factory=dict)
     flops: float | None = None
     bytes: float | None = None

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from torchrig._cli.options import CSV, JSON, XML, Parsed, margin_option, report_options
+from torchrig._cli.options import CSV, JSON, XML, Parsed, margin_options, report_options
 from torchrig._pytest.options import DEBUG_LOG_HELP, log_file, parse_shard, timings_file
 from torchrig._records.files import output_folder
 from torchrig._records.units import parse_duration, parse_memory_cap
@@ -79,14 +79,14 @@ def _operator_options(command: Any) -> Any:
     "--budget",
     type=_SECONDS,
     help="Time for a case (default: 0.35; in comparisons, 2.7). However short it is, the case "
-    "is set up in 3 processes, or 4 pairs.",
+    "is timed in 3 processes, or 4 pairs.",
 )
 @click.option("--against", metavar="REF", help="Compare with the code at a git ref.")
 @click.option("--against-python", metavar="PATH", help="Compare with another environment.")
 @click.option("--build", metavar="COMMAND", help="Build the project in place, and each baseline.")
 @click.option("--bisect/--no-bisect", help="With --against, find the commits that made it slower.")
 @click.option("--noise/--no-noise", help="Find the smallest change that this machine can detect.")
-@margin_option
+@margin_options
 @click.option("--shard", type=Parsed("I/N", parse_shard), help="Run the I-th of N parts.")
 @click.option("--timings", type=_TIMINGS, help="Durations to split by.")
 @click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster.")

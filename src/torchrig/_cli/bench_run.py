@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from msgspec import UNSET
 
 import torchrig
 from torchrig._baseline import history, versions
@@ -17,7 +18,14 @@ from torchrig._baseline.building.command import Builder, BuildError
 from torchrig._baseline.checkouts import Checkouts
 from torchrig._baseline.versions import RefusedError, Version
 from torchrig._bench.api import MODES
-from torchrig._bench.controller.run import OnCase, Run, commit_of, describe_machine, find_files
+from torchrig._bench.controller.run import (
+    OnCase,
+    Run,
+    commit_facts,
+    commit_of,
+    describe_machine,
+    find_files,
+)
 from torchrig._bench.plan import BadInputError, Method, Selection, keyword_matcher
 from torchrig._cli.bench_outputs import Outputs, outdate_reports
 from torchrig._cli.options import keep_inputs
@@ -94,6 +102,9 @@ def _refuse_pairs(options: dict[str, Any]) -> None:
         raise BadInputError(f"{first} and {second} cannot be used together")
     if options["check"] and options["traces"]:
         raise BadInputError("--check and --traces cannot be used together")
+    has_a_baseline = options["against"] is not None or options["against_python"] is not None
+    if options["memory_margin"] is not None and not has_a_baseline:
+        raise BadInputError("--memory-margin needs a baseline; add --against or --against-python")
     if options["bisect"] and options["against"] is None:
         raise BadInputError("--bisect needs a commit that was good; add --against REF")
     for name in ("bisect", "build"):
@@ -183,8 +194,10 @@ def _run(options: dict[str, Any], held: contextlib.ExitStack) -> int:
             arguments=list(map(printable, credentials.masked(options["arguments"]))),
             started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             commit=commit_of(files[0].parent),
+            commit_facts=commit_facts(files[0].parent) or UNSET,
             check=method.check,
             margin=method.margin,
+            memory_margin=options["memory_margin"],
             machine=describe_machine(),
             comparison=comparison,
             shard=shard and Shard(shard.index, shard.count),

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from torchrig._cli.options import CSV, JSON, keep_inputs, margin_option, report_options, warn
+from torchrig._cli.options import CSV, JSON, keep_inputs, margin_options, report_options, warn
 from torchrig._records.files import printable, replace_file
 from torchrig._records.status import FAILED
 
@@ -13,11 +13,11 @@ from torchrig._records.status import FAILED
 @click.command()
 @click.argument("old", type=click.Path(path_type=Path))
 @click.argument("new", type=click.Path(path_type=Path))
-@margin_option
+@margin_options
 @click.option("--json", type=JSON, help="Write the comparison's record.")
 @click.option("--csv", type=CSV, help="Write a row for each case.")
 @report_options
-def compare(old: Path, new: Path, margin: float, **files: Any) -> int:
+def compare(old: Path, new: Path, margin: float, memory_margin: float | None, **files: Any) -> int:
     """Compare two runs that `torchrig bench --json` saved.
 
     They cannot be paired, so this finds only large changes. `torchrig bench --against` finds
@@ -40,7 +40,7 @@ def compare(old: Path, new: Path, margin: float, **files: Any) -> int:
     for path, each in zip((old, new), records, strict=True):
         if each.check:
             raise click.UsageError(f"{path} is from a run with --check, and holds no times")
-    record = saved.compare(records[0], records[1], printable(str(old)), margin)
+    record = saved.compare(records[0], records[1], printable(str(old)), margin, memory_margin)
     if files["csv"]:
         rows = map(bench_formats.csv_row, record.results)
         text = "".join([bench_formats.csv_line(bench_formats.CSV_COLUMNS), *rows])

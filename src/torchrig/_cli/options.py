@@ -29,12 +29,19 @@ JSON, CSV, HTML, MARKDOWN, XML = (
     Parsed("file", partial(output_file, suffix=suffix))
     for suffix in (".json", ".csv", ".html", ".md", ".xml")
 )
-margin_option = click.option(
-    "--margin",
-    type=Parsed("percent", parse_margin),
-    default="2",
-    help="The largest change that counts as none (default: 2).",
-)
+
+
+def margin_options(command: Any) -> Any:
+    percent = Parsed("percent", parse_margin)
+    command = click.option(
+        "--memory-margin", type=percent, help="Fail a case that needs this much more memory."
+    )(command)
+    return click.option(
+        "--margin",
+        type=percent,
+        default="2",
+        help="The largest change that counts as none (default: 2).",
+    )(command)
 
 
 def report_options(command: Any) -> Any:

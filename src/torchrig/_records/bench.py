@@ -10,6 +10,9 @@ from torchrig._records.shards import Shard
 Status = Literal["ok", "skipped", "failed", "crashed", "timeout", "out-of-memory"]
 Verdict = Literal["slower", "faster", "same", "inconclusive"]
 MemoryVerdict = Literal["more", "less", "same"]
+MemoryFigure = Literal["peak", "held", "gain"]
+MEMORY_FIGURES: tuple[MemoryFigure, ...] = ("peak", "held", "gain")
+Work = Literal["more", "less", "other"]
 Change = Literal["added", "removed", "newly-fails", "newly-runs", "newly-skips", "unknown"]
 FAILING_CHANGES = ("newly-fails", "newly-skips", "unknown")
 DEFAULT_MARGIN = 0.02
@@ -68,6 +71,8 @@ class Baseline(msgspec.Struct, kw_only=True):
     high_s: float | None = None
     device_median_s: float | None = None
     peak_bytes: int | None = None
+    held_bytes: int | None = None
+    gain_bytes: int | None = None
     path: dict[str, int] = {}
     warnings: list[str] = []
     processes: list[ProcessSamples] = []
@@ -122,6 +127,10 @@ class Result(CaseInfo, kw_only=True):
     compile_s: float | None = None
     peak_bytes: int | None = None
     peak_bytes_by_device: dict[str, int] = {}
+    held_bytes: int | None = None
+    """The tensor memory that is alive after the set-up and one call."""
+    gain_bytes: int | None = None
+    """What each further call adds to that."""
     path: dict[str, int] = {}
     flops_per_s: float | None = None
     bytes_per_s: float | None = None
@@ -134,6 +143,11 @@ class Result(CaseInfo, kw_only=True):
     detectable: float | None = None
     change: Change | None = None
     memory_verdict: MemoryVerdict | None = None
+    """It is "more" if any figure has risen."""
+    memory_moves: dict[MemoryFigure, MemoryVerdict] | UnsetType = UNSET
+    """The figures that have moved by more than the margin."""
+    work: Work | UnsetType = UNSET
+    """How the operators' calls and shapes differ from the baseline's."""
     baseline: Baseline | None = None
     warnings: list[str] = []
     processes: list[ProcessSamples] = []
@@ -151,6 +165,18 @@ class Result(CaseInfo, kw_only=True):
         return self._label(self.variant)
 
     @property
+    def has_moved(self) -> bool:
+        return self.verdict in ("slower", "faster")
+
+    @property
+    def moved_memory(self) -> dict[MemoryFigure, MemoryVerdict]:
+        """A record with no `memory_moves` has a verdict on the peak alone."""
+        if self.memory_moves is not UNSET:
+            return self.memory_moves
+        verdict = self.memory_verdict or "same"
+        return {} if verdict == "same" else {"peak": verdict}
+
+    @property
     def path_changed(self) -> bool:
         old = self.baseline
         return old is not None and old.status == self.status == "ok" and old.path != self.path
@@ -158,6 +184,11 @@ class Result(CaseInfo, kw_only=True):
     @property
     def identity(self) -> tuple[str, ...]:
         return self.id, self.variant, self.device, self.mode, self.compiler
+
+
+def memory_figure(of: Result | Baseline, figure: MemoryFigure) -> int | None:
+    size: int | None = getattr(of, f"{figure}_bytes")
+    return size
 
 
 class Torch(msgspec.Struct):
@@ -187,6 +218,15 @@ class Comparison(msgspec.Struct, kw_only=True):
     """For each package that the versions took from different files: the baseline's, then ours."""
 
 
+class CommitFacts(msgspec.Struct, kw_only=True):
+    """What puts a commit in its place in a history."""
+
+    time: int
+    """When it was committed, in Unix seconds."""
+    parents: list[str]
+    title: str
+
+
 class BenchRecord(msgspec.Struct, kw_only=True):
     """A whole benchmark run."""
 
@@ -196,8 +236,11 @@ class BenchRecord(msgspec.Struct, kw_only=True):
     arguments: list[str]
     started: str
     commit: str | None
+    commit_facts: CommitFacts | UnsetType = UNSET
     check: bool
     margin: float = DEFAULT_MARGIN
+    memory_margin: float | None = None
+    """With one, a case that needs more memory fails the run."""
     machine: Machine
     comparison: Comparison | None = None
     shard: Shard | None = None
@@ -210,7 +253,11 @@ class BenchRecord(msgspec.Struct, kw_only=True):
         """In a comparison, only what has got worse fails the run."""
         if self.comparison is None or self.comparison.kind == "noise":
             return result.is_failure
-        return result.verdict == "slower" or result.change in FAILING_CHANGES
+        is_worse = result.verdict == "slower" or result.change in FAILING_CHANGES
+        return is_worse or self.needs_too_much_memory(result)
+
+    def needs_too_much_memory(self, result: Result) -> bool:
+        return self.memory_margin is not None and result.memory_verdict == "more"
 
     @property
     def has_verdicts(self) -> bool:

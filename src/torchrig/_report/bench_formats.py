@@ -10,7 +10,8 @@ from typing import Any
 import msgspec
 
 from torchrig._records import account
-from torchrig._records.bench import BenchRecord, Result
+from torchrig._records.bench import MEMORY_FIGURES, BenchRecord, Result, memory_figure
+from torchrig._report.terminal import causes
 from torchrig._report.terminal.bench_table import path, ratio
 from torchrig._report.text import harmless
 
@@ -19,7 +20,8 @@ CSV_COLUMNS: tuple[str, ...] = (
     *("median_s", "low_s", "high_s", "peak_bytes", "ratio", "ratio_low", "ratio_high", "verdict"),
     *("device_median_s", "compile_s", "flops_per_s", "bytes_per_s", "message", "warnings"),
     *("change", "memory_verdict", "baseline_status", "baseline_median_s", "baseline_peak_bytes"),
-    *("path", "ratio_of"),
+    *("path", "ratio_of", "work"),
+    *("held_bytes", "gain_bytes", "baseline_held_bytes", "baseline_gain_bytes"),
 )
 
 
@@ -42,10 +44,20 @@ def csv_row(result: Result) -> str:
     cells = msgspec.structs.asdict(result)
     cells |= {"warnings": "; ".join(result.warnings), "path": path(result.path)}
     cells["ratio_of"] = "device" if result.ratio_of == "device" else ""
+    cells["work"] = result.work or ""
     return csv_line(
         cells.get(each, getattr(result.baseline, each.removeprefix("baseline_"), None))
         for each in CSV_COLUMNS
     )
+
+
+def _why_it_counts(record: BenchRecord, result: Result) -> tuple[str, str]:
+    """Give the kind of failure, and its message, for a case that ran."""
+    if result.verdict == "slower":
+        return "slower", ratio(result)
+    if record.needs_too_much_memory(result):
+        return "more-memory", "; ".join(causes.memory_lines(result))
+    return "unknown", "; ".join(result.warnings)
 
 
 def junit(record: BenchRecord) -> bytes:
@@ -56,7 +68,8 @@ def junit(record: BenchRecord) -> bytes:
         file = harmless(result.location.rpartition(":")[0])
         case = ET.SubElement(suite, "testcase", classname=file, name=harmless(result.label))
         if result.status == "ok" and record.counts_against(result):
-            ET.SubElement(case, "failure", type="slower", message=ratio(result))
+            kind, message = _why_it_counts(record, result)
+            ET.SubElement(case, "failure", type=kind, message=harmless(message))
         elif result.status != "ok":
             tag = "failure" if record.counts_against(result) else "skipped"
             entry = ET.SubElement(case, tag, type=result.status, message=harmless(result.message))
@@ -71,8 +84,8 @@ def junit(record: BenchRecord) -> bytes:
 
 
 def github_action(record: BenchRecord) -> list[dict[str, Any]]:
-    """The entries of github-action-benchmark's customSmallerIsBetter tool."""
-    return [
+    """The entries of github-action-benchmark's customSmallerIsBetter tool: times, then memory."""
+    times = [
         {
             "name": each.label,
             "unit": "us",
@@ -83,3 +96,10 @@ def github_action(record: BenchRecord) -> list[dict[str, Any]]:
         for each in record.results
         if each.median_s is not None and each.low_s is not None and each.high_s is not None
     ]
+    sizes = [
+        {"name": f"{each.label}: {causes.MEMORY_WORDS[name]}", "unit": "B", "value": size}
+        for each in record.results
+        for name in MEMORY_FIGURES
+        if (size := memory_figure(each, name))
+    ]
+    return [*times, *sizes]

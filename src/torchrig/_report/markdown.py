@@ -54,7 +54,7 @@ def _benchmarks(record: BenchRecord) -> Iterator[str]:
             for title, cell in zip(titles, cells, strict=True)
         ]
         changed = result.verdict in ("slower", "faster") or result.change or result.is_failure
-        changed = changed or result.path_changed
+        changed = changed or result.path_changed or result.work
         if changed or result.memory_verdict in ("more", "less") or record.comparison is None:
             notable.append((not record.counts_against(result), row))
         else:

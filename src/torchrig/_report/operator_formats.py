@@ -13,7 +13,13 @@ CSV_COLUMNS = (
     *("Execution Time", "Peak Memory (KB)", "Memory Bandwidth (GB/s)"),
 )
 _MODEL = {"type": "micro-benchmark", "origins": ["pytorch"]}
-_METRICS = {"latency": "us", "peak memory": "KB", "memory bandwidth": "GB/s"}
+_METRICS = {
+    "latency": "us",
+    "peak memory": "KB",
+    "held memory": "KB",
+    "memory gain": "KB",
+    "memory bandwidth": "GB/s",
+}
 
 
 def header(tag: str | None) -> str:
@@ -40,6 +46,8 @@ def _entry(result: Result, runs: int) -> dict[str, Any]:
         "latency": round(next(iter(_microseconds(result, runs)), 0), 3),
         "latency unit": "us",
         "peak memory": (result.peak_bytes or 0) / 1024,
+        "held memory": result.held_bytes and result.held_bytes / 1024,
+        "memory gain": result.gain_bytes and result.gain_bytes / 1024,
         "memory unit": "KB",
         "memory bandwidth": result.bytes_per_s and result.bytes_per_s / 1e9,
         "memory bandwidth unit": "GB/s",

@@ -17,7 +17,7 @@ import msgspec
 from torchrig._baseline.loaded import loaded
 from torchrig._bench.api import Model
 from torchrig._bench.cases import Case, Test
-from torchrig._bench.child import observing, outputs, timing, workloads
+from torchrig._bench.child import observing, outputs, timing, weighing, workloads
 from torchrig._bench.child.inputs import Inputs
 from torchrig._bench.child.outputs import Answer, WrongError
 from torchrig._bench.child.timing import Stopwatch, waiter
@@ -35,6 +35,7 @@ from torchrig._records.leaks import EVERYWHERE, by_device, explanation, total_by
 
 _SAMPLING_SECONDS = 0.025
 _FEWEST_BLOCKS = 3
+_CALLS_TO_LIST = 2
 _NOT_APART = "it was not checked apart from what earlier variants wrote"
 _UNSETTLED = "it was still getting quicker after {:.0f} s, so its time has not settled"
 _NOT_HELD = "it waits for the device or leaves work on other streams, so its device time is rough"
@@ -107,6 +108,8 @@ class Worker:
             self._run_test(self._case)
         elif self._method.check:
             self._check(self._case)
+        elif order.weighs:
+            self._weigh(self._case, weighing.Scales())
         else:
             timing.shift_heap()
             self._cores = cores.CoreChoice()
@@ -127,19 +130,29 @@ class Worker:
         def measure(made: object) -> tuple[object, list[float]]:
             self._cores = cores.CoreChoice()
             results: list[object] = []
-            ready = self._first_calls(Case(test.info, lambda _: made), results.append)
-            if not self._method.check:
-                self._time(ready)
+            case = Case(test.info, lambda _: made)
+            if scales is not None:
+                self._weigh(case, scales, results.append)
+            elif self._method.check:
+                self._first_calls(case, results.append)
+            else:
+                self._time(self._first_calls(case, results.append))
             if self.samples[""].status != "ok":
                 raise WrongError(self.samples[""].message)
             self._link.send(Trying("", self._variants, self.mode))
+            if scales is not None:
+                weighed.update(self.samples)
+                return results[0], [self.samples[""].first_call]
             return results[0], self.samples[""].timings.times_s
 
         timing.shift_heap()
+        scales = weighing.Scales() if self._order.weighs else None
+        weighed: dict[str, Sample] = {}
         with self._blaming(""):
             self._reseed()
             extra_info = test.run(measure)
             self.samples[""].extra_info = extra_info
+        self.samples |= weighed  # What a test asserts of its times says nothing of its memory.
 
     def _set_up(self, case: Case) -> dict[str, Any]:
         with self._blaming(""):
@@ -254,6 +267,26 @@ class Worker:
                 if kept:
                     sizes = by_device(total_by_device(kept))
                     raise WrongError(f"{sizes} remained after it was deleted\n{explanation(kept)}")
+
+    def _weigh(
+        self, case: Case, scales: weighing.Scales, keep: Callable[[object], object] = id
+    ) -> None:
+        """Each variant holds all that the set-up made, and what its own first call keeps."""
+        variants = self._set_up(case)
+        shared = scales.change()
+        for name, made in variants.items():
+            with self._blaming(name):
+                prepared, result = self._first_call(case, name, made)
+                keep(result)
+                del result
+                sample = self.samples[name]
+                sample.held_bytes = max(0, shared + scales.change())
+                if self._order.profiles:
+                    profiles = (observing.profile(prepared, 1) for _ in range(_CALLS_TO_LIST))
+                    sample.profiles = list(filter(None, profiles))
+                sample.gain_bytes = weighing.gain(prepared)
+                del prepared
+                scales.change()
 
     def _time(self, ready: dict[str, Prepared]) -> None:
         watches: dict[str, Stopwatch] = {}

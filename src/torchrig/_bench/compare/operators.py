@@ -1,10 +1,11 @@
-"""Which operators account for a change in a case's time, from its profiled blocks."""
+"""Which operators account for a change in a case, from its profiled blocks."""
 
 import math
 import statistics
 from collections.abc import Sequence
 
 from torchrig._bench.messages import Profile
+from torchrig._bench.stats import work
 from torchrig._records.bench import Explanation, OperatorChange, OperatorUse
 from torchrig._records.files import printable
 
@@ -27,17 +28,19 @@ def _usual(uses: Sequence[OperatorUse]) -> OperatorUse:
 
 def _share(new: Sequence[float], old: Sequence[float], change_s: float) -> float:
     """Say how much of the change lies here, if most rounds agree that some does."""
+    if not change_s:
+        return 0.0
     shares = [(a - b) / change_s for a, b in zip(new, old, strict=False)]
     is_agreed = sum(each > 0 for each in shares) >= math.ceil(_AGREEING * len(shares))
     return statistics.median(shares) if is_agreed else 0.0
 
 
 def explain(new: Sequence[Profile], old: Sequence[Profile], change_s: float) -> Explanation:
-    """`change_s` is what the timing found."""
+    """`change_s` is what the timing found, or 0 if it found no change."""
     outside = [[each.outside_s for each in run if each.outside_s is not None] for run in (new, old)]
     in_python = _share(outside[0], outside[1], change_s) if all(outside) else 0.0
     changes = []
-    for name in dict.fromkeys(name for each in (*new, *old) for name in each.operators):
+    for name in work.operator_names(new, old):
         ours, theirs = ([p.operators.get(name, OperatorUse()) for p in run] for run in (new, old))
         now = _usual(ours)
         before = _usual(theirs)

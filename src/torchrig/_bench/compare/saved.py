@@ -111,14 +111,21 @@ def _differences(new: Machine, old: Machine) -> Iterator[str]:
             yield f"warning: the {name} differs between the runs: {theirs}, then {ours}"
 
 
-def compare(old: BenchRecord, new: BenchRecord, label: str, margin: float) -> BenchRecord:
+def compare(
+    old: BenchRecord,
+    new: BenchRecord,
+    label: str,
+    margin: float,
+    memory_margin: float | None = None,
+) -> BenchRecord:
+    new = msgspec.structs.replace(new, margin=margin, memory_margin=memory_margin)
     olds, news = (
         {each.identity: each for each in record.results if each.change != "removed"}
         for record in (old, new)
     )
     timed = [key for key in news if _is_timed(news[key]) and _is_timed(olds.get(key))]
     drift = _drift([_time(news[key]).value - _time(olds[key]).value for key in timed])
-    results = {key: beside(news.get(key), olds.get(key), margin) for key in news | olds}
+    results = {key: beside(news.get(key), olds.get(key), new) for key in news | olds}
     for key in timed:
         _judge(results[key], olds[key], drift, 1 / len(timed), margin)
     notes = [_WEAKER, *_differences(new.machine, old.machine)]
@@ -128,7 +135,6 @@ def compare(old: BenchRecord, new: BenchRecord, label: str, margin: float) -> Be
     return msgspec.structs.replace(
         new,
         comparison=Comparison(kind="saved", baseline=label, commit=old.commit),
-        margin=margin,
         results=list(results.values()),
         notes=notes,
         complete=old.complete and new.complete,

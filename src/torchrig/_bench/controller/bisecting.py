@@ -68,7 +68,9 @@ class Bisector:
         file = self._file._replace(selection=replace(self._file.selection, only=only))
         # Two commits may well load the same code.
         comparison = Comparison(kind="noise", baseline=old)
-        record = msgspec.structs.replace(self._record, comparison=comparison, notes=[])
+        record = msgspec.structs.replace(
+            self._record, comparison=comparison, notes=[], memory_margin=None
+        )
         with contextlib.ExitStack() as held, contextlib.suppress(BadInputError):
             try:
                 both = [self._version(new, held), self._version(old, held)]

@@ -28,7 +28,8 @@ from torchrig._bench.stats import looks
 from torchrig._probes.machine import usable_cores
 from torchrig._process.git import GitError, git
 from torchrig._process.hub import Hub
-from torchrig._records.bench import BenchRecord, CaseInfo, Machine, Result
+from torchrig._records.bench import BenchRecord, CaseInfo, CommitFacts, Machine, Result
+from torchrig._records.files import printable
 from torchrig._records.shards import Shard
 
 OnCase = Callable[[CaseInfo, int, int | None], object]
@@ -77,6 +78,20 @@ def commit_of(folder: Path) -> str | None:
         changes = git(folder, "status", "--porcelain", "--untracked-files=no")
         return git(folder, "rev-parse", "--verify", "HEAD") + ("-dirty" if changes else "")
     return None
+
+
+def commit_facts(folder: Path) -> CommitFacts | None:
+    """Describe the checked-out commit, from its object: `git log` hides a shallow one's parents."""
+    try:
+        header, _, message = git(folder, "cat-file", "commit", "HEAD").partition("\n\n")
+    except GitError:
+        return None
+    fields = [line.split(" ") for line in header.splitlines()]
+    return CommitFacts(
+        time=next(int(words[-2]) for words in fields if words[0] == "committer"),
+        parents=[words[1] for words in fields if words[0] == "parent"],
+        title=printable(message.partition("\n")[0]),
+    )
 
 
 def _timed(results: Iterator[Result]) -> Iterator[Result]:

@@ -6,14 +6,16 @@ from functools import partial
 from pathlib import Path
 from time import monotonic
 
+from msgspec import UNSET
+
 from torchrig._baseline.proof import Proof
 from torchrig._bench.compare import operators
 from torchrig._bench.compare.changes import beside
 from torchrig._bench.controller import turns
 from torchrig._bench.controller.collectors import BASELINE, CURRENT, Collectors
 from torchrig._bench.controller.handles import WorkerHandle
-from torchrig._bench.messages import BenchFile, Tried
-from torchrig._bench.stats import looks
+from torchrig._bench.messages import BenchFile, Profile, Tried
+from torchrig._bench.stats import looks, work
 from torchrig._bench.stats.gathered import Gathered
 from torchrig._bench.stats.looks import Budget, Judgement
 from torchrig._probes import devices
@@ -51,6 +53,11 @@ def _doubt(result: Result, why: str) -> None:
         result.verdict = result.verdict and "inconclusive"
 
 
+def _change_in_seconds(result: Result) -> float:
+    seconds = result.device_median_s if result.ratio_of == "device" else result.median_s
+    return seconds * (1 - 1 / result.ratio) if result.has_moved and seconds and result.ratio else 0
+
+
 class Sweep:
     """Measures the cases of one file, each as its collectors reach it."""
 
@@ -80,6 +87,10 @@ class Sweep:
                 if not wants_more:
                     break
                 spent += self._run_workers(number, mode, gathered)
+                if number == 0:
+                    seconds = self._weigh(mode, gathered)
+                    # The cost of a further look is reckoned from the pairs alone.
+                    spent += 0 if is_paired or gathered[CURRENT].rivals else seconds
                 if any(each.also_trains for each in gathered.values()) and "train" not in modes:
                     modes.append("train")
             if is_paired or gathered[CURRENT].rivals:
@@ -90,29 +101,64 @@ class Sweep:
                 self._explain(found, mode, gathered)
             yield from found
 
-    def _explain(self, results: list[Result], mode: str, gathered: dict[int, Gathered]) -> None:
-        """One more pair runs under the profiler. Whatever befalls it, the verdicts stand."""
-        changed = [each for each in results if each.verdict in ("slower", "faster")]
-        if not changed:
-            return
+    def _weigh(self, mode: str, gathered: dict[int, Gathered]) -> float:
+        """Run an untimed process for each version in turn, and return the seconds taken."""
+        comparison = self._record.comparison
+        if self._method.check or (comparison is not None and comparison.kind == "noise"):
+            return 0.0
+        collectors = self._collectors.ready_for(0, saves_memory=self._apart == _NO_ROOM)
+        seconds = 0.0
+        for which, each in gathered.items():
+            if each.running:
+                order = each.order(mode)._replace(
+                    first=False, weighs=True, profiles=len(gathered) == 2
+                )
+                started = monotonic()
+                (worker,) = turns.run_apart([partial(collectors[which].start, order)])
+                seconds += monotonic() - started - worker.seconds_on_contexts
+                each.take_weights(worker.outcome)
+        return seconds
+
+    def _profile_a_pair(
+        self, mode: str, gathered: dict[int, Gathered]
+    ) -> list[dict[str, list[Profile]]]:
+        """Return each variant's profiled blocks: ours, and then the baseline's."""
         collectors = self._collectors.ready_for(0, saves_memory=self._apart == _NO_ROOM)
         orders = {
             n: each.order(mode, paced=True)._replace(profiles=True) for n, each in gathered.items()
         }
         starts = [partial(collectors[which].start, orders[which]) for which in (CURRENT, BASELINE)]
         workers = (turns.run_apart if self._apart else turns.run_pair)(starts)
-        tried = [worker.outcome for worker in workers if isinstance(worker.outcome, Tried)]
-        for result in changed:
-            runs = [
-                sample.profiles
-                for each in tried
-                for name, sample in each.samples.items()
-                if printable(name) == result.variant and sample.profiles
-            ]
-            seconds = result.device_median_s if result.ratio_of == "device" else result.median_s
-            if len(runs) == 2 and result.ratio and seconds:
-                change_s = seconds * (1 - 1 / result.ratio)
-                result.explanation = operators.explain(runs[0], runs[1], change_s)
+        samples = (w.outcome.samples if isinstance(w.outcome, Tried) else {} for w in workers)
+        return [{name: sample.profiles for name, sample in each.items()} for each in samples]
+
+    def _explain(self, results: list[Result], mode: str, gathered: dict[int, Gathered]) -> None:
+        """One more pair runs under the profiler. Whatever befalls it, the verdicts stand."""
+        if len(gathered) < 2:
+            return
+        ours = gathered[CURRENT]
+        theirs = gathered[BASELINE]
+        judged = {each.variant: each for each in results if each.verdict}
+        changed = {
+            name: result
+            for name in ours.running
+            if (result := judged.get(printable(name))) is not None
+            if result.has_moved or work.change(ours.profiles(name), theirs.profiles(name))
+        }
+        if not changed:
+            return
+        our_blocks, their_blocks = self._profile_a_pair(mode, gathered)
+        for name, result in changed.items():
+            new = our_blocks.get(name, [])
+            old = their_blocks.get(name, [])
+            # The first calls and the warm ones must agree, or it is no lasting change.
+            lasting = work.change(ours.profiles(name) + new, theirs.profiles(name) + old)
+            result.work = lasting or UNSET
+            if not (new and old):
+                new = ours.profiles(name)
+                old = theirs.profiles(name)
+            if new and old and (lasting or result.has_moved):
+                result.explanation = operators.explain(new, old, _change_in_seconds(result))
 
     def _wants_more(self, gathered: dict[int, Gathered], spent: float, share: float) -> bool:
         if self._record.comparison is None:
@@ -204,7 +250,7 @@ class Sweep:
         names = dict.fromkeys(name for each in gathered.values() for name in each.variants)
         for name in names or [""]:
             found = {which: each.result(name) for which, each in gathered.items()}
-            result = beside(found.get(CURRENT), found.get(BASELINE), self._method.margin)
+            result = beside(found.get(CURRENT), found.get(BASELINE), self._record)
             judgement = judgements.get(name)
             if judgement is not None:
                 judgement.enter_in(result)

@@ -7,19 +7,21 @@ from collections.abc import Iterator
 import msgspec
 
 from torchrig._baseline.loaded import Loaded
-from torchrig._bench.messages import Order, Sample, Tried, Trying
+from torchrig._bench.messages import Order, Profile, Sample, Tried, Trying
 from torchrig._bench.plan import Method
-from torchrig._bench.stats import device_time, looks
+from torchrig._bench.stats import device_time, looks, work
 from torchrig._bench.stats.estimates import estimate
 from torchrig._bench.stats.looks import Budget, Judgement
 from torchrig._records.bench import CaseInfo, Result
 from torchrig._records.ending import Ending
 from torchrig._records.files import printable
 from torchrig._report.terminal.bench_table import NOISY
+from torchrig._report.text import first_line
 
 _TIGHT = 0.01
 _NOISY = 0.15
 _MOST_PROCESSES = 100
+_NOT_WEIGHED = "the memory that it holds and gains was not counted"
 _KEPT_OFF = "its threads waited for a core for much of the time; try fewer --threads"
 
 
@@ -46,6 +48,7 @@ class Gathered:
         self._good: dict[str, list[Sample]] = defaultdict(list)
         self._ended: dict[str, Sample] = {}
         """The variants that failed or skipped, which later processes leave out."""
+        self._weighed: dict[str, Sample] = {}
         self.variants: list[str] = []
         self.also_trains = False
         self.loaded: Loaded | None = None
@@ -94,6 +97,16 @@ class Gathered:
             elif timings:
                 self._good[name].append(sample)
 
+    def take_weights(self, outcome: Tried | Ending) -> None:
+        """Add what the untimed process found. Whatever befell it, the times stand."""
+        samples = {"": _died(outcome)} if isinstance(outcome, Ending) else outcome.samples
+        absent = samples.get("", Sample("failed", "its variants differ from process to process"))
+        self._weighed = {name: samples.get(name, absent) for name in self.running}
+
+    def profiles(self, name: str) -> list[Profile]:
+        """Return the operators of a variant's second and third calls, if they were listed."""
+        return self._weighed.get(name, Sample()).profiles
+
     def _times(self, name: str) -> list[list[float]]:
         return [sample.timings.times_s for sample in self._good[name]]
 
@@ -126,6 +139,8 @@ class Gathered:
                 device = looks.judge(figures, own_share, margin, families)
                 if device_time.decides(device.verdict, judgements[name].verdict):
                     judgements[name] = device._replace(is_of_device_time=True)
+            if work.change(self.profiles(name), old.profiles(other)):
+                judgements[name] = judgements[name]._replace(looks_changed=True)
         return judgements
 
     def _judge_rivals(self, share: float) -> dict[str, Judgement]:
@@ -197,5 +212,10 @@ class Gathered:
         result.warnings = list(dict.fromkeys(text for each in samples for text in each.warnings))
         if self._held_up(name) > looks.HELD_UP:
             result.warnings.append(_KEPT_OFF)
+        weighed = self._weighed.get(name, Sample())
+        result.held_bytes = weighed.held_bytes
+        result.gain_bytes = weighed.gain_bytes
+        if weighed.status != "ok":
+            result.warnings.append(printable(f"{_NOT_WEIGHED}: {first_line(weighed.message)}"))
         if first.extra_info:
             result.extra_info = first.extra_info

@@ -47,7 +47,7 @@ class Judgement(NamedTuple):
     detectable: float
     """The change, as a fraction, that this many pairs would tell from none 9 times in 10."""
     looks_changed: bool
-    """Most pairs lean the same way, by more than the margin, whatever the verdict."""
+    """Its operators differ, or most pairs lean the same way by more than the margin."""
     is_refused: bool = False
     """Waiting for a core may account for it, and more pairs would not help."""
     is_of_device_time: bool = False

@@ -5,7 +5,7 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from torchrig._records.bench import BenchRecord, Change, Result, Torch
+from torchrig._records.bench import BenchRecord, Change, MemoryFigure, Result, Torch, memory_figure
 from torchrig._records.units import counted, format_duration, format_size, some_of
 from torchrig._report.terminal import causes
 from torchrig._report.text import aligned, harmless
@@ -38,6 +38,11 @@ _CHANGES: dict[Change, str] = {
     "newly-skips": "runs on baseline only",
     "unknown": "unknown",
 }
+_RISEN: dict[MemoryFigure, str] = {
+    "peak": "with a higher peak",
+    "held": "holding more memory",
+    "gain": "gaining more memory a call",
+}
 _NAMES = ("variant", "device", "mode", "compiler", "status")
 FIGURES = {
     "baseline": "baseline.median_s",
@@ -46,6 +51,8 @@ FIGURES = {
     "device, cold": "device_median_s",
     "compile": "compile_s",
     "peak": "peak_bytes",
+    "held": "held_bytes",
+    "gain a call": "gain_bytes",
     "compute": "flops_per_s",
     "traffic": "bytes_per_s",
     "time over first variant's": "ratio",
@@ -53,12 +60,26 @@ FIGURES = {
     "detectable": "detectable",
 }
 """The field of a result that each column of figures shows, and sorts by."""
-_GOES_WITHOUT_SAYING = {"device": "cpu", "mode": "forward", "compiler": "eager", "status": "ok"}
+_GOES_WITHOUT_SAYING = {
+    "device": "cpu",
+    "mode": "forward",
+    "compiler": "eager",
+    "status": "ok",
+    "held": "0 B",
+    "gain a call": "0 B",
+}
 
 
 def figure(result: Result, title: str) -> float | None:
     owner, _, name = FIGURES[title].rpartition(".")
     return getattr(result.baseline if owner else result, name, None)
+
+
+def _memory(result: Result, name: MemoryFigure) -> str:
+    move = result.moved_memory.get(name)
+    if move is None:
+        return format_size(memory_figure(result, name) or 0)
+    return f"{causes.memory_sizes(result, name)} ({move})"
 
 
 def _spelled(result: Result, title: str) -> str:
@@ -69,11 +90,16 @@ def _spelled(result: Result, title: str) -> str:
     match FIGURES[title]:
         case "low_s":
             return f"{format_duration(value)} .. {format_duration(result.high_s or 0)}"
-        case "peak_bytes" if old is not None and result.memory_verdict in ("more", "less"):
-            sizes = f"{format_size(old.peak_bytes or 0)} -> {format_size(value)}"
-            return f"{sizes} ({result.memory_verdict})"
-        case "peak_bytes" | "flops_per_s" | "bytes_per_s":
-            return format_size(value, {"compute": "FLOP/s", "traffic": "B/s"}.get(title, "B"))
+        case "peak_bytes":
+            return _memory(result, "peak")
+        case "held_bytes":
+            return _memory(result, "held")
+        case "gain_bytes":
+            return _memory(result, "gain")
+        case "flops_per_s":
+            return format_size(value, "FLOP/s")
+        case "bytes_per_s":
+            return format_size(value, "B/s")
         case "ratio":
             return ratio(result)
     return f"{value:.1%}" if title == "detectable" else format_duration(value)
@@ -88,7 +114,11 @@ def columns(record: BenchRecord) -> dict[str, list[str]]:
     for result in record.results:
         row = {"case": result.id} | {name: getattr(result, name) for name in _NAMES}
         row |= {title: _spelled(result, title) for title in FIGURES if title not in unwanted}
-        row |= {"verdict": conclusion(result), "path": path(result.path)}
+        row |= {
+            "verdict": conclusion(result),
+            "operators": causes.work(result),
+            "path": path(result.path),
+        }
         for title, cell in row.items():
             found[title].append(harmless(cell).replace("\n", " "))
     usual = _GOES_WITHOUT_SAYING | ({"status": ""} if record.check else {})
@@ -104,7 +134,10 @@ def heading(record: BenchRecord) -> str:
     if comparison is None:
         return "Benchmark checks" if record.check else "Benchmarks"
     commit = f" ({comparison.commit[:9]})" if comparison.commit else ""
-    return f"Against {comparison.baseline}{commit}, with a margin of {record.margin * 100:g}%"
+    margins = f"a margin of {record.margin * 100:g}%"
+    if record.memory_margin is not None:
+        margins += f", and of {record.memory_margin * 100:g}% for memory"
+    return f"Against {comparison.baseline}{commit}, with {margins}"
 
 
 def _noise(record: BenchRecord) -> Iterator[str]:
@@ -165,9 +198,15 @@ def totals(record: BenchRecord) -> str:
         (conclusion(each) if record.comparison else "") or each.status for each in record.results
     )
     parts = [f"{count} {word}" for word, count in words.items()]
-    hungrier = sum(each.memory_verdict == "more" for each in record.results)
-    if hungrier:
-        parts.append(f"{hungrier} with a higher peak")
+    risen = Counter(
+        name
+        for each in record.results
+        for name, move in each.moved_memory.items()
+        if move == "more"
+    )
+    parts += [f"{count} {_RISEN[name]}" for name, count in risen.items()]
+    works = Counter(causes.work(each) for each in record.results if not each.has_moved)
+    parts += [f"{count} with {words}" for words, count in works.items() if words]
     if record.errors:
         parts.append(counted(len(record.errors), "file error"))
     build = "" if record.machine.torch is None else f"; {_build(record.machine.torch)}"
@@ -182,7 +221,7 @@ def remarks(record: BenchRecord) -> Iterator[str]:
             if result.details:
                 yield harmless(textwrap.indent(result.details.rstrip(), "  "))
         elif found := list(causes.lines(result)):
-            yield harmless(f"\n{result.label} is {result.verdict}:")
+            yield harmless(f"\n{result.label} {causes.headline(result)}:")
             yield from (harmless(f"  {line}") for line in found)
     yield ""
     yield from map(harmless, notes(record))

@@ -1,11 +1,47 @@
-"""Why a benchmark case is slower or faster, and since which commit."""
+"""What has changed in a benchmark case, and since which commit."""
 
 from collections.abc import Iterator
 
-from torchrig._records.bench import Explanation, OperatorChange, Result, Step
+from torchrig._records.bench import (
+    Explanation,
+    MemoryFigure,
+    OperatorChange,
+    Result,
+    Step,
+    memory_figure,
+)
 from torchrig._records.units import format_duration, format_size, some_of
 
 _MOST_OPERATORS = 6
+MEMORY_WORDS: dict[MemoryFigure, str] = {
+    "peak": "peak memory",
+    "held": "memory held",
+    "gain": "memory gained with each call",
+}
+
+
+def work(result: Result) -> str:
+    return f"{result.work} work" if result.work else ""
+
+
+def memory_sizes(result: Result, name: MemoryFigure) -> str:
+    before = result.baseline and memory_figure(result.baseline, name)
+    return f"{format_size(before or 0)} -> {format_size(memory_figure(result, name) or 0)}"
+
+
+def memory_lines(result: Result) -> Iterator[str]:
+    for name in result.moved_memory:
+        yield f"{MEMORY_WORDS[name]} {memory_sizes(result, name)}"
+
+
+def headline(result: Result) -> str:
+    """Say, after a case's name, what `lines` explains."""
+    if result.has_moved:
+        return f"is {result.verdict}"
+    if result.work:
+        time = "the same" if result.verdict == "same" else result.verdict
+        return f"does {work(result)}, though its time is {time}"
+    return f"needs {result.memory_verdict} memory"
 
 
 def _operator(change: OperatorChange) -> str:
@@ -51,9 +87,8 @@ def lines(result: Result) -> Iterator[str]:
         if ("compile.executed" in result.path) != ("compile.executed" in old.path):
             when = "now" if "compile.executed" in result.path else "no longer"
             yield f"compiled code {when} runs"
-        if result.memory_verdict in ("more", "less"):
-            sizes = (format_size(each.peak_bytes or 0) for each in (old, result))
-            yield f"peak memory {' -> '.join(sizes)}"
+    if result.explanation or result.memory_verdict == "more":
+        yield from memory_lines(result)
     if isinstance(result.steps, list) and len(result.steps) == 1:
         yield f"first slow: {_step(result.steps[0])}"
     elif isinstance(result.steps, list):
