@@ -1,5 +1,6 @@
 """Records made by hand, for what reads and shows them."""
 
+import hashlib
 import statistics
 
 import msgspec
@@ -43,6 +44,27 @@ def bench_record(results, threads=1, **fields):
         "complete": True,
     }
     return bench.BenchRecord(**usual | fields, machine=machine, results=results)
+
+
+def commit_name(number):
+    return hashlib.sha1(str(number).encode()).hexdigest()
+
+
+def at_commit(number, ratio=None, seconds=1.0, baseline=None, threads=1, results=None, **fields):
+    """Make the record of one in a row of commits. With a `ratio`, it is a comparison."""
+    parent = commit_name(number - 1)
+    facts = bench.CommitFacts(time=number, parents=[parent], title=f"Change {number}")
+    comparison = None
+    if ratio is not None:
+        verdict = "slower" if ratio > 1.02 else "faster" if ratio < 0.98 else "same"
+        interval = {"ratio_low": ratio / 1.01, "ratio_high": ratio * 1.01}
+        fields = {"ratio": ratio, "verdict": verdict, **interval} | fields
+        against = parent if baseline is None else commit_name(baseline)
+        comparison = bench.Comparison(kind="ref", baseline="HEAD~1", commit=against)
+    results = results or [result("case", times=[seconds] * 3, **fields)]
+    return bench_record(
+        results, threads, commit=commit_name(number), commit_facts=facts, comparison=comparison
+    )
 
 
 def run_record(tests, **fields):

@@ -29,6 +29,49 @@ def _show_trace(file: Path, html: Path | None) -> None:
         print(f"\nWritten to {html}")
 
 
+def _show_history(files: tuple[Path, ...], outputs: dict[str, Any]) -> int:
+    from torchrig._bench.history import assembling, commits
+    from torchrig._records import reading
+    from torchrig._records.bench import BenchRecord
+    from torchrig._report.terminal import history_table
+
+    for name in ("json", "timings"):
+        if outputs[name]:
+            raise click.UsageError(f"--{name} is for one run, and these are of several commits")
+    gc.disable()  # Each collection would go through every record so far.
+    records = [commits.without_samples(reading.read(file, warn, BenchRecord)) for file in files]
+    history = assembling.history(records)
+    if not history.commits:
+        raise click.UsageError("these records are from runs with --check, and hold no times")
+    if outputs["markdown"]:
+        from torchrig._report import markdown
+
+        replace_file(outputs["markdown"], markdown.comment(history).encode())
+    if outputs["html"]:
+        from torchrig._report.pages import history_page
+
+        replace_file(outputs["html"], history_page.page(history).encode())
+    print(history_table.text(history))
+    return FAILED if history.lacks_a_latest_shard else FINE
+
+
+def _are_of_several_commits(files: tuple[Path, ...]) -> bool:
+    """Say whether they are benchmark runs that make a history. It reads no more than it must."""
+    from torchrig._bench.history.commits import commit_of
+    from torchrig._records import reading
+    from torchrig._records.bench import BenchRecord
+
+    seen = set()
+    for file in files:
+        record = reading.read(file, str)
+        if not isinstance(record, BenchRecord):
+            return False
+        seen.add(commit_of(record))
+        if len(seen - {None}) > 1:
+            return True
+    return False
+
+
 def _show_records(files: tuple[Path, ...], outputs: dict[str, Any]) -> int:
     from torchrig._records import account, merging, reading, timings
     from torchrig._records.bench import BenchRecord
@@ -89,13 +132,15 @@ def _merge_stores(files: tuple[Path, ...], into: Path) -> int:
 def show(files: tuple[Path, ...], **outputs: Any) -> int:
     """Show a saved run or any PyTorch trace, in the terminal or as a page.
 
-    Several records are merged. The exit status is 1 if a shard or a test is missing or doubled,
+    Benchmark records of several commits give each case's history. Other records are merged.
+    The exit status is 1 if a shard or a test is missing or doubled,
     and is not 0 for a comparison that is cut short or that compared nothing.
 
     \b
     Example:
       torchrig show run.json --html report.html
       torchrig show shard-*.json --timings timings.json
+      torchrig show history/*.json --html history.html
       torchrig show step.json.gz
     """
     from torchrig._records.traces.trace_file import NotATraceError
@@ -111,4 +156,6 @@ def show(files: tuple[Path, ...], **outputs: Any) -> int:
         except NotATraceError:
             if files[0].suffix == ".gz":
                 raise
+    if len(files) > 1 and _are_of_several_commits(files):
+        return _show_history(files, outputs)
     return _show_records(files, outputs)

@@ -19,6 +19,14 @@ def _listed(names: Iterable[object], noun: str, state: str) -> Iterator[str]:
         yield f"{counted(len(found), noun)} {state}: {some_of(found)}"
 
 
+def missing_shards(shards: Sequence[Shard | None]) -> list[str]:
+    """Name the absent parts of the last split among these."""
+    known = [shard for shard in shards if shard is not None]
+    count = known[-1].count if known else 0
+    seen = {shard.index for shard in known if shard.count == count}
+    return [f"{index}/{count}" for index in range(1, count + 1) if index not in seen]
+
+
 def _problems(
     shards: Sequence[Shard | None], own: Sequence[Counter[str]], ran: Counter[str], noun: str
 ) -> Iterator[str]:
@@ -30,8 +38,7 @@ def _problems(
     elif known:
         count = counts.pop()
         seen = Counter(shard.index for shard in known)
-        absent = (f"{index}/{count}" for index in range(1, count + 1) if index not in seen)
-        yield from _listed(absent, "shard", "missing")
+        yield from _listed(missing_shards(known), "shard", "missing")
         yield from _listed((f"{i}/{count}" for i, n in seen.items() if n > 1), "shard", "doubled")
     digests = {str(shard.parameters) for shard in known if shard.parameters}
     if len(digests) > len({each.partition(":")[0] for each in digests}):

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from torchrig._records import account
 from torchrig._records.bench import BenchRecord
+from torchrig._records.history import History
 from torchrig._records.run import RunRecord
 from torchrig._report.sections import explanations
 from torchrig._report.sections.listing import Section, sections
-from torchrig._report.terminal import bench_table, causes, summary
+from torchrig._report.terminal import bench_table, causes, history_table, summary
 from torchrig._report.text import legible
 
 # GitHub takes 65,536 characters. Three parts share them: what changed, the notes, and the rest.
@@ -103,6 +104,22 @@ def _tests(record: RunRecord) -> Iterator[str]:
         yield from _within_room(_bullets(section), room=2 * _ROOM_FOR_A_PART // len(listed))
 
 
-def comment(record: BenchRecord | RunRecord) -> str:
-    lines = _benchmarks(record) if isinstance(record, BenchRecord) else _tests(record)
+def _history(history: History) -> Iterator[str]:
+    yield f"### {history_table.heading(history)}: {history_table.totals(history)}\n"
+    steps = [
+        (history.commits[mark.position].label, case.label, history_table.what_stepped(mark))
+        for mark, case in history.latest_steps_first()
+    ]
+    yield from _table(["commit", "case", "what stepped"], [[*map(_text, row)] for row in steps])
+    columns = history_table.columns(history)
+    rows = [[_text(case), *rest] for case, *rest in zip(*columns.values(), strict=True)]
+    yield from _table(list(columns), rows)
+    yield from _within_room(f"- {_text(note)}" for note in history.notes)
+
+
+def comment(record: BenchRecord | RunRecord | History) -> str:
+    if isinstance(record, History):
+        lines = _history(record)
+    else:
+        lines = _benchmarks(record) if isinstance(record, BenchRecord) else _tests(record)
     return "\n".join(lines).rstrip() + "\n"

@@ -110,3 +110,18 @@ def test_at_the_timeout_the_slow_rank_is_named(project, wait):
     failure = project.rig("--timeout=3").failure("test_it")
     assert (failure["message"], failure["rank"]) == ("rank 1 timed out in call after 3 s", 1)
     assert "rank 2: in barrier\n  test_it.py:" in failure["details"]
+
+
+def test_a_deadlocked_ranks_output_is_given_once(project):
+    project.tests(
+        HEADER
+        + """
+        def test_it():
+            print("said", "by", rank(), flush=True)
+            if rank(): dist.barrier()
+    """
+    )
+    run = project.rig("--timeout=100")
+    failure = run.failure("test_it")
+    for text in (run.output, failure["details"] + failure["output"]):
+        assert [text.count(f"said by {rank}") for rank in range(3)] == [1, 1, 1], text

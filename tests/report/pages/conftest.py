@@ -34,3 +34,12 @@ def visit(browser):
     yield open_page
     context.close()
     assert faults == []
+
+
+@pytest.fixture
+def open_page(visit, tmp_path):
+    def open_it(make, **settings):
+        (path := tmp_path / "page.html").write_text(make(), encoding="utf-8")
+        return visit(path, **settings)
+
+    return open_it

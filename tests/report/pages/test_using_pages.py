@@ -61,15 +61,6 @@ def of_trace():
     return trace_page.page("step", *trace._found)
 
 
-@pytest.fixture
-def open_page(visit, tmp_path):
-    def open_it(make, **settings):
-        (path := tmp_path / "page.html").write_text(make(), encoding="utf-8")
-        return visit(path, **settings)
-
-    return open_it
-
-
 def rows(page, table):
     return [row.locator("td").all_text_contents() for row in page.locator(f"#{table} tr.row").all()]
 
@@ -214,3 +205,11 @@ def test_a_phone_keeps_the_verdict_in_view_and_a_theme_keeps_the_filter(open_pag
     with page.expect_event("load"):
         page.emulate_media(color_scheme="dark")
     assert [row[0] for row in rows(page, "cases")] == ["op[m=2]"]
+
+
+def test_a_collection_error_has_a_command_to_copy(open_page, project):
+    project.tests("import absent")
+    assert project.rig("--html=run.html").status == 2
+    page = open_page((project.path / "run.html").read_text)
+    page.get_by_role("button", name="Copy").click()
+    assert page.evaluate("getSelection().toString()").endswith(" test_it.py")

@@ -13,13 +13,19 @@ import msgspec
 
 from torchrig._bench.compare.changes import beside
 from torchrig._bench.stats import device_time
-from torchrig._bench.stats.estimates import ERROR_RATE, Estimate, Mean, median_of_logs, verdict
+from torchrig._bench.stats.estimates import (
+    DEVIATIONS_IN_A_SIGMA,
+    ERROR_RATE,
+    LEAST_DRIFT,
+    Estimate,
+    Mean,
+    median_of_logs,
+    verdict,
+)
 from torchrig._records.bench import BenchRecord, Comparison, Machine, Result
 from torchrig._records.units import format_size
 
-_LEAST_DRIFT = 0.04
 _CASES_TO_MEASURE_DRIFT = 10
-_DEVIATIONS_IN_A_SIGMA = 1.4826
 _WEAKER = (
     "Saved runs cannot be paired, so this is the weaker test: its intervals allow for drift "
     "between the runs. For small changes, use torchrig bench --against."
@@ -49,10 +55,10 @@ def _machines_change(new: Result, old: Result) -> float:
 
 def _drift(changes: list[float]) -> float:
     if len(changes) < _CASES_TO_MEASURE_DRIFT:
-        return _LEAST_DRIFT
+        return LEAST_DRIFT
     middle = statistics.median(changes)
     deviation = statistics.median(abs(each - middle) for each in changes)
-    return max(_LEAST_DRIFT, _DEVIATIONS_IN_A_SIGMA * deviation)
+    return max(LEAST_DRIFT, DEVIATIONS_IN_A_SIGMA * deviation)
 
 
 def _ratio(

@@ -13,6 +13,9 @@ from typing import NamedTuple
 from torchrig._records.bench import Verdict
 
 ERROR_RATE = 0.05
+LEAST_DRIFT = 0.04
+"""How far a machine is taken to differ from itself, between runs that are not paired."""
+DEVIATIONS_IN_A_SIGMA = 1.4826
 _WIDEST_LOG = 100.0
 _NEARLY_NORMAL = 150  # Degrees of freedom. With many more, mpmath's floats would overflow.
 

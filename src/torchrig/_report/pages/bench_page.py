@@ -38,29 +38,31 @@ def _file(result: Result) -> str:
     return result.location.rpartition(":")[0]
 
 
-def _urgency(result: Result) -> int:
+def _urgency(record: BenchRecord, result: Result) -> int:
     if result.change in FAILING_CHANGES:
         return 0
-    return 1 if result.verdict == "slower" else 2
+    return 1 if result.verdict == "slower" or record.needs_too_much_memory(result) else 2
 
 
 def page(record: BenchRecord) -> str:
     columns = bench_table.columns(record)
+    columns["file"] = [harmless(_file(each)) for each in record.results]
     table = Table(list(columns), list(bench_table.FIGURES))
-    rows = list(zip(record.results, *columns.values(), strict=True))
+    rows = enumerate(zip(record.results, *columns.values(), strict=True))
     homes = Counter(name for name, _ in {(each.name, _file(each)) for each in record.results})
-    for result, *cells in sorted(rows, key=lambda row: _urgency(row[0])):
+    for order, (result, *cells) in sorted(rows, key=lambda row: _urgency(record, row[1][0])):
         table.add(
             cells,
             {title: bench_table.figure(result, title) for title in bench_table.FIGURES},
             bench_table.conclusion(result) or result.status,
+            order=order,
             label=harmless(result.label),
             name=harmless(
                 f"{result.name} in {_file(result)}" if homes[result.name] > 1 else result.name
             ),
             variant=harmless(result.variant),
             failed=result.status if result.is_failure else "",
-            isNew=_urgency(result) == 0,
+            isNew=result.change in FAILING_CHANGES,
             params=result.params,
             setting=harmless(msgspec.structs.replace(result, id="", variant="").label),
             ratio=result.ratio and [result.ratio, result.ratio_low, result.ratio_high],

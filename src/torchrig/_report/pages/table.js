@@ -3,9 +3,9 @@ darkness.onchange = () => location.reload();  // The charts take their colours o
 const [RED, GREEN, AMBER, BLUE, GREY, INK, PAPER, FAINT] = ["red", "green", "amber", "blue", "faint", "ink", "paper", "line"]
   .map(name => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim());
 const TONES = new Map([
-  [RED, ["slower", "newly fails", "runs on baseline only", "unknown", "failed", "error", "crashed", "timeout", "out-of-memory", "leaked"]],
-  [GREEN, ["faster", "passed", "ok"]],
-  [AMBER, ["inconclusive", "flaky", "not-run", "not-confirmed", "close", "vacuous"]],
+  [RED, ["slower", "more memory", "newly fails", "runs on baseline only", "unknown", "failed", "error", "crashed", "timeout", "out-of-memory", "leaked"]],
+  [GREEN, ["faster", "less memory", "passed", "ok"]],
+  [AMBER, ["inconclusive", "stepped", "flaky", "not-run", "not-confirmed", "close", "vacuous"]],
 ].flatMap(([colour, tones]) => tones.map(tone => [tone, colour])));
 const colourOf = tone => TONES.get(tone) ?? GREY;
 const byId = id => document.getElementById(id);

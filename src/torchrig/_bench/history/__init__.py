@@ -1,0 +1,1 @@
+"""The history of each case, from the records of many commits."""
