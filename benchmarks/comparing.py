@@ -1,7 +1,8 @@
 """How often `torchrig bench --against` is wrong, beside pytest-benchmark on the same cases.
 
 A throwaway repository holds ten operators. Its working tree slows some copies of each by 5% and
-some by 20%, and leaves the rest as the commit has them.
+some by 20%, and leaves the rest as the commit has them. Those spin for the extra time. Other
+copies are slowed by about 5% with one more operator call.
 """
 
 import argparse
@@ -15,17 +16,20 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import harness
 
 MARGIN = 0.02
-COPIES = {0: 5, 5: 2, 20: 1}
+COPIES = {(0, "spin"): 5, (5, "spin"): 2, (20, "spin"): 1, (5, "operator"): 2}
 LIBRARY = """
+import json, os
 from time import perf_counter
 import torch
 from torch import nn, randn
 from torch.nn import functional as F
 
+SIZES = json.loads(os.environ.get("SIZES", "null"))
 OPERATORS = {
     "add": lambda: (torch.add, randn(16), randn(16)),
     "softmax": lambda: (torch.softmax, randn(64, 64), 1),
@@ -39,13 +43,43 @@ OPERATORS = {
     "matmul_600": lambda: (torch.mm, randn(600, 600), randn(600, 600)),
 }
 CASES = [
-    dict(name=name, percent=percent, copy=copy)
+    dict(name=name, percent=percent, by=by, copy=copy)
     for copy in range(max(COPIES.values()))
-    for percent in COPIES if copy < COPIES[percent]
+    for percent, by in COPIES if copy < COPIES[percent, by]
     for name in OPERATORS
 ]
 
-def make(name, percent, copy):
+def seconds(function, *arguments):
+    times = []
+    for _ in range(30):
+        start = perf_counter()
+        function(*arguments)
+        times.append(perf_counter() - start)
+    return sorted(times)[10]
+
+def calibrate(name):
+    # Return how often to repeat the operator, and the size whose cumsum takes 5% of that.
+    own = seconds(*OPERATORS[name]())
+    repeats = -int(-100e-6 // own)
+    sizes = (int(1.2**power) for power in range(80))
+    return repeats, next(n for n in sizes if seconds(randn(n).cumsum, 0) >= 0.045 * own * repeats)
+
+def with_one_more_call(name):
+    operator, *arguments = OPERATORS[name]()
+    repeats, size = SIZES[name]
+    x = randn(size)
+
+    def call():
+        for _ in range(repeats):
+            operator(*arguments)
+        if PLANTED:
+            x.cumsum(0)
+
+    return call
+
+def make(name, percent, by, copy):
+    if by == "operator":
+        return with_one_more_call(name)
     operator, *arguments = OPERATORS[name]()
     extra, owed = percent / 100 * PLANTED, 0.0
 
@@ -79,8 +113,27 @@ def test_case(benchmark, case):
 """
 
 
+class Row(NamedTuple):
+    case: dict
+    verdict: str
+    ratio: float
+    work: str | None = None
+
+    @property
+    def planted(self):
+        return int(self.case["percent"]), self.case["by"]
+
+
 def write_library(folder, planted):
     (folder / "library.py").write_text(f"PLANTED = {planted}\nCOPIES = {COPIES}\n{LIBRARY}")
+
+
+def calibrate(folder, threads):
+    """Size the extra calls for this machine, in the environment that the runs inherit."""
+    source = "from library import *; print(json.dumps({n: calibrate(n) for n in OPERATORS}))"
+    env = {**os.environ, "OMP_NUM_THREADS": str(threads)}
+    command = [sys.executable, "-Bc", source]
+    os.environ["SIZES"] = subprocess.check_output(command, cwd=folder, env=env, text=True)
 
 
 def run(folder, threads, *command):
@@ -96,7 +149,7 @@ def with_torchrig(folder, threads):
     bench = [sys.executable, "-m", "torchrig", "bench", "bench_cases.py", "--json=out.json"]
     record = run(folder, threads, *bench, "--against=HEAD", f"--threads={threads}")
     return [
-        (int(each["params"]["percent"]), each["verdict"], each["ratio"], each["params"]["name"])
+        Row(each["params"], each["verdict"], each["ratio"], each.get("work"))
         for each in record["results"]
     ]
 
@@ -112,7 +165,7 @@ def with_pytest_benchmark(folder, threads):
     for old, new in zip(*runs, strict=True):
         ratio, case = new["stats"]["median"] / old["stats"]["median"], new["params"]["case"]
         word = "slower" if ratio > 1 + MARGIN else "faster" if ratio < 1 / (1 + MARGIN) else "same"
-        rows.append((case["percent"], word, ratio, case["name"]))
+        rows.append(Row(case, word, ratio))
     return rows
 
 
@@ -126,16 +179,21 @@ def neighbour(is_busy):
 
 
 def report(label, rows, seconds):
-    unchanged = [word for percent, word, *_ in rows if not percent]
+    unchanged = [row.verdict for row in rows if not row.planted[0]]
     wrong = sum(word in ("slower", "faster") for word in unchanged)
+    named = sum(bool(row.work) for row in rows if row.planted[1] == "spin")
     parts = [f"{wrong} of {len(unchanged)} false, {unchanged.count('same')} same"]
-    for planted in list(COPIES)[1:]:
-        slowed = [row for row in rows if row[0] == planted]
-        missed = sorted({name for _, word, _, name in slowed if word != "slower"})
+    parts.append(f"{named} wrongly named as changed work")
+    for percent, by in list(COPIES)[1:]:
+        slowed = [row for row in rows if row.planted == (percent, by)]
+        verdicts = [row.verdict for row in slowed]
+        missed = [row for row in slowed if row.verdict != "slower"]
         parts.append(
-            f"{planted}%: {sum(row[1] == 'slower' for row in slowed)} of {len(slowed)} caught, "
-            f"{sum(row[1] == 'same' for row in slowed)} called same, "
-            f"median ratio {statistics.median(row[2] for row in slowed):.3f}, missed in {missed}"
+            f"{percent}% by {by}: {verdicts.count('slower')} of {len(slowed)} caught, "
+            f"{sum(row.work == 'more' for row in missed)} more named as more work, "
+            f"{verdicts.count('same')} called same, "
+            f"median ratio {statistics.median(row.ratio for row in slowed):.3f}, "
+            f"missed in {sorted({row.case['name'] for row in missed})}"
         )
     print(f"{label}: {'; '.join(parts)}; {seconds / len(rows):.2f} s a case", flush=True)
 
@@ -158,6 +216,7 @@ def main():
             subprocess.run([*git, *words], check=True)
         for load in options.load:
             for threads in options.threads:
+                calibrate(folder, threads)
                 for tool in options.tools:
                     with neighbour(load == "busy"):
                         start = time.perf_counter()

@@ -97,6 +97,25 @@ def reading(file):
     harness.report("its memory", ours[200e6][1] / 1e6, ours[20e6][1] / 1e6, "MB")
 
 
+LOOP = """
+import sys, torch
+layer = torch.nn.TransformerEncoderLayer(32, 4, 128, batch_first=True)
+optimizer = torch.optim.AdamW(layer.parameters())
+for _ in range(int(sys.argv[1])):
+    layer(torch.randn(8, 16, 32)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def long_runs(file):
+    script = file.with_name("loop.py")
+    script.write_text(LOOP)
+    command = [sys.executable, "-m", "torchrig", "trace", "--steps=10:13", "-o", file, script]
+    peaks = [cost(*command, steps)[1] / 1e6 for steps in (2000, 200)]
+    harness.report("--steps 10:13, 2,000 steps / 200", *peaks, "MB")
+
+
 def idle_backend():
     backend = torchrig.Backend("idle")
     start = time.perf_counter()
@@ -113,3 +132,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         recording(Path(folder, "trace.json"))
         reading(Path(folder, "trace.json"))
+        long_runs(Path(folder, "steps.json"))

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from projects import ROOT
+from records import at_commit, save
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = ROOT / "tests" / "samples"
@@ -49,10 +50,14 @@ def test_the_commands_run(project, page):
     )
     git = "git -c user.name=n -c user.email=n@example.com"
     project.run("sh", "-c", f"git init -qb main && git add . && {git} commit -qm 1")
+    project.run("sh", "-c", f"{git} commit -qm 2 --allow-empty")
     project.write("mylib.py", "def work(): pass")
     for name in ("monday.json", "friday.json"):
         shutil.copy(SAMPLES / "bench-run-1.json", project.path / name)
     shutil.copy(SAMPLES / "timings-1.json", project.path / "timings.json")
+    (project.path / "history").mkdir()
+    for number in (1, 2):
+        save(at_commit(number, ratio=1.0), project.path / "history" / f"{number}.json")
     if page.name in ("README.md", "replay.md"):
         project.run("torchrig", "test", "--json=run.json")
     project.env["GITHUB_STEP_SUMMARY"] = "summary.md"
