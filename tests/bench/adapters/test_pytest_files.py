@@ -63,7 +63,7 @@ def test_the_cases_are_those_of_pytest_benchmark(project, is_installed):
     assert (first["params"], first["tags"]) == ({"size": "2"}, ["sums"])
     assert first["extra_info"] == {"size": 2, "mean": True, "odd": "range(0, 2)"}
     assert run.results["benchmarks/ops_test.py::TestMore::test_pedantic"]["median_s"] < 0.004
-    assert project.notes() == ["torn down"] * 6
+    assert project.notes() == ["torn down"] * 8
 
 
 def test_each_way_that_a_test_can_end(project):

@@ -151,7 +151,7 @@ def test_modes_variants_and_memory(project):
     }
     assert "not checked against 'a'" in run.results["silent b"]["warnings"][0]
     forwards = project.notes()
-    assert len(forwards) == len(set(forwards)) == 3  # Once in each fresh process.
+    assert len(forwards) == len(set(forwards)) == 4  # Once in each fresh process.
     assert (project.path / "stepped.flag").exists()
     wrong, close = run.results["rivals same buffer, wrong"], run.results["rivals close"]
     assert (wrong["ratio"], wrong["median_s"]) == (None, None)

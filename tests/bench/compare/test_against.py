@@ -249,11 +249,11 @@ def test_versions_alternate_in_fresh_pairs_and_the_idle_one_is_stopped(project):
     against(project, ".", "--budget=0", "--iterations=1", "--warmup-iterations=0")
     notes = project.notes()
     calls = [(side, pid) for side, pid in notes if side != "spinning"]
-    assert sorted(side for side, _ in set(calls)) == ["new"] * 4 + ["old"] * 4
+    assert sorted(side for side, _ in set(calls)) == ["new"] * 5 + ["old"] * 5  # One is untimed.
     turns = len(list(itertools.groupby(calls)))
     assert turns >= 4 * 5
     # A thread that ran on while its worker was idle would break up the other's turns.
-    assert len(list(itertools.groupby(pid for _, pid in notes))) <= turns + 8
+    assert len(list(itertools.groupby(pid for _, pid in notes))) <= turns + 10
 
 
 def test_torch_is_shared_after_the_files_variables_and_memory_is_compared(project):

@@ -219,4 +219,4 @@ def test_a_file_that_cannot_be_forked_starts_after_torch_where_that_is_safe(
         def case(): return int
     """)
     assert project.bench(".").statuses == {"case": "ok"}
-    assert project.notes() == [[False, 1], *[[is_warm, 1]] * 3]
+    assert project.notes() == [[False, 1], *[[is_warm, 1]] * 4]
