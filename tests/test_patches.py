@@ -16,6 +16,7 @@ PATCHES = {name: each for name, each in vars(_patches).items() if isinstance(eac
 PLACES = [
     (owner, name)
     for each in PATCHES.values()
+    if each is not _patches.CUDA_START  # tests/cuda/test_warm.py has a build with these names.
     for owner in each.owner.split()
     for name in each.names
 ]
@@ -105,5 +106,5 @@ def test_no_other_file_patches_foreign_code():
     meant_to_be_set |= {"main.__file__", "module.__loader__", "method._torchdynamo_disable"}
     our_own = {"graph._torchrig_kinds", "peer._follow_at", "setattr(self._reporter)"}
     our_own |= {"watch._copying", "bench._is_backward", "bench._only_gradient"}
-    our_own.add("devices.current.comes_to_rest")
+    our_own |= {"devices.current.comes_to_rest", "function.__code__"}
     assert found == meant_to_be_set | our_own

@@ -10,7 +10,7 @@ import pytest
 
 import torchrig
 from torchrig._bench.api import Grid
-from torchrig._cli.main import cli
+from torchrig._cli.commands import cli
 from torchrig._probes.profiling import counting, tracing
 from torchrig._pytest import marker
 from torchrig._pytest.registry import all_options

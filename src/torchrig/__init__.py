@@ -3,9 +3,7 @@
 PYTEST_DONT_REWRITE: the `torchrig` command imports this package before pytest starts.
 """
 
-import importlib
-from typing import TYPE_CHECKING
-
+TYPE_CHECKING = False  # A warm run's client would wait for `typing`.
 if TYPE_CHECKING:
     from torchrig._bench.api import Model, Workload, benchmark, grid
     from torchrig._probes.leaks.api import LeakError, check_leaks, no_leaks
@@ -48,6 +46,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    import importlib
+
     for home, names in _HOMES.items():
         if name in names:
             value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)

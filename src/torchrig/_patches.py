@@ -54,6 +54,20 @@ OLD_PATHLIB = Patch("pathlib:Path", "stat")
 """Before Python 3.11, pathlib keeps the `os.stat` that it found as it was imported."""
 VARIABLES = Patch("os:_Environ", "__getitem__", "__iter__")
 """No audit event tells of a variable that is read."""
+FOLDER = Patch("os", "getcwd")
+"""An import that is held for later runs must not depend on its folder unnoticed."""
+FIRST_FOLDER = Patch("multiprocessing.process", "ORIGINAL_DIR")
+"""It would be the folder of the run that a warm server learnt from."""
+TEMPORARY_FOLDER = Patch("tempfile", "tempdir")
+"""A warm run has its caller's, and not the one that its server chose."""
+AT_EXIT = Patch("atexit", "register")
+"""A held import's exit handlers are for the runs that come to that import, and for no other."""
+IMPORT = Patch("builtins", "__import__")
+"""Nothing else tells of the import of a module that is loaded already."""
+IMPORTER = Patch("importlib._bootstrap", "_find_spec", "_gcd_import", "_load_unlocked")
+"""A finder would not stay first among them, and cannot tell when a module's code has ended."""
+CUDA_START = Patch("torch._C", "_cuda_init", "_cuda_getDeviceCount")
+"""A warm server must never get as far as these, which only a CUDA build has."""
 IMPORT_BY_NAME = Patch("importlib._bootstrap", "_sanity_check")
 """Each `import_module` calls this first. A wrapper round the import would take its warnings."""
 FIND_SPEC = Patch("importlib.util", "find_spec")

@@ -1,77 +1,26 @@
-"""The `torchrig` command."""
+"""The `torchrig` command's first step. A warm client gets no further, so it imports little."""
 
-import errno
 import gc
-import io
-import os
 import sys
 
-import click
-
-import torchrig
-from torchrig._cli.bench import bench
-from torchrig._cli.compare import compare
-from torchrig._cli.replay import replay
-from torchrig._cli.show import show
-from torchrig._cli.test import test
-from torchrig._cli.trace import trace
-from torchrig._records.files import UnreadableError
-from torchrig._records.status import INTERNAL_ERROR, INTERRUPTED, WRONG_USAGE
-
-_COMMANDS = (test, replay, bench, compare, trace, show)
+_NOT_HANDED_OVER = {"--no-warm", "--watch", "--pdb", "--trace", "-h", "--help"}
 
 
-@click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(torchrig.__version__, prog_name="torchrig")
-def cli() -> None:
-    """Run tests and benchmarks of PyTorch code in warm, disposable processes.
-
-    \b
-    Example:
-      torchrig test tests/ -j4 --timeout 60
-      torchrig bench benchmarks/ -k matmul
-    """
-
-
-def _replace_closed_streams() -> None:
-    """Or the first file to be opened would get a standard stream's number."""
-    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:
-            setattr(sys, name, stream := open(os.devnull, mode))  # noqa: SIM115
-            setattr(sys, f"__{name}__", stream)
-
-
-def _drop_unwritable_output() -> None:
-    """Or Python would try again as it exits, and change the status."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+def _asks_for_a_warm_run(words: list[str]) -> bool:
+    ours = words[: words.index("--")] if "--" in words else words
+    return words[:1] == ["test"] and "--warm" in ours and _NOT_HANDED_OVER.isdisjoint(words)
 
 
 def main() -> None:
-    _replace_closed_streams()
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.argv[1:2] != ["test"]:
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        status = cli.main(prog_name="torchrig", standalone_mode=False)
-        sys.stdout.flush()
-    except click.ClickException as error:
-        click.echo(f"ERROR: {error.format_message()}" if sys.argv[1:] else error.message, err=True)
-        status = WRONG_USAGE
-    except UnreadableError as error:
-        click.echo(f"ERROR: {error}", err=True)
-        status = WRONG_USAGE
-    except BrokenPipeError:
-        _drop_unwritable_output()
-        status = INTERNAL_ERROR
-    except OSError as error:
-        is_unnamed = error.errno in (errno.ENOSPC, errno.EDQUOT) and error.filename is None
-        where = ", for the output or a plugin's report" if is_unnamed else ""
-        click.echo(f"ERROR: {error}{where}", err=True)
-        _drop_unwritable_output()
-        status = INTERNAL_ERROR
-    except click.Abort:
-        status = INTERRUPTED
+    words = sys.argv[1:]
+    status = None
+    if _asks_for_a_warm_run(words):
+        from torchrig._process.warm import client
+
+        status = client.hand_over("torchrig._cli.commands:run", words)
+    if status is None:
+        from torchrig._cli import commands
+
+        status = commands.run(words)
     gc.freeze()  # If a conftest imported torch, the collections at exit would take long.
     sys.exit(status)

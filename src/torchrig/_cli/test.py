@@ -1,6 +1,5 @@
 """`torchrig test`: pytest with `--rig`, and shorter names for its options."""
 
-import contextlib
 import os
 import re
 import sys
@@ -70,7 +69,7 @@ def _fix_hash_seed(words: list[str], seed: int | None) -> None:
     """Start again with a worker's hash seed, which Python takes only as it starts."""
     if seed is None or "PYTHONHASHSEED" in os.environ or sys.platform == "win32":
         return
-    from torchrig._probes.seeds import hash_seed
+    from torchrig._probes.hash_seeds import hash_seed
 
     if sys.orig_argv[-len(words) :] == words:  # Or some other program has called this one.
         os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": hash_seed(seed)})
@@ -97,13 +96,11 @@ def test(words: list[str]) -> int:
         from torchrig._pytest.watch.watcher import watch
 
         return watch(arguments, seed)
-    from torchrig._pytest.controller.launcher import Launcher
+    if "--rig-ray" not in flags and not is_debugging:
+        from torchrig._pytest.head_start import run_with_a_head_start
 
-    with contextlib.ExitStack() as stack:
-        early = [] if "--rig-ray" in flags or is_debugging else [Launcher(arguments, [], seed)]
-        for launcher in early:  # The collector loads pytest while this process does.
-            stack.callback(launcher.close)
-        from torchrig._pytest import plugin  # noqa: F401 (before pytest would rewrite it)
-        from torchrig._pytest.controller.main import run_controller
+        return run_with_a_head_start(arguments, seed)
+    from torchrig._pytest import plugin  # noqa: F401 (before pytest would rewrite it)
+    from torchrig._pytest.controller.main import run_controller
 
-        return run_controller(arguments, *early)
+    return run_controller(arguments)

@@ -1,7 +1,10 @@
 """Walking Python's stack."""
 
+import re
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
+
+_PREFIX = re.compile(r"[A-Z][A-Z0-9_]+")
 
 
 def stack_from(frame: FrameType | None) -> Iterator[FrameType]:
@@ -12,3 +15,24 @@ def stack_from(frame: FrameType | None) -> Iterator[FrameType]:
 
 def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
+
+
+def _prefixes(frame: FrameType) -> Iterator[str]:
+    codes = [frame.f_code, *(each for each in frame.f_code.co_consts if type(each) is CodeType)]
+    names = {name for code in codes for name in code.co_names}
+    if "startswith" not in names:
+        return
+    values = [each for code in codes for each in code.co_consts]
+    values += [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
+    for value in values:
+        for each in value if type(value) is tuple else [value]:
+            if type(each) is str and _PREFIX.fullmatch(each):
+                yield each
+
+
+def variable_prefixes(frame: FrameType) -> set[str]:
+    """Return what a function that goes through the environment may pick its variables by."""
+    prefixes = set(_prefixes(frame))
+    if frame.f_code.co_name.endswith(("comp>", "expr>")) and frame.f_back is not None:
+        prefixes.update(_prefixes(frame.f_back))
+    return prefixes

@@ -9,11 +9,13 @@ import importlib.util
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+HELD_IMPORT = "torchrig.held_import"
+"""An audit event, with the variables, prefixes, modules and paths that an import read ahead."""
 _before: dict[str, list[Callable[[], object]]] = defaultdict(list)
 _after: dict[str, list[Callable[[], object]]] = defaultdict(list)
 
@@ -30,6 +32,20 @@ def after_import(name: str, action: Callable[[], object]) -> None:
         action()
     else:
         _watch(_after, name, action)
+
+
+@contextlib.contextmanager
+def announcing(names: Collection[str]) -> Iterator[None]:
+    """Act as if these modules were imported within the block, though they are loaded already."""
+    for name in [each for each in names if each in _before]:
+        for action in _before.pop(name):
+            action()
+    yield
+    for name in [each for each in names if each in _after]:
+        for action in _after.pop(name, ()):
+            action()
+    if not _before and not _after and _finder in sys.meta_path:
+        sys.meta_path.remove(_finder)
 
 
 def _watch(actions: dict[str, list[Any]], name: str, action: Callable[[], object]) -> None:
@@ -112,14 +128,8 @@ class _Loader:
         assert module.__spec__ is not None
         module.__loader__ = module.__spec__.loader = self._loader
         name = module.__spec__.name
-        for action in _before.pop(name, ()):
-            action()
-        self._loader.exec_module(module)
-        for action in _after.pop(name, ()):
-            action()
-        if not _before and not _after:
-            with contextlib.suppress(ValueError):
-                sys.meta_path.remove(_finder)
+        with announcing([name]):
+            self._loader.exec_module(module)
 
 
 _finder = _Finder()

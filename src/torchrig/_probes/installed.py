@@ -2,6 +2,7 @@
 
 import os
 import site
+import sys
 import sysconfig
 
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
@@ -35,3 +36,15 @@ def short_path(path: str) -> str:
         if path.startswith(folder):
             return path.removeprefix(folder)
     return path
+
+
+def loaded_files() -> set[str]:
+    return set(filter(None, map(file_of, list(sys.modules.values()))))
+
+
+def project_folders() -> set[str]:
+    """Return where the project's own code has been found, or is looked for."""
+    own = (each for name, each in list(sys.modules.items()) if not name.startswith("torchrig"))
+    files = {file for file in map(file_of, own) if file and not is_installed(file)}
+    places = map(os.path.realpath, {*map(os.path.dirname, files), *map(str, sys.path)})
+    return {each for each in places if not is_installed(each)}

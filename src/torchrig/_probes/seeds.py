@@ -8,7 +8,6 @@ simpler, but torch.compile and Numba recognise those by identity.
 """
 
 import contextlib
-import hashlib
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from typing import Any, Protocol
 
 from torchrig import _patches
 from torchrig._probes import devices
+from torchrig._probes.hash_seeds import derive
 from torchrig._probes.imports import after_import, around_imports
 from torchrig._records.status import Draws
 
@@ -28,16 +28,6 @@ class DrawWatcher(Protocol):
     def seeding(self, *, restores: bool = False) -> contextlib.AbstractContextManager[None]: ...
 
     def take(self) -> Draws: ...
-
-
-def derive(seed: int, name: str) -> int:
-    digest = hashlib.blake2b(f"{seed}:{name}".encode(errors="replace"), digest_size=4).digest()
-    return int.from_bytes(digest, "big")
-
-
-def hash_seed(seed: int) -> str:
-    """Return the value of PYTHONHASHSEED for a run."""
-    return str(derive(seed, "hash"))
 
 
 class _Python:

@@ -1,25 +1,20 @@
 """A started process's own view: its channel to the controller, and its logs."""
 
-import atexit
 import contextlib
 import faulthandler
-import gc
-import io
 import os
 import signal
 import sys
-import tempfile
 import threading
 import traceback
-import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from os import _exit, getpid  # Bound now, since tests mock modules.
 from socket import socket
 from typing import Any, NoReturn
 
-from torchrig import _patches
 from torchrig._probes import locks
 from torchrig._process.channel import Channel
+from torchrig._process.leaving import Leaving, shelter
 
 CHANNEL_LOST = 86
 """The exit status of a process that can no longer reach its controller."""
@@ -32,50 +27,19 @@ UNWIND_SIGNAL: int | None = DUMP_SIGNAL and DUMP_SIGNAL - 1
 
 CAN_PAUSE = hasattr(signal, "SIGSTOP")
 
-_finalize: Any = weakref.finalize
-
 
 class Unwinding(KeyboardInterrupt):
     """The process is about to be killed. Its `finally` blocks may release their locks first."""
-
-
-def _shelter(descriptor: int) -> int:
-    """Move a descriptor above the numbers that careless code closes or reuses."""
-    if sys.platform == "win32":
-        return descriptor
-    import fcntl
-
-    floor = max(3, min(os.sysconf("SC_OPEN_MAX") - 32, 2048))
-    moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, floor)
-    os.close(descriptor)
-    return moved
-
-
-def _flush(streams: Iterable[Any]) -> None:
-    for stream in streams:
-        with contextlib.suppress(Exception):
-            stream.flush()
-
-
-def flush_streams() -> None:
-    _flush((sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
-
-
-def _buffered_files() -> list[Any]:
-    """Find the files that an interpreter's teardown would flush."""
-    kinds = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, tempfile._TemporaryFileWrapper}
-    return [each for each in gc.get_objects() if type(each) in kinds]
 
 
 class Link:
     """Only the process that took the link may speak through it: any fork that tries, ends."""
 
     def __init__(self, descriptors: Sequence[int]) -> None:
-        self.terminal = [_shelter(descriptor) for descriptor in descriptors[4:]]
+        self.terminal = [shelter(descriptor) for descriptor in descriptors[4:]]
         """The controller's standard streams, where it shares them."""
         self.before_unwinding: Callable[[], object] = bool
-        self._first_own_finalizer = 0
-        self._frozen_files: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._leaving = Leaving()
         self._take(descriptors[:4])
 
     def renew(self, descriptors: Sequence[int]) -> None:
@@ -84,13 +48,10 @@ class Link:
         for descriptor in (*self.channel.descriptors, self.stdout, self.stderr, self._stacks):
             os.close(descriptor)
         self._take(descriptors)
-        # The parent will run its own exit handlers.
-        atexit._clear()
-        _patches.FINALIZERS.put(_finalize, _registered_with_atexit=False)
-        self._first_own_finalizer = next(_finalize._index_iter)
+        self._leaving.forget_the_parents()
 
     def _take(self, descriptors: Sequence[int]) -> None:
-        channel, self.stdout, self.stderr, self._stacks = map(_shelter, descriptors)
+        channel, self.stdout, self.stderr, self._stacks = map(shelter, descriptors)
         self.channel = Channel(socket(fileno=channel), takes_descriptors=True)
         self.channel.socket.setblocking(True)
         self._pid = getpid()
@@ -158,25 +119,12 @@ class Link:
 
     def freeze(self) -> None:
         """Hide all objects from gc, or a fork's first collection would copy them."""
-        self._frozen_files.update(_buffered_files())
-        _flush(self._frozen_files)  # Or each fork would write what is buffered now.
-        gc.freeze()
-        gc.collect()  # This empties the free lists, whose entries lie all over the heap.
+        self._leaving.freeze()
 
     def leave(self, status: int = 0) -> NoReturn:
         """Exit without tearing the interpreter down, which is slow and waits for threads."""
         try:
             self._check_pid()
-            if _finalize._registered_with_atexit:
-                for each in list(_finalize._registry.values()):
-                    if each.index < self._first_own_finalizer:
-                        _patches.FINALIZER.put(each, atexit=False)
-            atexit._run_exitfuncs()
-            own = [each for each in _buffered_files() if each not in self._frozen_files]
-            _flush([*self._frozen_files, *own])
-            flush_streams()
-            for each in own:  # Teardown would delete these as it freed them.
-                if type(each) is tempfile._TemporaryFileWrapper:
-                    each.close()
+            self._leaving.finish()
         finally:
             _exit(status)

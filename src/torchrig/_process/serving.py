@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 from torchrig._probes.forking import keeping_thread_count, prepare_to_fork, use_huge_pages
 from torchrig._process import tree
-from torchrig._process.link import Link, flush_streams
+from torchrig._process.leaving import flush_streams
+from torchrig._process.link import Link
 
 DESCRIPTORS_PER_FORK = 4
 _FORKS_BEFORE_HUGE_PAGES = 16  # The move costs about as much as this many forks.

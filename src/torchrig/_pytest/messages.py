@@ -10,7 +10,6 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torchrig._process.fork.packages import ImportedPackages
 from torchrig._pytest.options import Settings
 from torchrig._records.devices import Room
 from torchrig._records.ending import Cause
@@ -191,8 +190,8 @@ class Forking(NamedTuple):
     env: Mapping[str, str] = {}
     modules: Sequence[str] = ()
     """The installed modules that the suite has imported."""
-    packages: ImportedPackages | None = None
-    """The same, as a watch needs them."""
+    project_folders: Sequence[str] = ()
+    """In a watch, where the project's own code was found or looked for."""
 
 
 class Devices(NamedTuple):
@@ -338,11 +337,8 @@ class Building(NamedTuple):
 class WatchedRun(NamedTuple):
     """What one run tells its watch."""
 
-    imported: ImportedPackages | None
-    """None if the suite could not be collected."""
+    was_collected: bool
     roots: set[Path]
-    was_stale: bool
-    """The suite now sets other variables than the fork server's packages saw, so nothing ran."""
     was_misused: bool = False
     has_built: bool = False
     """It built the project, and ran nothing."""

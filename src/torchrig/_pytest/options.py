@@ -357,6 +357,16 @@ _CORE: list[Option[Any]] = [
         in_repeats="refused",
     ),
     Option(
+        "warm",
+        False,
+        help="Start from a server that keeps installed packages imported between runs.",
+        without_workers="works",
+        changes_outcomes=False,
+        in_commands=False,
+        in_repeats="if typed",
+        on_baselines="dropped",
+    ),
+    Option(
         "ray",
         None,
         help="Run on a Ray cluster.",
@@ -428,6 +438,7 @@ class Settings:
     timings: "Timings | None" = _given_by("timings")
     plan: bool = _given_by("plan")
     watch: bool = _given_by("watch")
+    warm: bool = _given_by("warm")
     ray: str | None = _given_by("ray")
     json: Path | None = _given_by("json")
     html: Path | None = _given_by("html")

@@ -11,8 +11,9 @@ from typing import Any
 
 import pytest
 
+from torchrig._process.warm import current
 from torchrig._pytest import registry
-from torchrig._pytest.options import CHILD, CORE_OPTIONS, WATCHER, Option, typed_flags
+from torchrig._pytest.options import CHILD, CORE_OPTIONS, REPLAY, WATCHER, Option, typed_flags
 
 _CONTROLLER = "torchrig-controller"
 _NEED_A_WORKER = {"crashes": "it crashes its process", "ranks": "it runs on several ranks"}
@@ -91,21 +92,36 @@ def _refuse_idle_flags(config: pytest.Config) -> None:
         raise pytest.UsageError(f"--rig-{names[0]} does nothing without --rig; add that")
 
 
-def _take_control(config: pytest.Config, options: argparse.Namespace) -> None:
+def _controller_for(
+    config: pytest.Config, options: argparse.Namespace, *, is_early: bool
+) -> object:
+    """It `is_early` if no conftest has been imported."""
+    from torchrig._pytest.controller.settings import read_given
+
+    watcher = config.pluginmanager.get_plugin(WATCHER)
+    if watcher is not None:
+        watcher.stand_by()
+    given = read_given(config, options)
+    may_be_warm = is_early and watcher is None and not config.pluginmanager.has_plugin(REPLAY)
+    if may_be_warm and (given.get("warm") or current.runs):
+        from torchrig._pytest import warm
+
+        handed_over = warm.hand_over(config, given)
+        if handed_over is not None:
+            return handed_over
+    if given.get("watch"):
+        from torchrig._pytest.watch.watcher import WatchPlugin
+
+        return WatchPlugin(given.get("seed"))
+    from torchrig._pytest.controller.controller import Controller
+
+    return Controller(config, options, given)
+
+
+def _take_control(config: pytest.Config, options: argparse.Namespace, *, is_early: bool) -> None:
     if _should_control(config, options) and not config.pluginmanager.has_plugin(_CONTROLLER):
-        from torchrig._pytest.controller.controller import Controller
-        from torchrig._pytest.controller.settings import read_given
-
-        watcher = config.pluginmanager.get_plugin(WATCHER)
-        if watcher is not None:
-            watcher.stand_by()
-        given = read_given(config, options)
-        if given.get("watch"):
-            from torchrig._pytest.watch.watcher import WatchPlugin
-
-            config.pluginmanager.register(WatchPlugin(given.get("seed")), _CONTROLLER)
-        else:
-            config.pluginmanager.register(Controller(config, options, given), _CONTROLLER)
+        controller = _controller_for(config, options, is_early=is_early)
+        config.pluginmanager.register(controller, _CONTROLLER)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -119,12 +135,14 @@ def pytest_load_initial_conftests(
         stand_in_for_xdist(early_config, parser)
         options = parser.parse_known_args(args)
     if options.rig and _debugging(options):
+        from torchrig._pytest import warm
         from torchrig._pytest.debugging import SeededInProcess
 
+        warm.leave_for_a_debugger(early_config)
         seed = options.rig_seed or CORE_OPTIONS["seed"].configured(early_config)
         early_config.pluginmanager.register(SeededInProcess(seed))
     # So early that the collector imports the conftests while this process does.
-    _take_control(early_config, options)
+    _take_control(early_config, options, is_early=True)
     if getattr(early_config.pluginmanager.get_plugin(_CONTROLLER), "needs_no_conftest", False):
         from torchrig._pytest.compat.private import leave_conftests_out
 
@@ -134,7 +152,7 @@ def pytest_load_initial_conftests(
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
-    _take_control(config, config.option)  # In case a conftest loaded this plugin.
+    _take_control(config, config.option, is_early=False)  # In case a conftest loaded this plugin.
     if config.option.rig:
         from torchrig._pytest.compat.xdist import switch_off_xdist
 

@@ -46,7 +46,7 @@ def test_the_projects_code_is_never_stale_and_torch_stays_warm(project, watch):
     project.write("conftest.py", "import os\nos.environ['OMP_NUM_THREADS'] = '1'")
     library = project.write("lib.py", "VALUE = 1")
     project.tests("""
-        was_warm = "torch" in sys.modules
+        was_warm = "libc10.so" in __import__("pathlib").Path("/proc/self/maps").read_text()
         import dependency, lib, torch
         def test_first(): note(["first", was_warm, torch.get_num_threads()])
         def test_second():

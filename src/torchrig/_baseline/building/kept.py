@@ -20,7 +20,7 @@ from torchrig._baseline.exporting import export
 from torchrig._baseline.moving import Mover
 from torchrig._baseline.strays import Strays
 from torchrig._baseline.working_tree import WorkingTree
-from torchrig._process.fork import packages
+from torchrig._probes import file_stamps
 from torchrig._records.files import replace_file
 
 _SECONDS_IN_USE = 90 * 24 * 3600
@@ -109,11 +109,11 @@ def _guarding(files: Iterable[Path], folder: Path, label: str) -> Iterator[None]
     saved = {file: folder / str(number) for number, file in enumerate(files)}
     for file, copy in saved.items():
         shutil.copy2(file, copy)
-    before = packages.stamps(map(str, saved))
+    before = file_stamps.stamps(map(str, saved))
     try:
         yield
     finally:
-        after = packages.stamps(before)
+        after = file_stamps.stamps(before)
         spoilt = [file for file in saved if after.get(str(file)) != before[str(file)]]
         for file in spoilt:
             file.unlink(missing_ok=True)

@@ -21,12 +21,12 @@ _SETS_GLOBAL_STATE = ("torch.testing._internal", "torch._inductor.runtime.compil
 _YOUNG_OBJECTS_WHILE_IMPORTING = 1_000_000
 
 
+def is_inert(name: str) -> bool:
+    return name.partition(".")[0] in _INERT and not name.startswith(_SETS_GLOBAL_STATE)
+
+
 def preloadable(names: Iterable[str]) -> list[str]:
-    return [
-        name
-        for name in names
-        if name.partition(".")[0] in _INERT and not name.startswith(_SETS_GLOBAL_STATE)
-    ]
+    return list(filter(is_inert, names))
 
 
 @contextlib.contextmanager

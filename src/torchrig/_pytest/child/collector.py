@@ -13,9 +13,9 @@ import pytest
 
 from torchrig._probes import devices, forking
 from torchrig._probes.imports import before_import
+from torchrig._probes.installed import project_folders
 from torchrig._probes.seeds import Seeds
 from torchrig._process import tree
-from torchrig._process.fork.packages import ImportLog
 from torchrig._process.fork.preload import TorchImport, preloadable
 from torchrig._process.link import Link
 from torchrig._pytest import marker, wire
@@ -75,7 +75,7 @@ class Collector:
         self._seeds = seeds
         self._start = start
         self._parts = parts
-        self._imports = ImportLog() if watched else None
+        self._is_watched = watched
         self._descriptions: dict[pytest.Item, Test] = {}
         self._candidates: list[pytest.Item] = []
         self._left_by_controller: set[pytest.Item] = set()
@@ -338,7 +338,7 @@ class Collector:
             needs_spawn=self._identity_read_before_torch and has_torch,
             env={name: value for name, value in os.environ.items() if name not in not_to_copy},
             modules=preloadable(list(sys.modules)),
-            packages=self._imports.finish() if self._imports else None,
+            project_folders=list(project_folders()) if self._is_watched else [],
         )
 
     def _devices(self, session: pytest.Session) -> Devices:

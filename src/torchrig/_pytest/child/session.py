@@ -15,10 +15,12 @@ from torchrig._probes import devices, machine
 from torchrig._probes.imports import after_import, before_import
 from torchrig._probes.seeds import Seeds
 from torchrig._process import output
-from torchrig._process.fork.preload import rare_collections
+from torchrig._process.fork.preload import is_inert, rare_collections
 from torchrig._process.interpreter import run_job
-from torchrig._process.link import Link, flush_streams
+from torchrig._process.leaving import flush_streams
+from torchrig._process.link import Link
 from torchrig._process.serving import serve
+from torchrig._process.warm import current
 from torchrig._pytest import registry
 from torchrig._pytest.child import parameters
 from torchrig._pytest.child.catalogue import Catalogue
@@ -200,6 +202,8 @@ class Child:
         self._importing.close()
         self._start.finish()
         self.collected = True
+        for revealer in current.revealers:
+            revealer.limit_to(is_inert)
         self._worker.save()  # Once, before any fork, so that no crash can lose what imports did.
         if self._collector is not None:
             self._collector.report(session, self._reporter)

@@ -3,11 +3,12 @@
 import argparse
 import builtins
 import contextlib
+import importlib.metadata
 import io
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,6 +26,7 @@ from _pytest.runner import runtestprotocol
 from _pytest.warnings import catch_warnings_for_item
 
 from torchrig import _patches
+from torchrig._process.fork.preload import environment
 from torchrig._pytest.messages import ForJunit
 
 _SWITCH_ACTIONS = ("store_true", "store_false", "store_const", "count")
@@ -52,19 +54,21 @@ def add_short_option(parser: pytest.Parser, *names: str, **attributes: Any) -> N
 
 
 @contextlib.contextmanager
-def rewriting_plugins(names: Iterable[str]) -> Iterator[None]:
-    """Import plugins as pytest would, with their assertions rewritten. Or it would warn of them."""
-    from unittest import mock
-
+def rewriting_plugins() -> Iterator[set[str]]:
+    """Import plugins as pytest would, with their assertions rewritten. Yield their packages."""
+    makers = {entry.dist for entry in importlib.metadata.entry_points(group="pytest11")}
+    files = (file for maker in makers if maker is not None for file in maker.files or ())
+    plugins = {file.parts[0].removesuffix(".py") for file in files} - {"torchrig"}
     config = get_config([])
-    with mock.patch.dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_PLUGINS=""):
+    with environment({**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": ""}):
         config.parse(["--noconftest", "-c", os.devnull, "--assert=plain", "-s"], addopts=False)
     hook = install_importhook(config)
-    hook.mark_rewrite(*(name for name in names if name not in sys.modules))
+    hook.mark_rewrite(*(name for name in plugins if name not in sys.modules))
     try:
-        yield
+        yield plugins
     finally:
         sys.meta_path.remove(hook)
+        config._ensure_unconfigure()
 
 
 def _descriptor_captures(config: pytest.Config) -> list[FDCapture]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchrig._probes.seeds import hash_seed
+from torchrig._probes.hash_seeds import hash_seed
 from torchrig._process.fork.fork_server import Site
 from torchrig._process.hub import Hub
 from torchrig._process.interpreter import ByName
@@ -63,9 +63,10 @@ class Launcher:
         site: Site | None = None,
         lane: int = 0,
         watched: bool = False,
+        as_copy: bool = False,
         code: "CodePaths | None" = None,
     ) -> None:
-        """A `watched` run is made in a warm process, of which its first collector is a copy.
+        """In a warm process, the first collector is started `as_copy` of this one.
 
         `code` is a baseline's.
         """
@@ -79,7 +80,7 @@ class Launcher:
         self.late_variables: dict[str, str] = {}
         """Those that were added after the first collector had started."""
         self._own_descriptors = list(self.site.terminal)
-        self.first_collector = self.spawn_collector(as_copy=watched)
+        self.first_collector = self.spawn_collector(as_copy=as_copy)
 
     def close(self) -> None:
         self.site.hub.close()

@@ -29,7 +29,7 @@ from torchrig._pytest.messages import (
     Unwind,
     Warned,
 )
-from torchrig._pytest.options import WATCHER, Settings
+from torchrig._pytest.options import Settings
 from torchrig._records.devices import Usage
 from torchrig._records.status import StartMethod
 from torchrig._schedule import starting
@@ -272,12 +272,10 @@ class WorkerHandle:
                 self._take_finished(attempt.finished)
         if done is not None and done.usage is not None:
             self._take_usage(attempt.test, done.usage)
-        imported = [] if done is None else list(done.imported)
         if attempt.phase is not None:
+            imported = [] if done is None else list(done.imported)
             self.after = f", after {attempt.test.id}"
             context.machines.of(self._lane).starter.note_imports(imported)
-        if imported and (watcher := attempt.config.pluginmanager.get_plugin(WATCHER)):
-            watcher.on_imported(imported)
         if attempt.gave_up or (done is not None and not self._is_accounted_for):
             self._unsaved = 0
 

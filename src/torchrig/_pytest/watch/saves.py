@@ -14,8 +14,8 @@ from time import monotonic, sleep
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
+from torchrig._probes.file_stamps import Stamp, stamps
 from torchrig._probes.installed import is_installed
-from torchrig._process.fork.packages import Stamp, stamps
 from torchrig._pytest.project_files import is_projects_folder
 from torchrig._records.files import is_our_output
 

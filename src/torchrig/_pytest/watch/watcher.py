@@ -5,18 +5,21 @@ import itertools
 import os
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torchrig._baseline import sources
+from torchrig._probes import file_stamps
+from torchrig._probes.held import holder
+from torchrig._probes.held.events import StaleError
 from torchrig._process import tasks
-from torchrig._process.fork import packages
 from torchrig._process.fork.fork_server import ForkServer
-from torchrig._process.fork.packages import ImportedPackages
 from torchrig._process.fork.starter import Job, Starter
 from torchrig._process.hub import Hub
-from torchrig._process.interpreter import ByName
 from torchrig._process.process import Process
 from torchrig._process.signals import stop_at_sigterm
 from torchrig._pytest import file_log, registry
@@ -24,15 +27,13 @@ from torchrig._pytest.controller import launcher
 from torchrig._pytest.messages import Building, WatchedRun
 from torchrig._pytest.options import HEAD_START
 from torchrig._pytest.project_files import forget_bytecode
-from torchrig._pytest.watch import saves
+from torchrig._pytest.watch import holding, saves
 from torchrig._pytest.watch.saves import Edits
 from torchrig._records.ending import Ending
 from torchrig._records.status import INTERRUPTED, WRONG_USAGE, StartMethod
 from torchrig._records.units import some_of
 
-_RUN = "torchrig._pytest.watch.run"
-_HELD_READY = (_RUN, launcher.SESSION, "torchrig._pytest.plugin")
-_MOST_STALE_RUNS = 3
+_RUN = "torchrig._pytest.watch.run:run"
 
 
 def _say(text: str) -> None:
@@ -43,13 +44,14 @@ def _has_changed(stamps: dict[str, tuple[int, int]], saved: set[Path]) -> bool:
     """A file saved between its import and its stamp is known only by the save."""
     names = {path.name for path in saved}
     alike = {Path(file).resolve() for file in stamps if os.path.basename(file) in names}
-    return packages.stamps(stamps) != stamps or not alike.isdisjoint(map(Path.resolve, saved))
+    return file_stamps.stamps(stamps) != stamps or not alike.isdisjoint(map(Path.resolve, saved))
 
 
 class _Watch:
     """Runs the suite after each save, in a fork of a process that holds its installed packages."""
 
-    def __init__(self, args: list[str], seed: int, hub: Hub, log: Path) -> None:
+    def __init__(self, args: list[str], seed: int, hub: Hub, folder: Path) -> None:
+        log = folder / "files.log"
         cut = args.index("--") if "--" in args else len(args)
         added = [option.flag for option in registry.all_options() if option.is_on_in_a_watch]
         self._args = [*added, *args[:cut], "--rig-no-watch", *args[cut:]]
@@ -62,29 +64,35 @@ class _Watch:
         self._saves = saves.Saves(saves.project_roots())
         self._edits = Edits()
         self._fork_server: ForkServer | None = None
-        self._imported: ImportedPackages | None = None
-        """What the fork server has imported; None while it is bare."""
-        self._held: dict[str, tuple[int, int]] = {}
-        self._may_warm = True
-        self._stale_runs = 0
+        self._folder = holding.Folder(folder)
+        self._folder.imports.touch()
+        self._refusals: holder.Refusals = {}
+        self._suspect: str | None = None
+        """The module that the fork server was replaced for, until a run has used the new one."""
 
     async def _bare(self) -> ForkServer:
-        self._fork_server = ForkServer.spawn(self._starter.site, None, _HELD_READY)
+        begin = partial(holding.begin, self._folder, self._refusals, time.time_ns())
+        self._fork_server = ForkServer.spawn(self._starter.site, None, [holding.__name__])
         self._fork_server.is_checked = True
-        self._imported = None
-        self._held = {}
+        await self._fork_server.perform(begin, 0)
         return self._fork_server
 
+    def _in_the_fork_server(self, function: Callable[[], object]) -> object:
+        fork_server = tasks.run(self._hub, self._starter.fork_server())
+        return fork_server and tasks.run(self._hub, fork_server.perform(function, 0))
+
     def _cool(self) -> None:
+        """End the fork server. The next will hold only what runs import from now on."""
         if self._fork_server is not None:
             self._end(self._fork_server.process)
+        self._folder.imports.write_bytes(b"")
 
     def _prepare_run(self) -> Process:
         """Start a run, which goes as far as it can without the project's code, and stands by."""
 
         def job(method: StartMethod) -> Job:
-            expected = self._imported and self._imported.variables
-            return Job([ByName(f"{_RUN}:run", self._args, self._seed, expected)], role="controller")
+            run = partial(holding.run, self._folder, _RUN, (self._args, self._seed))
+            return Job([run], role="controller")
 
         return tasks.run(self._hub, self._starter.start(job)).process
 
@@ -95,10 +103,12 @@ class _Watch:
     def _start_run(self, standby: Process | None, saved: set[Path]) -> Process:
         """Use the run that is standing by, unless anything that it has read has changed."""
         self._log.begin_run()
-        if any(map(saves.configures, saved)) or _has_changed(self._held, saved):
-            self._may_warm = True
+        change = self._in_the_fork_server(holding.first_change)
+        if isinstance(change, str):
+            _say(f"{change}, so this run imports anew")
+            self._refusals = {}
             self._cool()
-        elif standby is not None:
+        elif standby is not None and not any(map(saves.configures, saved)):
             loaded = self._hub.receive(standby)
             if isinstance(loaded, dict) and not _has_changed(loaded, saved):
                 standby.send(None)
@@ -111,20 +121,14 @@ class _Watch:
         run.send(None)
         return run
 
-    def _warm(self, imported: ImportedPackages) -> None:
-        known = self._imported
-        fork_server = self._fork_server
-        if fork_server is None or not self._may_warm:
-            return
-        if known is None or not set(imported.modules) <= set(known.modules):
-            held = tasks.run(self._hub, fork_server.perform(ByName(f"{_RUN}:warm_up", imported), 0))
-            imported.modules += known.modules if known else []
-            if isinstance(held, dict):
-                self._imported, self._held = imported, held | self._held
-            else:
-                _say("an installed package starts a thread or a device, so every run imports anew")
-                self._may_warm = False
-                self._cool()
+    def _warm(self) -> None:
+        """Have the fork server import what the runs have had to. One that cannot is replaced."""
+        for _ in range(holder.MOST_FRESH_STARTS):
+            self._in_the_fork_server(partial(holding.catch_up, self._folder))
+            refusals = holding.take(self._folder.refusals)
+            if refusals is None:
+                return
+            self._refusals = refusals
 
     def _follow(self, run: Process) -> tuple[WatchedRun | Ending | None, set[Path]]:
         """Return how the run ended, if no save cut it short, and what was saved meanwhile."""
@@ -162,34 +166,36 @@ class _Watch:
 
     def _run_until_fresh(self, run: Process) -> tuple[WatchedRun | Ending | None, set[Path]]:
         outcome, saved = self._follow(run)
-        if not (isinstance(outcome, WatchedRun) and outcome.was_stale):
-            self._stale_runs = 0
-            return outcome, saved
-        self._stale_runs += 1
-        self._may_warm = self._stale_runs < _MOST_STALE_RUNS
-        _say("the suite sets other environment variables now, so this run imports anew")
-        self._cool()
-        outcome, more = self._follow(self._start_run(None, set()))
-        return outcome, saved | more
+        suspect = None
+        while (fields := holding.take(self._folder.stale)) is not None:
+            error = StaleError(*fields)
+            suspect = error.module
+            is_repeated = suspect == self._suspect
+            self._refusals = holder.for_a_successor(self._refusals, error, is_repeated=is_repeated)
+            _say(f"{error}, so this run imports anew")
+            self._cool()
+            outcome, more = self._follow(self._start_run(None, set()))
+            saved |= more
+        self._suspect = suspect
+        return outcome, saved
 
     def go(self) -> int:
         run = self._start_run(None, set())
         for number in itertools.count():
             (outcome, saved) = self._run_until_fresh(run)
-            imported = None
+            was_collected = False
             if isinstance(outcome, Ending):
                 _say(outcome.in_full("the run"))
             elif outcome is not None:
                 if outcome.was_misused and not number:
                     break
                 self._saves.add_roots(outcome.roots)
-                imported = outcome.imported
-                if imported is not None:
-                    self._warm(imported)
+                was_collected = outcome.was_collected
+                self._warm()
             standby = None
             if not saved:
                 # One that fails before it stands by would only repeat what has just been shown.
-                standby = self._prepare_run() if imported else None
+                standby = self._prepare_run() if was_collected else None
                 _say("waiting for a save; Ctrl-C ends the watch")
                 saved = self._await_save()
             for path in saved:
@@ -207,7 +213,7 @@ def watch(args: list[str], seed: int | None) -> int:
         contextlib.closing(Hub()) as hub,
         contextlib.suppress(KeyboardInterrupt),
     ):
-        return _Watch(args, launcher.draw_seed(seed), hub, Path(folder, "files.log")).go()
+        return _Watch(args, launcher.draw_seed(seed), hub, Path(folder)).go()
     return INTERRUPTED
 
 

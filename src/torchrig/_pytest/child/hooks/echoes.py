@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 
 import pytest
 
-from torchrig._process.link import flush_streams
+from torchrig._process.leaving import flush_streams
 from torchrig._pytest.compat import end_hooks
 
 _REPORTING = ("runtest_logstart", "runtest_logreport", "runtest_logfinish", "collectreport")

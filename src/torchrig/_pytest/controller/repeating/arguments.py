@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from torchrig._process.warm.address import ROOT_MARKS
 from torchrig._pytest.options import typed_flags
 from torchrig._pytest.registry import all_options
 from torchrig._records.credentials import MASK
@@ -49,7 +50,6 @@ _HARMLESS_SETTINGS = (
     *("xfail_strict", "strict_xfail", "empty_parameter_set_mark", "python_classes"),
     *("python_functions", "doctest_optionflags", "log_level", "timeout", "asyncio_mode"),
 )
-_ROOT_MARKS = ("pyproject.toml", "pytest.ini", "setup.cfg", "setup.py", "tox.ini", ".git")
 
 
 def options_of(
@@ -86,7 +86,7 @@ def is_in_the_project(argument: str) -> bool:
     marked = (
         folder
         for folder in (here, *here.parents)
-        if any((folder / name).exists() for name in _ROOT_MARKS)
+        if any((folder / name).exists() for name in ROOT_MARKS)
     )
     path = Path(argument.partition("::")[0])
     try:

@@ -7,11 +7,12 @@ import importlib.util
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
-from torchrig._probes.frames import module_of, stack_from
+from torchrig._probes.frames import module_of, stack_from, variable_prefixes
+from torchrig._probes.imports import HELD_IMPORT
 from torchrig._pytest.features.changed.probes.callers import (
     is_a_librarys_import,
     is_own,
@@ -30,7 +31,6 @@ _READS_SOURCE = frozenset({"getsource", "getsourcelines", "findsource"})
 _IMPORT = dis.opmap["IMPORT_NAME"]
 _IMPORTERS = ("importlib._bootstrap", "_frozen", "zipimport")
 _TELLS_THE_SIZE = frozenset({"stat", "getsize"})
-_PREFIX = re.compile(r"[A-Z][A-Z0-9_]+")
 _RESUMED = re.compile(r"^(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+$")
 
 
@@ -56,20 +56,6 @@ def _full_path(path: object) -> str | None:
     return None
 
 
-def _prefixes(frame: FrameType) -> Iterator[str]:
-    """Yield what a function that goes through the environment may pick its variables by."""
-    codes = [frame.f_code, *filter(inspect.iscode, frame.f_code.co_consts)]
-    names = {name for code in codes for name in code.co_names}
-    if "startswith" not in names:
-        return
-    values = [each for code in codes for each in code.co_consts]
-    values += [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
-    for value in values:
-        for each in value if type(value) is tuple else [value]:
-            if type(each) is str and _PREFIX.fullmatch(each):
-                yield each
-
-
 class Reads:
     """It tells the listener. Each handler first gets the frame of the call."""
 
@@ -91,6 +77,7 @@ class Reads:
             "ctypes.dlopen": lambda frame, path: self._on_path(frame, path, Kind.FILE),
             "sqlite3.connect": lambda frame, path: self._on_path(frame, path, Kind.FILE),
             "socket.connect": self._on_connect,
+            HELD_IMPORT: self._on_held_import,
             **dict.fromkeys(_LAUNCHES, self._on_launch),
         }
         """By audit event. While it is empty, nothing at all is heard."""
@@ -121,11 +108,31 @@ class Reads:
         if module_of(reader).startswith(_NOT_THE_TESTS):
             return
         by_project = runs_own_code(reader)
-        prefixes = set(_prefixes(reader))
-        if reader.f_code.co_name.endswith(("comp>", "expr>")) and reader.f_back is not None:
-            prefixes.update(_prefixes(reader.f_back))
+        prefixes = variable_prefixes(reader)
         for prefix in prefixes | {""} if by_project or not prefixes else prefixes:
             self.listener.read(Input(Kind.VARIABLES, prefix), by_project=by_project)
+
+    def _on_held_import(
+        self,
+        frame: FrameType,
+        variables: Iterable[str],
+        prefixes: Iterable[str],
+        modules: Iterable[str],
+        paths: Iterable[tuple[str, bool]],
+    ) -> None:
+        """Under `--warm`, a library did this reading in the server, before the run began."""
+        caller = own_caller(frame)
+        for kind, names in ((Kind.VARIABLE, variables), (Kind.VARIABLES, prefixes)):
+            for name in names:
+                self.listener.read(Input(kind, name), by_project=False)
+        inputs = [Input(Kind.IMPORT, name) for name in modules]
+        for path, was_opened in paths:
+            if not is_dependency(path):
+                inputs.append(
+                    Input(Kind.FILE, path, caller) if was_opened else Input(Kind.PATH, path)
+                )
+        for what in inputs:
+            self.listener.read(what, by_project=bool(caller))
 
     def _on_setting(self, frame: FrameType, name: str | bytes, *_: object) -> None:
         setter = reader_of(frame)
