@@ -1,5 +1,6 @@
 """The history of each case, from the records of many commits."""
 
+import json
 import math
 import random
 
@@ -8,6 +9,7 @@ from records import at_commit, commit_name, result, save
 from repositories import commit
 
 from torchrig._bench.history.assembling import history
+from torchrig._records.bench import Baseline
 from torchrig._records.shards import Shard
 from torchrig._report.terminal import history_table
 
@@ -78,6 +80,73 @@ def test_memory_and_failures_are_steps():
         2: "memory held 10 B -> 5 kB",
         4: "newly crashed",
     }
+
+
+def beside(record, **fields):
+    """Give a comparison's result the figures of its baseline."""
+    record.results[0].baseline = Baseline(**{"status": "ok"} | fields)
+    return record
+
+
+@pytest.mark.parametrize("is_paired", [False, True])
+def test_a_side_branch_is_no_step_for_the_commit_that_follows_it_in_time(is_paired):
+    def child(number, parent, held, status="ok"):
+        record = at_commit(number, 1.0 if is_paired else None, baseline=parent, held_bytes=held)
+        record.commit_facts.parents = [commit_name(parent)]
+        record.results[0].status = status
+        return beside(record, held_bytes=10) if is_paired else record
+
+    records = [child(1, 0, 10), child(2, 1, 5000), child(3, 1, 10)]
+    assert list(steps(history(records))) == [1]
+    records = [child(1, 0, 10), child(2, 1, 10, "crashed"), child(3, 1, 10, "crashed")]
+    assert list(steps(history(records))) == [1, 2]
+
+
+def test_a_larger_benchmark_is_no_step_since_its_baseline_ran_it_too():
+    records = [
+        beside(at_commit(n, 1.0, held_bytes=size), held_bytes=size)
+        for n, size in enumerate([10, 5000], start=1)
+    ]
+    assert steps(history(records)) == {}
+
+
+def test_a_step_is_marked_once_though_a_later_comparison_spans_it():
+    records = [at_commit(1, 1.0), at_commit(2, 1.5), at_commit(3, 1.5, baseline=1)]
+    assert list(steps(history(records))) == [1]
+
+
+def test_a_step_at_the_first_commit_is_in_the_change_and_outlasts_a_plain_run():
+    plain = at_commit(1)
+    plain.started = "2099-01-01T00:00:00+00:00"
+    found = history([at_commit(1, 1.5), plain, at_commit(2, 1.0)])
+    assert history_table.figures(found.cases[0])["change"] == pytest.approx(1.5)
+
+
+def test_what_has_no_time_at_the_latest_commit_is_named():
+    first = at_commit(1, results=[result(name) for name in ("gone", "skips", "stays")])
+    skips = result("skips", times=(), status="skipped")
+    second = at_commit(2, results=[skips, result("stays")])
+    second.errors = ["bench_gone.py: ImportError\nTraceback"]
+    second.commit += "-dirty"
+    said = history_table.text(history([first, second]))
+    for words in ("newly skipped", "1 case not run: gone", "py: ImportError\n", "uncommitted"):
+        assert words in said
+
+
+def test_a_commit_whose_only_file_cannot_be_imported_still_has_a_record(project):
+    project.benchmarks("import absent")
+    run = project.run("torchrig", "bench", "bench_it.py", "--json=one.json")
+    assert run.status == 1
+    assert "absent" in json.loads((project.path / "one.json").read_text())["errors"][0]
+
+
+def test_a_negative_margin_in_a_record_is_refused(project):
+    for n in (1, 2):
+        record = at_commit(n, 1.0)
+        record.margin = -1
+        save(record, project.path / f"{n}.json")
+    run = project.run("torchrig", "show", "1.json", "2.json")
+    assert (run.status, "margin" in run.output) == (4, True)
 
 
 def test_shards_are_joined_and_a_case_that_ran_again_counts_once():

@@ -37,6 +37,13 @@ def test_some_steps_of_a_module_with_all_that_was_alive(project):
         assert "40 kB 1 parameter 0" in words
         assert "80 kB 3 optimizer" in words
         assert "from before" not in words
+    assert "Never freed" not in run.output
+
+
+def test_a_script_that_ends_among_the_steps_says_how_many_there_are(project):
+    project.write("train.py", TRAINING)
+    run = trace(project, "--steps=6:12", "train.py", "8")
+    assert (run.status, "the trace has 2 of the 6 asked for" in run.output) == (0, True)
 
 
 @pytest.mark.parametrize(

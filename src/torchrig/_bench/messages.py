@@ -28,8 +28,8 @@ class Order(NamedTuple):
     """How long each variant took to settle in the last process. With None, it finds that out."""
     profiles: bool = False
     """It lists the operators of each block, and times nothing."""
-    weighs: bool = False
-    """It counts the memory that each variant holds and gains, and times nothing."""
+    weighs: int = 0
+    """It counts each variant's memory over this many calls, and times nothing."""
 
 
 class Ready(NamedTuple):

@@ -106,6 +106,9 @@ class Outputs:
         if options["junitxml"] and (record.errors or record.results):
             replace_file(options["junitxml"], bench_formats.junit(record))
         if not record.results and not (record.shard and record.complete):
+            if record.errors and self._named_journal and self._journal is not None:
+                self._save()  # A history needs to know that this commit could not be measured.
+                self._journal.close()
             return
         self._save()
         if self._journal is not None:

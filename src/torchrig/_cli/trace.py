@@ -193,7 +193,7 @@ def trace(
 
     recording = tracing.quietly(output, troubles.append, yields=False)
     if steps is not None:
-        recording = some_steps.only(steps, output, troubles.append, writing_early)
+        recording = some_steps.only(steps, output, troubles.append, warn, writing_early)
     with recording as recorded:
         with _unwinding_at_sigterm(recorded._mark_signal):
             status = _status_of(program)
@@ -201,7 +201,7 @@ def trace(
     if troubles:
         click.echo(f"ERROR: no trace was written: {troubles[0]}", err=True)
     elif output.is_file():
-        print("\n".join(trace_summary.summary(*recorded._found)))
+        print("\n".join(trace_summary.summary(*recorded._found, is_part=steps is not None)))
         click.echo(f"\nWritten to {output}; open it in Perfetto, or with torchrig show --html.")
     if status == _TERMINATED and recorded._signal is not None:
         signal.raise_signal(signal.SIGTERM)  # Without it, Python would wait for threads.

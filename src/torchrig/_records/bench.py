@@ -1,6 +1,6 @@
 """The record of a benchmark run, as `--json` stores it."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import UNSET, UnsetType
@@ -16,6 +16,7 @@ Work = Literal["more", "less", "other"]
 Change = Literal["added", "removed", "newly-fails", "newly-runs", "newly-skips", "unknown"]
 FAILING_CHANGES = ("newly-fails", "newly-skips", "unknown")
 DEFAULT_MARGIN = 0.02
+_NotNegative = Annotated[float, msgspec.Meta(ge=0)]
 
 
 class CaseInfo(msgspec.Struct, kw_only=True):
@@ -54,7 +55,7 @@ class ProcessSamples(msgspec.Struct):
     times_s: list[float]
     """For each block, the mean of its calls."""
     device_times_s: list[float]
-    yardstick_s: float = 0.0
+    yardstick_s: _NotNegative = 0.0
     """The time of a fixed piece of work, taken just after the blocks."""
     device_is_held: bool | UnsetType = UNSET
     """The device times leave out the host's time to launch."""
@@ -128,7 +129,7 @@ class Result(CaseInfo, kw_only=True):
     peak_bytes: int | None = None
     peak_bytes_by_device: dict[str, int] = {}
     held_bytes: int | None = None
-    """The tensor memory that is alive after the set-up and one call."""
+    """The tensor memory that is alive after the set-up, at most, between calls."""
     gain_bytes: int | None = None
     """What each further call adds to that."""
     path: dict[str, int] = {}
@@ -238,7 +239,7 @@ class BenchRecord(msgspec.Struct, kw_only=True):
     commit: str | None
     commit_facts: CommitFacts | UnsetType = UNSET
     check: bool
-    margin: float = DEFAULT_MARGIN
+    margin: _NotNegative = DEFAULT_MARGIN
     memory_margin: float | None = None
     """With one, a case that needs more memory fails the run."""
     machine: Machine

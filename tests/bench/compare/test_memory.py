@@ -60,7 +60,7 @@ def test_what_cases_hold_and_gain(project):
     assert found == {
         ("leaks", ""): (40, 40),
         ("leaks_now_and_then", ""): (40, 10),
-        ("ring", ""): (40, 0),
+        ("ring", ""): (2000, 0),
         ("rivals", "cached"): (800, 0),
         ("rivals", "plain"): (400, 0),
     }
@@ -88,11 +88,40 @@ def test_more_memory_fails_only_with_a_margin_for_it(project, change, figure, sa
         assert project.bench(*flags).status == 0
 
 
+def test_calls_that_differ_from_each_other_give_both_versions_the_same_figures(project):
+    project.write("lib.py", "import torch\ndef ones(size): return torch.ones(size)\n")
+    project.benchmarks("""
+        import itertools, lib
+        @benchmark
+        def case():
+            calls, state = itertools.count(1), {}
+            def call():
+                number = next(calls)
+                lib.ones(1000 * (number % 7))
+                if number % 4 == 0:
+                    state["late"] = lib.ones(500)
+            return call
+    """)
+    commit(project)
+    project.write("lib.py", "import torch\ndef ones(size): return torch.ones([size])\n")
+    run = project.bench("bench_it.py", "--against=HEAD", *QUICK, "--memory-margin=0")
+    new = run.results["case"]
+    figures = [(each["peak_bytes"], each["held_bytes"]) for each in (new, new["baseline"])]
+    assert [(peak // 1000, held) for peak, held in figures] == [(24, 2000)] * 2
+    assert run.status == 0, run.output
+
+
+def test_a_scalar_more_is_no_more_memory(project):
+    with_a_change(project, set_up="KEPT.append(torch.tensor(1.0))")
+    run = project.bench("bench_it.py", "--against=HEAD", *QUICK, "--memory-margin=0")
+    assert (run.status, run.results["case"]["held_bytes"]) == (0, 4004), run.output
+
+
 def test_saved_runs_are_gated_too_and_an_uncounted_figure_does_not_pass(project):
     project.benchmarks("import torch\n@benchmark\ndef case(): return torch.ones(9).neg")
     record = project.bench("bench_it.py", *QUICK).record
     (result,) = record["results"]
-    for name, held in (("old", 36), ("close", 38), ("more", 72), ("uncounted", None)):
+    for name, held in (("old", 36_000), ("close", 38_000), ("more", 72_000), ("uncounted", None)):
         result["held_bytes"] = held
         project.write(f"{name}.json", json.dumps(record))
 

@@ -60,3 +60,24 @@ def test_one_more_call_is_named_though_the_time_cannot_show_it(project):
     assert "case[name=steady] does more work, though its time is" in run.output
     assert "1 with more work" in run.output
     assert "aten::exp: calls 20 -> 21" in (project.path / "c.md").read_text()
+
+
+def test_a_dtype_and_the_tensors_of_a_list_are_work(project):
+    source = """
+        import torch
+        x, parts = torch.ones(4, dtype=torch.{0}), [torch.ones(2)] * {1}
+        def typed(): return x.exp()
+        def joined(): return torch.cat(parts)
+    """
+    project.write("lib.py", source.format("float32", 2))
+    commit(project)
+    project.write("lib.py", source.format("float64", 9))
+    project.benchmarks("""
+        import lib
+        @benchmark(grid(name=["typed", "joined"]))
+        def case(name): return getattr(lib, name)
+    """)
+    run = project.bench("bench_it.py", "--against=HEAD", "--budget=0", "--margin=5000")
+    assert [each.get("work") for each in run.record["results"]] == ["other", "other"]
+    assert "double[4]" in run.output
+    assert "[9-tensors,18-elements]" in run.output

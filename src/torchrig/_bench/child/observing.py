@@ -1,11 +1,13 @@
 """A call's memory, code path and operators, seen outside any timed loop."""
 
+import math
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from time import perf_counter
+from typing import Any
 
 from torchrig._bench.child.workloads import Prepared
 from torchrig._bench.messages import Profile, Sample
@@ -18,6 +20,7 @@ from torchrig._records.bench import OperatorUse
 _MOST_PROFILED_CALLS = 20
 _NAMESPACE = re.compile(r"(\w+|\(anonymous namespace\))::")
 _LONGEST_KERNEL_NAME = 100
+_LONGEST_LIST = 4
 _OTHER_THREADS = (
     "other threads ran, whose operators and CPU tensors are not in its path or its peak"
 )
@@ -79,8 +82,21 @@ def _outermost(stretch: Stretch) -> Iterator[tuple[str, str, float]]:
             continue
         elif start >= busy_until[thread := event.start_thread_id()]:
             busy_until[thread] = end
-            shapes = " ".join(str(each).replace(" ", "") for each in event.shapes() if each)
-            yield name.removeprefix(_BACKWARD), shapes, (end - start) * 1e-9
+            yield name.removeprefix(_BACKWARD), _inputs(event), (end - start) * 1e-9
+
+
+def _inputs(event: Any) -> str:
+    """Describe an operator's tensors, as `[8,3] double[3] [[2],[4]]`. float32 goes unsaid."""
+    # Only a newer torch gives the shapes in a list of tensors.
+    shapes = getattr(event, "structured_input_shapes", event.shapes)()
+    words = []
+    for shape, dtype in zip(shapes, event.dtypes(), strict=False):
+        if dtype == "TensorList" and len(shape) > _LONGEST_LIST:
+            words.append(f"[{len(shape)}-tensors,{sum(map(math.prod, shape))}-elements]")
+        elif shape:
+            prefix = "" if dtype in ("float", "TensorList") else dtype.removeprefix("c10::")
+            words.append(f"{prefix}{shape}".replace(" ", ""))
+    return " ".join(words)
 
 
 def _short(kernel: str) -> str:

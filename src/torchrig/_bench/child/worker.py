@@ -271,22 +271,26 @@ class Worker:
     def _weigh(
         self, case: Case, scales: weighing.Scales, keep: Callable[[object], object] = id
     ) -> None:
-        """Each variant holds all that the set-up made, and what its own first call keeps."""
+        """Each variant holds all that the set-up made, and what its own calls keep.
+
+        For one that leaks there is no end to that, so only its first call counts.
+        """
         variants = self._set_up(case)
-        shared = scales.change()
+        shared = scales.reset()
         for name, made in variants.items():
             with self._blaming(name):
                 prepared, result = self._first_call(case, name, made)
                 keep(result)
                 del result
                 sample = self.samples[name]
-                sample.held_bytes = max(0, shared + scales.change())
-                if self._order.profiles:
-                    profiles = (observing.profile(prepared, 1) for _ in range(_CALLS_TO_LIST))
-                    sample.profiles = list(filter(None, profiles))
-                sample.gain_bytes = weighing.gain(prepared)
+                at_first = scales.gained()
+                profiles = [observing.profile(prepared, 1) for _ in range(_CALLS_TO_LIST)]
+                sample.profiles = list(filter(None, profiles)) if self._order.profiles else []
+                at_most = weighing.weigh(prepared, scales, self._order.weighs, sample)
+                own = at_first if sample.gain_bytes else max(at_first, at_most)
+                sample.held_bytes = max(0, shared + own)
                 del prepared
-                scales.change()
+                scales.reset()
 
     def _time(self, ready: dict[str, Prepared]) -> None:
         watches: dict[str, Stopwatch] = {}

@@ -15,6 +15,8 @@ from torchrig._records.bench import (
 )
 
 _UNJUDGED = "--memory-margin cannot be judged, since some of its memory was not counted"
+_TRIFLING_BYTES = 1024
+"""A scalar or two. On a GPU each takes 512."""
 
 
 def _change(new: Result, old: Result | None) -> Change | None:
@@ -37,7 +39,9 @@ def memory_verdicts(
         theirs = memory_figure(old, figure)
         if ours is None or theirs is None:
             continue
-        if ours > theirs * (1 + margin):
+        if figure != "gain" and abs(ours - theirs) <= _TRIFLING_BYTES:
+            verdicts[figure] = "same"
+        elif ours > theirs * (1 + margin):
             verdicts[figure] = "more"
         else:
             verdicts[figure] = "less" if theirs > ours * (1 + margin) else "same"

@@ -30,6 +30,9 @@ _DISTURB = (
     "so each ran to its end in turn"
 )
 _SHARE_OF_A_CONTEXT = 0.9
+_FEWEST_CALLS_TO_WEIGH = 2
+_MOST_CALLS_TO_WEIGH = 10
+_SECONDS_TO_WEIGH = 0.25
 
 
 def _failures(workers: list[WorkerHandle]) -> set[tuple[int, str]]:
@@ -107,11 +110,14 @@ class Sweep:
         if self._method.check or (comparison is not None and comparison.kind == "noise"):
             return 0.0
         collectors = self._collectors.ready_for(0, saves_memory=self._apart == _NO_ROOM)
+        slowest_s = max(each.slowest_call_s for each in gathered.values())
+        fitting = int(_SECONDS_TO_WEIGH / max(slowest_s, 1e-9))
+        calls = min(max(fitting, _FEWEST_CALLS_TO_WEIGH), _MOST_CALLS_TO_WEIGH)
         seconds = 0.0
         for which, each in gathered.items():
             if each.running:
                 order = each.order(mode)._replace(
-                    first=False, weighs=True, profiles=len(gathered) == 2
+                    first=False, weighs=calls, profiles=len(gathered) == 2
                 )
                 started = monotonic()
                 (worker,) = turns.run_apart([partial(collectors[which].start, order)])

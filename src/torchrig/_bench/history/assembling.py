@@ -1,6 +1,5 @@
 """Putting each case's times, memory and failures over many commits together."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -33,23 +32,43 @@ def _by_machine(timed: Sequence[Measured]) -> list[list[Measured]]:
     return list(series.values())
 
 
-def _earlier_memory(timed: Sequence[Measured]) -> Iterator[tuple[Measured, Result | Baseline]]:
-    """Yield what to set each one's memory against. A peak may depend on the machine."""
-    previous: dict[object, Measured] = {}
-    latest = None
-    for measured in timed:
-        own = measured.result.baseline if measured.baseline is not None else None
-        like = previous.get(measured.machine)
-        if like is not None and (own is None or like is latest):
-            yield measured, like.result
-        elif own is not None and (latest is None or latest.baseline != measured.baseline):
-            yield measured, own
-        previous[measured.machine] = latest = measured
+def _with_forerunners(
+    series: Sequence[Measured],
+) -> Iterator[tuple[Measured, Measured | None]]:
+    """Yield each with its first parent's result, or else the one before. Branches interleave."""
+    by_commit = {each.commit.hash: each for each in series}
+    for previous, measured in zip([None, *series], series, strict=False):
+        parents = measured.commit.parents
+        yield measured, by_commit.get(parents[0], previous) if parents else previous
+
+
+def _own_baseline(measured: Measured, forerunner: Measured | None) -> Baseline | None:
+    """Return it unless a step since that baseline may have been marked already.
+
+    It ran today's benchmark on today's machine, so nothing else compares as well.
+    """
+    if measured.baseline is None:
+        return None
+    if forerunner is not None and measured.reaches_back_past(forerunner):
+        return None
+    return measured.result.baseline
 
 
 def _add_memory(timed: Sequence[Measured], marks: dict[int, Mark]) -> None:
-    for measured, earlier in _earlier_memory(timed):
+    """A peak may depend on the machine, so figures from unlike ones are never compared."""
+    like = {
+        measured.position: forerunner
+        for series in _by_machine(timed)
+        for measured, forerunner in _with_forerunners(series)
+    }
+    for measured, forerunner in _with_forerunners(timed):
         result = measured.result
+        earlier: Result | Baseline | None = _own_baseline(measured, forerunner)
+        on_a_like_machine = like[measured.position]
+        if earlier is None and on_a_like_machine is not None:
+            earlier = on_a_like_machine.result
+        if earlier is None:
+            continue
         for name, verdict in memory_verdicts(result, earlier, measured.margin).items():
             if verdict != "same":
                 mark = marks.setdefault(measured.position, Mark(measured.position))
@@ -58,11 +77,22 @@ def _add_memory(timed: Sequence[Measured], marks: dict[int, Mark]) -> None:
 
 
 def _add_failures(every: Sequence[Measured], marks: dict[int, Mark]) -> None:
-    for earlier, measured in itertools.pairwise(every):
-        if measured.result.is_failure and not earlier.result.is_failure:
-            since = measured.since(earlier.commit.hash)
-            failure = measured.result.status
-            marks[measured.position] = Mark(measured.position, since, failure=failure)
+    """Mark where a case began to fail, or to skip on a machine where it ran."""
+    for measured, forerunner in _with_forerunners(every):
+        result = measured.result
+        baseline = _own_baseline(measured, forerunner)
+        if baseline is not None:
+            before, commit, is_like = baseline.status, measured.baseline, True
+        elif forerunner is not None:
+            before, commit = forerunner.result.status, forerunner.commit.hash
+            is_like = forerunner.machine == measured.machine
+        else:
+            continue
+        newly_fails = result.is_failure and before in ("ok", "skipped")
+        newly_skips = result.status == "skipped" and before == "ok" and is_like
+        if commit is not None and (newly_fails or newly_skips):
+            since = measured.since(commit)
+            marks[measured.position] = Mark(measured.position, since, failure=result.status)
 
 
 def _point(measured: Measured, time: tuple[float, float, float] | None) -> Point:
@@ -90,12 +120,25 @@ def _of_a_case(every: Sequence[Measured], share: float, unlinked: set[int]) -> C
     marks = {mark.position: mark for mark in found}
     _add_memory(timed, marks)
     _add_failures(every, marks)
+    shown = [each for each in every if each.result.status != "skipped" or each.position in marks]
     return CaseHistory(
         every[-1].result.label,
         is_chained,
-        [_point(each, times.get(each.position)) for each in every],
+        [_point(each, times.get(each.position)) for each in shown],
         [marks[position] for position in sorted(marks) if marks[position].is_a_step],
     )
+
+
+def _untimed_at_the_end(by_case: Sequence[Sequence[Measured]], last: int) -> Iterator[str]:
+    """Name the cases whose figures in the table are older than the latest commit."""
+    labels = defaultdict(list)
+    for *_, latest in by_case:
+        if latest.position != last:
+            labels["not run"].append(latest.result.label)
+        elif latest.result.status != "ok":
+            labels["failing" if latest.result.is_failure else "skipped"].append(latest.result.label)
+    for state, names in labels.items():
+        yield f"At the latest commit, {counted(len(names), 'case')} {state}: {some_of(names)}"
 
 
 def history(records: Sequence[BenchRecord]) -> History:
@@ -103,7 +146,7 @@ def history(records: Sequence[BenchRecord]) -> History:
     by_case = runs.by_case()
     unlinked: set[int] = set()
     cases = [_of_a_case(each, 1 / len(by_case), unlinked) for each in by_case]
-    notes = list(runs.notes())
+    notes = [*runs.notes(), *_untimed_at_the_end(by_case, len(runs.commits) - 1)]
     if unlinked:
         names = some_of([runs.commits[position].hash[:9] for position in sorted(unlinked)])
         notes.append(_UNLINKED.format(f"{counted(len(unlinked), 'commit')} ({names})"))

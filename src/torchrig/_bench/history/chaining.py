@@ -22,6 +22,10 @@ class _Change(NamedTuple):
     def then(self, other: "_Change") -> "_Change":
         return _Change(self.log + other.log, math.hypot(self.reach, other.reach))
 
+    def beyond(self, start: "_Change") -> "_Change":
+        """Return what was added to `start`, without the error that this has from it."""
+        return _Change(self.log - start.log, math.sqrt(abs(self.reach**2 - start.reach**2)))
+
     def undone(self) -> "_Change":
         return _Change(-self.log, self.reach)
 
@@ -69,20 +73,15 @@ def _by_its_own_verdict(measured: Measured) -> Mark:
     return mark
 
 
-def _by_a_shared_baseline(measured: Measured, previous: Measured) -> Mark:
-    """Against one release, every commit after a step is slower, and only the first has stepped."""
-    ratio = _of_wall_time(measured).then(_of_wall_time(previous).undone()).estimate()
+def _by_the_one_before(measured: Measured, previous: Measured, until_then: _Change) -> Mark:
+    """Against one release, every commit after a step is slower, and only the first has stepped.
+
+    `until_then` is the change from that release to the `previous` commit.
+    """
+    ratio = _of_wall_time(measured).then(until_then.undone()).estimate()
     has_moved = verdict(ratio, measured.margin) in ("slower", "faster")
     since = measured.since(previous.commit.hash)
     return Mark(measured.position, since, ratio.middle if has_moved else None)
-
-
-def _mark(measured: Measured, previous: Measured | None) -> Mark:
-    is_of_its_parent = measured.baseline in (measured.commit.parents or ())
-    shares = previous is not None and is_paired(previous) and previous.baseline == measured.baseline
-    if previous is not None and shares and not is_of_its_parent:
-        return _by_a_shared_baseline(measured, previous)
-    return _by_its_own_verdict(measured)
 
 
 class Chain:
@@ -111,6 +110,11 @@ class Chain:
         if previous is not None and baseline not in self._levels:
             self.unlinked.append(measured)
         if baseline is not None:
-            level = self._levels.setdefault(baseline, level).then(_of_wall_time(measured))
-            self.marks.append(_mark(measured, previous))
+            is_known = baseline in self._levels
+            start = self._levels.setdefault(baseline, level)
+            if previous is not None and is_known and measured.reaches_back_past(previous):
+                self.marks.append(_by_the_one_before(measured, previous, level.beyond(start)))
+            else:
+                self.marks.append(_by_its_own_verdict(measured))
+            level = start.then(_of_wall_time(measured))
         self._levels[measured.commit.hash] = level

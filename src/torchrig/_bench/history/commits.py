@@ -36,6 +36,13 @@ class Measured(NamedTuple):
     def yardstick_s(self) -> float:
         return statistics.median([each.yardstick_s for each in self.result.processes] or [0])
 
+    def reaches_back_past(self, earlier: "Measured") -> bool:
+        """Say whether this one's comparison takes in that one's change too, as with a release."""
+        parents = self.commit.parents or ()
+        if self.baseline is None or self.baseline in (*parents, earlier.commit.hash):
+            return False
+        return self.baseline == earlier.baseline or earlier.commit.hash in parents
+
     def since(self, earlier: str) -> str | None:
         """Return an earlier commit, unless it is known or likely to be this one's parent."""
         parents = self.commit.parents
@@ -109,8 +116,16 @@ def _machine_of(record: BenchRecord) -> object:
     return machine.processor, machine.cores, threads, frozenset(machine.devices.values())
 
 
+def _worth(measured: Measured) -> tuple[bool, bool]:
+    return measured.result.status != "skipped", measured.baseline is not None
+
+
+def _says_something(measured: Measured) -> bool:
+    return measured.result.status != "skipped" or measured.result.change == "newly-skips"
+
+
 class Runs:
-    """The records of each commit. Where a case was run again, its latest result counts."""
+    """The records of each commit. Where a case was run again, its latest comparison counts."""
 
     def __init__(self, records: Sequence[BenchRecord]) -> None:
         self._left_out: dict[str, int] = defaultdict(int)
@@ -135,10 +150,12 @@ class Runs:
             for record in self._runs[commit.hash]:
                 how = _baseline_of(record), _machine_of(record), record.margin
                 for result in record.results:
-                    if result.status != "skipped":
+                    if result.change != "removed":
                         measured = Measured(position, commit, result, *how)
-                        cases[result.identity][position] = measured
-        return [list(each.values()) for each in cases.values()]
+                        known = cases[result.identity].setdefault(position, measured)
+                        cases[result.identity][position] = max(measured, known, key=_worth)
+        series = (list(each.values()) for each in cases.values())
+        return [each for each in series if any(map(_says_something, each))]
 
     def lacks_a_shard(self, commit: Commit) -> bool:
         return bool(merging.missing_shards([each.shard for each in self._runs[commit.hash]]))
@@ -154,3 +171,11 @@ class Runs:
         ]
         if cut:
             yield f"warning: the run is not whole for {some_of(cut)}"
+        dirty = [name[:9] for name, runs in self._runs.items() if runs[-1].commit != name]
+        if dirty:
+            yield f"warning: uncommitted changes were measured with {some_of(dirty)}"
+        troubled = [each.hash for each in self.commits if self._runs[each.hash][-1].errors]
+        if troubled:
+            latest = self._runs[troubled[-1]][-1].errors[0].strip().partition("\n")[0]
+            names = some_of([name[:9] for name in troubled])
+            yield f"warning: some benchmarks could not be run at {names}: {latest}"

@@ -69,6 +69,11 @@ class Gathered:
     def processes(self) -> int:
         return min((len(self._good.get(name, ())) for name in self.running), default=0)
 
+    @property
+    def slowest_call_s(self) -> float:
+        blocks = (sample.timings.times_s for each in self._good.values() for sample in each)
+        return max(map(statistics.median, filter(None, blocks)), default=0.0)
+
     def order(self, mode: str, *, paced: bool = False) -> Order:
         known = {name: each[-1].settling_s for name, each in self._good.items() if each}
         return Order(mode, not self._good, frozenset(self._ended), paced, known or None)
@@ -204,15 +209,16 @@ class Gathered:
             result.device_median_s, result.device_low_s, result.device_high_s = cold
         if first.compiled:
             result.compile_s = max(0.0, first.first_call - time.middle)
-        result.path = first.path
-        result.peak_bytes_by_device = first.peak_bytes
-        result.peak_bytes = _peak(first.peak_bytes, self._info.device)
+        weighed = self._weighed.get(name, Sample())
+        observed = weighed if weighed.peak_bytes else first
+        result.path = observed.path
+        result.peak_bytes_by_device = observed.peak_bytes
+        result.peak_bytes = _peak(observed.peak_bytes, self._info.device)
         result.flops_per_s = first.flops and float(first.flops) / time.middle
         result.bytes_per_s = first.bytes and float(first.bytes) / time.middle
         result.warnings = list(dict.fromkeys(text for each in samples for text in each.warnings))
         if self._held_up(name) > looks.HELD_UP:
             result.warnings.append(_KEPT_OFF)
-        weighed = self._weighed.get(name, Sample())
         result.held_bytes = weighed.held_bytes
         result.gain_bytes = weighed.gain_bytes
         if weighed.status != "ok":

@@ -57,16 +57,16 @@ def repeat(
     find_holders: Callable[[Collection[Address]], Mapping[Address, Holder]] | None = None,
     *,
     is_patient: bool = False,
+    patience: int = _SHORTEST_PATIENCE,
 ) -> LeakCheck:
     """Run `step` until its growth has stopped, or has gone on long enough to be a leak.
 
-    If it grows only at every few runs, that number becomes the step's period. One that
-    `is_patient` waits longer for that, where the step is quick.
+    If it grows only at every few runs, that number becomes the step's period. It waits
+    `patience` runs for that, and one that `is_patient` waits longer where the step is quick.
     """
     start = take_census()
     check, last = _steady_growth(step, take_census, start)
     if check is None:
-        patience = _SHORTEST_PATIENCE
         if is_patient:
             fitting = int(_SECONDS_OF_PATIENCE / max(step.latest_seconds, 1e-6))
             patience = min(max(patience, fitting), _LONGEST_PATIENCE)

@@ -96,7 +96,11 @@ class _Window:
 
 @contextlib.contextmanager
 def only(
-    steps: range, path: Path, dropped: Callable[[str], object], ending: _Ending
+    steps: range,
+    path: Path,
+    dropped: Callable[[str], object],
+    warn: Callable[[str], object],
+    ending: _Ending,
 ) -> Iterator[tracing.Trace]:
     """Trace these steps, which count from 0. `dropped` hears why there is no trace."""
     trace = tracing.Trace(path, None)
@@ -115,6 +119,9 @@ def only(
     finally:
         if window.is_open:
             window.close()
+            taken = counted(window.taken, "step")
+            kept = f"{window.taken - steps.start} of the {len(steps)} asked for"
+            warn(f"the script took only {taken}, so the trace has {kept}")
         if window.trouble is not None:
             dropped(window.trouble)
         elif trace._outcome is None:

@@ -23,13 +23,21 @@ def _times(case: CaseHistory) -> list[float]:
     return [point.time_s[0] for point in case.points if point.time_s]
 
 
+def _opening_step(case: CaseHistory) -> float:
+    """Return the ratio by which its first timed commit stepped from a baseline with no record."""
+    position = next(point.position for point in case.points if point.time_s)
+    marks = (each for each in case.marks if each.position == position)
+    return next((each.ratio or 1.0 for each in marks if not each.is_of_device_time), 1.0)
+
+
 def figures(case: CaseHistory) -> dict[str, float | None]:
     """Return the number under each of `FIGURES`. Those of memory are the latest."""
     times = _times(case)
     found: dict[str, float | None] = dict.fromkeys(FIGURES)
     found["commits"] = len(case.points)
     if times:
-        found |= {"first": times[0], "last": times[-1], "change": times[-1] / times[0]}
+        first = times[0] / _opening_step(case)
+        found |= {"first": first, "last": times[-1], "change": times[-1] / first}
         memory = next(point.memory for point in reversed(case.points) if point.time_s)
         found |= {title: memory.get(name) for title, name in _MEMORY_TITLES.items()}
     return found

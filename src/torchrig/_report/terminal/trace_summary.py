@@ -183,7 +183,8 @@ def _table(title: str, columns: Sequence[str], rows: list[Row]) -> Iterator[str]
         yield from _rows(columns, rows)
 
 
-def summary(spans: Spans, pools: list[Pool]) -> Iterator[str]:
+def summary(spans: Spans, pools: list[Pool], *, is_part: bool = False) -> Iterator[str]:
+    """Where the trace `is_part` of a run, what outlives it may yet have been freed."""
     yield f"A trace of {extent(spans)}."
     yield from map(harmless, notes(spans, pools))
     for pool in pools:
@@ -192,7 +193,10 @@ def summary(spans: Spans, pools: list[Pool]) -> Iterator[str]:
             yield harmless(f"\n{peak(pool, spans)}. Alive then:")
             yield from _totals(alive)
             yield from _rows(BLOCK_COLUMNS, block_rows(alive))
-        title = f"Never freed on {pool.name}: {format_size(pool.level)} was still alive at the end"
+        level = format_size(pool.level)
+        title = f"Never freed on {pool.name}: {level} was still alive at the end"
+        if is_part:
+            title = f"Held on {pool.name} after the last of these steps: {level}"
         yield from _table(title, BLOCK_COLUMNS, block_rows(pool.live.values()))
     yield from _table("Modules, with those inside them:", MODULE_COLUMNS, module_rows(spans))
     yield from _table("Outermost operators:", OPERATOR_COLUMNS, operator_rows(spans))
