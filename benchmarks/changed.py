@@ -20,7 +20,7 @@ from pathlib import Path
 
 import breakages
 import suites
-from harness import CACHE, PYTEST, TORCHRIG, Suite, alternating, report, run_parts
+from harness import CACHE, PYTEST, TORCHRIG, Suite, alternating, own_warm_servers, report, run_parts
 
 Shares = tuple[float, float]
 COUNTS = {"einops": 45, "pytorch_optimizer": 35, "torchkbnufft": 20}
@@ -78,12 +78,13 @@ def _failures(name: str, root: Path, drawn: list[breakages.Breakage]) -> list[se
         return list(pool.map(under, drawn))
 
 
-def _break(name: str, folder: str, count: int, names: list[str]) -> list[list[Shares]]:
-    suite, totals, ratios = _copy(name, folder), Counter[str](), []
+def _break(name: str, suite: Suite, count: int, names: list[str]) -> list[list[Shares]]:
+    folder, totals, ratios = Path(suite.cwd).parent, Counter[str](), []
     plugin = suites.install("pytest-testmon==2.4.2", sys.executable, CACHE)
     path = os.pathsep.join([suite.env["PYTHONPATH"], str(plugin)])
     tools = {
         "torchrig": (suite, OURS),
+        "warm": (suite, [*OURS, "--warm"]),
         "testmon": (replace(suite, env=suite.env | {"PYTHONPATH": path}), TESTMON),
     }
     tools = {each: tools[each] for each in names}
@@ -127,8 +128,11 @@ def misses(rounds: int, names: tuple[str, ...] = ("torchrig", "testmon")) -> Non
     """Each edit starts from what the tools recorded of the sound code, and is run once."""
     ratios: dict[str, list[list[Shares]]] = {}
     for name, count in COUNTS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            ratios[name] = _break(name, folder, count, list(names))
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            own_warm_servers(_copy(name, folder)) as suite,
+        ):
+            ratios[name] = _break(name, suite, count, list(names))
     for name, pairs in (ratios | {"all": [p for each in ratios.values() for p in each]}).items():
         for tool, each in zip(names, zip(*pairs, strict=True), strict=True):
             for what, values in zip(MEASURES, zip(*each, strict=True), strict=True):
@@ -138,6 +142,10 @@ def misses(rounds: int, names: tuple[str, ...] = ("torchrig", "testmon")) -> Non
 
 def own_misses(rounds: int) -> None:
     misses(rounds, ("torchrig",))
+
+
+def warm_misses(rounds: int) -> None:
+    misses(rounds, ("warm",))
 
 
 def recording(rounds: int) -> None:
@@ -229,4 +237,6 @@ def scale(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(str(__doc__), misses, own_misses, recording, small_tests, elsewhere, scale)
+    run_parts(
+        str(__doc__), misses, own_misses, warm_misses, recording, small_tests, elsewhere, scale
+    )

@@ -1,15 +1,17 @@
 """Timing commands in turn, so that only ratios from one run are ever compared."""
 
 import argparse
+import contextlib
 import os
 import platform
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import xml.etree.ElementTree as ET
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -60,6 +62,18 @@ class Suite:
             (case.attrib["classname"], case.attrib["name"], " ".join(part.tag for part in case))
             for case in ET.parse(junit).iter("testcase")
         )
+
+
+@contextlib.contextmanager
+def own_warm_servers(suite: Suite) -> Iterator[Suite]:
+    """Keep its servers apart from the user's, and stop them afterwards."""
+    with tempfile.TemporaryDirectory() as folder:
+        env = suite.env | {"XDG_RUNTIME_DIR": folder}
+        try:
+            yield replace(suite, env=env)
+        finally:
+            stop = [sys.executable, "-m", "torchrig", "warm", "stop"]
+            subprocess.run(stop, env=env, capture_output=True)
 
 
 def in_turn(rounds: int, *measures: Callable[[], float]) -> list[list[float]]:

@@ -5,6 +5,7 @@ import pytest
 from on_cuda import is_standin
 from projects import Project
 from tiers import pytest_addoption, pytest_collection_modifyitems, pytest_configure  # noqa: F401
+from warm_projects import WarmProject
 
 from torchrig._probes import devices
 
@@ -27,3 +28,10 @@ def pytest_runtest_setup(item):
     is_barred = is_standin() and "STANDIN_REHEARSAL" not in os.environ
     if item.get_closest_marker("gpu") and (is_barred or not devices.current.visible()):
         pytest.skip("needs a real CUDA device")
+
+
+@pytest.fixture
+def warm(project):
+    made = WarmProject(project)
+    yield made
+    assert made.command("stop").status == 0

@@ -39,7 +39,7 @@ def test_the_python_examples_run(project, page):
 
 
 @having(commands)
-def test_the_commands_run(project, page):
+def test_the_commands_run(project, warm, page):
     project.tests("@pytest.mark.parametrize('n', range(8))\ndef test_it(n): pass")
     project.write("train.py", "import torch\ntorch.ones(3).sum()")
     shutil.copytree(ROOT / "examples/traces/package", project.path / "package")

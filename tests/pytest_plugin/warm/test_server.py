@@ -9,6 +9,7 @@ import stat
 import sys
 
 import pytest
+from projects import ROOT
 from warm_projects import why_cold
 
 from torchrig._process.warm import address
@@ -126,3 +127,10 @@ def test_where_there_is_no_fork_the_run_is_cold(project, warm):
     start = "import os; del os.fork; from torchrig._cli.main import main; main()"
     run = project.run(sys.executable, "-c", start, "test", "--warm")
     assert (run.status, why_cold(run), warm.sockets()) == (0, "a warm server needs Linux", [])
+
+
+def test_the_example_is_cold_once_and_sees_its_edit(project):
+    output = project.run(ROOT / "examples/warm/edit_and_run.sh").output
+    assert output.count("this run is cold") == 1, output
+    assert "ImportError: edited" in output
+    assert "Stopped the server" in output

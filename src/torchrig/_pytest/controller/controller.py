@@ -15,6 +15,7 @@ import pytest
 from torchrig._process import debug_log, tasks
 from torchrig._process.fork.preload import rare_collections
 from torchrig._process.process import CannotStartError, NoResourcesError
+from torchrig._process.warm import current
 from torchrig._pytest import registry
 from torchrig._pytest.compat import covering, end_hooks, peers, private, xdist
 from torchrig._pytest.controller import lane
@@ -283,7 +284,8 @@ class Controller:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> bool:
-        self._has_frozen = not gc.get_freeze_count()
+        # A warm server has frozen its objects, and to count so many takes long.
+        self._has_frozen = not (current.revealers or gc.get_freeze_count())
         if self._has_frozen:  # pytest ends with collections, slow once torch is loaded.
             gc.freeze()
             self._importing.callback(gc.unfreeze)
