@@ -16,7 +16,7 @@ PATCHES = {name: each for name, each in vars(_patches).items() if isinstance(eac
 PLACES = [
     (owner, name)
     for each in PATCHES.values()
-    if each is not _patches.CUDA_START  # tests/cuda/test_warm.py has a build with these names.
+    if each not in (_patches.CUDA_START, _patches.MEMORY_POOL)  # tests/cuda has a build with these.
     for owner in each.owner.split()
     for name in each.names
 ]

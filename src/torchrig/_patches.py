@@ -101,6 +101,10 @@ AOT_CONFIG = Patch("torch._functorch.config", "donated_buffer")
 """A compiled backward would reuse its inputs' memory, and so could be timed only once."""
 CUDA_GRAPH = Patch("torch.cuda:CUDAGraph", "__new__")
 """A graph may write to the workspaces that a leak check frees, and a look at NCCL breaks it."""
+CAPTURE_OF_A_GRAPH = Patch("torch.cuda:CUDAGraph", "capture_begin", "capture_end")
+"""`--sanitize` switches torch's cache of device memory off, and a capture needs it."""
+MEMORY_POOL = Patch("torch._C", "_cuda_beginAllocateCurrentThreadToPool", "_cuda_endAllocateToPool")
+"""So does a pool, such as Inductor's for its graphs. `torch.cuda.memory` has these names too."""
 INDUCTOR = Patch("torch._inductor.config:", "compile_threads")
 """Each lane would start a compiling process for every core of the machine."""
 TENSOR_TEXT = Patch("torch._tensor_str:", "_str")
@@ -113,6 +117,10 @@ GENERATOR = Patch("torch._C:Generator", "manual_seed", "seed", "set_state", "ini
 """Seeding or restoring a generator would wipe out the sign that a test has drawn from it."""
 RANDOM = Patch("_random:Random", "seed", "setstate")
 """The same, below the functions of `random`, which torch.compile and Numba know by identity."""
+LEGACY_SEEDING = Patch("numpy.random:MT19937", "_legacy_seeding")
+"""`--reseed` varies the seed here, for `numpy.random.seed` and `RandomState` alike."""
+SEED_SEQUENCE = Patch("numpy.random.bit_generator", "_int_to_uint32_array")
+"""And here for `default_rng` and every other generator of NumPy's."""
 URANDOM = Patch("os", "urandom")
 """A test that takes numbers from the system differs from run to run."""
 SYSTEM_RANDOM = Patch("random", "_urandom")
@@ -123,8 +131,10 @@ TENSOR_PAIR = Patch("torch.testing._comparison:TensorLikePair", "_compare_regula
 """Only here are both tensors of `assert_close` known, with the tolerances in force."""
 NUMBER_PAIR = Patch("torch.testing._comparison:NumberPair", "compare")
 """The same, for its numbers."""
-ISCLOSE = Patch("numpy._core.numeric", "isclose")
-"""`allclose` and `assert_allclose` call this name. Their own must keep their identity."""
+ISCLOSE = Patch("numpy._core.numeric", "isclose", "less_equal")
+"""`allclose`, `assert_allclose` and `isclose` call these. Their own must keep their identity."""
+ARRAY_COMPARISON = Patch("numpy.testing._private.utils", "assert_array_compare")
+"""Only here is it seen that `assert_allclose` was given nothing but NaNs."""
 C10_FLAG = Patch("ctypes:c_int", "value")
 """Two flags inside c10 make it count CPU bytes, quietly. `allocator.py` proves them before use."""
 

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import filelock
 
+from torchrig._records.files import users_cache
+
 MOST_BYTES = 10 * 1000**3
 _MOST_SECONDS_UNUSED = 30 * 24 * 3600
 _SECONDS_BETWEEN_TRIES = 0.1
@@ -71,11 +73,6 @@ class Entry:
         self.lock.release()
 
 
-def users_folder() -> Path:
-    parent = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(parent, "torchrig").resolve()
-
-
 class Cache:
     """The user's cache folder or, where that cannot be written, one for this run alone."""
 
@@ -83,7 +80,7 @@ class Cache:
         self._most_bytes = most_bytes
         self._held: list[Entry] = []
         self._is_temporary = False
-        self.root = users_folder()
+        self.root = users_cache()
         try:
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             (self.root / ".gitignore").write_text("*\n")  # CI keeps its cache in the checkout.

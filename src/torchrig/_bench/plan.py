@@ -75,6 +75,7 @@ class Method:
     """How each case is measured."""
 
     check: bool = False
+    sanitize: bool = False
     threads: int = 0
     mkl_threads: int = 0
     timeout: float = 0

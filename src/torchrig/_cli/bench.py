@@ -92,6 +92,7 @@ def _operator_options(command: Any) -> Any:
 @click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster.")
 @click.option("--list/--no-list", "listing", help="Print the cases; set nothing up.")
 @click.option("--check/--no-check", help="Run each case once, as a test.")
+@click.option("--sanitize", is_flag=True, help="With --check, fill and guard each fresh tensor.")
 @click.option(
     "--timeout", type=_SECONDS, help="For each process (default: none; 300 with --check)."
 )

@@ -29,6 +29,7 @@ from torchrig._bench.controller.run import (
 from torchrig._bench.plan import BadInputError, Method, Selection, keyword_matcher
 from torchrig._cli.bench_outputs import Outputs, outdate_reports
 from torchrig._cli.options import keep_inputs
+from torchrig._probes.native import building
 from torchrig._process import debug_log
 from torchrig._process.git import GitError
 from torchrig._process.process import CannotStartError
@@ -78,6 +79,7 @@ def _method(options: dict[str, Any]) -> Method:
     budget = options["budget"]
     return Method(
         check=options["check"],
+        sanitize=options["sanitize"],
         threads=options["threads"] or options["omp_num_threads"] or 0,
         mkl_threads=options["mkl_num_threads"] or options["threads"] or 0,
         timeout=_CHECK_TIMEOUT * options["check"] if timeout is None else timeout,
@@ -94,6 +96,15 @@ def _method(options: dict[str, Any]) -> Method:
     )
 
 
+def _prepare_to_sanitize(options: dict[str, Any]) -> None:
+    if not options["check"]:
+        raise BadInputError("--sanitize would distort the times; add --check")
+    try:
+        building.library("guards")
+    except building.UnavailableError as error:
+        raise BadInputError(f"--sanitize: {error}") from None
+
+
 def _refuse_pairs(options: dict[str, Any]) -> None:
     asked = [name for name in ("against", "against_python") if options[name] is not None]
     asked += [name for name in ("noise", "check") if options[name]]
@@ -102,6 +113,8 @@ def _refuse_pairs(options: dict[str, Any]) -> None:
         raise BadInputError(f"{first} and {second} cannot be used together")
     if options["check"] and options["traces"]:
         raise BadInputError("--check and --traces cannot be used together")
+    if options["sanitize"]:
+        _prepare_to_sanitize(options)
     has_a_baseline = options["against"] is not None or options["against_python"] is not None
     if options["memory_margin"] is not None and not has_a_baseline:
         raise BadInputError("--memory-margin needs a baseline; add --against or --against-python")

@@ -13,6 +13,7 @@ from socket import socket
 from typing import Any, NoReturn
 
 from torchrig._probes import locks
+from torchrig._probes.native import stacks
 from torchrig._process.channel import Channel
 from torchrig._process.leaving import Leaving, shelter
 
@@ -62,13 +63,19 @@ class Link:
         self.arm_stack_dumps()
 
     def arm_stack_dumps(self) -> None:
+        """Each signal writes the Python stacks, then the native frames, and then has its effect."""
+        if DUMP_SIGNAL is None or UNWIND_SIGNAL is None:
+            faulthandler.enable(self._stacks)
+            return
+        faulthandler.disable()
+        for number in (DUMP_SIGNAL, UNWIND_SIGNAL):
+            faulthandler.unregister(number)
+        signal.signal(UNWIND_SIGNAL, self._unwind)
+        stacks.arm(self._stacks, DUMP_SIGNAL, UNWIND_SIGNAL)
         faulthandler.enable(self._stacks)
-        if DUMP_SIGNAL is not None:
-            faulthandler.register(DUMP_SIGNAL, self._stacks, chain=True)
-        if UNWIND_SIGNAL is not None:
-            faulthandler.unregister(UNWIND_SIGNAL)
-            signal.signal(UNWIND_SIGNAL, self._unwind)
-            faulthandler.register(UNWIND_SIGNAL, self._stacks, chain=True)
+        for number in (DUMP_SIGNAL, UNWIND_SIGNAL):
+            faulthandler.register(number, self._stacks, chain=True)
+        stacks.widen_signal_stack()
 
     def _unwind(self, number: int, frame: object) -> None:
         self._check_pid()

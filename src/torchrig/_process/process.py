@@ -311,6 +311,10 @@ class Process:
         locks.remove_left(self._locks)
         stdout, stderr = self._output or self._read_output()
         stacks = excerpt(self._logs[2], self._flood_folder())
+        if stacks:
+            from torchrig._process import native_frames
+
+            stacks = (native_frames.without if cause == "killed" else native_frames.named)(stacks)
         if self.parent is not None and self.parent.is_supervisor and self.parent.ending is not None:
             stderr += self.parent.ending.stderr  # Why the interpreter did not start, perhaps.
         self.ending = Ending(cause, status, detail, stacks, stdout, stderr)

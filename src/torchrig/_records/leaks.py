@@ -19,6 +19,13 @@ LeakVerdict = Literal[
     "not-checked",
 ]
 _MOST_SHOWN = 6
+OUTSIDE_TENSORS = "outside tensors"
+"""It stands where a device's name would, for the rest of the process's memory."""
+
+
+def _size_in(place: str, size: int) -> str:
+    where = place if place == OUTSIDE_TENSORS else f"on {place}"
+    return f"{format_size(size)} {where}"
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,7 @@ class Kept:
     def __str__(self) -> str:
         kind = "memory" if self.shape is None else f"{self.dtype}{list(self.shape)}"
         times = f"{self.count} x " if self.count > 1 else ""
-        lines = [f"{format_size(self.bytes)} on {self.device}: {times}{kind}"]
+        lines = [f"{_size_in(self.device, self.bytes)}: {times}{kind}"]
         if self.line is not None:
             lines.append(f"  allocated at {self.line}")
         lines.append(f"  held by {self.holder}")
@@ -60,7 +67,7 @@ class LeakCheck:
 
 
 def by_device(sizes: dict[str, int]) -> str:
-    return " and ".join(f"{format_size(size)} on {device}" for device, size in sizes.items())
+    return " and ".join(_size_in(device, size) for device, size in sizes.items())
 
 
 def total_by_device(kept: list[Kept]) -> dict[str, int]:

@@ -102,10 +102,13 @@ def died_between_tests(attempt: Attempted) -> bool:
 
 
 def is_under_suspicion(test: Test, attempt: Attempted) -> bool:
-    """Say whether it passed, with a finding that another worker must confirm."""
-    if attempt.done is None or not test.checks or has_failed(test, attempt):
+    """Say whether it has a finding that another worker must confirm."""
+    if attempt.done is None:
         return False
-    return any(finding.is_suspicion for finding in attempt.done.findings)
+    suspicions = [each for each in (*attempt.posted, *attempt.done.findings) if each.is_suspicion]
+    if suspicions and has_failed(test, attempt):
+        return any(each.bears_on_a_failure for each in suspicions)
+    return bool(suspicions)
 
 
 def may_share_a_worker(first: Test, second: Test) -> bool:

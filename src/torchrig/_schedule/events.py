@@ -158,6 +158,8 @@ class Attempted(NamedTuple):
     """Another worker was on its devices."""
     has_hung: bool = False
     """pytest-timeout failed it, and its worker lives on."""
+    posted: Sequence[Finding] = ()
+    """The findings that were sent ahead of `done`."""
 
 
 class Confirmed(NamedTuple):

@@ -30,6 +30,9 @@ class Check:
 class Finding(ABC):
     """What a feature learnt of one attempt. It travels with the attempt's result."""
 
+    bears_on_a_failure: ClassVar[bool] = False
+    """As a suspicion, it is looked into even if its test has failed."""
+
     @classmethod
     @abstractmethod
     def across_ranks(cls, by_rank: Mapping[int, "Self"], shown_rank: int) -> "Self | None":

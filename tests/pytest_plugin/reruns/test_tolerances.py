@@ -189,3 +189,24 @@ def test_a_large_tensor_is_measured_whole():
 
 def test_round_tolerances():
     assert [*map(round_up, (0, 1e-5, 1.1e-5, 0.21, 7))] == [0, 1e-5, 2e-5, 0.5, 10]
+
+
+def test_isclose_is_measured_and_nan_beside_nan_is_vacuous(project):
+    project.tests("""
+        import numpy, torch
+        def test_it():
+            one, nans = torch.ones(3, dtype=torch.float64), torch.full((3,), torch.nan)
+            assert torch.isclose(one + 0.25, one, rtol=0, atol=0.5).all()
+            assert numpy.isclose(1.125, 1, rtol=0, atol=0.5)
+            assert not one.isclose(one + 1).any()
+            torch.testing.assert_close(nans, nans, equal_nan=True)
+            numpy.testing.assert_allclose(nans.numpy(), nans.numpy())
+            assert float("nan") == pytest.approx(float("nan"), nan_ok=True)
+            assert torch.allclose(*[torch.cat([nans, one])] * 2, equal_nan=True)
+            assert torch.compile(torch.isclose, backend="aot_eager", fullgraph=True)(one, one).all()
+    """)
+    run = project.rig("--tolerances")
+    run.assert_passed(1)
+    found = {int(each["line"].split(":")[1]): each for each in run.record["tolerances"]}
+    assert (found[8]["used"], found[9]["used"], 10 in found) == (0.5, 0.25, False)
+    assert sorted(line for line, each in found.items() if each["vacuous"]) == [11, 12, 13]

@@ -15,7 +15,7 @@ from torchrig._baseline import imports
 from torchrig._bench import api, cases
 from torchrig._bench.adapters import operator_cases, pytest_source
 from torchrig._bench.cases import Case, Test
-from torchrig._bench.child import timing
+from torchrig._bench.child import sanitizing, timing
 from torchrig._bench.child.worker import Worker
 from torchrig._bench.messages import BenchFile, Order
 from torchrig._bench.plan import BadInputError, Selection
@@ -82,6 +82,8 @@ class _File:
         )
         # As with `python FILE` and with `python -m PACKAGE.FILE`, from any folder above it.
         folders = [Path.cwd(), *self.path.parents[: len(packages) + 1][::-1]]
+        if self.method.sanitize:
+            sanitizing.start()
         code.install(self.path, folders if packages else folders[::-1])
         if pytest_source.is_for_pytest(self.path):
             from torchrig._bench.adapters.pytest_cases import Session

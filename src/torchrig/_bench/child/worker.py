@@ -17,7 +17,7 @@ import msgspec
 from torchrig._baseline.loaded import loaded
 from torchrig._bench.api import Model
 from torchrig._bench.cases import Case, Test
-from torchrig._bench.child import observing, outputs, timing, weighing, workloads
+from torchrig._bench.child import observing, outputs, sanitizing, timing, weighing, workloads
 from torchrig._bench.child.inputs import Inputs
 from torchrig._bench.child.outputs import Answer, WrongError
 from torchrig._bench.child.timing import Stopwatch, waiter
@@ -80,7 +80,8 @@ class Worker:
         guilty = variants[0] if len(variants) == 1 else None
         self._link.send(Trying(guilty, self._variants, self.mode))
         try:
-            yield
+            with sanitizing.checking() if self._method.sanitize else contextlib.nullcontext():
+                yield
         except (Exception, SystemExit) as error:
             message = f"{type(error).__name__}: {error}"
             details = traceback.format_exc()

@@ -26,6 +26,7 @@ class Cuda(Finder):
 
     def __init__(self) -> None:
         super().__init__()
+        self._is_caching = True
         self.comes_to_rest: Callable[[], bool] = lambda: True
         """Says whether a wait would end. In a rank, queued work may need calls yet to be made."""
 
@@ -92,7 +93,18 @@ class Cuda(Finder):
 
     def has_statistics(self) -> bool:
         """An allocator that is plugged in, such as RMM's, has none. Its figures here are all 0."""
-        return self._allocator() in ("native", "cudaMallocAsync")
+        return self._is_caching and self._allocator() in ("native", "cudaMallocAsync")
+
+    def has_its_usual_allocator(self) -> bool:
+        return self._allocator() == "native"
+
+    def set_caching(self, *, is_on: bool) -> bool:
+        """Say whether it could. With no cache, each tensor is one uncounted `cudaMalloc`."""
+        if not self.has_its_usual_allocator():
+            return False
+        _torch_with_cuda()._C._cuda_cudaCachingAllocator_enable(is_on)
+        self._is_caching = is_on
+        return True
 
     def _statistics(self, index: int) -> Any:
         # torch.cuda.memory_allocated() flattens and sorts all of these at each call.
@@ -121,7 +133,7 @@ class Cuda(Finder):
 
     def blocks(self, index: int) -> dict[int, int] | None:
         """Return each live block's requested size by address, if the allocator lists them."""
-        if self._allocator() != "native":
+        if not (self._is_caching and self.has_its_usual_allocator()):
             return None
         torch = _torch_with_cuda()
         workspaces = cuda_graphs.sizes_of_kept_workspaces(index)

@@ -6,11 +6,17 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 
 from torchrig._probes import devices
-from torchrig._probes.leaks import census
+from torchrig._probes.leaks import census, outside_tensors
 from torchrig._probes.leaks.caches import Caches
 from torchrig._probes.leaks.census import Address
 from torchrig._probes.leaks.growth import group
-from torchrig._records.leaks import LeakCheck, Place, outside_allocator, total_by_device
+from torchrig._records.leaks import (
+    OUTSIDE_TENSORS,
+    LeakCheck,
+    Place,
+    outside_allocator,
+    total_by_device,
+)
 from torchrig._records.units import some_of
 
 
@@ -43,11 +49,22 @@ class Screen:
         census.collect_garbage()
         gc.freeze()
         self._counts = census.counts(places)
+        self._outside_tensors = 0
+        """What the test has gained there."""
+        self._held = self._held_outside_tensors()
+
+    def _held_outside_tensors(self) -> int:
+        if "cpu" not in self._places:
+            return 0
+        return outside_tensors.held_bytes() - self._counts["cpu"]
 
     def _change(self) -> Counter[str]:
         census.collect_garbage()
         before = self._counts
         self._counts = census.counts(self._places)
+        held_before = self._held
+        self._held = self._held_outside_tensors()
+        self._outside_tensors += self._held - held_before
         change = self._counts.copy()
         change.subtract(before)
         for device, index in devices.in_use().items() if "devices" in self._places else ():
@@ -65,10 +82,12 @@ class Screen:
             return
         self._grown.update(self._change())
         earlier = census.scan(gc.get_objects(), self._places)
+        by_the_test = self._outside_tensors
         try:
             yield
         finally:
             grown = +self._change()
+            self._outside_tensors = by_the_test
             for device in devices.in_use():
                 del grown[outside_allocator(device)]
             self._by_fixtures += grown
@@ -94,6 +113,9 @@ class Screen:
         seen = {address: block for address, block in new.items() if address not in self._excused}
         suspect = bool(+self._grown or seen)
         self.sightings += suspect
+        if self._outside_tensors >= outside_tensors.LEAST_BYTES:
+            sizes = dict(+self._grown) | {OUTSIDE_TENSORS: self._outside_tensors}
+            return LeakCheck("not-confirmed", sizes, runs=1)
         if suspect and (names := self.caches.holders_of_all(seen, +self._grown)):
             sizes = total_by_device(group(seen, {}, {}))
             return LeakCheck("retained-once", sizes, 1, reason=f"by the cache of {some_of(names)}")

@@ -8,7 +8,7 @@ in an extra run, after the verdict.
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -19,7 +19,8 @@ from torchrig._probes.leaks.census import Address, Block, memory_of, unobserved
 from torchrig._probes.profiling import reported
 from torchrig._probes.tensors import tensors_in
 
-_PLUMBING = frozenset({"torch", "torchrig", "pytest", "_pytest", "pluggy"})
+_PLUMBING = frozenset({"torch", "torchrig", "pytest", "_pytest", "pluggy", "triton"})
+AroundOperator = Callable[[str], contextlib.AbstractContextManager[object]]
 
 
 class Site(NamedTuple):
@@ -27,35 +28,42 @@ class Site(NamedTuple):
     block: Block
 
 
-def _users_line(frame: FrameType | None) -> str | None:
-    while frame is not None:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in _PLUMBING and package not in sys.stdlib_module_names:
-            code = frame.f_code
-            return f"{short_path(code.co_filename)}:{frame.f_lineno} in {code.co_name}"
+def is_users(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package not in _PLUMBING and package not in sys.stdlib_module_names
+
+
+def line_of(frame: FrameType) -> str:
+    code = frame.f_code
+    return f"{short_path(code.co_filename)}:{frame.f_lineno} in {code.co_name}"
+
+
+def users_line(frame: FrameType | None) -> str | None:
+    while frame is not None and not is_users(frame):
         frame = frame.f_back
-    return None
+    return None if frame is None else line_of(frame)
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[dict[Address, Site]]:
+def recording(around: AroundOperator = contextlib.nullcontext) -> Iterator[dict[Address, Site]]:
+    """`around` gets each operator's name, and ends once its results have their sites."""
     sites: dict[Address, Site] = {}
 
     def on_report(report: reported.Ran | reported.Moved) -> None:
         if isinstance(report, reported.Moved) and report.bytes > 0:
             address = reported.census_address(report.backend, report.address)
-            sites[address] = Site(_users_line(sys._getframe()), Block(report.bytes))
+            sites[address] = Site(users_line(sys._getframe()), Block(report.bytes))
 
     torch = sys.modules.get("torch")
     with (
         reported.listening(on_report),
-        _dispatching(torch, sites) if torch else contextlib.nullcontext(),
+        _dispatching(torch, sites, around) if torch else contextlib.nullcontext(),
     ):
         yield sites
 
 
 @contextlib.contextmanager
-def _dispatching(torch: Any, sites: dict[Address, Site]) -> Iterator[None]:
+def _dispatching(torch: Any, sites: dict[Address, Site], around: AroundOperator) -> Iterator[None]:
     from torch.utils._python_dispatch import TorchDispatchMode
 
     def blocks_of(values: object) -> dict[Address, Block]:
@@ -78,10 +86,11 @@ def _dispatching(torch: Any, sites: dict[Address, Site]) -> Iterator[None]:
         def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             # torch.tensor() and from_numpy() allocate first, then pass the result to this op.
             given = {} if op is torch.ops.aten.lift_fresh.default else blocks_of(args)
-            result = op(*args, **kwargs or {})
-            for address, block in blocks_of(result).items():
-                if address not in given:
-                    sites[address] = Site(_users_line(sys._getframe()), block)
+            with around(str(op)):
+                result = op(*args, **kwargs or {})
+                for address, block in blocks_of(result).items():
+                    if address not in given:
+                        sites[address] = Site(users_line(sys._getframe()), block)
             return result
 
     def record_on(thread: threading.Thread) -> None:

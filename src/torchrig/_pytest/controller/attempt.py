@@ -199,6 +199,7 @@ class Attempt:
             was_importing=self.is_importing,
             had_company=self.had_company,
             has_hung=any(map(peers.has_timed_out, self.reports)),
+            posted=self.posted,
         )
         match attempts.judge(test, facts):
             case Judgement.NOT_COLLECTED:

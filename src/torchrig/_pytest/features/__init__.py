@@ -7,6 +7,7 @@ Each has a folder here, whose `__init__.py` declares it. `_pytest/hooks.py` says
 # failures, and both before the tests that were left out are looked at again.
 NAMES = (
     "coverage",
+    "sanitize",
     "leaks",
     "changed",
     "against",

@@ -31,6 +31,7 @@ def seeds(record: RunRecord) -> Iterator[str]:
     fixed = [name for name, each in tried if each.draws == "fixed"]
     if fixed:
         yield f"  {counted(len(fixed), 'test')} with a fixed seed needed no other: {some_of(fixed)}"
+        yield "  To vary fixed seeds too, add --reseed."
 
 
 def share(used: float) -> str:
@@ -58,7 +59,7 @@ def tolerances(record: RunRecord) -> Iterator[str]:
         )
     vacuous = [each for each in record.tolerances if each.vacuous]
     if vacuous:
-        yield f"{counted(len(vacuous), 'line')} vacuous, since zeros would pass too:"
+        yield f"{counted(len(vacuous), 'line')} vacuous, since zeros would pass too, or all is NaN:"
         yield from (f"  {each.line} (atol={each.atol:g})" for each in vacuous[:_MOST_LINES])
         if vacuous[_MOST_LINES:]:
             yield f"  and {len(vacuous) - _MOST_LINES} more, which --json and --html list"

@@ -1,4 +1,4 @@
-"""`--leaks`: failing the tests that keep more tensor memory each time they run."""
+"""`--leaks`: failing the tests that keep more memory each time they run."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 LEAKS = Option(
     "leaks",
     False,
-    help="Fail tests that keep more tensor memory each time they run.",
+    help="Fail tests that keep more memory each time they run.",
     changes_outcomes=False,  # The store of passes says for each whether it was checked.
     is_harmless=True,
     on_baselines="must agree",

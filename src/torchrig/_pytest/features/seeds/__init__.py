@@ -19,6 +19,13 @@ SEEDS = Option(
     in_commands=False,
     needs=(Need.COMPARED_FAILURES,),
 )
+RESEED = Option(
+    "reseed",
+    False,
+    help="Vary the seeds that tests set for themselves too, by the run's seed.",
+    is_harmless=True,
+    on_baselines="must agree",
+)
 
 
 def _as_many_as_before(record: "RunRecord") -> Iterator[str]:
@@ -28,9 +35,9 @@ def _as_many_as_before(record: "RunRecord") -> Iterator[str]:
 
 
 FEATURE = Feature(
-    options=[SEEDS],
+    options=[SEEDS, RESEED],
     parts=[
-        Part("child:DrawReporter", when=[SEEDS]),
+        Part("child:DrawReporter", when=[SEEDS, RESEED]),
         Part("controller:ManySeeds", when=[SEEDS]),
     ],
     replay_arguments=_as_many_as_before,

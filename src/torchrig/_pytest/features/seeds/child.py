@@ -1,10 +1,15 @@
 """The children's part in `--seeds`: saying what each test has drawn."""
 
+import contextlib
+from collections.abc import Iterator
+
 import pytest
 
 from torchrig._pytest.compat import peers, private
+from torchrig._pytest.features.seeds import RESEED
 from torchrig._pytest.features.seeds.draws import DrawWatch
 from torchrig._pytest.features.seeds.findings import Drawn, LookForDraws
+from torchrig._pytest.features.seeds.reseeding import Reseeding
 from torchrig._pytest.hooks import ChildContext, ChildPart
 from torchrig._pytest.messages import Confirm
 from torchrig._records.status import Draws
@@ -17,7 +22,11 @@ class DrawReporter(ChildPart):
 
     def __init__(self, context: ChildContext) -> None:
         super().__init__(context)
-        context.seeds.watch_draws(DrawWatch())
+        reseeding = Reseeding(context.seeds) if context.settings[RESEED] else None
+        self._watch = DrawWatch(reseeds=reseeding is not None)
+        if reseeding is not None:
+            reseeding.on_numpy_generator = self._watch.vary
+        context.seeds.watch_draws(self._watch)
         self._fixture_names: set[str] = set()
         self._is_rerun = False
         self._stops_at_a_draw = False
@@ -25,6 +34,13 @@ class DrawReporter(ChildPart):
 
     def rig_before_tests(self) -> None:
         self.context.config.pluginmanager.register(self)
+        self._watch.is_importing = False
+
+    @contextlib.contextmanager
+    def rig_around_import(self) -> Iterator[None]:
+        self._watch.is_importing = True
+        yield
+        self._watch.is_importing = False
 
     def rig_before_test(self, item: pytest.Item, order: Run | Confirm) -> None:
         self._is_rerun = order.unseen

@@ -50,7 +50,10 @@ def _digest(tensor: Any) -> int:
 class DrawWatch:
     """It must be told of the run's own seeding."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, reseeds: bool) -> None:
+        """If the run `reseeds`, the suite's own seeds vary with the run's."""
+        self._reseeds = reseeds
+        self.is_importing = True
         self._streams = {"random": _Stream(lambda: hash(random.getstate()[1]))}
         self._varying: set[int] = set()
         self._found = Draws.NOTHING
@@ -61,9 +64,9 @@ class DrawWatch:
         self._watch_the_system()
         after_import("numpy.random", self._watch_numpy)
         after_import("torch", self._watch_torch)
-        os.register_at_fork(before=self._vary)  # What a child draws is not seen.
+        os.register_at_fork(before=self.vary)  # What a child draws is not seen.
 
-    def _vary(self) -> None:
+    def vary(self) -> None:
         self._found = Draws.VARYING
 
     def _look(self, stream: _Stream) -> None:
@@ -121,10 +124,17 @@ class DrawWatch:
             stream = find(generator)
             caller = _caller(0)
             is_entropy = not restores and next(iter((*args, *kwargs.values())), None) is None
+            is_reseeded = self._reseeds and not restores
+            is_projects = not is_installed(caller.f_code.co_filename)
+            if is_reseeded and self.is_importing and (stream is not None or is_projects):
+                self.vary()  # Each seed needs an import of its own, or it would inherit this state.
             if stream is None:
+                is_torchs = name == "manual_seed"
+                if is_reseeded and not self.is_importing and (is_projects or is_torchs):
+                    self.vary()
                 is_copy = name == "set_state" and args and _digest(args[0]) in self._varying
-                if is_copy or (is_entropy and not is_installed(caller.f_code.co_filename)):
-                    self._vary()
+                if is_copy or (is_entropy and is_projects):
+                    self.vary()
                 result = method(generator, *args, **kwargs)
                 if is_entropy and isinstance(generator, random.Random):
                     self._follow_private(generator, caller)
@@ -136,7 +146,8 @@ class DrawWatch:
             is_again = (
                 str(getattr(generator, "device", "cpu")) != "cpu" and self._streams["torch"].varies
             )
-            stream.varies = is_entropy or by_plugin or is_again or stream.state in self._varying
+            is_new = is_entropy or is_reseeded or by_plugin
+            stream.varies = is_new or is_again or stream.state in self._varying
             if stream.varies:
                 self._varying.add(stream.state)
             return result
@@ -159,7 +170,7 @@ class DrawWatch:
 
         def watched(size: int, /) -> bytes:
             if not is_installed(_caller(0).f_code.co_filename):
-                self._vary()
+                self.vary()
             return urandom(size)
 
         hide_from_dynamo(watched, with_callees=True)
@@ -176,7 +187,7 @@ class DrawWatch:
         def told(generator: Any) -> int:
             is_users = not str(_caller(0).f_globals.get("__name__")).startswith("torchrig.")
             if is_users and (stream := self._of_torch(generator)) and stream.varies:
-                self._vary()
+                self.vary()
             return int(initial_seed(generator))
 
         hide_from_dynamo(told, with_callees=True)
@@ -223,7 +234,7 @@ class DrawWatch:
             pass
 
         def entropy(count: int) -> object:
-            self._vary()
+            self.vary()
             return bits(count)
 
         _patches.ENTROPY.put(module.bit_generator, randbits=entropy)

@@ -48,7 +48,7 @@ def _measure_approx(approx: Any, actual: Any, *, has_passed: bool) -> Comparison
     if atol is None:
         atol = approx.DEFAULT_ABSOLUTE_TOLERANCE
     expected = complex(approx.expected)
-    allowed = float(approx.tolerance)
+    allowed = float(approx.tolerance) if expected == expected else 0.0
     return comparisons.of_numbers(complex(actual), expected, allowed, rtol, atol, passed=has_passed)
 
 

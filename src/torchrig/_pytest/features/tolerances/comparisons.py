@@ -14,13 +14,15 @@ from torchrig._probes.leaks.census import unobserved
 from torchrig._probes.profiling.compilers import hide_from_dynamo
 
 _ELEMENTS_AT_ONCE = 1 << 18
+_ONLY_NANS = -1.0
+"""In place of the share that zeros would use. It is below any that is real."""
 
 
 class Comparison(NamedTuple):
     used: float
     """The largest `|actual - expected| / (atol + rtol * |expected|)`, so 1 is the limit."""
     is_vacuous: bool | None
-    """Zeros in place of `actual` would pass too. None where zeros are what is expected."""
+    """Zeros in place of `actual` would pass too, or all is NaN. None where zeros are expected."""
     rtol: float
     atol: float
     has_passed: bool
@@ -41,7 +43,10 @@ def _largest(xp: Any, actual: Any, expected: Any, rtol: float, atol: float) -> t
     if math.isfinite(used + unused):
         return used, unused
     # Whether NaNs may be equal is in the comparison's own result.
-    is_same = (actual == expected) | (xp.isnan(actual) & xp.isnan(expected))
+    are_both_nan = xp.isnan(actual) & xp.isnan(expected)
+    if are_both_nan.all():
+        return 0, _ONLY_NANS
+    is_same = (actual == expected) | are_both_nan
     shares = xp.where(is_same, 0, xp.where(xp.isnan(shares), math.inf, shares))
     of_zeros = xp.where(size == 0, 0, xp.where(xp.isnan(of_zeros), math.inf, of_zeros))
     return float(shares.max()), float(of_zeros.max())
@@ -51,7 +56,8 @@ def _judge(parts: list[tuple[float, float]], rtol: float, atol: float, passed: b
     used, of_zeros = map(max, zip(*parts, strict=True))
     if passed != (used <= 1):  # It worked in a narrower dtype, or NaNs were not to be equal.
         used = 1.0 if passed else math.nextafter(1, 2) if used > 0.5 else math.inf
-    return Comparison(used, of_zeros <= 1 if of_zeros else None, float(rtol), float(atol), passed)
+    is_vacuous = passed if of_zeros == _ONLY_NANS else of_zeros <= 1
+    return Comparison(used, is_vacuous if of_zeros else None, float(rtol), float(atol), passed)
 
 
 def of_tensors(actual: Any, expected: Any, rtol: float, atol: float, passed: bool) -> Comparison:
@@ -84,8 +90,21 @@ def of_numbers(
         return 0 if not gap else gap / allowed if allowed and math.isfinite(gap) else math.inf
 
     is_same = actual == expected or (actual != actual and expected != expected)
-    parts = 0 if is_same else share(float(abs(actual - expected))), share(float(abs(expected)))
+    of_zeros = _ONLY_NANS if is_same and actual != actual else share(float(abs(expected)))
+    parts = 0 if is_same else share(float(abs(actual - expected))), of_zeros
     return _judge([parts], tolerances[0], tolerances[1], passed)
+
+
+def _of_a_pair(a: Any, b: Any, rtol: float, atol: float, matches: Any) -> Comparison:
+    """These operands have no roles, so the first may be the zeros that are expected."""
+    with unobserved():
+        passed = matches if isinstance(matches, bool) else bool(matches.all())
+        found = of_tensors(a, b, rtol, atol, passed)
+        return found._replace(is_vacuous=None) if found.is_vacuous and not a.any() else found
+
+
+def _is_outside(frame: FrameType, *packages: str) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in packages
 
 
 class Watch:
@@ -94,8 +113,10 @@ class Watch:
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         after_import("torch", self._watch_allclose)
+        after_import("torch", self._watch_isclose)
         after_import("torch.testing._comparison", self._watch_assert_close)
         after_import("numpy", self._watch_numpy)
+        after_import("numpy.testing._private.utils", self._watch_numpys_nans)
 
     def tell(self, measure: Callable[[], Comparison], frame: FrameType, *, raises: bool) -> None:
         """Empty, fake and exact ones have no share. A profiler would count our operators."""
@@ -119,22 +140,37 @@ class Watch:
             with torch._C.DisableTorchFunction():
                 passed = bool(item(every(isclose(a, b, rtol, atol, equal_nan))))
 
-            def measure() -> Comparison:
-                found = of_tensors(a, b, rtol, atol, passed)
-                # Its operands have no roles, so the first may be the zeros that are expected.
-                return (
-                    found._replace(is_vacuous=None) if found.is_vacuous and not a.any() else found
-                )
-
             frame = sys._getframe().f_back
             if frame is not None:
-                self.tell(measure, frame, raises=False)
+                self.tell(lambda: _of_a_pair(a, b, rtol, atol, passed), frame, raises=False)
             return passed
 
         hide_from_dynamo(allclose, with_callees=True)
         self._library = torch.library.Library("aten", "IMPL")
         for key in ("CPU", "CUDA"):
             self._library.impl("allclose", allclose, key)
+
+    def _watch_isclose(self) -> None:
+        """It is split into other operators at autograd's level, so a kernel there is unseen."""
+        torch = sys.modules["torch"]
+        composite = torch._C.DispatchKey.CompositeImplicitAutograd
+        operator = torch.ops.aten.isclose.default
+
+        def isclose(
+            a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+        ) -> Any:
+            __tracebackhide__ = True
+            with torch._C.DisableTorchFunction():
+                matches = operator._op_dk(composite, a, b, rtol, atol, equal_nan)
+            frame = sys._getframe().f_back
+            is_plain = type(matches) is torch.Tensor and not torch._C._len_torch_dispatch_stack()
+            if frame is not None and is_plain and _is_outside(frame, "torch", "torchrig"):
+                self.tell(lambda: _of_a_pair(a, b, rtol, atol, matches), frame, raises=False)
+            return matches
+
+        hide_from_dynamo(isclose, with_callees=True)
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            self._library.impl("isclose", isclose, key)
 
     def _watch_assert_close(self) -> None:
         module = sys.modules["torch.testing._comparison"]
@@ -193,3 +229,45 @@ class Watch:
 
         hide_from_dynamo(watched, with_callees=True)
         _patches.ISCLOSE.put(module, isclose=watched)
+        self._watch_numpys_isclose(module, isclose)
+
+    def _watch_numpys_isclose(self, module: Any, isclose: Any) -> None:
+        """Users call it by a name that must keep its identity. Since NumPy 2 it calls this one."""
+        less_equal = module.less_equal
+        code = isclose.__wrapped__.__code__
+
+        def watched(gaps: Any, allowed: Any, **options: Any) -> Any:
+            inner = sys._getframe(1)
+            caller = inner.f_back
+            if inner.f_code is code and caller and _is_outside(caller, "numpy", "torchrig"):
+                names = "a", "b", "rtol", "atol", "equal_nan"
+                a, b, rtol, atol, equal_nan = (inner.f_locals[name] for name in names)
+
+                def measure() -> Comparison:
+                    passed = bool(isclose(a, b, rtol, atol, equal_nan).all())
+                    return of_arrays(a, b, rtol, atol, passed)
+
+                self.tell(measure, caller, raises=False)
+            return less_equal(gaps, allowed, **options)
+
+        hide_from_dynamo(watched, with_callees=True)
+        _patches.ISCLOSE.put(module, less_equal=watched)
+
+    def _watch_numpys_nans(self) -> None:
+        """`assert_allclose` takes matching NaNs out first, and then compares nothing."""
+        numpy = sys.modules["numpy"]
+        module = sys.modules["numpy.testing._private.utils"]
+        compare = module.assert_array_compare
+
+        @functools.wraps(compare)
+        def watched(comparison: Any, a: Any, b: Any, *args: Any, **kwargs: Any) -> None:
+            __tracebackhide__ = True
+            compare(comparison, a, b, *args, **kwargs)
+            caller = sys._getframe(1)
+            if caller.f_code.co_name == "assert_allclose":
+                with contextlib.suppress(TypeError):
+                    if numpy.isnan(a).all():
+                        tolerances = caller.f_locals["rtol"], caller.f_locals["atol"]
+                        self.tell(lambda: of_arrays(a, b, *tolerances, True), caller, raises=True)
+
+        _patches.ARRAY_COMPARISON.put(module, assert_array_compare=watched)

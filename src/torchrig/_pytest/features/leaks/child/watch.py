@@ -11,9 +11,10 @@ import pytest
 
 from torchrig._probes.allocator import UnprovedError
 from torchrig._probes.imports import after_import
-from torchrig._probes.leaks import census, growth, holders
+from torchrig._probes.leaks import census, growth, holders, outside_tensors
 from torchrig._probes.leaks.children import ChildWatch
 from torchrig._probes.leaks.screen import Screen
+from torchrig._probes.profiling import compilers
 from torchrig._pytest.child.device_watch import DeviceWatch
 from torchrig._pytest.compat import peers, private
 from torchrig._pytest.features.leaks.findings import LeakFinding
@@ -23,8 +24,29 @@ if TYPE_CHECKING:
     from torchrig._pytest.child.ranks.rank import Rank
 
 
+_COMPILES = "it compiles in each run, and torch's compiler keeps memory of its own"
+
+
 def start_counting() -> None:
     after_import("torch", census.cpu_counter)
+
+
+def _with_the_rest(
+    check: LeakCheck, outside: outside_tensors.Growth, repeats: growth.Repeats
+) -> LeakCheck:
+    """Add to a verdict on tensors what each run keeps outside them."""
+    compilations = compilers.compilations()
+    kept = outside.of_each_run(repeats)
+    if kept is None:
+        return check
+    sizes = {kept.device: kept.bytes}
+    if compilers.compilations() > compilations:
+        if check.verdict in ("leaked", "kept-by-torch"):
+            return check
+        return LeakCheck("not-confirmed", sizes, repeats.runs, reason=_COMPILES)
+    if check.verdict == "leaked":
+        return replace(check, bytes=check.bytes | sizes, kept=[*check.kept, kept])
+    return LeakCheck("leaked", sizes, repeats.runs, [kept])
 
 
 class LeakWatch:
@@ -98,34 +120,48 @@ class LeakWatch:
         endings: list[tuple[str, ...]],
     ) -> LeakFinding:
         """Each `step` adds its outcomes to `endings`."""
-        take_census = partial(census.Census, places)
         repeats = growth.Repeats(step)
+        outside = outside_tensors.Growth(partial(census.Census, places), lambda: repeats.runs)
         census.collect_garbage()
         gc.freeze()  # A worker that has just imported the suite would scan all of it each time.
         self._children.begin()
         try:
-            check = growth.repeat(
-                repeats,
-                take_census,
-                lambda blocks: holders.find(blocks, self._fixtures, may_unfreeze=True),
-                is_patient=True,
+            check = self._of_tensors(
+                repeats, outside.take_census, lambda: set(endings) == {outcomes}
             )
-            if check.verdict == "leaked":
-                named = self._fixtures.copy
-                check = growth.explain(check, repeats, take_census, named=named, disposable=True)
-                if check.verdict == "leaked":
-                    longer = growth.outlast(check, repeats, take_census)
-                    if set(endings) == {outcomes}:
-                        check = longer
-                return LeakFinding(check)
+            if "cpu" in places:
+                check = _with_the_rest(check, outside, repeats)
         except UnprovedError as error:
             return LeakFinding(LeakCheck("not-confirmed", reason=str(error)))
+        if check.verdict in ("leaked", "kept-by-torch"):
+            return LeakFinding(check)
         fails_alone = endings[0] != outcomes
         # A repeat that stops short may not have reached the leak.
         if set(endings) != {outcomes}:
             reason = "it cannot run alone" if fails_alone else "it cannot run twice"
             check = replace(check, verdict="not-confirmed", reason=reason)
         return LeakFinding(self._unless_in_children(check), fails_alone=fails_alone)
+
+    def _of_tensors(
+        self,
+        repeats: growth.Repeats,
+        take_census: Callable[[], census.Census],
+        have_run_alike: Callable[[], bool],
+    ) -> LeakCheck:
+        check = growth.repeat(
+            repeats,
+            take_census,
+            lambda blocks: holders.find(blocks, self._fixtures, may_unfreeze=True),
+            is_patient=True,
+        )
+        if check.verdict != "leaked":
+            return check
+        named = self._fixtures.copy
+        check = growth.explain(check, repeats, take_census, named=named, disposable=True)
+        if check.verdict != "leaked":
+            return check
+        longer = growth.outlast(check, repeats, take_census)
+        return longer if have_run_alike() else check
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(

@@ -9,7 +9,12 @@ from torchrig._pytest.features.leaks import ALLOW_LEAK
 from torchrig._pytest.features.leaks.findings import LeakFinding, is_allowed
 from torchrig._pytest.hooks import LanePart
 from torchrig._pytest.messages import Confirm
-from torchrig._records.leaks import LeakCheck, is_outside_allocator, total_by_device
+from torchrig._records.leaks import (
+    OUTSIDE_TENSORS,
+    LeakCheck,
+    is_outside_allocator,
+    total_by_device,
+)
 from torchrig._records.status import StartMethod
 from torchrig._schedule.events import Confirmed
 from torchrig._schedule.findings import first_of
@@ -40,11 +45,11 @@ def _is_settled(attempt: Attempt) -> bool:
     return finding.check.verdict in ("clean", "retained-once", "not-checked")
 
 
-def _may_be_kernels(first: Attempt) -> bool:
-    """Say whether only the driver saw a suspect grow, as it does at a kernel's first launch."""
+def _may_be_a_first_use(first: Attempt) -> bool:
+    """Say whether a suspect grew only outside torch's allocators, as a first import does."""
     screened = first_of(LeakFinding, first.findings)
     places = screened.check.bytes if screened else {}
-    return bool(places) and all(map(is_outside_allocator, places))
+    return bool(places) and all(is_outside_allocator(p) or p == OUTSIDE_TENSORS for p in places)
 
 
 def _why_no_finding(attempt: Attempt) -> str:
@@ -90,7 +95,12 @@ class Repeater(LanePart):
         if check.verdict == "not-confirmed":
             unconfirmed = replace(suspicion, reason=check.reason)
             return Confirmed(LeakFinding(unconfirmed), finding.fails_alone)
-        if was_used and check.verdict == "clean" and suspicion.bytes and not _may_be_kernels(first):
+        if (
+            was_used
+            and check.verdict == "clean"
+            and suspicion.bytes
+            and not _may_be_a_first_use(first)
+        ):
             check = LeakCheck("retained-once", suspicion.bytes, check.runs, reason=_FILLED_EARLIER)
         patterns = self._context.settings[ALLOW_LEAK]
         return Confirmed(LeakFinding(_without_allowed_holders(patterns, check)))
@@ -113,7 +123,7 @@ class Repeater(LanePart):
         attempt = await worker.attempt(test._replace(max_memory=cap), [order])
         is_fit = await self._is_fit_after(worker, attempt)
         is_slow_to_start = attempt.start_method is not StartMethod.AFTER_COLLECTION
-        is_worth_keeping = is_slow_to_start or _may_be_kernels(first)  # Many tests load one.
+        is_worth_keeping = is_slow_to_start or _may_be_a_first_use(first)  # Many tests have one.
         if not (is_fit and is_worth_keeping and is_beside and test.ranks is None):
             await self.rig_retire()
         return attempt

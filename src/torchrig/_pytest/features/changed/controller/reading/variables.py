@@ -13,6 +13,7 @@ from pathlib import Path
 from torchrig._pytest.features.changed.controller.reading import tables
 from torchrig._pytest.features.changed.controller.reading.words import digest
 from torchrig._records import credentials
+from torchrig._records.files import users_cache
 from torchrig._records.inputs import Input, Kind, is_ambient
 
 _OF_TORCH = re.compile(
@@ -32,9 +33,7 @@ _KEYED = "~"
 @functools.cache
 def _key() -> bytes:
     """Return this user's own key, which never leaves their cache folder."""
-    from torchrig._baseline.cache import users_folder
-
-    path = users_folder() / ".key"
+    path = users_cache() / ".key"
     key = secrets.token_bytes(_KEY_BYTES)
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,0 +1,144 @@
+"""Saying which tensor a guarded block is, where it was made, and what broke its guard."""
+
+import contextlib
+import gc
+import math
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from torchrig._probes.leaks import census, sites
+from torchrig._probes.native.guards import Damage, Guards
+from torchrig._probes.profiling.compilers import hide_from_dynamo
+from torchrig._records.overruns import Allocation, Overrun
+
+_RUNNERS = ("_pytest.", "pluggy.")
+
+
+def _live_tensor(address: int) -> tuple[str, census.Block] | None:
+    """Find the largest tensor on a block, with its device. Nothing stays frozen after this."""
+    gc.unfreeze()
+    kinds = census.tensor_types()
+    with census.unobserved():
+        found = [
+            (device, block)
+            for each in gc.get_objects()
+            if type(each) in kinds
+            for (device, start), block in census.memory_of(each)
+            if start == address and block.shape is not None
+        ]
+    return max(found, key=lambda each: math.prod(each[1].shape or ()), default=None)
+
+
+def _spelled(block: census.Block | None) -> str | None:
+    return None if block is None or block.shape is None else f"{block.dtype}{list(block.shape)}"
+
+
+def _device_of(damage: Damage) -> str:
+    return "cpu" if damage.device < 0 else f"cuda:{damage.device}"
+
+
+class Origins:
+    """The line that made each block, of those that were made while it listened."""
+
+    def __init__(self, guards: Guards) -> None:
+        self._guards = guards
+        self._made: dict[int, tuple[int, int, str | None]] = {}
+
+    def _note(self, serial: int, address: int, size: int) -> None:
+        line = sites.users_line(sys._getframe())
+        self._made[serial] = address, size, line and sys.intern(line)
+
+    def listening(self) -> contextlib.AbstractContextManager[None]:
+        """This takes the interpreter's lock at each allocation, and so slows a test down."""
+        return self._guards.hearing(self._note)
+
+    def allocation(self, serial: int) -> Allocation | None:
+        if serial not in self._made:
+            return None
+        address, size, line = self._made[serial]
+        is_latest = all(each[0] != address for later, each in self._made.items() if later > serial)
+        device, block = (is_latest and _live_tensor(address)) or ("", None)
+        return Allocation(size, device, _spelled(block), line)
+
+    def overrun(self, damage: Damage, block: census.Block | None = None) -> Overrun:
+        """`block` is the damaged one, if the caller has seen it as a tensor."""
+        if block is None and not damage.is_freed:
+            _, block = _live_tensor(damage.address) or ("", None)
+        *_, line = self._made.get(damage.serial, (None,))
+        allocation = Allocation(damage.size, _device_of(damage), _spelled(block), line)
+        # Some of an element's bytes may be what the guard held already.
+        dtype = getattr(sys.modules["torch"], (block and block.dtype) or "uint8")
+        gap = damage.nearest // dtype.itemsize * dtype.itemsize
+        end = (damage.furthest // dtype.itemsize + 1) * dtype.itemsize
+        is_past_the_end = bool(damage.is_past_the_end)
+        return Overrun(allocation, is_past_the_end, end - gap, gap, bool(damage.reaches_the_edge))
+
+
+def _lines_down_to(frame: FrameType | None) -> str | None:
+    """Name the innermost of the user's lines, and the test's own if that is another."""
+    own = []
+    while frame is not None and not str(frame.f_globals.get("__name__")).startswith(_RUNNERS):
+        if sites.is_users(frame):
+            own.append(frame)
+        frame = frame.f_back
+    return ", called from ".join(map(sites.line_of, dict.fromkeys(own[:1] + own[-1:]))) or None
+
+
+class Vigil:
+    """Checks the blocks of one size after each line and each operator, until one is damaged."""
+
+    def __init__(self, guards: Guards, origins: Origins, size: int) -> None:
+        self._guards = guards
+        self._origins = origins
+        self._size = size
+        self._line: str | None = None
+        self._sites: dict[census.Address, sites.Site] = {}
+        self._is_busy = False
+        self.overruns: list[Overrun] = []
+
+    def _look(self, operator: str | None = None) -> None:
+        if self.overruns or self._is_busy:
+            return
+        self._is_busy = True
+        try:
+            culprit = " at ".join(filter(None, [operator, self._line])) or None
+            for damage in self._guards.take_damage(self._size):
+                site = self._sites.get((_device_of(damage), damage.address))
+                block = site.block if site and site.block.size == damage.size else None
+                overrun = self._origins.overrun(damage, block)
+                self.overruns.append(overrun._replace(broken_by=culprit))
+        finally:
+            self._is_busy = False
+
+    def _trace(self, frame: FrameType, event: str, _: object) -> Any:
+        if self.overruns or not sites.is_users(frame):
+            return None
+        self._look()
+        self._line = _lines_down_to(frame.f_back if event == "return" else frame)
+        return self._trace
+
+    @contextlib.contextmanager
+    def _around_operator(self, name: str) -> Iterator[None]:
+        self._look()
+        yield
+        self._look(name)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        hide_from_dynamo(Vigil._trace, with_callees=True)
+        before = sys.gettrace()
+        with self._origins.listening(), contextlib.ExitStack() as stack:
+            if "torch" in sys.modules:
+                self._sites = stack.enter_context(sites.recording(self._around_operator))
+            threading.settrace(self._trace)
+            sys.settrace(self._trace)
+            try:
+                yield
+            finally:
+                sys.settrace(before)
+                threading.settrace(before)
+        self._line = None
+        self._look()

@@ -1,0 +1,1 @@
+"""The part of `--sanitize` that runs in the controller."""

@@ -1,0 +1,42 @@
+"""`--leaks` and the memory outside tensors."""
+
+import re
+
+
+def test_what_is_kept_at_every_repeat_and_what_is_not(kernels):
+    kernels.tests("""
+        import collections, mmap, numpy, torch
+        from native import kernels
+        KEPT, LATEST = [], collections.deque(maxlen=20)
+        def test_malloc(): [kernels.scratch(1000) for _ in range(1500)]
+        def test_mmap(): KEPT.append(mmap.mmap(-1, 2 << 20, flags=mmap.MAP_PRIVATE))
+        def test_array(): KEPT.append(numpy.ones(250_000))
+        def test_both(): KEPT.append(torch.ones(10**6)); kernels.scratch(2_000_000)
+        def test_tensor(): KEPT.append(torch.ones(10**6))
+        def test_small(): kernels.scratch(100_000)
+        def test_bounded(): LATEST.append(bytes(2_000_000))
+        def test_once(): import sympy
+        @pytest.fixture(scope="module")
+        def table(): return numpy.ones(10**6)
+        def test_shared_fixture(table): pass
+    """)
+    run = kernels.rig("--leaks", "-j1")
+    leaked = {
+        name: {
+            place: round(size / 500_000) / 2 for place, size in test["leak_check"]["bytes"].items()
+        }
+        for name, test in run.tests.items()
+        if test["outcome"] != "passed"
+    }
+    assert leaked == {
+        "test_malloc": {"outside tensors": 1.5},
+        "test_mmap": {"outside tensors": 2},
+        "test_array": {"outside tensors": 2},
+        "test_both": {"cpu": 4, "outside tensors": 2},
+        "test_tensor": {"cpu": 4},
+    }, run.output
+    both = run.failure("test_both")["message"]
+    assert re.match(r"leaked 4 MB on cpu and 2\S* MB outside tensors per run", both)
+    assert "held by native code" in run.failure("test_malloc")["details"]
+    assert "held by Python objects" in run.failure("test_array")["details"]
+    assert kernels.rig("--leaks", "--allow-leak=native code", "-k", "malloc").status == 0
