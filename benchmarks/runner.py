@@ -26,7 +26,7 @@ import ctypes, pytest, torch
 def test_it(n):
     assert torch.ones(3).sum() == 3
     if n % 2 == 0 and n < 2 * {crashes}:
-        ctypes.string_at(0)
+        torch.frombuffer((ctypes.c_float * 3).from_address(8), dtype=torch.float32).sum()
 """
 
 

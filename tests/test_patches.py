@@ -104,7 +104,12 @@ def test_no_other_file_patches_foreign_code():
     found = {each for file in files for each in stray_patches(file.read_text())}
     meant_to_be_set = {"sys.argv", "sys.stdout", "sys.stderr", "setattr(sys)", "setattr(session)"}
     meant_to_be_set |= {"main.__file__", "module.__loader__", "method._torchdynamo_disable"}
-    our_own = {"graph._torchrig_kinds", "peer._follow_at", "setattr(self._reporter)"}
+    our_own = {
+        "setattr(self._state)",
+        "graph._torchrig_kinds",
+        "peer._follow_at",
+        "setattr(self._reporter)",
+    }
     our_own |= {"watch._copying", "bench._is_backward", "bench._only_gradient"}
     our_own |= {"devices.current.comes_to_rest", "function.__code__"}
     assert found == meant_to_be_set | our_own

@@ -13,6 +13,7 @@ _WRITTEN = re.compile(r"<native (own|other)>\n(.*?)</native>\n", re.DOTALL)
 _FRAME = re.compile(r"^([0-9a-f]+) (\S+) (.+)$", re.MULTILINE)
 _PYTHONS = re.compile(r"/lib-dynload/|/libffi[.-][^/]*$|/native/(__pycache__/)?guards-\w+\.so$")
 _SYSTEMS = re.compile(r"(^|/)(libc|libpthread|libgomp|libiomp5|ld-linux|linux-vdso)[.-][^/]*$")
+_TORCHS_OR_SYSTEMS = re.compile(r"/torch/include/|\b(libtorch|libc10|libc\.|libgomp|libstdc)")
 _ANSWER = re.compile(r"^(.*)\n(.*):(\d+|\?).*$", re.MULTILINE)
 _TITLES = {
     "own": "Native frames (most recent call first):",
@@ -88,6 +89,9 @@ def _section(whose: str, written: str, deadline: float) -> str:
     for library, unknown in by_library.items():
         _look_up(library, unknown, max(0, deadline - monotonic()))
     lines = [line for each in frames for line in _named.get(each) or [_unnamed(each)]]
+    own = [number for number, line in enumerate(lines) if not _TORCHS_OR_SYSTEMS.search(line)]
+    if own:  # What lies between an extension and Python is torch's dispatcher.
+        del lines[own[-1] + 1 :]
     if len(lines) > _MOST_LINES:
         half = _MOST_LINES // 2
         lines[half:-half] = [f"[{len(lines) - _MOST_LINES} more]"]

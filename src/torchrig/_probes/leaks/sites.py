@@ -30,7 +30,8 @@ class Site(NamedTuple):
 
 def is_users(frame: FrameType) -> bool:
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return package not in _PLUMBING and package not in sys.stdlib_module_names
+    is_pythons = package in sys.stdlib_module_names or package.startswith("namedtuple_")
+    return not (is_pythons or package in _PLUMBING)
 
 
 def line_of(frame: FrameType) -> str:
