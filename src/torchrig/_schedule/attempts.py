@@ -102,13 +102,11 @@ def died_between_tests(attempt: Attempted) -> bool:
 
 
 def is_under_suspicion(test: Test, attempt: Attempted) -> bool:
-    """Say whether it has a finding that another worker must confirm."""
-    if attempt.done is None:
-        return False
-    suspicions = [each for each in (*attempt.posted, *attempt.done.findings) if each.is_suspicion]
-    if suspicions and has_failed(test, attempt):
-        return any(each.bears_on_a_failure for each in suspicions)
-    return bool(suspicions)
+    """Say whether it has a finding that another worker must look into."""
+    findings = [*attempt.posted, *(attempt.done.findings if attempt.done else ())]
+    if findings and has_failed(test, attempt):
+        return any(each.bears_on_a_failure for each in findings)
+    return attempt.done is not None and any(each.is_suspicion for each in findings)
 
 
 def may_share_a_worker(first: Test, second: Test) -> bool:

@@ -31,7 +31,7 @@ class Finding(ABC):
     """What a feature learnt of one attempt. It travels with the attempt's result."""
 
     bears_on_a_failure: ClassVar[bool] = False
-    """As a suspicion, it is looked into even if its test has failed."""
+    """If its test has failed, that must be looked into, as a suspicion is after a pass."""
 
     @classmethod
     @abstractmethod

@@ -124,6 +124,25 @@ def test_a_failure_that_needs_an_earlier_test_is_not_put_down_to_the_fill(projec
     assert (run.outcomes["test_second"], "passes without" in run.output) == ("failed", False)
 
 
+def test_a_crash_or_a_hang_that_the_fill_brings_about(project):
+    project.tests("""
+        import torch
+        def test_crash():
+            if torch.empty(10**7)[-1].isnan(): ctypes.string_at(0)
+        @pytest.mark.rig(timeout=2)
+        def test_hang():
+            if torch.empty(10**7)[-1].isnan(): hang()
+        def test_crash_anyway(): ctypes.string_at(0)
+        @pytest.mark.rig(crashes=True)
+        def test_meant(): ctypes.string_at(0)
+    """)
+    run = project.rig("--sanitize", "-j2")
+    assert list(run.outcomes.values()) == ["crashed", "timeout", "crashed", "passed"]
+    said = [run.failure(name)["details"] for name in list(run.tests)[:3]]
+    assert [each.startswith("passes without") for each in said] == [True, True, False]
+    assert "in test_crash" in said[0]
+
+
 def test_every_rank_is_covered(kernels):
     write(
         kernels,

@@ -33,6 +33,16 @@ class PartlyFilled(Check):
     names_the_last: bool = False
 
 
+class Filling(Finding):
+    """A sanitized test has begun. It is posted, so that a crash or a hang is looked into too."""
+
+    bears_on_a_failure = True
+
+    @classmethod
+    def across_ranks(cls, by_rank: Mapping[int, "Filling"], shown_rank: int) -> "Filling":
+        return cls()
+
+
 class _OfASanitizedTest(Finding):
     """After either kind, the heap or a shared fixture may be unfit for another test."""
 

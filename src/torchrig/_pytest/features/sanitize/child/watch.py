@@ -11,6 +11,7 @@ from torchrig._probes.native.overruns import Origins, Vigil
 from torchrig._pytest.features.sanitize.findings import (
     FailedWhenFilled,
     Fault,
+    Filling,
     Overran,
     PartlyFilled,
     Unsanitized,
@@ -99,6 +100,7 @@ class GuardWatch:
 
     @contextlib.contextmanager
     def _checking(self, is_a_rank: bool) -> Iterator[None]:
+        self._link.post(Filling())
         with self._filling():
             yield
         # A rank that has failed may have work queued that the others will never join.

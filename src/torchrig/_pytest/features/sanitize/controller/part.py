@@ -11,10 +11,12 @@ from torchrig._pytest.features.sanitize.findings import (
     Diagnosis,
     FailedWhenFilled,
     Fault,
+    Filling,
     Overran,
 )
 from torchrig._pytest.hooks import ControllerContext, ControllerPart, LanePart
 from torchrig._records.files import printable
+from torchrig._schedule.attempts import has_failed
 from torchrig._schedule.events import Confirmed
 from torchrig._schedule.findings import Finding, first_of
 
@@ -27,13 +29,18 @@ class _Diagnoser(LanePart):
 
     async def rig_confirm(self, first: Attempt, *, is_beside: bool) -> Confirmed | None:
         overran = first_of(Overran, first.findings)
-        if overran is None and first_of(FailedWhenFilled, first.findings) is None:
+        is_sanitized = first_of(Filling, first.findings) is not None
+        if overran is None and not (is_sanitized and has_failed(first.test, first.facts)):
             return None
         from torchrig._pytest.features.sanitize.controller.reruns import Reruns
 
         reruns = Reruns(self._context, self._lane, first)
         if overran is not None:
             return Confirmed(await reruns.explain_overrun(overran))
+        if first.ending is not None:
+            return Confirmed(await reruns.explain_death())
+        if first_of(FailedWhenFilled, first.findings) is None:  # As when its ranks are deadlocked.
+            return Confirmed(Diagnosis())
         return Confirmed(await reruns.explain_failure(self._bisected))
 
 

@@ -20,6 +20,7 @@ from torchrig._schedule.events import Run
 from torchrig._schedule.findings import Check, first_of
 
 MOST_BISECTED = 20
+_WHOLLY_FILLED = PartlyFilled(ALL_REGIONS, ALL_REGIONS, zeroes_the_rest=False)
 _NOT_AGAIN = "It did not do so again when it was rerun alone, so the line that did it is not known."
 
 
@@ -67,6 +68,17 @@ class Reruns:
         who = "" if shown.rank is None else f"rank {shown.rank} "
         return Diagnosis(who + shown.overruns[0].headline, tuple(details), rank=shown.rank)
 
+    async def explain_death(self) -> Diagnosis:
+        """The stack says where, so there is no search for a line."""
+        failure = self._failure
+        if failure is None or not _has_passed(await self._run(Unsanitized())):
+            return Diagnosis()
+        if _has_passed(await self._run(_WHOLLY_FILLED)):
+            return Diagnosis()
+        headline, _, evidence = failure.details.partition("\n\n")
+        headline = f"passes without --sanitize: {headline}"
+        return Diagnosis(headline, (evidence,), failure.outcome, self._first.rank)
+
     async def explain_failure(self, bisected: set[str]) -> Diagnosis:
         """`bisected` has the ids of the tests that have been, which is too slow for every one."""
         failure = self._failure
@@ -76,7 +88,7 @@ class Reruns:
         passes_on_zeros = _has_passed(await self._run(PartlyFilled(0, 0, zeroes_the_rest=True)))
         if not (passes_without or passes_on_zeros):
             return Diagnosis()
-        whole = await self._run(PartlyFilled(ALL_REGIONS, ALL_REGIONS, zeroes_the_rest=False))
+        whole = await self._run(_WHOLLY_FILLED)
         again = first_of(FailedWhenFilled, whole.findings)
         if again is None:  # It needs an earlier test, or luck.
             return Diagnosis()
