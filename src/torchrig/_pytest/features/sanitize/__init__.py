@@ -1,7 +1,7 @@
 """`--sanitize`: finding writes out of a tensor's bounds, and reads of what was never written."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from torchrig._pytest.options import Option, strict_switch
 from torchrig._pytest.registry import Feature, Part
@@ -17,6 +17,12 @@ SANITIZE = Option(
     on_baselines="must agree",
 )
 MARKER_ARGUMENT = "sanitize"
+
+
+class Fault(NamedTuple):
+    """A child's news of something that no one test can be failed for."""
+
+    text: str
 
 
 def _say_if_unchecked(config: "pytest.Config", items: list["pytest.Item"]) -> Iterator[str]:

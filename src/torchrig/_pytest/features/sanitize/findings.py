@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from torchrig._records.overruns import Allocation, Overrun
 from torchrig._records.run import Outcome
@@ -93,9 +92,3 @@ class Diagnosis(Finding):
     @classmethod
     def across_ranks(cls, by_rank: Mapping[int, "Diagnosis"], shown_rank: int) -> None:
         """Only the controller makes one."""
-
-
-class Fault(NamedTuple):
-    """News of something that no one test can be failed for."""
-
-    text: str

@@ -8,8 +8,7 @@ import pytest
 
 from torchrig._probes.native.building import UnavailableError
 from torchrig._pytest import marker
-from torchrig._pytest.features.sanitize import MARKER_ARGUMENT, SANITIZE
-from torchrig._pytest.features.sanitize.findings import Fault
+from torchrig._pytest.features.sanitize import MARKER_ARGUMENT, SANITIZE, Fault
 from torchrig._pytest.hooks import Around, ChildContext, ChildPart
 from torchrig._pytest.messages import Confirm, News
 from torchrig._schedule.events import Run

@@ -8,9 +8,9 @@ import pytest
 
 from torchrig._probes.native.guards import guards
 from torchrig._probes.native.overruns import Origins, Vigil
+from torchrig._pytest.features.sanitize import Fault
 from torchrig._pytest.features.sanitize.findings import (
     FailedWhenFilled,
-    Fault,
     Filling,
     Overran,
     PartlyFilled,

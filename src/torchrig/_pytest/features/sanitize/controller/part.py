@@ -6,19 +6,11 @@ from torchrig._probes.native import building
 from torchrig._pytest.controller.attempt import Attempt
 from torchrig._pytest.controller.results import Result
 from torchrig._pytest.controller.worker_handle import LaneContext
-from torchrig._pytest.features.sanitize import SANITIZE
-from torchrig._pytest.features.sanitize.findings import (
-    Diagnosis,
-    FailedWhenFilled,
-    Fault,
-    Filling,
-    Overran,
-)
+from torchrig._pytest.features.sanitize import SANITIZE, Fault
 from torchrig._pytest.hooks import ControllerContext, ControllerPart, LanePart
 from torchrig._records.files import printable
-from torchrig._schedule.attempts import has_failed
 from torchrig._schedule.events import Confirmed
-from torchrig._schedule.findings import Finding, first_of
+from torchrig._schedule.findings import Finding
 
 
 class _Diagnoser(LanePart):
@@ -28,20 +20,10 @@ class _Diagnoser(LanePart):
         self._bisected = bisected
 
     async def rig_confirm(self, first: Attempt, *, is_beside: bool) -> Confirmed | None:
-        overran = first_of(Overran, first.findings)
-        is_sanitized = first_of(Filling, first.findings) is not None
-        if overran is None and not (is_sanitized and has_failed(first.test, first.facts)):
-            return None
         from torchrig._pytest.features.sanitize.controller.reruns import Reruns
 
-        reruns = Reruns(self._context, self._lane, first)
-        if overran is not None:
-            return Confirmed(await reruns.explain_overrun(overran))
-        if first.ending is not None:
-            return Confirmed(await reruns.explain_death())
-        if first_of(FailedWhenFilled, first.findings) is None:  # As when its ranks are deadlocked.
-            return Confirmed(Diagnosis())
-        return Confirmed(await reruns.explain_failure(self._bisected))
+        diagnosis = await Reruns(self._context, self._lane, first).diagnose(self._bisected)
+        return None if diagnosis is None else Confirmed(diagnosis)
 
 
 class SanitizeJudge(ControllerPart):
@@ -65,6 +47,10 @@ class SanitizeJudge(ControllerPart):
         return _Diagnoser(context, lane, self._bisected)
 
     def rig_judge(self, result: Result, confirmed: Finding | None) -> None:
+        if confirmed is None:
+            return
+        from torchrig._pytest.features.sanitize.findings import Diagnosis
+
         if isinstance(confirmed, Diagnosis) and confirmed.headline:
             found = confirmed
             result.fail(found.headline, *found.details, outcome=found.outcome, rank=found.rank)

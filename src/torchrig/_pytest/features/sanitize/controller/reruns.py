@@ -9,6 +9,7 @@ from torchrig._pytest.controller.worker_handle import LaneContext, WorkerHandle
 from torchrig._pytest.features.sanitize.findings import (
     Diagnosis,
     FailedWhenFilled,
+    Filling,
     Overran,
     PartlyFilled,
     Unsanitized,
@@ -16,6 +17,7 @@ from torchrig._pytest.features.sanitize.findings import (
 )
 from torchrig._records.overruns import explanation
 from torchrig._report.text import first_line
+from torchrig._schedule.attempts import has_failed
 from torchrig._schedule.events import Run
 from torchrig._schedule.findings import Check, first_of
 
@@ -54,7 +56,21 @@ class Reruns:
         await worker.retire()
         return attempt
 
-    async def explain_overrun(self, overran: Overran) -> Diagnosis:
+    async def diagnose(self, bisected: set[str]) -> Diagnosis | None:
+        """Return None if the attempt is under another feature's suspicion."""
+        first = self._first
+        overran = first_of(Overran, first.findings)
+        if overran is not None:
+            return await self._explain_overrun(overran)
+        if first_of(Filling, first.findings) is None or not has_failed(first.test, first.facts):
+            return None
+        if first.ending is not None:
+            return await self._explain_death()
+        if first_of(FailedWhenFilled, first.findings) is None:  # As when its ranks are deadlocked.
+            return Diagnosis()
+        return await self._explain_failure(bisected)
+
+    async def _explain_overrun(self, overran: Overran) -> Diagnosis:
         size = overran.overruns[0].allocation.size
         again = first_of(Overran, (await self._run(WatchGuards(size))).findings)
         shown = again or overran
@@ -68,7 +84,7 @@ class Reruns:
         who = "" if shown.rank is None else f"rank {shown.rank} "
         return Diagnosis(who + shown.overruns[0].headline, tuple(details), rank=shown.rank)
 
-    async def explain_death(self) -> Diagnosis:
+    async def _explain_death(self) -> Diagnosis:
         """The stack says where, so there is no search for a line."""
         failure = self._failure
         if failure is None or not _has_passed(await self._run(Unsanitized())):
@@ -79,7 +95,7 @@ class Reruns:
         headline = f"passes without --sanitize: {headline}"
         return Diagnosis(headline, (evidence,), failure.outcome, self._first.rank)
 
-    async def explain_failure(self, bisected: set[str]) -> Diagnosis:
+    async def _explain_failure(self, bisected: set[str]) -> Diagnosis:
         """`bisected` has the ids of the tests that have been, which is too slow for every one."""
         failure = self._failure
         if failure is None:  # A plugin has run it again, and forgiven it.
