@@ -38,5 +38,5 @@ def test_what_is_kept_at_every_repeat_and_what_is_not(kernels):
     both = run.failure("test_both")["message"]
     assert re.match(r"leaked 4 MB on cpu and 2\S* MB outside tensors per run", both)
     assert "held by native code" in run.failure("test_malloc")["details"]
-    assert "held by Python objects" in run.failure("test_array")["details"]
+    assert "test_it.py:10\n  held by Python objects" in run.failure("test_array")["details"]
     assert kernels.rig("--leaks", "--allow-leak=native code", "-k", "malloc").status == 0

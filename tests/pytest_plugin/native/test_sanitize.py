@@ -42,6 +42,15 @@ def test_kinds_of_overrun_and_the_tests_after_them(kernels):
             ctypes.memmove(out.data_ptr(), x.data_ptr(), 24)
         def test_adding_to_a_guard():
             ctypes.c_float.from_address((x := torch.zeros(5)).data_ptr() + 20).value += 1
+        def test_adding_before_the_start():
+            ctypes.c_float.from_address((x := torch.zeros(8)).data_ptr() - 4).value += 1
+        def test_adding_in_float64():
+            x = torch.zeros(5, dtype=torch.float64)
+            ctypes.c_double.from_address(x.data_ptr() + 40).value += 1
+        def test_a_row_too_many(): call("fill", torch.zeros(4, 2048), 0, 5 * 2048, 1.0)
+        def test_and_then_a_crash():
+            call("fill", torch.zeros(7), 0, 8, 1.0)
+            ctypes.string_at(0)
         def test_in_an_operator():
             torch.zeros(3, dtype=torch.int64)[torch.tensor([0])]
             torch.ops.ours.spill(torch.ones(2))
@@ -59,16 +68,20 @@ def test_kinds_of_overrun_and_the_tests_after_them(kernels):
     run = kernels.rig("--sanitize", "-j1")
     assert run.outcomes["test_sound"] == "passed"
     said = {name: run.failure(name)["message"] for name in run.tests if name != "test_sound"}
+    assert said.pop("test_a_row_too_many").startswith("wrote at least 4096 bytes past the end")
     assert said == {
         "test_before": "wrote 8 bytes before the start of float32[2, 3] on cpu",
         "test_far": "wrote 12 bytes past the end of float32[8] on cpu, 8 bytes away from it",
         "test_on_a_thread": "wrote 4 bytes past the end of float32[9] on cpu",
         "test_from_one_guard_to_another": "wrote 4 bytes past the end of float32[5] on cpu",
         "test_adding_to_a_guard": "wrote 4 bytes past the end of float32[5] on cpu",
+        "test_adding_before_the_start": "wrote 4 bytes before the start of float32[8] on cpu",
+        "test_adding_in_float64": "wrote 8 bytes past the end of float64[5] on cpu",
+        "test_and_then_a_crash": "wrote 4 bytes past the end of float32[7] on cpu",
         "test_in_an_operator": "wrote 4 bytes past the end of float32[4, 4] on cpu",
         "test_expected_to_fail": "wrote 4 bytes past the end of float32[8] on cpu",
     }
-    assert "allocated at test_it.py:24 in spill" in run.failure("test_in_an_operator")["details"]
+    assert "allocated at test_it.py:33 in spill" in run.failure("test_in_an_operator")["details"]
 
 
 @pytest.mark.parametrize("flags", [[], ["--sanitize"], ["--sanitize", "--start=spawn"]])
@@ -160,7 +173,7 @@ def test_every_rank_is_covered(kernels):
     run = kernels.rig("--sanitize", "-j2")
     assert run.failure("test_overrun")["message"].startswith("rank 1 wrote 4 bytes past the end")
     details = run.failure("test_unwritten")["details"]
-    assert "passes without --sanitize: rank 1" in details
+    assert "passes without --sanitize, and fails with it: rank 1" in details
     assert "float32[10000000] on cpu that was never written" in details
 
 

@@ -203,3 +203,14 @@ def test_pythons_own_options(project, warm):
     warm.warm_up()
     project.env["PYTHONOPTIMIZE"] = "1"
     assert after_a_change(warm)[0] == [1]
+
+
+def test_a_package_is_held_once_the_projects_module_that_it_imported_has_gone(project, warm):
+    warm.install("lib.py", OPTIONAL)
+    file = project.write("fast.py", "")
+    noting(project, "import lib", "lib.fast is not None")
+    warm.warm_up()
+    assert "does not hold lib: it imports fast" in warm.status()
+    file.unlink()
+    assert after_a_change(warm)[0] == [False]
+    assert "does not hold" not in warm.status()

@@ -15,7 +15,7 @@ from torchrig._probes.held import modules, variables
 from torchrig._probes.held.events import StaleError
 from torchrig._probes.held.learning import Conditions, Import, Lessons, Log
 from torchrig._probes.held.modules import Holdings
-from torchrig._probes.held.recording import Recorder
+from torchrig._probes.held.recording import NOT_INSTALLED, Recorder
 from torchrig._probes.held.revealing import Revealer
 from torchrig._probes.held.stamps import Stamps
 from torchrig._probes.installed import loaded_files
@@ -95,6 +95,9 @@ class Holder:
         for file in (*self.own_files, *variables.mapped_libraries()):
             self._stamps.add_read_file(file, started_ns)
         self._stamp_installed(modules.installed_search_path(), started_ns)
+        for why in refusals.values():
+            if why.startswith(NOT_INSTALLED):  # Once it has gone, its importers can be held.
+                self._stamps.add_presence(why.removeprefix(NOT_INSTALLED))
 
     def _stamp_installed(self, folders: Iterable[str], since_ns: int) -> None:
         for folder in folders:

@@ -32,6 +32,7 @@ Refuse = Callable[[list[str], str], NoReturn]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _BOOTSTRAP: Any = sys.modules["importlib._bootstrap"]
 _GO_BETWEENS = ("os", "posixpath", "genericpath", "pathlib", "collections.abc", "_collections_abc")
+NOT_INSTALLED = "it is not in site-packages, but at "
 _NOT_FILES = ("/proc/", "/sys/", "/dev/")
 _HEARD = frozenset(
     {"open", "os.listdir", "os.scandir", "os.mkdir", "os.putenv", "os.unsetenv"}
@@ -250,7 +251,9 @@ class Recorder:
         self._known.add(spec.name)
         if not modules.is_holdable(origin):
             self._stack.pop()
-            self._refuse([*(each.name for each in self._stack), spec.name], "it is the project's")
+            place = origin[0] if isinstance(origin, tuple) else origin
+            names = [*(each.name for each in self._stack), spec.name]
+            self._refuse(names, f"{NOT_INSTALLED}{place}")
         if self._is_refused(spec.name):
             self.refuse("it cannot be held")
         parent = spec.name.rpartition(".")[0]

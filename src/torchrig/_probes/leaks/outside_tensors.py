@@ -12,7 +12,7 @@ from os import open as open_descriptor
 from time import monotonic
 from typing import Any
 
-from torchrig._probes.installed import short_path
+from torchrig._probes.installed import is_installed, short_path
 from torchrig._probes.leaks.census import Census
 from torchrig._probes.leaks.growth import FEWEST_RUNS, MOST_RUNS
 from torchrig._records.leaks import OUTSIDE_TENSORS, Kept
@@ -22,6 +22,7 @@ LEAST_BYTES = 950_000
 _SECONDS_FOR_EXTRA_RUNS = 10.0
 _SECONDS_TO_OUTLAST_A_CACHE = 2.0
 _BYTES_TO_OUTLAST_A_CACHE = 256 << 20
+_FRAMES = 8
 _MOST_BYTES = 1 << 30
 _NATIVE = "native code: it allocates with malloc, new or mmap, and does not free"
 _PYTHONS = "Python objects or NumPy arrays that are still referred to"
@@ -101,13 +102,14 @@ class Growth:
 def _explained(size: int, step: Callable[[], object]) -> Kept:
     """Run the step once more, to see whether the memory is Python's, and from which line."""
     tracemalloc.stop()
-    tracemalloc.start()
+    tracemalloc.start(_FRAMES)
     step()
     gc.collect()
-    lines = tracemalloc.take_snapshot().statistics("lineno") if tracemalloc.is_tracing() else []
+    lines = tracemalloc.take_snapshot().statistics("traceback") if tracemalloc.is_tracing() else []
     tracemalloc.stop()
     if sum(each.size for each in lines) < size / 2:
         return Kept(OUTSIDE_TENSORS, size, 1, _NATIVE)
-    frame = lines[0].traceback[0]
+    frames = list(reversed(lines[0].traceback))
+    frame = next((each for each in frames if not is_installed(each.filename)), frames[0])
     line = f"{short_path(frame.filename)}:{frame.lineno}"
     return Kept(OUTSIDE_TENSORS, size, 1, _PYTHONS, line=line)

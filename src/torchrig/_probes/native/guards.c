@@ -59,7 +59,7 @@ extern void *PyGILState_GetThisThreadState(void);
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *live;
 static Block *put_off; /* Freed on a device, whose kernels may not have run yet. */
-static size_t bytes_put_off;
+static size_t bytes_put_off, bytes_abandoned;
 static void *streams[MOST_DEVICES]; /* Our own, which wait for none of the test's work. */
 static char has_stream[MOST_DEVICES];
 
@@ -96,23 +96,30 @@ static int copy_on_device(const Block *block, void *to, const void *from, size_t
 
 /* Filling. */
 
-/* Eight bytes that read as NaN in 16, 32 and 64 bits. Arithmetic passes a NaN's bits on, so a
- * kernel that copies one guard to another, or adds to one, would write what was already there.
- * So blocks differ in these bits, and the first NaN is a signalling one, which arithmetic changes. */
-static uint64_t pattern_of(const Block *block) {
+/* Arithmetic on a CPU passes a NaN's bits on, so a kernel that copies one guard to another, or adds
+ * to one, would write what was already there. So blocks differ in those bits, and these are
+ * signalling NaNs in float32 and bfloat16, which arithmetic changes. They are NaN in float16 too.
+ * No bytes are all that and a float64 NaN, so only the first eight past the end are one. The rest
+ * read as a float64 of about -1e306. */
+static uint64_t pattern_of(const Block *block, int is_first_past_the_end) {
     long n = block->serial;
     unsigned char bytes[8] = {0x81 + n % 61, 0xFF, 0x81 + n % 59, 0xFF,
-                              0x81 + n % 53, 0xFF, 0xF1 + n % 7,  0xFF};
+                              0x81 + n % 53, 0xFF, 0x81 + n % 47, 0xFF};
+    if (is_first_past_the_end && block->size % 8 == 0) bytes[6] = 0xF1 + n % 7;
     uint64_t pattern;
     memcpy(&pattern, bytes, sizeof pattern);
     return pattern;
 }
 
+static void write_pattern(const Block *block, char *to, size_t size, int is_past_the_end) {
+    uint64_t first = pattern_of(block, is_past_the_end), rest = pattern_of(block, 0);
+    memcpy(to, &first, sizeof first);
+    for (size_t i = sizeof first; i < size; i += sizeof rest) memcpy(to + i, &rest, sizeof rest);
+}
+
 static void paint(const Block *block, char *guard, size_t size) {
     char on_host[LONG_GUARD];
-    char *to = block->device == CPU ? guard : on_host;
-    uint64_t pattern = pattern_of(block);
-    for (size_t i = 0; i < size; i += sizeof pattern) memcpy(to + i, &pattern, sizeof pattern);
+    write_pattern(block, block->device == CPU ? guard : on_host, size, guard > block->data);
     if (block->device != CPU) copy_on_device(block, guard, on_host, size);
 }
 
@@ -164,11 +171,13 @@ static void check_guard(const Block *block, char *guard, size_t size, int is_pas
     char on_host[LONG_GUARD];
     const char *found = block->device == CPU ? guard : on_host;
     if (block->device != CPU && copy_on_device(block, on_host, guard, size)) return;
-    uint64_t pattern = pattern_of(block);
-    if (!memcmp(found, &pattern, 8) && !memcmp(found, found + 8, size - 8)) return;
+    uint64_t start[2] = {pattern_of(block, is_past_the_end), pattern_of(block, 0)};
+    if (!memcmp(found, start, 16) && !memcmp(found + 8, found + 16, size - 16)) return;
+    char expected[LONG_GUARD];
+    write_pattern(block, expected, size, is_past_the_end);
     long first = 0, last = size - 1;
-    while (first < last && found[first] == ((char *)&pattern)[first % 8]) first++;
-    while (last > first && found[last] == ((char *)&pattern)[last % 8]) last--;
+    while (first < last && found[first] == expected[first]) first++;
+    while (last > first && found[last] == expected[last]) last--;
     long nearest = is_past_the_end ? first : (long)size - 1 - last;
     long furthest = is_past_the_end ? last : (long)size - 1 - first;
     if (rig.damage_count < MOST_DAMAGE) {
@@ -206,7 +215,12 @@ static void guarded_free_cpu(void *data) {
     take_lock();
     Block *block = take_out(data);
     if (block) check(block);
+    int is_heap_in_doubt = rig.damage_count > 0; /* To free into it could crash before the report. */
     release_lock();
+    if (block && is_heap_in_doubt && bytes_abandoned < MOST_PUT_OFF) {
+        bytes_abandoned += with_guards(block->size);
+        return;
+    }
     rig.free_cpu(block ? block->data - SHORT_GUARD : data);
     free(block);
 }

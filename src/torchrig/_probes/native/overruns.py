@@ -5,7 +5,7 @@ import gc
 import math
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -14,6 +14,7 @@ from torchrig._probes.native.guards import Damage, Guards
 from torchrig._probes.profiling.compilers import hide_from_dynamo
 from torchrig._records.overruns import Allocation, Overrun
 
+_INNERMOST_LINES = 3
 _RUNNERS = ("_pytest.", "pluggy.")
 
 
@@ -78,19 +79,28 @@ class Origins:
 
 
 def _lines_down_to(frame: FrameType | None) -> str | None:
-    """Name the innermost of the user's lines, and the test's own if that is another."""
+    """Name the innermost of the user's lines, and the test's own."""
     own = []
     while frame is not None and not str(frame.f_globals.get("__name__")).startswith(_RUNNERS):
         if sites.is_users(frame):
             own.append(frame)
         frame = frame.f_back
-    return ", called from ".join(map(sites.line_of, dict.fromkeys(own[:1] + own[-1:]))) or None
+    shown = dict.fromkeys(own[:_INNERMOST_LINES] + own[-1:])
+    return ", called from ".join(map(sites.line_of, shown)) or None
 
 
 class Vigil:
     """Checks the blocks of one size after each line and each operator, until one is damaged."""
 
-    def __init__(self, guards: Guards, origins: Origins, size: int) -> None:
+    def __init__(
+        self,
+        guards: Guards,
+        origins: Origins,
+        size: int,
+        on_damage: Callable[[list[Overrun]], object],
+    ) -> None:
+        """With a size of 0, it checks them all. `on_damage` is called at once, before any crash."""
+        self._on_damage = on_damage
         self._guards = guards
         self._origins = origins
         self._size = size
@@ -110,6 +120,8 @@ class Vigil:
                 block = site.block if site and site.block.size == damage.size else None
                 overrun = self._origins.overrun(damage, block)
                 self.overruns.append(overrun._replace(broken_by=culprit))
+            if self.overruns:
+                self._on_damage(self.overruns)
         finally:
             self._is_busy = False
 

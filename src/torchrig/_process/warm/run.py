@@ -90,6 +90,9 @@ class Run:
         # Or a client that has given up on this server would have its tests run twice.
         if address.receive(self._connection)[0] is None:
             os._exit(1)
+        why = self._holder.refusals.get("torch")
+        if why is not None:
+            print(f"torchrig: the warm server does not hold torch, since {why}", file=sys.stderr)
         revealer = self._holder.revealer(Log(log), self._on_stale)
         current.revealers.append(revealer)
         revealer.install()

@@ -14,7 +14,7 @@ class Unsanitized(Check):
 
 @dataclass(frozen=True)
 class WatchGuards(Check):
-    """Asks for a rerun that looks, after each line and operator, at the blocks of this size."""
+    """Asks for a rerun that looks after each line and operator at the blocks of a size, or all."""
 
     size: int
 

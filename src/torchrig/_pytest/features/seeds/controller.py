@@ -10,7 +10,7 @@ from typing import Any
 from torchrig._pytest.controller.attempt import Verdict
 from torchrig._pytest.controller.live_run import LiveRun
 from torchrig._pytest.controller.results import Result, failure_of
-from torchrig._pytest.features.seeds import SEEDS
+from torchrig._pytest.features.seeds import RESEED, SEEDS
 from torchrig._pytest.features.seeds.findings import Drawn, LookForDraws
 from torchrig._pytest.hooks import ControllerPart
 from torchrig._records.run import FAILURES, SeedsTried
@@ -23,6 +23,7 @@ from torchrig._schedule.reruns.alike import Likeness
 from torchrig._schedule.reruns.rerun import ABSENT, Rerun, RerunResult
 
 _MOST_SEEDS_NAMED = 10
+_MAY_NEED_ITS_SEED = "If it passes without --reseed, it expects what its own seed gives."
 
 
 class ManySeeds(ControllerPart):
@@ -198,6 +199,8 @@ class _Search:
         share = f"{len(tally.failed)} of {counted(tally.run, 'seed')}"
         headline = f"failed under {share}: {first_line(before.message)}"
         details = [_by_line(tally), before.details]
+        if self._run.settings[RESEED] and len(tally.failed) == tally.run:
+            details[0] += f"\n{_MAY_NEED_ITS_SEED}"
         if not isinstance(report.longrepr, Verdict):  # One of those has its command already.
             details.append(f"reproduce: {record.reproduce}")
         rank = before.rank if isinstance(before.rank, int) else None
@@ -211,6 +214,8 @@ def _place_of(result: RerunResult) -> str:
     if not result.symptoms:
         return result.why_not_run.strip()
     first = result.symptoms[0]
+    if result.has_failed_a_check:
+        return "a check"
     return f"{first.line} {first.exception or first.outcome}".strip()
 
 

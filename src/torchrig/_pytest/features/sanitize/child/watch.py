@@ -108,13 +108,14 @@ class GuardWatch:
         if overruns:
             self._findings.append(Overran(overruns))
 
+    def _tell_at_once(self, overruns: list[Overrun]) -> None:
+        self._link.send(Overran(overruns))
+
     @contextlib.contextmanager
     def _watching(self, size: int) -> Iterator[None]:
-        vigil = Vigil(self._guards, self._origins, size)
+        vigil = Vigil(self._guards, self._origins, size, self._tell_at_once)
         with self._switched_on(), vigil.watching():
             yield
-        if vigil.overruns:
-            self._findings.append(Overran(vigil.overruns))
 
     @contextlib.contextmanager
     def _partly(self, fill: PartlyFilled) -> Iterator[None]:

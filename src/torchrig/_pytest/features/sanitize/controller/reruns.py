@@ -22,6 +22,8 @@ from torchrig._schedule.events import Run
 from torchrig._schedule.findings import Check, first_of
 
 MOST_BISECTED = 20
+_SECONDS_TO_WATCH = 30
+_SLOWDOWN = 10
 _WHOLLY_FILLED = PartlyFilled(ALL_REGIONS, ALL_REGIONS, zeroes_the_rest=False)
 _NOT_AGAIN = "It did not do so again when it was rerun alone, so the line that did it is not known."
 
@@ -49,6 +51,9 @@ class Reruns:
 
     async def _run(self, check: Check) -> Attempt:
         test = self._first.test
+        if isinstance(check, WatchGuards):  # Watching is slow, and the verdict stands without it.
+            seconds = sum(report.duration for report in self._first.reports)
+            test = test._replace(timeout=_SECONDS_TO_WATCH + _SLOWDOWN * seconds, longest=0)
         worker = WorkerHandle(self._context, self._lane, repeats=True)
         order = Run(test.address, None, test.max_memory, (check,), unseen=True)
         attempt = await worker.attempt(test, [order])
@@ -72,7 +77,12 @@ class Reruns:
 
     async def _explain_overrun(self, overran: Overran) -> Diagnosis:
         size = overran.overruns[0].allocation.size
-        again = first_of(Overran, (await self._run(WatchGuards(size))).findings)
+        return self._of_overruns(overran, await self._watch(size))
+
+    async def _watch(self, size: int) -> Overran | None:
+        return first_of(Overran, (await self._run(WatchGuards(size))).findings)
+
+    def _of_overruns(self, overran: Overran, again: Overran | None) -> Diagnosis:
         shown = again or overran
         sizes = {each.allocation.size for each in shown.overruns}
         others = [each for each in overran.overruns if each.allocation.size not in sizes]
@@ -85,14 +95,17 @@ class Reruns:
         return Diagnosis(who + shown.overruns[0].headline, tuple(details), rank=shown.rank)
 
     async def _explain_death(self) -> Diagnosis:
-        """The stack says where, so there is no search for a line."""
+        """A long overrun can crash a process far from the write. Otherwise the stack says where."""
         failure = self._failure
+        has_crashed = failure is not None and failure.outcome == "crashed"
+        if has_crashed and (overran := await self._watch(0)) is not None:
+            return self._of_overruns(overran, overran)
         if failure is None or not _has_passed(await self._run(Unsanitized())):
             return Diagnosis()
         if _has_passed(await self._run(_WHOLLY_FILLED)):
             return Diagnosis()
         headline, _, evidence = failure.details.partition("\n\n")
-        headline = f"passes without --sanitize: {headline}"
+        headline = f"passes without --sanitize, and with it {headline}"
         return Diagnosis(headline, (evidence,), failure.outcome, self._first.rank)
 
     async def _explain_failure(self, bisected: set[str]) -> Diagnosis:
@@ -115,8 +128,8 @@ class Reruns:
         )
         if self._first.test.id in bisected:
             cause = await self._bisect(again, zeroes_the_rest=passes_on_zeros)
-        how = "--sanitize" if passes_without else "--sanitize's NaNs, if fresh memory holds zeros"
-        headline = f"passes without {how}: {first_line(failure.message)}"
+        how = "--sanitize" if passes_without else "--sanitize's fill, if memory starts as zeros"
+        headline = f"passes without {how}, and fails with it: {first_line(failure.message)}"
         rank = self._first.rank
         return Diagnosis(headline, (cause, failure.details), failure.outcome, rank)
 
