@@ -14,7 +14,7 @@
 
 /* A guard must keep a block's alignment, and outreach a kernel's last tile. */
 enum { SHORT_GUARD = 512, LONG_GUARD = 4096, LARGEST_SCALAR = 16, MOST_DAMAGE = 16, CPU = -1 };
-enum { MOST_DEVICES = 64, COPY_BY_ADDRESS = 4, NON_BLOCKING = 1 };
+enum { MOST_DEVICES = 64, COPY_BY_ADDRESS = 4, NON_BLOCKING = 1, LEAST_ROOM = 65536 };
 #define MOST_FILLED ((size_t)256 << 20) /* At each end. Untouched pages cost nothing. */
 #define MOST_PUT_OFF ((size_t)64 << 20)
 #define TOO_LARGE ((size_t)1 << 46)
@@ -37,6 +37,7 @@ struct {
     long blocks_made, first_new_block;
     long old_regions_filled, new_regions_filled; /* The rest are left clean. */
     long clean_is_zero;
+    long leaves_room; /* After the guard, so that a long overrun does not reach the heap. */
     long damage_count;
     Damage damage[MOST_DAMAGE];
     void (*on_allocation)(long serial, void *address, size_t size);
@@ -208,7 +209,8 @@ static Block *take_out(void *data) {
 
 static void *guarded_alloc_cpu(size_t size) {
     if (!rig.is_on || !size || size > TOO_LARGE) return rig.alloc_cpu(size);
-    return adopt(rig.alloc_cpu(with_guards(size)), size, CPU);
+    size_t room = rig.leaves_room ? LEAST_ROOM + size : 0;
+    return adopt(rig.alloc_cpu(with_guards(size) + room), size, CPU);
 }
 
 static void guarded_free_cpu(void *data) {

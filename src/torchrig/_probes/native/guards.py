@@ -38,6 +38,7 @@ _COUNTS = (
     "old_regions_filled",
     "new_regions_filled",
     "clean_is_zero",
+    "leaves_room",
     "damage_count",
 )
 _POOLS = ("_cuda_beginAllocateCurrentThreadToPool", "_cuda_endAllocateToPool")
@@ -194,6 +195,10 @@ class Guards:
         state.new_regions_filled = new_regions
         state.clean_is_zero = zeroes_the_rest
         self._library.rig_clean_old_blocks()
+
+    def leave_room(self) -> None:
+        """From now on, a CPU block can be overrun by its own size without harm to the heap."""
+        self._state.leaves_room = True
 
     def take_damage(self, size: int = 0, *, waits_for_devices: bool = True) -> list[Damage]:
         """Check the live blocks of a size, or all. Return what they and the freed ones show."""

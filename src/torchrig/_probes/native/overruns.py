@@ -141,6 +141,7 @@ class Vigil:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         hide_from_dynamo(Vigil._trace, with_callees=True)
+        self._guards.leave_room()
         before = sys.gettrace()
         with self._origins.listening(), contextlib.ExitStack() as stack:
             if "torch" in sys.modules:
