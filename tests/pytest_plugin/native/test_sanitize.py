@@ -67,7 +67,11 @@ def test_kinds_of_overrun_and_the_tests_after_them(kernels):
     )
     run = kernels.rig("--sanitize", "-j1")
     assert run.outcomes["test_sound"] == "passed"
-    said = {name: run.failure(name)["message"] for name in run.tests if name != "test_sound"}
+    said = {
+        name: run.tests[name]["failures"][0]["message"]
+        for name in run.tests
+        if name != "test_sound"
+    }
     assert said.pop("test_a_row_too_many").startswith("wrote at least 4096 bytes past the end")
     assert said == {
         "test_before": "wrote 8 bytes before the start of float32[2, 3] on cpu",
