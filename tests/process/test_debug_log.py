@@ -60,7 +60,8 @@ def test_bench_logs_its_processes_and_each_choice_to_go_on(project):
     project.benchmarks("@benchmark\ndef case(): return int")
     assert project.bench(".", "--debug-log=out/run.log").status == 0
     log = entries(project)
-    assert said(log, "worker", "start").count("forked from collector") == 3
+    # Three time the case, and one weighs it.
+    assert said(log, "worker", "start").count("forked from collector") == 4
     assert said(log, "controller", "decision").endswith("case wants_more=False")
 
 

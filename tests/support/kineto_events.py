@@ -14,6 +14,7 @@ def call(start, end, name, number, device="CPU"):
         "correlation_id": number,
         "is_user_annotation": False,
         "shapes": [],
+        "dtypes": [],
     }
     event = SimpleNamespace(**{key: lambda v=value: v for key, value in facts.items()})
     return Call(start, end, name, event)

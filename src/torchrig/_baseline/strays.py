@@ -16,6 +16,7 @@ from urllib.request import url2pathname
 from torchrig._baseline import sources
 from torchrig._baseline.working_tree import WorkingTree, top_level_names
 from torchrig._probes.installed import is_installed
+from torchrig._probes.native import building
 
 _OF_THE_SYSTEM = ("/lib", "/usr/lib", "/usr/local/cuda", "/usr/local/nvidia", "/nix/", "/System/")
 _PACKAGE_DEPTHS = ("*", "*/*", "*/*/*")
@@ -94,6 +95,8 @@ class Strays:
     def holds(self, library: Path) -> bool:
         """Say whether this file could have been built from today's sources."""
         if not sources.is_library(library.name) or self._is_foreign(library):
+            return False
+        if building.is_built_here(library):
             return False
         tree = self._tree
         if tree.cache is not None and library.is_relative_to(tree.cache):

@@ -53,6 +53,15 @@ def _c_library() -> str | None:
     return None
 
 
+def _folders() -> list[Path]:
+    return [_HERE / "__pycache__", users_cache() / "native"]
+
+
+def is_built_here(file: Path) -> bool:
+    """Say whether a library is one of torchrig's own, and so none of a project's."""
+    return any(file.parent == folder.resolve() for folder in _folders())
+
+
 def library(name: str) -> Path:
     """Return the compiled `name`.c. It is kept as bytecode is, or else in the user's cache."""
     if sys.platform != "linux":
@@ -61,7 +70,7 @@ def library(name: str) -> Path:
     system = os.uname().machine, _c_library(), _FLAGS
     content = source.read_bytes() + ascii(system).encode()
     file_name = f"{name}-{zlib.crc32(content):08x}{zlib.adler32(content):08x}.so"
-    folders = [_HERE / "__pycache__", users_cache() / "native"]
+    folders = _folders()
     for folder in folders:
         if os.path.exists(folder / file_name):
             return folder / file_name
