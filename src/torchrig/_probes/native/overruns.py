@@ -16,6 +16,7 @@ from torchrig._records.overruns import Allocation, Overrun
 
 _INNERMOST_LINES = 3
 _RUNNERS = ("_pytest.", "pluggy.")
+_OPERATOR_CALL = ("torch._ops", "__call__")
 
 
 def _live_tensor(address: int) -> tuple[str, census.Block] | None:
@@ -89,6 +90,12 @@ def _lines_down_to(frame: FrameType | None) -> str | None:
     return ", called from ".join(map(sites.line_of, shown)) or None
 
 
+def _is_users_call_of_an_operator(frame: FrameType) -> bool:
+    """Say whether this frame is a call through `torch.ops` in the user's own code."""
+    is_a_call = (frame.f_globals.get("__name__"), frame.f_code.co_name) == _OPERATOR_CALL
+    return is_a_call and frame.f_back is not None and sites.is_users(frame.f_back)
+
+
 class Vigil:
     """Checks the blocks of one size after each line and each operator, until one is damaged."""
 
@@ -126,11 +133,22 @@ class Vigil:
             self._is_busy = False
 
     def _trace(self, frame: FrameType, event: str, _: object) -> Any:
-        if self.overruns or not sites.is_users(frame):
+        if self.overruns:
+            return None
+        if _is_users_call_of_an_operator(frame):
+            self._look()
+            return self._trace_operator
+        if not sites.is_users(frame):
             return None
         self._look()
         self._line = _lines_down_to(frame.f_back if event == "return" else frame)
         return self._trace
+
+    def _trace_operator(self, frame: FrameType, event: str, _: object) -> Any:
+        """Name an operator with one kernel for all devices, which no dispatch mode sees."""
+        if event == "return":
+            self._look(str(frame.f_locals.get("self")))
+        return self._trace_operator
 
     @contextlib.contextmanager
     def _around_operator(self, name: str) -> Iterator[None]:
@@ -141,6 +159,7 @@ class Vigil:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         hide_from_dynamo(Vigil._trace, with_callees=True)
+        hide_from_dynamo(Vigil._trace_operator, with_callees=True)
         self._guards.leave_room()
         before = sys.gettrace()
         with self._origins.listening(), contextlib.ExitStack() as stack:
