@@ -70,7 +70,7 @@ def test_a_run_imports_the_code_of_no_feature_that_needs_a_flag(project):
     project.rig().assert_passed(1)
     (modules,) = project.notes()
     with_code = {name.split(".")[3] for name in modules if name.count(".") > 3}
-    assert with_code == {"coverage", "leaks"}
+    assert with_code == {"coverage", "leaks", "sanitize"}
 
 
 @pytest.fixture

@@ -109,7 +109,7 @@ def names_among(words):
 def test_which_options_a_command_keeps_and_a_replay_trusts():
     kept = options_of(map(as_typed, OPTIONS.values()), paths=[])
     trusted = {"jobs", "isolate", "start", "devices", "ranks", "timeout", "max-memory"}
-    trusted |= {"hungriest", "leaks", "allow-leak", "tolerances"}
+    trusted |= {"hungriest", "leaks", "allow-leak", "tolerances", "sanitize", "reseed"}
     assert names_among(kept) == trusted | {"plan", "ray"}
     assert names_among(sort_by_harm(map(as_typed, OPTIONS.values())).harmless) == trusted
 
@@ -118,7 +118,7 @@ def test_which_options_void_a_stored_pass(parse):
     config = parse("--", *map(as_typed, OPTIONS.values()))
     assert names_among(Invocation(config, "").options) == {
         *("-s", "isolate", "devices", "ranks", "timeout", "max-memory", "seed", "seeds"),
-        *("after", "ray", "allow-leak", "tolerances", "traces"),
+        *("after", "ray", "allow-leak", "tolerances", "traces", "sanitize", "reseed"),
     }
 
 

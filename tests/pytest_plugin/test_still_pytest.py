@@ -236,6 +236,7 @@ def test_the_idle_plugin_imports_nothing_heavy_and_starts_nothing(project):
     assert set(*project.notes()) == {
         *("torchrig", "torchrig._pytest", "torchrig._pytest.plugin", "torchrig._pytest.options"),
         *("torchrig._records", "torchrig._records.units", "torchrig._records.files"),
+        *("torchrig._process", "torchrig._process.warm", "torchrig._process.warm.current"),
         *("torchrig._pytest.registry", "torchrig._pytest.features"),
         *(f"torchrig._pytest.features.{name}" for name in features.NAMES),  # Not their code.
     }

@@ -309,7 +309,7 @@ static void check_if_wanted(const void *node, VISIT visit, int depth) {
 }
 
 /* Checks the live blocks of one size, or with 0 all of them. */
-void rig_check(size_t size, int on_devices_too) {
+void torchrig_check(size_t size, int on_devices_too) {
     if (on_devices_too) free_what_was_put_off();
     take_lock();
     wanted_size = size;
@@ -331,7 +331,7 @@ static void clean_if_unfilled(const void *node, VISIT visit, int depth) {
 }
 
 /* Takes the fill back out of the blocks that exist, as far as it can still be told. */
-void rig_clean_old_blocks(void) {
+void torchrig_clean_old_blocks(void) {
     take_lock();
     twalk(live, clean_if_unfilled);
     release_lock();
@@ -372,4 +372,4 @@ static int redirect_library(struct dl_phdr_info *library, size_t unused, void *n
 }
 
 /* Rewrites the addresses that the loader has given to the libraries that are loaded already. */
-void rig_redirect(void) { dl_iterate_phdr(redirect_library, NULL); }
+void torchrig_redirect(void) { dl_iterate_phdr(redirect_library, NULL); }

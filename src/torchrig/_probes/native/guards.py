@@ -108,7 +108,7 @@ class Guards:
             self.trouble = f"this torch's allocator cannot be reached: {error}"
             return
         ctypes.CDLL(self._path, mode=ctypes.RTLD_GLOBAL)
-        self._library.rig_redirect()
+        self._library.torchrig_redirect()
         was_on = bool(self._state.is_on)
         self._state.is_on = True
         made = self.blocks_made
@@ -194,7 +194,7 @@ class Guards:
         state.old_regions_filled = old_regions
         state.new_regions_filled = new_regions
         state.clean_is_zero = zeroes_the_rest
-        self._library.rig_clean_old_blocks()
+        self._library.torchrig_clean_old_blocks()
 
     def leave_room(self) -> None:
         """From now on, a CPU block can be overrun by its own size without harm to the heap."""
@@ -204,7 +204,7 @@ class Guards:
         """Check the live blocks of a size, or all. Return what they and the freed ones show."""
         state = self._state
         on_devices = self._has_cuda and waits_for_devices and not self._pools_in_use
-        self._library.rig_check(ctypes.c_size_t(size), on_devices)
+        self._library.torchrig_check(ctypes.c_size_t(size), on_devices)
         found = [Damage(*each) for each in state.damage[: state.damage_count]]
         state.damage_count = 0
         return found

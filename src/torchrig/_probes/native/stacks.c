@@ -133,7 +133,7 @@ static void displace(int number, void (*handler)(int)) {
 }
 
 /* `unwinding` must have a handler of Python's. `asking` must be of no other use. */
-void rig_arm(int descriptor, int dumping, int unwinding, int asking) {
+void torchrig_arm(int descriptor, int dumping, int unwinding, int asking) {
     const int fatal[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, dumping};
     output = descriptor;
     asking_signal = asking;
@@ -143,7 +143,7 @@ void rig_arm(int descriptor, int dumping, int unwinding, int asking) {
 }
 
 /* faulthandler's own stack for signals is too small for the unwinder. */
-void rig_widen_signal_stack(void) {
+void torchrig_widen_signal_stack(void) {
     static char room[1 << 18];
     sigaltstack(&(stack_t){.ss_sp = room, .ss_size = sizeof room}, NULL);
 }

@@ -19,11 +19,11 @@ def arm(descriptor: int, dump_signal: int, unwind_signal: int) -> None:
     """Call this while faulthandler handles none of the signals, so that it will come first."""
     library = _library()
     if library is not None:
-        library.rig_arm(descriptor, dump_signal, unwind_signal, unwind_signal - 1)
+        library.torchrig_arm(descriptor, dump_signal, unwind_signal, unwind_signal - 1)
 
 
 def widen_signal_stack() -> None:
     """Call this once faulthandler has set its own."""
     library = _library()
     if library is not None:
-        library.rig_widen_signal_stack()
+        library.torchrig_widen_signal_stack()
