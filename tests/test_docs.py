@@ -72,6 +72,7 @@ def test_the_commands_run(project, warm, page):
 
 
 @having(lambda page: blocks(page, "toml"))
+@pytest.mark.usefixtures("warm")  # A page may ask for a server, which this ends.
 def test_the_configuration_is_accepted(project, page):
     (project.path / "pytest.ini").unlink()
     project.write("pyproject.toml", "\n".join(blocks(page, "toml")))
