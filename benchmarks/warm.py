@@ -5,11 +5,16 @@ python benchmarks/warm.py [single] [whole] [alike] [lasting] [--rounds N]
 `python benchmarks/changed.py warm_misses` has the edits with `--changed`.
 """
 
+import contextlib
 import json
+import os
 import re
+import socket
 import statistics
 import subprocess
 import sys
+import time
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -30,6 +35,10 @@ from harness import (
 WARM = [*TORCHRIG, "--warm"]
 ONE_TEST = "import torch\n\ndef test_it():\n    assert torch.ones(3).sum() == 3\n"
 RUNS = 500
+HOT_RELOADING = (
+    *("pytest-hot-reloading==0.1.0a19", "cachetools==5.5.2", "jurigged==0.5.8", "codefind==0.1.7"),
+    *("ovld==0.3.9", "watchdog==7.1.1", "blessed==1.53.0", "jinxed==2.1.1", "wcwidth==0.9.7"),
+)
 
 
 def _status(suite: Suite) -> str:
@@ -44,24 +53,41 @@ def _warm_up(suite: Suite, command: list[str]) -> None:
         _status(suite)
 
 
+@contextlib.contextmanager
+def _under_hot_reloading(suite: Suite) -> Iterator[Suite]:
+    """Start that plugin's daemon, on a free port: it would kill one that had the usual port."""
+    folders = [str(suites.install(each, sys.executable, CACHE)) for each in HOT_RELOADING]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    variables = {
+        "PYTHONPATH": os.pathsep.join(folders),
+        "PYTEST_PLUGINS": "pytest_hot_reloading.plugin",
+        "PYTEST_DAEMON_PORT": str(port),
+    }
+    hot = replace(suite, env=suite.env | variables)
+    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with psutil.Popen([*PYTEST, "--daemon"], cwd=hot.cwd, env=hot.env, **silent) as daemon:
+        try:
+            while not daemon.net_connections():
+                if daemon.poll() is not None:
+                    sys.exit("pytest-hot-reloading's daemon did not start")
+                time.sleep(0.1)
+            hot.seconds(PYTEST)
+            yield hot
+        finally:
+            daemon.terminate()
+
+
 def single(rounds: int) -> None:
-    with own_warm_servers(Suite.made(CACHE / "one-warm", ONE_TEST)) as suite:
+    made = Suite.made(CACHE / "one-warm", ONE_TEST)
+    with own_warm_servers(made) as suite, _under_hot_reloading(suite) as hot:
         _warm_up(suite, WARM)
-        plugin = suites.install("pytest-hot-reloading==0.1.0a19", sys.executable, CACHE)
-        hot = replace(suite, env=suite.env | {"PYTHONPATH": str(plugin)})
-        options = {"cwd": hot.cwd, "env": hot.env, "stdout": subprocess.PIPE}
-        with subprocess.Popen([sys.executable, "-u", *PYTEST[1:], "--daemon"], **options) as daemon:
-            try:
-                daemon.stdout.readline()
-                hot.seconds(PYTEST)
-                ours, theirs, cold = alternating(
-                    5 * rounds,
-                    partial(suite.seconds, WARM),
-                    partial(hot.seconds, PYTEST),
-                    partial(suite.seconds, PYTEST),
-                )
-            finally:
-                daemon.terminate()
+        ours, theirs, cold = alternating(
+            5 * rounds,
+            partial(suite.seconds, WARM),
+            partial(hot.seconds, PYTEST),
+            partial(suite.seconds, PYTEST),
+        )
     report("one torch test, --warm / pytest", ours, cold)
     report("  pytest-hot-reloading / pytest", theirs, cold)
 
