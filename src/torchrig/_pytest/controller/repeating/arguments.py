@@ -100,8 +100,10 @@ def _is_harmless(flag: str, value: str) -> bool:
     if MASK in value:
         return False
     if flag == "-p":
+        if value.startswith("no:"):
+            return True
         installed = importlib.metadata.entry_points(group="pytest11")
-        return value.startswith("no:") or any(value in (e.name, e.module) for e in installed)
+        return any(value in (e.name, e.module) for e in installed)
     if flag in ("-o", "--override-ini"):
         return value == "addopts=" or value.partition("=")[0] in _HARMLESS_SETTINGS
     if flag in ("-W", "--pythonwarnings"):  # pytest imports the module of a filter's category.
