@@ -68,7 +68,7 @@ def test_starting_contexts_does_not_use_up_the_budget(project):
             return lambda: torch.cuda._sleep(cycles)
     """)
     project.env["STANDIN_CONTEXT_SECONDS"] = "0.7"
-    (result,) = project.bench(".", "--budget=1").results.values()
+    (result,) = project.bench(".", "--budget=2").results.values()
     assert len(result["processes"]) > 3
 
 

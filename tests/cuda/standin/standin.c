@@ -207,7 +207,7 @@ static int allocate(void **out, size_t size, enum kind kind) {
     TRY(context());
     LOCKED;
     TRY(account(current, kind, size));
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    int flags = MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE; /* Not the process's own memory. */
     *out = mmap(NULL, size + 1, PROT_READ | PROT_WRITE, flags, -1, 0);
     if (*out == MAP_FAILED) return account(current, kind, -size), last_error = NO_MEMORY;
     struct block *block = malloc(sizeof *block);

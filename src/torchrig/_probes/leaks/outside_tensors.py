@@ -12,6 +12,7 @@ from os import open as open_descriptor
 from time import monotonic
 from typing import Any
 
+from torchrig._probes import devices
 from torchrig._probes.installed import is_installed, short_path
 from torchrig._probes.leaks.census import Census
 from torchrig._probes.leaks.growth import FEWEST_RUNS, MOST_RUNS
@@ -67,7 +68,8 @@ class Growth:
 
     def take_census(self) -> Census:
         census = self._take_census()
-        tensors = (census.totals() - census.driver).total()
+        elsewhere = {*census.driver, *devices.in_use()}
+        tensors = sum(size for place, size in census.totals().items() if place not in elsewhere)
         self._after_runs[self._count_runs()] = held_bytes() - tensors
         return census
 
