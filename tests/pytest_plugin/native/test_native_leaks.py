@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 
 def test_what_is_kept_at_every_repeat_and_what_is_not(kernels):
     kernels.tests("""
@@ -40,3 +42,17 @@ def test_what_is_kept_at_every_repeat_and_what_is_not(kernels):
     assert "held by native code" in run.failure("test_malloc")["details"]
     assert "test_it.py:10\n  held by Python objects" in run.failure("test_array")["details"]
     assert kernels.rig("--leaks", "--allow-leak=native code", "-k", "malloc").status == 0
+
+
+@pytest.mark.torchscript
+def test_what_torchscript_keeps_of_each_trace_fails_no_test(project):
+    project.tests("""
+        import torch
+        def test_traces():
+            layers = [torch.nn.Linear(2, 2) for _ in range(20)]
+            torch.jit.trace(torch.nn.Sequential(*layers), torch.ones(2))
+    """)
+    run = project.rig("--leaks", "-j1")
+    check = run.tests["test_traces"]["leak_check"]
+    assert (run.status, check["verdict"]) == (0, "not-confirmed"), run.output
+    assert "torch's compiler keeps memory" in check["reason"]

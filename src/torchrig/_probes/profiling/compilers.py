@@ -194,6 +194,12 @@ def compilations() -> int:
     return _dynamos("frames")["total"] + graphs()
 
 
+def script_functions() -> int:
+    """Count the functions that TorchScript has traced or compiled and still keeps."""
+    unit = getattr(sys.modules.get("torch.jit._state"), "_python_cu", None)
+    return 0 if unit is None else len(unit.get_functions())
+
+
 def graphs() -> int:
     """A frame can be compiled and hold none."""
     return _dynamos("stats")["unique_graphs"]

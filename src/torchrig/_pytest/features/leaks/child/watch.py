@@ -31,16 +31,20 @@ def start_counting() -> None:
     after_import("torch", census.cpu_counter)
 
 
+def _times_compiled() -> int:
+    return compilers.compilations() + compilers.script_functions()
+
+
 def _with_the_rest(
     check: LeakCheck, outside: outside_tensors.Growth, repeats: growth.Repeats
 ) -> LeakCheck:
     """Add to a verdict on tensors what each run keeps outside them."""
-    compilations = compilers.compilations()
+    compilations = _times_compiled()
     kept = outside.of_each_run(repeats)
     if kept is None:
         return check
     sizes = {kept.device: kept.bytes}
-    if compilers.compilations() > compilations:
+    if _times_compiled() > compilations:
         if check.verdict in ("leaked", "kept-by-torch"):
             return check
         return LeakCheck("not-confirmed", sizes, repeats.runs, reason=_COMPILES)
