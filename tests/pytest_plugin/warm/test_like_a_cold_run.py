@@ -224,3 +224,17 @@ def test_leaks_ranks_and_spawn(project, warm):
     run = warm.run("--leaks")
     assert (run.outcomes, why_cold(run)) == (expected, None), run.output
     assert warm.run("--start=spawn", "-k", "leaks").outcomes == {"test_leaks": "passed"}
+
+
+def test_modules_stand_in_a_cold_runs_order_since_pickle_searches_them_in_turn(warm):
+    warm.install("outer/__init__.py", "import sys, outer.first; sys.modules['outer.own'] = sys")
+    warm.install("outer/first.py", "import outer.second")
+    warm.install("outer/second.py")
+    warm.project.tests("""
+        import outer
+        def test_it(): note([name for name in sys.modules if name.startswith("outer")])
+    """)
+    warm.warm_up()
+    warm.run().assert_passed(1)
+    assert warm.imported() == set()
+    assert warm.project.notes() == [["outer.second", "outer.first", "outer.own", "outer"]]

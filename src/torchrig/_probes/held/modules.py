@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
@@ -108,6 +108,8 @@ class Holdings:
         self.written_variables: set[str] = set()
         self.as_hidden: dict[str, dict[str, Any]] = {}
         """The variables of the modules that a suite is most likely to patch."""
+        self._places: dict[str, int] = {}
+        """Where each name stood in `sys.modules`."""
         self._as_imported: dict[str, tuple[int, dict[str, Any]]] = {}
         for name, module in self.visible.items():
             self._as_imported[name] = 0, dict(namespace_of(module))
@@ -139,6 +141,7 @@ class Holdings:
             for owner, binding in self._late_bindings(name):
                 owner.bindings.append(binding)
                 binding.undo()
+        self._places = {name: place for place, name in enumerate(sys.modules)}
         for name, held in list(self.by_name.items()):
             if name in sys.modules:
                 held.entries[name] = sys.modules.pop(name)
@@ -150,9 +153,14 @@ class Holdings:
             if name.count(".") <= 1 and not name.startswith(("torchrig", "_"))
         }
 
-    def show(self) -> None:
-        for held in dict.fromkeys(self.by_name.values()):
-            sys.modules.update(held.entries)
+    def show(self, chosen: Collection[Held] | None = None) -> None:
+        """Put these modules, or all, back in their order: pickle searches `sys.modules` in turn."""
+        if chosen is None:
+            chosen = dict.fromkeys(self.by_name.values())
+        entries = [entry for held in chosen for entry in held.entries.items()]
+        entries.sort(key=lambda entry: self._places.get(entry[0], 0))
+        sys.modules.update(entries)
+        for held in chosen:
             for binding in held.bindings:
                 binding.redo()
 

@@ -179,10 +179,7 @@ class Revealer:
         self._check_modules(wanted, hidden, used)
         looked_for = self._check_lookups(hidden)
         self._revealed.update(hidden)
-        for held in hidden:
-            sys.modules.update(held.entries)
-            for binding in held.bindings:
-                binding.redo()
+        self._holdings.show(hidden)
         names = [held.name for held in hidden]
         with imports.announcing(names):
             found = [event for held in hidden for event in held.events]
