@@ -56,3 +56,18 @@ def test_what_torchscript_keeps_of_each_trace_fails_no_test(project):
     check = run.tests["test_traces"]["leak_check"]
     assert (run.status, check["verdict"]) == (0, "not-confirmed"), run.output
     assert "torch's compiler keeps memory" in check["reason"]
+
+
+def test_the_buffers_of_a_first_product_make_no_suspect(project):
+    project.tests("""
+        import torch
+        LARGE = torch.eye(512, dtype=torch.float64)
+        torch.linalg.qr(torch.eye(2))
+        def test_products():
+            note(torch.backends.mkl.is_available())
+            torch.linalg.qr(LARGE @ LARGE)
+    """)
+    project.env["OMP_NUM_THREADS"] = "1"
+    project.rig("--leaks", "-j1").assert_passed(1)
+    has_mkl, *repeats = project.notes()
+    assert not (has_mkl and repeats)

@@ -5,10 +5,13 @@ import ctypes
 import functools
 import gc
 import mmap
+import os
+import sys
 import tracemalloc
 from collections.abc import Callable
 from os import O_RDONLY, close, read  # Bound now, since tests mock modules.
 from os import open as open_descriptor
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -43,6 +46,24 @@ def _malloc_info() -> Any:
     return None
 
 
+@functools.cache
+def _mkl_statistics(torch_file: str) -> Any:
+    """Return None if this torch has no MKL."""
+    with contextlib.suppress(OSError, AttributeError):
+        library = Path(torch_file).with_name("lib") / "libtorch_cpu.so"
+        function = ctypes.CDLL(str(library), mode=os.RTLD_NOLOAD).mkl_serv_mem_stat
+        function.restype = ctypes.c_int64
+        return function
+    return None
+
+
+def _kept_by_mkl() -> int:
+    """MKL keeps its work buffers for later calls, so each larger product would look like a leak."""
+    torch_file = getattr(sys.modules.get("torch"), "__file__", None)
+    statistics = _mkl_statistics(torch_file) if isinstance(torch_file, str) else None
+    return int(statistics(ctypes.byref(ctypes.c_int()))) if statistics else 0
+
+
 def held_bytes() -> int:
     """Return all the writable memory that is this process's own and in use, or 0 off Linux.
 
@@ -55,7 +76,8 @@ def held_bytes() -> int:
     pages = int(read(descriptor, 256).split()[5])
     close(descriptor)
     info = _malloc_info()
-    return pages * mmap.PAGESIZE - (int(info().free) if info else 0)
+    freed = int(info().free) if info else 0
+    return pages * mmap.PAGESIZE - freed - _kept_by_mkl()
 
 
 class Growth:
