@@ -70,6 +70,18 @@ def test_a_cache_spares_the_repeats_only_where_growth_must_stop(project):
     assert {name for name, check in checks.items() if check["verdict"] != "leaked"} == set()
 
 
+def test_the_variables_that_each_worker_is_given_cost_a_cache_no_repeat(project):
+    project.tests("""
+        import functools, torch
+        @functools.cache
+        def buffer(n): return torch.zeros(n)
+        @pytest.mark.parametrize("n", [10, 20])
+        def test_it(n): buffer(n)
+    """)
+    run = project.rig("--leaks", "-j2")
+    assert [test["leak_check"]["runs"] for test in run.tests.values()] == [1, 1]
+
+
 def test_a_cache_that_is_keyed_by_its_own_size_leaks(project):
     project.tests("""
         import functools, torch

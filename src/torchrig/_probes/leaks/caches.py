@@ -17,7 +17,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torchrig._probes import variables
+from torchrig._probes import machine, variables
 from torchrig._probes.installed import file_of, is_installed, short_path
 from torchrig._probes.leaks.census import Address, Block, memory_of, unobserved
 
@@ -110,8 +110,11 @@ class Caches:
         self._variables = {
             n: variables.snapshot(each, n) for n, each, own in self._modules() if own
         }
-        settings = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
-        self._variables["os.environ"] = dict(settings)
+        self._variables["os.environ"] = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("PYTEST_") and machine.defaulted.get(name) != value
+        }
         return any(
             variables.changed(before.get(name, {}), now) for name, now in self._variables.items()
         )
