@@ -100,8 +100,8 @@ import torchrig
 from library import CASES, make
 
 @torchrig.benchmark(CASES)
-def case(name, percent, copy):
-    return make(name, percent, copy)
+def case(name, percent, by, copy):
+    return make(name, percent, by, copy)
 """
 PEERS = """
 import pytest
