@@ -10,7 +10,6 @@ import itertools
 import operator
 import os
 import sys
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -24,6 +23,7 @@ from torchrig._probes.frames import module_of, stack_from, variable_prefixes
 from torchrig._probes.held import events, modules, variables
 from torchrig._probes.held.fitness import Fitness
 from torchrig._probes.held.modules import Held, Holdings
+from torchrig._probes.held.output import Output
 from torchrig._probes.held.stamps import Stamps
 from torchrig._probes.installed import file_of, is_installed
 
@@ -50,28 +50,6 @@ def _as_machinery(function: _Function) -> _Function:
 def _reader(frame: FrameType) -> FrameType:
     frames = stack_from(frame)
     return next((each for each in frames if module_of(each) not in _GO_BETWEENS), frame)
-
-
-class _Output:
-    """Takes what is written to one of the standard streams."""
-
-    def __init__(self, name: str, descriptor: int, held: contextlib.ExitStack) -> None:
-        self.name = name
-        self._stream = getattr(sys, name)
-        self._file = held.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-        self._taken = 0
-        usual = os.dup(descriptor)
-        held.callback(os.close, usual)
-        held.callback(os.dup2, usual, descriptor)
-        held.callback(setattr, sys, name, self._stream)
-        os.dup2(self._file.fileno(), descriptor)
-
-    def take(self) -> str:
-        self._stream.flush()
-        size = self._file.tell() - self._taken
-        data = os.pread(self._file.fileno(), size, self._taken) if size else b""
-        self._taken += size
-        return data.decode(errors="replace")
 
 
 class Recorder:
@@ -126,7 +104,7 @@ class Recorder:
         self._is_refused = is_refused
         self._known = set(sys.modules)
         with contextlib.ExitStack() as held:
-            self._outputs = [_Output("stdout", 1, held), _Output("stderr", 2, held)]
+            self._outputs = [Output("stdout", 1, held), Output("stderr", 2, held)]
             self._fitness = held.enter_context(Fitness(self.refuse))
             self._patch(held)
             self._audit.__setstate__((self._on_audit, (), None, None))
