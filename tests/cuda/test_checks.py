@@ -106,8 +106,10 @@ def test_a_new_context_makes_no_suspect(project, in_container):
     """)
     project.env["STANDIN_CONTAINER"] = in_container
     project.rig("--leaks", "-j1").assert_passed(4)
+    ran = project.notes()
     # A real context takes much of the host's memory, so the test that makes it is repeated.
-    assert project.notes() == [0, 1, 2, 3] or not is_standin()
+    assert ran == [0, 1, 2, 3] or not is_standin()
+    assert [n for n in ran if n != 0] == [1, 2, 3]
 
 
 def test_a_leak_on_the_device_hides_none_outside_tensors(project):
