@@ -71,3 +71,16 @@ def test_the_buffers_of_a_first_product_make_no_suspect(project):
     project.rig("--leaks", "-j1").assert_passed(1)
     has_mkl, *repeats = project.notes()
     assert not (has_mkl and repeats)
+
+
+def test_what_is_taken_from_mkl_and_never_returned_is_a_leak(project):
+    project.tests("""
+        import ctypes, pathlib, torch
+        def test_takes():
+            if torch.backends.mkl.is_available():
+                library = pathlib.Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
+                ctypes.CDLL(library).mkl_serv_allocate(ctypes.c_size_t(2_000_000), 64)
+            else:
+                ctypes.CDLL(None).malloc(2_000_000)
+    """)
+    assert project.rig("--leaks", "-j1").outcomes == {"test_takes": "leaked"}

@@ -47,21 +47,20 @@ def _malloc_info() -> Any:
 
 
 @functools.cache
-def _mkl_statistics(torch_file: str) -> Any:
+def _mkl_release(torch_file: str) -> Any:
     """Return None if this torch has no MKL."""
     with contextlib.suppress(OSError, AttributeError):
         library = Path(torch_file).with_name("lib") / "libtorch_cpu.so"
-        function = ctypes.CDLL(str(library), mode=os.RTLD_NOLOAD).mkl_serv_mem_stat
-        function.restype = ctypes.c_int64
-        return function
+        return ctypes.CDLL(str(library), mode=os.RTLD_NOLOAD).mkl_serv_thread_free_buffers
     return None
 
 
-def _kept_by_mkl() -> int:
-    """MKL keeps its work buffers for later calls, so each larger product would look like a leak."""
+def _release_idle_buffers() -> None:
+    """Free the work buffers that MKL keeps for this thread, which would look like growth."""
     torch_file = getattr(sys.modules.get("torch"), "__file__", None)
-    statistics = _mkl_statistics(torch_file) if isinstance(torch_file, str) else None
-    return int(statistics(ctypes.byref(ctypes.c_int()))) if statistics else 0
+    release = _mkl_release(torch_file) if isinstance(torch_file, str) else None
+    if release is not None:
+        release()
 
 
 def held_bytes() -> int:
@@ -69,6 +68,7 @@ def held_bytes() -> int:
 
     Unlike the resident size, it counts what has not been touched, and not what has been freed.
     """
+    _release_idle_buffers()
     try:
         descriptor = open_descriptor("/proc/self/statm", O_RDONLY)
     except OSError:
@@ -77,7 +77,7 @@ def held_bytes() -> int:
     close(descriptor)
     info = _malloc_info()
     freed = int(info().free) if info else 0
-    return pages * mmap.PAGESIZE - freed - _kept_by_mkl()
+    return pages * mmap.PAGESIZE - freed
 
 
 class Growth:
