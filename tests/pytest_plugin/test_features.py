@@ -12,7 +12,7 @@ from projects import ROOT
 import torchrig
 from torchrig._pytest import features, hooks, marker, registry
 from torchrig._pytest.features.leaks.findings import LookForLeaks
-from torchrig._pytest.options import Settings
+from torchrig._pytest.settings import Settings
 from torchrig._schedule.findings import Check, Finding, merge_ranks
 
 SOURCE = Path(torchrig.__file__).parent

@@ -235,6 +235,8 @@ def test_the_idle_plugin_imports_nothing_heavy_and_starts_nothing(project):
     assert project.pytest("--strict-markers", "--rig", "--no-rig").status == 0
     assert set(*project.notes()) == {
         *("torchrig", "torchrig._pytest", "torchrig._pytest.plugin", "torchrig._pytest.options"),
+        *("torchrig._pytest.core_options", "torchrig._pytest.option_parsers"),
+        "torchrig._pytest.plugin_names",
         *("torchrig._records", "torchrig._records.units", "torchrig._records.files"),
         *("torchrig._process", "torchrig._process.warm", "torchrig._process.warm.current"),
         *("torchrig._pytest.registry", "torchrig._pytest.features"),

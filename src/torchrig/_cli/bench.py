@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from torchrig._cli.options import CSV, JSON, XML, Parsed, margin_options, report_options
-from torchrig._pytest.options import DEBUG_LOG_HELP, log_file, parse_shard, timings_file
+from torchrig._pytest.core_options import DEBUG_LOG_HELP
+from torchrig._pytest.option_parsers import log_file, parse_shard, timings_file
 from torchrig._records.files import output_folder
 from torchrig._records.units import parse_duration, parse_memory_cap
 

@@ -11,7 +11,7 @@ import pytest
 
 from torchrig._probes.seeds import Seeds
 from torchrig._pytest.compat import peers, private
-from torchrig._pytest.options import whole_number
+from torchrig._pytest.option_parsers import whole_number
 
 
 def _file_of(node: pytest.Item | pytest.Collector) -> str:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from torchrig._pytest.controller.results import Result
     from torchrig._pytest.controller.worker_handle import LaneContext
     from torchrig._pytest.messages import Collected, Confirm, Shipment
-    from torchrig._pytest.options import Settings
+    from torchrig._pytest.settings import Settings
     from torchrig._records.run import RunRecord
     from torchrig._schedule.events import Address, Confirmed, Run, Test
     from torchrig._schedule.findings import Finding

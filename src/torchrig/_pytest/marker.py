@@ -8,13 +8,8 @@ from typing import Any
 import pytest
 
 from torchrig._pytest import registry
-from torchrig._pytest.options import (
-    ISOLATIONS,
-    number_of_ranks,
-    one_of,
-    strict_switch,
-    whole_number,
-)
+from torchrig._pytest.core_options import ISOLATIONS
+from torchrig._pytest.option_parsers import number_of_ranks, one_of, strict_switch, whole_number
 from torchrig._records.units import parse_duration, parse_memory_cap
 from torchrig._schedule.events import Ranks
 from torchrig._schedule.findings import Check

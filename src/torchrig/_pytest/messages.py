@@ -10,7 +10,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torchrig._pytest.options import Settings
+from torchrig._pytest.settings import Settings
 from torchrig._records.devices import Room
 from torchrig._records.ending import Cause
 from torchrig._schedule.events import Address, Ranks, Test

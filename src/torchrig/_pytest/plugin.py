@@ -13,7 +13,9 @@ import pytest
 
 from torchrig._process.warm import current
 from torchrig._pytest import registry
-from torchrig._pytest.options import CHILD, CORE_OPTIONS, REPLAY, WATCHER, Option, typed_flags
+from torchrig._pytest.core_options import CORE_OPTIONS
+from torchrig._pytest.options import Option, typed_flags
+from torchrig._pytest.plugin_names import CHILD, REPLAY, WATCHER
 
 _CONTROLLER = "torchrig-controller"
 _NEED_A_WORKER = {"crashes": "it crashes its process", "ranks": "it runs on several ranks"}

@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from torchrig._pytest.options import CORE_OPTIONS, Need, Option, Settings
+from torchrig._pytest.core_options import CORE_OPTIONS
+from torchrig._pytest.options import Need, Option
 
 if TYPE_CHECKING:
     import pytest
 
+    from torchrig._pytest.settings import Settings
     from torchrig._records.run import RunRecord
 
 _FEATURES = "torchrig._pytest.features"
@@ -30,7 +32,7 @@ class Part:
     when: Sequence[Option[Any]] = ()
     """It takes part if any of these is set. With none, it takes part in every run."""
 
-    def is_wanted(self, settings: Settings) -> bool:
+    def is_wanted(self, settings: "Settings") -> bool:
         return not self.when or any(option.is_set(settings) for option in self.when)
 
 
@@ -70,7 +72,7 @@ def all_options() -> list[Option[Any]]:
     return options
 
 
-def option_with(need: Need, settings: Settings) -> Option[Any] | None:
+def option_with(need: Need, settings: "Settings") -> Option[Any] | None:
     """Return an option of this run that has this need, if there is one."""
     for option in all_options():
         if need in option.needs and option.is_set(settings):
@@ -78,11 +80,11 @@ def option_with(need: Need, settings: Settings) -> Option[Any] | None:
     return None
 
 
-def is_needed(need: Need, settings: Settings) -> bool:
+def is_needed(need: Need, settings: "Settings") -> bool:
     return option_with(need, settings) is not None
 
 
-def for_a_baseline(settings: Settings) -> Settings:
+def for_a_baseline(settings: "Settings") -> "Settings":
     """Return the settings without the options that speak of today's code alone."""
     dropped = [option for option in all_options() if option.on_baselines == "dropped"]
     return settings.with_values({option.field: option.default for option in dropped})
@@ -98,7 +100,7 @@ def _classes(side: Side, is_wanted: Callable[[Part], bool]) -> list[Any]:
     return classes
 
 
-def parts_for(side: Side, settings: Settings) -> list[Any]:
+def parts_for(side: Side, settings: "Settings") -> list[Any]:
     """Import and return the classes that take part in this run, in the features' order."""
     return _classes(side, lambda part: part.is_wanted(settings))
 

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from torchrig._process.warm import client, current
-from torchrig._pytest.options import HEAD_START
+from torchrig._pytest.plugin_names import HEAD_START
 
 _ALWAYS_COLD = {
     "ray": "its workers are on a cluster",

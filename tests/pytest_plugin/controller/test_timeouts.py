@@ -5,8 +5,8 @@ import pytest
 from torchrig._process.idling import Allowance, Work
 
 SHORT_DEFAULTS = """
-from torchrig._pytest import options
-options.DEFAULT_TIMEOUT = options.Settings.__init__.__kwdefaults__["timeout"] = 1.5
+from torchrig._pytest import core_options, settings
+core_options.DEFAULT_TIMEOUT = settings.Settings.__init__.__kwdefaults__["timeout"] = 1.5
 from torchrig._cli.main import main
 main()
 """
@@ -27,7 +27,7 @@ def test_builds():
 
 def with_short_defaults(project, *flags):
     project.write(
-        "conftest.py", "from torchrig._pytest import options\noptions.LONGEST_BY_DEFAULT = 6"
+        "conftest.py", "from torchrig._pytest import settings\nsettings.LONGEST_BY_DEFAULT = 6"
     )
     script = project.write(project.scratch / "short.py", SHORT_DEFAULTS)
     return project.run(

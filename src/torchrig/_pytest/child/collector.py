@@ -23,6 +23,7 @@ from torchrig._pytest.child.catalogue import Catalogue
 from torchrig._pytest.child.hooks.start import SessionStart
 from torchrig._pytest.child.identity_watch import IdentityWatch
 from torchrig._pytest.compat import dependency, end_hooks, peers, private, xdist
+from torchrig._pytest.core_options import DEFAULT_TIMEOUT
 from torchrig._pytest.hooks import ChildPart
 from torchrig._pytest.messages import (
     Candidates,
@@ -35,7 +36,7 @@ from torchrig._pytest.messages import (
     OtherShards,
     Warned,
 )
-from torchrig._pytest.options import DEFAULT_TIMEOUT, Settings
+from torchrig._pytest.settings import Settings
 from torchrig._records.shards import steady
 from torchrig._schedule.bundles import Bond, Placement
 from torchrig._schedule.events import Address, Ranks, Stop, Test

@@ -34,7 +34,8 @@ from torchrig._pytest.compat import covering, peers, private
 from torchrig._pytest.file_log import note_files
 from torchrig._pytest.hooks import ChildContext, ChildPart
 from torchrig._pytest.messages import Configure, Identity, Launch, Prepare, Retire, Role, Serve
-from torchrig._pytest.options import CHILD, Settings
+from torchrig._pytest.plugin_names import CHILD
+from torchrig._pytest.settings import Settings
 
 registry.import_usual_parts("child")
 

@@ -13,7 +13,7 @@ from torchrig import _patches
 from torchrig._probes import locks
 from torchrig._process.link import Link
 from torchrig._pytest.messages import Deadline
-from torchrig._pytest.options import Settings
+from torchrig._pytest.settings import Settings
 from torchrig._records.units import parse_duration
 
 _TIME_TO_FAIL = 2.0

@@ -17,7 +17,7 @@ from torchrig._process.process import (
 from torchrig._process.serving import StopServing
 from torchrig._pytest.controller.launcher import Launcher
 from torchrig._pytest.messages import Candidates, Collected, Collecting, News, Retire
-from torchrig._pytest.options import Settings
+from torchrig._pytest.settings import Settings
 from torchrig._records.ending import Ending
 from torchrig._records.shards import steady
 from torchrig._records.units import some_of

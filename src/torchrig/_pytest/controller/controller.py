@@ -35,7 +35,8 @@ from torchrig._pytest.controller.settings import new_record, resolve, threads_fo
 from torchrig._pytest.controller.worker_handle import LaneContext
 from torchrig._pytest.hooks import ControllerContext, ControllerPart
 from torchrig._pytest.messages import Collected
-from torchrig._pytest.options import REPLAY, WATCHER, Need
+from torchrig._pytest.options import Need
+from torchrig._pytest.plugin_names import REPLAY, WATCHER
 from torchrig._records import account, credentials
 from torchrig._records.ending import Ending
 from torchrig._records.files import printable

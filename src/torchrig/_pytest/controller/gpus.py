@@ -5,7 +5,7 @@ from fractions import Fraction
 from torchrig._probes import devices, machine
 from torchrig._pytest import options, registry
 from torchrig._pytest.messages import Collected
-from torchrig._pytest.options import Settings
+from torchrig._pytest.settings import Settings
 from torchrig._records.timings import Timings
 from torchrig._records.units import counted, format_size
 from torchrig._schedule import costs, resources

@@ -16,7 +16,7 @@ from torchrig._process.hub import Hub
 from torchrig._process.interpreter import ByName
 from torchrig._process.process import Process
 from torchrig._pytest.messages import WORKER_VARIABLE, Launch, Role
-from torchrig._pytest.options import HEAD_START
+from torchrig._pytest.plugin_names import HEAD_START
 
 if TYPE_CHECKING:
     from torchrig._baseline.imports import CodePaths

@@ -19,7 +19,8 @@ from torchrig._pytest.controller.unshipped import LocalCollection
 from torchrig._pytest.controller.workers import Workers
 from torchrig._pytest.hooks import ControllerPart
 from torchrig._pytest.messages import Shipment
-from torchrig._pytest.options import HEAD_START, Settings
+from torchrig._pytest.plugin_names import HEAD_START
+from torchrig._pytest.settings import Settings
 from torchrig._records.run import RunRecord
 
 _MOST_LOSSES_OF_A_LANE = 10

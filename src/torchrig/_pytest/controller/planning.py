@@ -7,8 +7,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from torchrig._pytest.core_options import DEFAULT_TIMEOUT
 from torchrig._pytest.messages import Collected
-from torchrig._pytest.options import DEFAULT_TIMEOUT, Settings
+from torchrig._pytest.settings import Settings
 from torchrig._records import timings
 from torchrig._records.files import UnreadableError, printable
 from torchrig._records.reading import NewerFormatError

@@ -15,7 +15,10 @@ import torchrig
 from torchrig._probes import devices, machine
 from torchrig._pytest import registry
 from torchrig._pytest.compat.xdist import jobs_asked_of_xdist
-from torchrig._pytest.options import ISOLATIONS, REPLAY, WATCHER, Option, Settings, typed_flags
+from torchrig._pytest.core_options import ISOLATIONS
+from torchrig._pytest.options import Option, typed_flags
+from torchrig._pytest.plugin_names import REPLAY, WATCHER
+from torchrig._pytest.settings import Settings
 from torchrig._records import credentials
 from torchrig._records.files import keep_apart, output_file, printable
 from torchrig._records.run import RunRecord

@@ -13,7 +13,7 @@ from torchrig._pytest.controller.collector_handle import Listener
 from torchrig._pytest.controller.launcher import Launcher
 from torchrig._pytest.controller.workers import Workers
 from torchrig._pytest.messages import Collected
-from torchrig._pytest.options import Settings
+from torchrig._pytest.settings import Settings
 from torchrig._records.files import printable
 from torchrig._records.run import RunRecord
 from torchrig._records.shards import steady

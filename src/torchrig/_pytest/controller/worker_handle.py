@@ -29,7 +29,7 @@ from torchrig._pytest.messages import (
     Unwind,
     Warned,
 )
-from torchrig._pytest.options import Settings
+from torchrig._pytest.settings import Settings
 from torchrig._records.devices import Usage
 from torchrig._records.status import StartMethod
 from torchrig._schedule import starting

@@ -31,7 +31,8 @@ from torchrig._pytest.messages import (
     Role,
     Serve,
 )
-from torchrig._pytest.options import Need, Settings
+from torchrig._pytest.options import Need
+from torchrig._pytest.settings import Settings
 from torchrig._records.run import RunRecord
 from torchrig._records.status import FORKS, StartMethod
 from torchrig._report.terminal.summary import START_METHODS

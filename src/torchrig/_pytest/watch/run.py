@@ -19,7 +19,7 @@ from torchrig._pytest.controller.launcher import Launcher
 from torchrig._pytest.controller.main import run_controller
 from torchrig._pytest.file_log import note_files
 from torchrig._pytest.messages import Building, Collected, WatchedRun
-from torchrig._pytest.options import WATCHER
+from torchrig._pytest.plugin_names import WATCHER
 
 
 class _Observer:

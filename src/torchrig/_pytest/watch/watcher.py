@@ -25,7 +25,7 @@ from torchrig._process.signals import stop_at_sigterm
 from torchrig._pytest import file_log, registry
 from torchrig._pytest.controller import launcher
 from torchrig._pytest.messages import Building, WatchedRun
-from torchrig._pytest.options import HEAD_START
+from torchrig._pytest.plugin_names import HEAD_START
 from torchrig._pytest.project_files import forget_bytecode
 from torchrig._pytest.watch import holding, saves
 from torchrig._pytest.watch.saves import Edits

@@ -8,8 +8,8 @@ from torchrig._process import tasks
 from torchrig._process.process import Process
 from torchrig._pytest import wire
 from torchrig._pytest.controller.results import Results
+from torchrig._pytest.core_options import DEFAULT_TIMEOUT
 from torchrig._pytest.messages import AskResults, ClearsUp, Fatal, Finished
-from torchrig._pytest.options import DEFAULT_TIMEOUT
 from torchrig._records.ending import Ending
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")

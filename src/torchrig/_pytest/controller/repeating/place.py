@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from torchrig._pytest.compat import private
-from torchrig._pytest.options import REPLAY, Settings
+from torchrig._pytest.plugin_names import REPLAY
+from torchrig._pytest.settings import Settings
 from torchrig._records import writing
 from torchrig._records.files import printable
 from torchrig._records.run import RunRecord

@@ -13,7 +13,8 @@ from torchrig._pytest.controller.repeating.arguments import (
     options_of,
     sort_by_harm,
 )
-from torchrig._pytest.options import REPLAY, typed_flags
+from torchrig._pytest.options import typed_flags
+from torchrig._pytest.plugin_names import REPLAY
 from torchrig._records import credentials
 from torchrig._records.files import printable
 from torchrig._records.run import FAILURES, RunRecord

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from torchrig._pytest.options import Need, Option, parse_switch, strict_switch
+from torchrig._pytest.option_parsers import parse_switch, strict_switch
+from torchrig._pytest.options import Need, Option
 from torchrig._pytest.registry import Feature, Part
 
 if TYPE_CHECKING:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from torchrig._pytest.options import Option, strict_switch
+from torchrig._pytest.option_parsers import strict_switch
+from torchrig._pytest.options import Option
 from torchrig._pytest.registry import Feature, Part
 
 if TYPE_CHECKING:

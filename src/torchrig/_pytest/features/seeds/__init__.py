@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from torchrig._pytest.options import Need, Option, whole_number
+from torchrig._pytest.option_parsers import whole_number
+from torchrig._pytest.options import Need, Option
 from torchrig._pytest.registry import Feature, Part
 
 if TYPE_CHECKING:

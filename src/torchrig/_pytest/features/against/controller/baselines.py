@@ -31,7 +31,7 @@ from torchrig._pytest.controller.repeating.arguments import options_of
 from torchrig._pytest.controller.settings import new_record
 from torchrig._pytest.controller.workers import Baseline
 from torchrig._pytest.features.against import AGAINST, AGAINST_PYTHON, BISECT
-from torchrig._pytest.options import Settings
+from torchrig._pytest.settings import Settings
 
 
 def _deciding_settings(configuration: str) -> set[str]:

@@ -17,7 +17,7 @@ from torchrig._pytest.features.against import AGAINST, AGAINST_PYTHON, BUILD
 from torchrig._pytest.features.against.controller.baselines import Baselines
 from torchrig._pytest.features.against.controller.comparison import Comparison
 from torchrig._pytest.hooks import ControllerContext, ControllerPart
-from torchrig._pytest.options import WATCHER
+from torchrig._pytest.plugin_names import WATCHER
 from torchrig._records import account
 from torchrig._records.files import printable
 from torchrig._report.text import harmless

@@ -32,7 +32,8 @@ from torchrig._pytest.features.changed.controller.sight import Sights
 from torchrig._pytest.features.changed.findings import shape_of
 from torchrig._pytest.features.leaks import LEAKS
 from torchrig._pytest.messages import Collected
-from torchrig._pytest.options import WATCHER, Settings
+from torchrig._pytest.plugin_names import WATCHER
+from torchrig._pytest.settings import Settings
 from torchrig._records import store
 from torchrig._records.files import UnreadableError, printable
 from torchrig._records.inputs import Observed, Recorded, Slot
