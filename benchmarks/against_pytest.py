@@ -2,8 +2,17 @@
 
 python benchmarks/against_pytest.py [--changes | --edits] [--suites N] [--seed N] [--jobs N]
 
-With --changes, each is a project with two commits, and torchrig runs with --against.
-With --edits, each is a project that gets ten edits, and torchrig runs with --changed after each.
+A suite's fixtures, hooks, threads and tests may raise, exit, crash or stop the session. torchrig
+runs it with some start method, and some of --leaks, --retries, --isolate and --shard. A healthy
+suite must get pytest's ids and outcomes. One that pytest fails must fail, and so must each
+failure's printed command. The generator has no hook that needs all the tests' variables at once.
+
+With --changes, each is a project with two commits, and --against is set beside plain pytest in two
+separate clones. A new failure must exit with 1, and only old ones with 0. No proof is expected of a
+project that reads a changed file by a fixed path, or that lacks --build.
+
+With --edits, each is a project with registries, caches and the like that gets ten edits. After
+each, --changed must miss no failure of plain pytest's.
 """
 
 import argparse

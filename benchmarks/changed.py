@@ -1,35 +1,25 @@
-"""What `--changed` misses and costs, beside the full run and pytest-testmon.
+"""Longer checks of `--changed` than the published figures have.
 
-python benchmarks/changed.py [PART...] [--rounds N]
+python benchmarks/changed.py [misses] [warm_misses] [small_tests] [elsewhere] [scale] [--rounds N]
+
+`misses` is the benchmark of steps/changed.py with 100 edits, and `warm_misses` adds `--warm`. Each
+takes about 25 minutes, and fails if torchrig misses a failure.
 """
 
 import json
 import os
 import shutil
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
-import xml.etree.ElementTree as ET
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import breakages
-import suites
-from harness import CACHE, PYTEST, TORCHRIG, Suite, alternating, own_warm_servers, report, run_parts
+import steps.changed
+from harness import TORCHRIG, Suite, alternating, report, run_parts
 
-Shares = tuple[float, float]
-COUNTS = {"einops": 45, "pytorch_optimizer": 35, "torchkbnufft": 20}
-ALIKE = ["--continue-on-collection-errors", "--tb=no", "--timeout=20"]
-FULL = [*PYTEST, "-n2", *ALIKE]
-OURS = [*TORCHRIG, "-j2", "--changed", "--store=state/store.json", *ALIKE]
-# It selects nothing beside -k unless it is forced to.
-TESTMON = [*FULL, "--testmon", "--testmon-forceselect"]
-MEASURES = ("time over pytest -n2", "share of the tests")
+MORE_EDITS = {"einops": 45, "pytorch_optimizer": 35, "torchkbnufft": 20}
 MANY = """
 import pytest, mylib
 
@@ -39,129 +29,18 @@ def test_it(n):
 """
 
 
-def _copy(name: str, folder: str) -> Suite:
-    real = Suite.real(name)
-    root = shutil.copytree(real.cwd, Path(folder, name))
-    env = {key: value.replace(real.cwd, str(root)) for key, value in real.env.items()}
-    (root / "state").mkdir()
-    return Suite(str(root), env | {"TESTMON_DATAFILE": str(root / "state/testmon")}, real.args)
-
-
-def _run(suite: Suite, command: list[str]) -> tuple[float, set[str], set[str]]:
-    """Return the seconds taken, the tests that ran, and those that failed."""
-    (junit := Path(suite.cwd).with_name("junit.xml")).unlink(missing_ok=True)
-    start = time.perf_counter()
-    words = [*command, f"--junitxml={junit}", *suite.args]
-    subprocess.run(words, cwd=suite.cwd, env=suite.env, capture_output=True)
-    seconds = time.perf_counter() - start
-    cases = {
-        f"{case.get('classname')}.{case.get('name')}": {part.tag for part in case}
-        for case in (ET.parse(junit).iter("testcase") if junit.exists() else ())
-    }
-    return (
-        seconds,
-        set(cases),
-        {name for name, tags in cases.items() if tags & {"failure", "error"}},
-    )
-
-
-def _failures(name: str, root: Path, drawn: list[breakages.Breakage]) -> list[set[str]]:
-    """What plain pytest fails under each edit. These runs are not timed, so two go at once."""
-
-    def under(breakage: breakages.Breakage) -> set[str]:
-        with tempfile.TemporaryDirectory() as folder:
-            suite = _copy(name, folder)
-            Path(suite.cwd, breakage.path.relative_to(root)).write_bytes(breakage.content)
-            return _run(suite, [*PYTEST, *ALIKE])[2]
-
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(under, drawn))
-
-
-def _break(name: str, suite: Suite, count: int, names: list[str]) -> list[list[Shares]]:
-    folder, totals, ratios = Path(suite.cwd).parent, Counter[str](), []
-    plugin = suites.install("pytest-testmon==2.4.2", sys.executable, CACHE)
-    path = os.pathsep.join([suite.env["PYTHONPATH"], str(plugin)])
-    tools = {
-        "torchrig": (suite, OURS),
-        "warm": (suite, [*OURS, "--warm"]),
-        "testmon": (replace(suite, env=suite.env | {"PYTHONPATH": path}), TESTMON),
-    }
-    tools = {each: tools[each] for each in names}
-    root, lines, recorded = Path(suite.cwd), Path(folder, "lines.json"), Path(folder, "recorded")
-    _, every, always = _run(suite, [*FULL, f"--cov={name}", f"--cov-report=json:{lines}"])
-    for tool in tools.values():
-        _run(*tool)
-    whole, *idle = alternating(
-        3, *(lambda t=t: _run(*t)[0] for t in [(suite, FULL), *tools.values()])
-    )
-    for label, seconds in zip(tools, idle, strict=True):
-        report(f"{name}, no edit: {label} / pytest -n2", seconds, whole)
-    shutil.copytree(root / "state", recorded)
-    source = root / name
-    drawn = breakages.draw(root, lines, seed=0)
-    drawn = [each for each in drawn if not each.path.is_relative_to(source / "tests")][:count]
-    for (kind, file, line, content), failed in zip(
-        drawn, _failures(name, root, drawn), strict=True
-    ):
-        shutil.rmtree(root / "state")
-        shutil.copytree(recorded, root / "state")
-        sound = file.read_bytes()
-        file.write_bytes(content)
-        failed, times = failed - always, []
-        totals.update({kind: 1, "broke a test": bool(failed), "failures": len(failed)})
-        for label, tool in tools.items():
-            seconds, ran, _ = _run(*tool)
-            times.append((seconds / whole, len(ran) / len(every)))
-            if missed := failed - ran:
-                totals.update({f"{label} missed edits": 1, f"{label} missed tests": len(missed)})
-                where = f"{file.relative_to(root)}:{line}"
-                print(f"  {label} missed {len(missed)} for a {kind} at {where}: {min(missed)}")
-        ratios.append(times)
-        print(f"  {kind} at {file.name}:{line} selected {times[0][1]:.3f}", flush=True)
-        file.write_bytes(sound)
-    print(f"{name}: {dict(totals)}", flush=True)
-    return ratios
-
-
-def misses(rounds: int, names: tuple[str, ...] = ("torchrig", "testmon")) -> None:
-    """Each edit starts from what the tools recorded of the sound code, and is run once."""
-    ratios: dict[str, list[list[Shares]]] = {}
-    for name, count in COUNTS.items():
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            own_warm_servers(_copy(name, folder)) as suite,
-        ):
-            ratios[name] = _break(name, suite, count, list(names))
-    for name, pairs in (ratios | {"all": [p for each in ratios.values() for p in each]}).items():
-        for tool, each in zip(names, zip(*pairs, strict=True), strict=True):
-            for what, values in zip(MEASURES, zip(*each, strict=True), strict=True):
-                quartiles = ", ".join(f"{value:.2f}" for value in statistics.quantiles(values))
-                print(f"{name}, quartiles of {tool}'s {what}: {quartiles}")
-
-
-def own_misses(rounds: int) -> None:
-    misses(rounds, ("torchrig",))
+def misses(rounds: int, flags: Sequence[str] = ()) -> None:
+    missed = 0
+    for name, count in MORE_EDITS.items():
+        for edit in steps.changed.measure(name, rounds, count, flags)["edits"]:
+            print(name, edit, flush=True)
+            missed += edit["torchrig"]["missed"]
+    if missed:
+        sys.exit(f"torchrig missed {missed} failures.")
 
 
 def warm_misses(rounds: int) -> None:
-    misses(rounds, ("warm",))
-
-
-def recording(rounds: int) -> None:
-    plain = [*TORCHRIG, "-j2", "--seed=0"]
-    recorded = [*plain, "--changed", "--store=state/store.json"]
-    for name in COUNTS:
-        with tempfile.TemporaryDirectory() as folder:
-            suite = _copy(name, folder)
-            is_same = suite.outcomes(plain) == suite.outcomes(recorded)
-
-            def afresh(suite: Suite = suite) -> float:
-                Path(suite.cwd, "state/store.json").unlink()
-                return suite.seconds(recorded)
-
-            times = alternating(rounds, afresh, partial(suite.seconds, plain))
-        report(f"recording / not, {name}, the same outcomes: {is_same}", *times)
+    misses(rounds, ["--warm"])
 
 
 def small_tests(rounds: int) -> None:
@@ -199,7 +78,7 @@ def elsewhere(rounds: int) -> None:
 
 def _as_a_job(name: str, base: Path, number: int) -> Suite:
     folder = base / f"job-{number}"
-    suite = _copy(name, str(folder))
+    suite = Suite.real(name).copied_to(folder / name)
     for cached in list(folder.rglob("__pycache__")):
         shutil.rmtree(cached)
     variables = {
@@ -222,6 +101,7 @@ def _many_tests(folder: Path, files: int) -> Suite:
 
 
 def scale(rounds: int) -> None:
+    """How the store, and the time of a run with no edit, grow with the number of tests."""
     figures = []
     for files in (1, 100, 1000):
         with tempfile.TemporaryDirectory() as folder:
@@ -237,6 +117,4 @@ def scale(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(
-        str(__doc__), misses, own_misses, warm_misses, recording, small_tests, elsewhere, scale
-    )
+    run_parts(str(__doc__), misses, warm_misses, small_tests, elsewhere, scale)

@@ -1,6 +1,14 @@
 """A long chaos run. The test suite has a short one.
 
 python benchmarks/chaos_run.py [--faults N] [--seed N]
+
+Workers, fork servers and supervisors are killed or stopped, at times in mid-message, or starved of
+processor time, memory or descriptors. Each test must be reported once, and none may pass that did
+not live to its end. No more healthy tests may fail than there were faults, and no process,
+descriptor or temporary file may be left.
+
+Faults begin with the first result, and at most three come between two results. Supervisors are
+struck only in the runs whose tests start no daemons.
 """
 
 import argparse

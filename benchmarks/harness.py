@@ -2,15 +2,17 @@
 
 import argparse
 import contextlib
+import json
 import os
 import platform
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import xml.etree.ElementTree as ET
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
@@ -26,6 +28,24 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 _QUIETLY = ["-q", "-pno:randomly", "-pno:flaky", "-pno:dependency"]
 PYTEST = [sys.executable, "-m", "pytest", *_QUIETLY]
 TORCHRIG = [sys.executable, "-m", "torchrig", "test", *_QUIETLY]
+WARM = [*TORCHRIG, "--warm"]
+# Every second test reads address 8 inside torch, until there have been enough crashes.
+TINY_TESTS = """
+import ctypes, pytest, torch
+
+@pytest.mark.parametrize("n", range({tests}))
+def test_it(n):
+    assert torch.ones(3).sum() == 3
+    if n % 2 == 0 and n < 2 * {crashes}:
+        torch.frombuffer((ctypes.c_float * 3).from_address(8), dtype=torch.float32).sum()
+"""
+
+
+@dataclass(frozen=True)
+class Finished:
+    seconds: float
+    status: int
+    output: str
 
 
 @dataclass(frozen=True)
@@ -46,22 +66,48 @@ class Suite:
         (folder / "test_made.py").write_text(source)
         return cls(str(folder), {**os.environ, "OMP_NUM_THREADS": "1"}, [])
 
-    def seconds(self, command: Sequence[str], status: int = 0) -> float:
+    def copied_to(self, folder: Path) -> "Suite":
+        """Return the same suite in a new folder, where it may be edited."""
+        shutil.copytree(self.cwd, folder)
+        env = {key: value.replace(self.cwd, str(folder)) for key, value in self.env.items()}
+        return Suite(str(folder), env, self.args)
+
+    def with_variables(self, **variables: str) -> "Suite":
+        return replace(self, env=self.env | variables)
+
+    def run(self, command: Sequence[str]) -> Finished:
         start = time.perf_counter()
         done = subprocess.run(
             [*command, *self.args], cwd=self.cwd, env=self.env, capture_output=True, text=True
         )
-        if done.returncode != status:
-            sys.exit(f"{command} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
-        return time.perf_counter() - start
+        return Finished(time.perf_counter() - start, done.returncode, done.stdout + done.stderr)
+
+    def seconds(self, command: Sequence[str], status: int = 0) -> float:
+        """Time the command, and end the benchmark unless it exits with this status."""
+        finished = self.run(command)
+        if finished.status != status:
+            sys.exit(f"{command} exited with {finished.status}:\n{finished.output}")
+        return finished.seconds
 
     def outcomes(self, command: Sequence[str], status: int = 0) -> list[tuple[str, str, str]]:
-        junit = CACHE / "junit.xml"
-        self.seconds([*command, f"--junitxml={junit}"], status)
+        """Return each test's class, name and JUnit tags, of which a pass has none."""
+        with tempfile.TemporaryDirectory() as folder:
+            junit = Path(folder, "junit.xml")
+            self.seconds([*command, f"--junitxml={junit}"], status)
+            cases = list(ET.parse(junit).iter("testcase"))
         return sorted(
             (case.attrib["classname"], case.attrib["name"], " ".join(part.tag for part in case))
-            for case in ET.parse(junit).iter("testcase")
+            for case in cases
         )
+
+    def recorded(self, command: Sequence[str], flag: str = "--json") -> tuple[float, dict]:
+        """Return the seconds and the JSON record of a run whose tests or cases may fail."""
+        with tempfile.TemporaryDirectory() as folder:
+            record = Path(folder, "record.json")
+            finished = self.run([*command, f"{flag}={record}"])
+            if finished.status not in (0, 1) or not record.exists():
+                sys.exit(f"{command} exited with {finished.status}:\n{finished.output}")
+            return finished.seconds, json.loads(record.read_text())
 
 
 @contextlib.contextmanager
@@ -76,6 +122,19 @@ def own_warm_servers(suite: Suite) -> Iterator[Suite]:
             subprocess.run(stop, env=env, capture_output=True)
 
 
+def warm_status(suite: Suite) -> str:
+    """Ask the suite's warm server how it is. It answers only once it has done its imports."""
+    command = [sys.executable, "-m", "torchrig", "warm", "status"]
+    return subprocess.run(command, env=suite.env, capture_output=True, text=True).stdout
+
+
+def warm_up(suite: Suite, command: Sequence[str]) -> None:
+    """Run a `--warm` command until its server holds all that it is going to."""
+    for _ in range(3):
+        suite.seconds(command)
+        warm_status(suite)
+
+
 def in_turn(rounds: int, *measures: Callable[[], float]) -> list[list[float]]:
     """Take each measure once a round, in an order that alternates."""
     times: list[list[float]] = [[] for _ in measures]
@@ -83,6 +142,11 @@ def in_turn(rounds: int, *measures: Callable[[], float]) -> list[list[float]]:
         for position in sorted(range(len(measures)), reverse=number % 2 == 1):
             times[position].append(measures[position]())
     return times
+
+
+def samples(rounds: int, measures: Mapping[str, Callable[[], float]]) -> dict[str, list[float]]:
+    """Take the measures in turn, and return every round's value under the measure's name."""
+    return dict(zip(measures, in_turn(rounds, *measures.values()), strict=True))
 
 
 def alternating(rounds: int, *measures: Callable[[], float]) -> list[float]:
@@ -103,6 +167,21 @@ def run_parts(description: str, *parts: Callable[[int], None]) -> None:
     describe_machine()
     for chosen in options.parts or by_name:
         by_name[chosen](options.rounds)
+
+
+def machine() -> dict[str, str | int | None]:
+    """Describe this machine in terms that do not identify it."""
+    return {
+        "system": platform.system(),
+        "architecture": platform.machine(),
+        "cores": os.cpu_count(),
+    }
+
+
+def versions(*packages: str) -> dict[str, str]:
+    """Return the versions of Python, of what every benchmark uses, and of these packages."""
+    installed = {name: version(name) for name in ("torchrig", "torch", "pytest", *packages)}
+    return {"Python": platform.python_version(), **installed}
 
 
 def describe_machine() -> None:

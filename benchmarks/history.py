@@ -1,6 +1,10 @@
 """Whether a history marks the commits that stepped, and what opening a long one costs.
 
-If asv is installed, its step detection is given the same runs' medians.
+python benchmarks/history.py
+
+Three of 60 commits slow one case by 10%. Each commit is compared with the one before, beside up to
+two busy processes. If asv is installed, its step detection is given the same runs' medians. All
+runs are on one machine, so this says nothing of a history across unlike machines.
 """
 
 import contextlib

@@ -1,6 +1,10 @@
 """Shards, coverage, the watch and very many tests, beside pytest-split, xdist and plain pytest.
 
 python benchmarks/large_suites.py [shards] [coverage] [watch] [many] [--rounds N]
+
+`shards` gives the longest of four shards over the best possible. `coverage` also compares the lines
+and branches with plain pytest's. `many` shows how the time and the controller's memory grow from
+10,000 tests to 100,000, in one first run of each with no timings or bytecode.
 """
 
 import contextlib

@@ -1,6 +1,9 @@
-"""What `--leaks` costs.
+"""What `--leaks` costs on suites that are made to be hard for it. steps/checks.py has real ones.
 
 python benchmarks/leaks.py [--rounds N]
+
+One suite's longest test fills a cache, and so looks like a leak. Another is slow to start and has
+many such tests. The last shows whether a check costs more in a larger suite.
 """
 
 import argparse
@@ -54,10 +57,6 @@ def test_it(n):
 def main(rounds: int) -> None:
     describe_machine()
     plain, checked = [*TORCHRIG, "-j2"], [*TORCHRIG, "-j2", "--leaks"]
-    for name, status in (("linear_operator", 0), ("pytorch_optimizer", 1)):  # It has a leak.
-        suite = Suite.real(name)
-        times = medians(rounds, (suite, checked, status), (suite, plain, 0))
-        report(f"--leaks / without, {name}", *times)
     with tempfile.TemporaryDirectory() as folder:
         cached = Suite.made(Path(folder, "cached"), CACHED)
         times = medians(rounds, (cached, checked, 0), (cached, plain, 0))

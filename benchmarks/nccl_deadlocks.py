@@ -1,6 +1,10 @@
 """Seeded programs of NCCL's calls: no healthy one may be called a deadlock, nor a broken one pass.
 
 tests/cuda/standin/run .venv-cuda/bin/python benchmarks/nccl_deadlocks.py [--healthy N] [--broken N]
+
+A program has collectives, sends and batches for three ranks, and runs on the stand-in's mock of
+NCCL. A healthy one has a long delay. A broken one has one call removed or changed, and must end as
+a proved deadlock, or as a timeout that names the ranks.
 """
 
 import argparse

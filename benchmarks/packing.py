@@ -1,6 +1,9 @@
 """200 tests of mixed sizes on one device. They hold memory and wait, so this measures scheduling.
 
 tests/cuda/standin/run .venv-cuda/bin/python benchmarks/packing.py [--rounds N]
+
+torchrig's first run learns the tests' sizes, and its later ones pack them. The peers are plain
+pytest, and xdist with eight workers that know nothing of the device's memory.
 """
 
 import os

@@ -1,6 +1,8 @@
 """Real libraries' pytest-benchmark files: their ids, and their verdicts against themselves.
 
 python benchmarks/pytest_files.py
+
+The ids should be pytest-benchmark's, and no case should be called slower or faster than itself.
 """
 
 import json

@@ -1,6 +1,10 @@
-"""Distributed tests: what one costs, whether 500 leave anything behind, and a real library's.
+"""Whether many distributed tests leave anything behind, and whether a real library's pass.
 
-python benchmarks/ranks.py [PART...] [--rounds N]
+python benchmarks/ranks.py [many] [library]
+
+`many` runs 500 tests of two ranks beside a busy process. In one test of ten, a rank raises, crashes
+or leaves the other waiting. Each must be reported once and with the right cause, and no process,
+port or file may be left. `library` compares torch-harmonics' outcomes with those under torchrun.
 """
 
 import json
@@ -16,30 +20,8 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
-from harness import PYTEST, TORCHRIG, Suite, medians, report, run_parts
+from harness import PYTEST, TORCHRIG, Suite, report, run_parts
 
-MARKED = """
-import pytest, torch, torch.distributed as dist
-
-@pytest.mark.rig(ranks=4)
-@pytest.mark.parametrize("n", range({count}))
-def test_it(n):
-    dist.all_reduce(x := torch.ones(4))
-    assert x[0] == 4
-"""
-SPAWNED = """
-import pytest, torch, torch.distributed as dist
-
-def work(rank, file):
-    dist.init_process_group("gloo", init_method=f"file://{{file}}", rank=rank, world_size=4)
-    dist.all_reduce(x := torch.ones(4))
-    assert x[0] == 4
-    dist.destroy_process_group()
-
-@pytest.mark.parametrize("n", range({count}))
-def test_it(n, tmp_path):
-    torch.multiprocessing.spawn(work, (tmp_path / "store",), nprocs=4)
-"""
 MIXED = """
 import ctypes, os, time, pytest, torch, torch.distributed as dist
 
@@ -58,20 +40,6 @@ def test_it(n):
     dist.all_reduce(x)
     assert x[0] == 2
 """
-
-
-def cost(rounds: int) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        runs = [
-            (Suite.made(Path(folder, f"{name}{count}"), source.format(count=count)), command, 0)
-            for name, source, command, most in (
-                ("ours", MARKED, TORCHRIG, 101),
-                ("peer", SPAWNED, PYTEST, 4),
-            )
-            for count in (1, most)
-        ]
-        one, many, peers_one, peers_many = medians(rounds, *runs)
-    report("one more 4-rank test / with spawn", (many - one) / 100, (peers_many - peers_one) / 3)
 
 
 def _listening() -> set[object]:
@@ -130,4 +98,4 @@ def library(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(str(__doc__), cost, many, library)
+    run_parts(str(__doc__), many, library)

@@ -1,6 +1,8 @@
 """Whether `torchrig replay` repeats a failure that depends on the schedule, and names its cause.
 
 python benchmarks/replaying.py [--red-runs N]
+
+Each failing run's record is replayed in another folder, as one from CI would be.
 """
 
 import argparse

@@ -1,33 +1,37 @@
-"""`torchrig test` beside plain pytest, xdist and pytest-forked.
+"""Whether `torchrig test` gives plain pytest's outcomes, and how near it is to the least time.
 
-python benchmarks/runner.py [outcomes] [more] [xdist] [empty] [early] [forked] [single] [crash]
-    [--rounds N]
+python benchmarks/runner.py [outcomes] [more] [xdist] [forked] [--rounds N]
 
-With BESIDE set to another checkout of torchrig, each figure is also taken with that code.
+`outcomes` and `more` compare ids and outcomes on real suites. `xdist` and `forked` time torchrig
+beside a peer and beside the floor, which floor.py describes. Above the floor, each worker repeats
+the imports that its tests make, and each test costs some messages and reports. A fork for each
+test also costs page faults, since Python writes to every object that it touches.
+
+With BESIDE set to another checkout of torchrig, each time is also taken with that code, in the
+same rounds.
 """
 
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import suites
-from harness import CACHE, MORE_SUITES, PYTEST, TORCHRIG, Suite, in_turn, report, run_parts
-
-TINY = """
-import ctypes, pytest, torch
-
-@pytest.mark.parametrize("n", range({tests}))
-def test_it(n):
-    assert torch.ones(3).sum() == 3
-    if n % 2 == 0 and n < 2 * {crashes}:
-        torch.frombuffer((ctypes.c_float * 3).from_address(8), dtype=torch.float32).sum()
-"""
+from harness import (
+    CACHE,
+    MORE_SUITES,
+    PYTEST,
+    TINY_TESTS,
+    TORCHRIG,
+    Suite,
+    in_turn,
+    report,
+    run_parts,
+)
 
 
 def _from(checkout: Path, command: list[str]) -> list[str]:
@@ -106,36 +110,6 @@ def xdist(rounds: int) -> None:
     print(f"geometric mean {mean:.3g}; of the floors, {floor:.3g}")
 
 
-def _empty_suite() -> Suite:
-    source = "import pytest\n@pytest.mark.parametrize('n', range(100))\ndef test_it(n): pass"
-    suite = Suite.made(CACHE / "empty", source)
-    for number in range(199):
-        Path(suite.cwd, f"test_{number}.py").write_text(source)
-    return suite
-
-
-def empty(rounds: int) -> None:
-    suite = _empty_suite()
-    peer = partial(suite.seconds, [*PYTEST, "-n2"])
-    _measure("-j2 / -n2, 20,000 empty tests", rounds, suite.seconds, [*TORCHRIG, "-j2"], peer)
-
-
-def early(rounds: int) -> None:
-    """What it gains to send a worker quick tests before it has reported its last."""
-    start = "from torchrig._schedule import attempts\n{}\n"
-    start += "from torchrig._cli.main import main; main()"
-    changes = ["", "attempts.may_send_early = lambda *facts: False"]
-    commands = [
-        [sys.executable, "-c", start.format(each), *TORCHRIG[3:], "-j2"] for each in changes
-    ]
-    every = {name: Suite.real(name) for name in suites.load()}
-    every["20,000 empty tests"] = _empty_suite()
-    for name, suite in every.items():
-        suite.seconds(commands[0])  # This records timings, and caches bytecode.
-        times = in_turn(rounds, *(partial(suite.seconds, command) for command in commands))
-        report(f"sending early / not, {name}", *map(statistics.median, times))
-
-
 def forked(rounds: int) -> None:
     """pytest-forked fails on pytest 9.2, so both tools run on 9.1."""
     older = CACHE / "pytest-9.1"
@@ -146,39 +120,12 @@ def forked(rounds: int) -> None:
     ours, peer = [*TORCHRIG, "-j2", "--isolate", "test"], [*PYTEST, "-n2", "--forked"]
     for name, suite in {
         "pytorch_optimizer": Suite.real("pytorch_optimizer"),
-        "500 tiny tests": Suite.made(CACHE / "tiny", TINY.format(tests=500, crashes=0)),
+        "500 tiny tests": Suite.made(CACHE / "tiny", TINY_TESTS.format(tests=500, crashes=0)),
     }.items():
         path = os.pathsep.join(filter(None, [str(older), suite.env.get("PYTHONPATH")]))
         on_older = replace(suite, env=suite.env | {"PYTHONPATH": path})
         _beside_floor(f"--isolate test / --forked, {name}", rounds, on_older, ours, peer, "forks")
 
 
-def single(rounds: int) -> None:
-    for name, source in {
-        "one torch test": TINY.format(tests=1, crashes=0),
-        "one test with no torch": "def test_it(): pass",
-    }.items():
-        suite = Suite.made(CACHE / "single", source)
-        label, peer = f"torchrig test / pytest, {name}", partial(suite.seconds, PYTEST)
-        _measure(label, 3 * rounds, suite.seconds, TORCHRIG, peer)
-
-
-def crash(rounds: int) -> None:
-    """The time that one more crash adds, with one worker so that none of it is hidden."""
-
-    def cost(crashes: int, command: list[str]) -> float:
-        faulty, healthy = (
-            Suite.made(Path(folder, f"{n}-of-{crashes}"), TINY.format(tests=2 * crashes, crashes=n))
-            for n in (crashes, 0)
-        )
-        return (faulty.seconds(command, 1) - healthy.seconds(command)) / crashes
-
-    with tempfile.TemporaryDirectory() as folder:
-        peer = partial(cost, 8, [*PYTEST, "-n1", "--max-worker-restart=99"])
-        label = "a crash / a crash under xdist"
-        own, theirs = _measure(label, rounds, partial(cost, 100), [*TORCHRIG, "-j1"], peer)
-    print(f"that is 1/{theirs / own:.0f}")
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, outcomes, more, xdist, empty, early, forked, single, crash)
+    run_parts(__doc__, outcomes, more, xdist, forked)

@@ -1,26 +1,16 @@
-"""What `--sanitize` costs, and which outcomes `--sanitize` and `--leaks` change.
+"""Which outcomes `--sanitize` and `--leaks` change in real suites, and what valgrind would cost.
 
-python benchmarks/sanitize.py [cost] [valgrind] [outcomes] [--rounds N]
+python benchmarks/sanitize.py [outcomes] [valgrind]
 
-`python benchmarks/runner.py crash` has the cost of a crash.
+steps/checks.py has the cost of the two flags.
 """
 
 import json
 import subprocess
 from collections import Counter
-from functools import partial
 
 import suites
-from harness import CACHE, MORE_SUITES, PYTEST, TORCHRIG, Suite, alternating, report, run_parts
-
-
-def cost(rounds: int) -> None:
-    for name in suites.load():
-        suite = Suite.real(name)
-        commands = [*TORCHRIG, "-j2", "--sanitize"], [*TORCHRIG, "-j2"]
-        suite.seconds(commands[0])  # This records timings, and caches bytecode.
-        times = alternating(rounds, *(partial(suite.seconds, each) for each in commands))
-        report(f"--sanitize / without, {name}", *times)
+from harness import CACHE, MORE_SUITES, PYTEST, TORCHRIG, Suite, report, run_parts
 
 
 def valgrind(rounds: int) -> None:
@@ -57,4 +47,4 @@ def outcomes(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(str(__doc__), cost, valgrind, outcomes)
+    run_parts(str(__doc__), outcomes, valgrind)

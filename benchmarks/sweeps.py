@@ -3,7 +3,8 @@
 python benchmarks/sweeps.py [memory] [listing] [accuracy]
 python benchmarks/sweeps.py [upstream-time] [upstream-files] --upstream FOLDER
 
-FOLDER is benchmarks/operator_benchmark in PyTorch's source.
+FOLDER is benchmarks/operator_benchmark in PyTorch's source. Memory is the sum of proportional set
+sizes over the process tree. Accuracy is the median of five runs, and the rest are one run.
 """
 
 import argparse

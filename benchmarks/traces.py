@@ -1,4 +1,10 @@
-"""What a trace costs beside torch.profiler, and what reading one costs beside json.load."""
+"""What reading a trace costs beside json.load, and whether a long traced run grows.
+
+python benchmarks/traces.py
+
+Reading is the median of five whole commands. `--steps` should take the same peak memory however
+long the run is. steps/traces.py has the cost of recording.
+"""
 
 import os
 import statistics
@@ -6,53 +12,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 
 import harness
 import torch
+from steps.traces import training_step
 
 import torchrig
 
-ROUNDS = 21
 READS = 5
-
-
-def training_step(width, length):
-    layer = torch.nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
-    model = torch.nn.TransformerEncoder(layer, 4)
-    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(8, length, width)
-
-    def step():
-        model(batch).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return model, step
-
-
-def recording(file):
-    for width, length in ((256, 128), (32, 16)):
-        model, step = training_step(width, length)
-
-        def ours(model=model, step=step):
-            with torchrig.trace(file, model=model):
-                step()
-
-        def theirs(step=step, with_stack=False):
-            with torch.profiler.profile(profile_memory=True, with_stack=with_stack) as profile:
-                step()
-            profile.export_chrome_trace(str(file))
-
-        times = {ours: [], theirs: [], partial(theirs, with_stack=True): []}
-        for number in range(ROUNDS + 2):
-            for side in list(times)[:: 1 if number % 2 else -1]:
-                start = time.perf_counter()
-                side()
-                times[side].append(time.perf_counter() - start)
-        traced, *peers = (statistics.median(each[2:]) for each in times.values())
-        for label, peer in zip(("torch.profiler", "with stacks"), peers, strict=True):
-            harness.report(f"a traced step of width {width} / {label}", traced, peer)
 
 
 def cost(*command):
@@ -130,6 +98,5 @@ if __name__ == "__main__":
     harness.describe_machine()
     idle_backend()
     with tempfile.TemporaryDirectory() as folder:
-        recording(Path(folder, "trace.json"))
         reading(Path(folder, "trace.json"))
         long_runs(Path(folder, "steps.json"))
