@@ -5,9 +5,20 @@ from typing import Any
 
 import click
 
-from torchrig._cli.options import CSV, JSON, XML, Parsed, margin_options, report_options
+from torchrig._cli.helping import Command, options_under
+from torchrig._cli.options import (
+    CSV,
+    JSON,
+    XML,
+    Parsed,
+    comparing_option,
+    margin_options,
+    output_option,
+    report_options,
+)
 from torchrig._pytest.core_options import DEBUG_LOG_HELP
-from torchrig._pytest.option_parsers import log_file, parse_shard, timings_file
+from torchrig._pytest.option_parsers import log_file, parse_shard, timings_file, whole_number
+from torchrig._pytest.options import Heading
 from torchrig._records.files import output_folder
 from torchrig._records.units import parse_duration, parse_memory_cap
 
@@ -29,10 +40,14 @@ def _letters(ranges: str) -> frozenset[str]:
 
 _SECONDS = Parsed("seconds", parse_duration)
 _TIMINGS = Parsed("file", lambda value: (Path(value), timings_file(value)))
-_COUNT = click.IntRange(min=1)
+_COUNT = Parsed("n", whole_number(1))
+_choosing_option = options_under(Heading.CHOOSING)
+_measuring_option = options_under(Heading.MEASURING)
+_limiting_option = options_under(Heading.LIMITS)
+_splitting_option = options_under(Heading.SPLITTING)
 
 
-class _Command(click.Command):
+class _Command(Command):
     """Takes operator_benchmark's spellings: underscores, and switches with optional answers."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -70,52 +85,145 @@ def _operator_options(command: Any) -> Any:
 
 @click.command(cls=_Command)
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
-@click.option("-k", "keyword", default="", help="Only ids that match, such as 'conv and not n=1'.")
-@click.option("--tag", "tags", multiple=True, help="Only benchmarks with one of these tags.")
-@click.option("--device", "devices", multiple=True, help="Such as cpu, cuda or cuda:1.")
-@click.option("--mode", "modes", multiple=True, help="forward, backward, eval or train.")
-@click.option("--compiler", "compilers", multiple=True, help="eager, or a torch.compile backend.")
-@click.option("--threads", type=_COUNT, metavar="N", help="CPU threads for each case.")
-@click.option(
+@_choosing_option(
+    "-k",
+    "keyword",
+    default="",
+    metavar="EXPRESSION",
+    help="Run only the cases whose ids match, such as 'conv and not n=1'.",
+)
+@_choosing_option(
+    "--tag",
+    "tags",
+    multiple=True,
+    metavar="TAG",
+    help="Run only the benchmarks that have one of these tags. This and the next three may be "
+    "repeated, or take a list with commas.",
+)
+@_choosing_option(
+    "--device",
+    "devices",
+    multiple=True,
+    metavar="DEVICE",
+    help="Run on this device, such as cpu, cuda or cuda:1.",
+)
+@_choosing_option(
+    "--mode",
+    "modes",
+    multiple=True,
+    metavar="MODE",
+    help="Time forward or backward for a function, and eval or train for a model.",
+)
+@_choosing_option(
+    "--compiler",
+    "compilers",
+    multiple=True,
+    metavar="NAME",
+    help="Run as eager, or under this torch.compile backend, such as inductor.",
+)
+@_choosing_option("--list/--no-list", "listing", help="Print the cases, and run none.")
+@_measuring_option("--threads", type=_COUNT, help="Give each case N CPU threads.")
+@_measuring_option(
     "--budget",
     type=_SECONDS,
-    help="Time for a case (default: 0.35; in comparisons, 2.7). However short it is, the case "
-    "is timed in 3 processes, or 4 pairs.",
+    help="Spend about this long on each case; more gives narrower intervals (default: 0.35, or "
+    "2.7 in a comparison). A case always gets 3 processes, or 4 for each version.",
 )
-@click.option("--against", metavar="REF", help="Compare with the code at a git ref.")
-@click.option("--against-python", metavar="PATH", help="Compare with another environment.")
-@click.option("--build", metavar="COMMAND", help="Build the project in place, and each baseline.")
-@click.option("--bisect/--no-bisect", help="With --against, find the commits that made it slower.")
-@click.option("--noise/--no-noise", help="Find the smallest change that this machine can detect.")
+@_measuring_option(
+    "--noise/--no-noise",
+    help="Compare the code with itself, to find the smallest change that this machine can detect.",
+)
+@_measuring_option(
+    "--check/--no-check", help="Time nothing. Run each case once, to test that it works."
+)
+@_measuring_option(
+    "--sanitize",
+    is_flag=True,
+    help="With --check, fail cases that write out of a tensor's bounds, and fill new tensors with "
+    "NaN.",
+)
+@_limiting_option(
+    "--timeout",
+    type=_SECONDS,
+    help="Fail a case if one of its processes takes longer than this (default: no limit, or 300 "
+    "with --check).",
+)
+@_limiting_option(
+    "--max-memory",
+    type=Parsed("size", parse_memory_cap),
+    help="Fail a case whose process holds more memory than this, such as 4GB.",
+)
+@comparing_option(
+    "--against",
+    metavar="REF",
+    help="Compare with the code at this git branch, tag or commit. The exit status is 1 if a case "
+    "is slower or newly fails.",
+)
+@comparing_option(
+    "--against-python",
+    metavar="PATH",
+    help="As --against, but with another Python or virtual environment, such as one with an older "
+    "torch.",
+)
+@comparing_option(
+    "--bisect/--no-bisect", help="With --against, find the commits that made each case slower."
+)
+@comparing_option(
+    "--build",
+    metavar="COMMAND",
+    help="A shell command that builds the project in place. It runs when the sources have "
+    "changed, and for each commit that is compared.",
+)
 @margin_options
-@click.option("--shard", type=Parsed("I/N", parse_shard), help="Run the I-th of N parts.")
-@click.option("--timings", type=_TIMINGS, help="Durations to split by.")
-@click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster.")
-@click.option("--list/--no-list", "listing", help="Print the cases; set nothing up.")
-@click.option("--check/--no-check", help="Run each case once, as a test.")
-@click.option("--sanitize", is_flag=True, help="With --check, fill and guard each fresh tensor.")
-@click.option(
-    "--timeout", type=_SECONDS, help="For each process (default: none; 300 with --check)."
+@_splitting_option(
+    "--shard",
+    type=Parsed("I/N", parse_shard),
+    help="Split the cases into N parts and run the I-th, from 1/N to N/N. `torchrig show` merges "
+    "the parts' results.",
 )
-@click.option("--max-memory", type=Parsed("size", parse_memory_cap), help="Such as 4GB.")
-@click.option(
+@_splitting_option(
+    "--timings",
+    type=_TIMINGS,
+    help="Balance the shards by the durations in this file, which `torchrig show --timings` "
+    "writes.",
+)
+@_splitting_option(
+    "--ray",
+    metavar="ADDRESS",
+    help="Run on the Ray cluster at HOST:PORT, or give auto for the one that this machine is in.",
+)
+@output_option(
     "--format",
     "style",
     type=click.Choice(FORMATS),
     default="table",
-    help="For the output, --json and --csv.",
+    help="Use another tool's layout for the output and --json, and operator_benchmark's for "
+    "--csv too (default: table).",
 )
-@click.option("--json", "json_file", type=JSON, help="Write the run's record.")
-@click.option("--csv", "csv_file", type=CSV, help="Write a row for each case.")
+@output_option(
+    "--json",
+    "json_file",
+    type=JSON,
+    help="Save the results, for `torchrig show`, `torchrig compare` or your own scripts.",
+)
+@output_option("--csv", "csv_file", type=CSV, help="Write a table with a row for each case.")
 @report_options
-@click.option("--junitxml", type=XML, help="Write a test for each case.")
-@click.option("--traces", type=Parsed("dir", output_folder), help="Write a trace of each case.")
-@click.option("--debug-log", type=Parsed("file", log_file), help=DEBUG_LOG_HELP)
+@output_option(
+    "--junitxml", type=XML, help="Write a JUnit report for CI, with each case as a test."
+)
+@output_option(
+    "--traces",
+    type=Parsed("dir", output_folder),
+    help="Write a trace of each case's operators and memory to this folder, for `torchrig show` "
+    "or Perfetto.",
+)
+@output_option("--debug-log", type=Parsed("file", log_file), help=DEBUG_LOG_HELP)
 @_operator_options
 def bench(**options: Any) -> int:
-    """Time benchmarks, each case in fresh processes.
+    """Time benchmarks in fresh processes, or compare them with another version.
 
-    A folder is searched for bench_*.py and for pytest-benchmark files; the default is benchmarks/.
+    A case is a benchmark with one set of parameters. A folder is searched for bench_*.py and for
+    pytest-benchmark files; the default is benchmarks/.
     A file of PyTorch's operator_benchmark runs as it is, and its flags, such as --tag-filter and
     --use-jit, work too.
 

@@ -10,6 +10,7 @@ import click
 import torchrig
 from torchrig._cli.bench import bench
 from torchrig._cli.compare import compare
+from torchrig._cli.helping import Group
 from torchrig._cli.replay import replay
 from torchrig._cli.show import show
 from torchrig._cli.test import test
@@ -21,10 +22,14 @@ from torchrig._records.status import INTERNAL_ERROR, INTERRUPTED, WRONG_USAGE
 _COMMANDS = (test, replay, bench, compare, trace, show, warm)
 
 
-@click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=Group, commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(torchrig.__version__, prog_name="torchrig")
 def cli() -> None:
-    """Run tests and benchmarks of PyTorch code in warm, disposable processes.
+    """Run tests and benchmarks of PyTorch code in disposable processes.
+
+    `torchrig COMMAND --help` lists the options of a command.
 
     \b
     Example:

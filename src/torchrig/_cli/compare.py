@@ -5,23 +5,35 @@ from typing import Any
 
 import click
 
-from torchrig._cli.options import CSV, JSON, keep_inputs, margin_options, report_options, warn
+from torchrig._cli.helping import Command
+from torchrig._cli.options import (
+    CSV,
+    JSON,
+    keep_inputs,
+    margin_options,
+    output_option,
+    report_options,
+    warn,
+)
 from torchrig._records.files import printable, replace_file
 from torchrig._records.status import FAILED
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("old", type=click.Path(path_type=Path))
 @click.argument("new", type=click.Path(path_type=Path))
 @margin_options
-@click.option("--json", type=JSON, help="Write the comparison's record.")
-@click.option("--csv", type=CSV, help="Write a row for each case.")
+@output_option(
+    "--json", type=JSON, help="Save the comparison, for `torchrig show` or your scripts."
+)
+@output_option("--csv", type=CSV, help="Write a table with a row for each case.")
 @report_options
 def compare(old: Path, new: Path, margin: float, memory_margin: float | None, **files: Any) -> int:
     """Compare two runs that `torchrig bench --json` saved.
 
-    They cannot be paired, so this finds only large changes. `torchrig bench --against` finds
-    small ones.
+    The machine's speed drifts between runs, so this finds only large changes.
+    `torchrig bench --against` times two versions in turn, and finds small ones.
+    The exit status is 1 if a case is slower or newly fails.
 
     \b
     Example:

@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from torchrig._cli.helping import options_under
+from torchrig._pytest.options import Heading
 from torchrig._records.files import keep_apart, output_file
 from torchrig._records.units import parse_margin
 
@@ -31,22 +33,32 @@ JSON, CSV, HTML, MARKDOWN, XML = (
 )
 
 
+comparing_option = options_under(Heading.COMPARING)
+output_option = options_under(Heading.OUTPUT)
+
+
 def margin_options(command: Any) -> Any:
     percent = Parsed("percent", parse_margin)
-    command = click.option(
-        "--memory-margin", type=percent, help="Fail a case that needs this much more memory."
+    command = comparing_option(
+        "--memory-margin",
+        type=percent,
+        help="Fail if a case needs this many percent more memory (default: only report it).",
     )(command)
-    return click.option(
+    return comparing_option(
         "--margin",
         type=percent,
         default="2",
-        help="The largest change that counts as none (default: 2).",
+        help="Count a change of up to this many percent as none (default: 2).",
     )(command)
 
 
 def report_options(command: Any) -> Any:
-    command = click.option("--html", type=HTML, help="Write a page that works offline.")(command)
-    return click.option("--markdown", type=MARKDOWN, help="Write a pull request comment.")(command)
+    command = output_option(
+        "--html", type=HTML, help="Write the results as one web page that works offline."
+    )(command)
+    return output_option(
+        "--markdown", type=MARKDOWN, help="Write a summary to post on a pull request."
+    )(command)
 
 
 def keep_inputs(inputs: Iterable[Path | None], options: Mapping[str, Any]) -> None:

@@ -12,11 +12,14 @@ from torchrig._records.status import FINE, NOTHING_RAN
 
 @click.command(cls=PassThrough, options_metavar="RECORD [ID]... [OPTIONS OF torchrig test]")
 def replay(words: list[str]) -> int:
-    """Run a saved run's failures again, each after the tests that its worker had run.
+    """Repeat the failures of a saved test run, and find the earlier test that causes each.
 
-    Then name the earlier test that makes it fail. Run this in the project's root folder. The exit
-    status is 1 if a failure comes back. Only harmless options are taken from the record; give the
-    others again, after the ids.
+    RECORD is a file that `torchrig test --json` wrote. Each failed test, or each ID, runs after the
+    tests that its process had run before it. Run this in the project's root folder. The exit
+    status is 1 if a failure comes back.
+
+    The run's options are used again, but for any that might write a file or run a program. To use
+    those too, give them after the ids.
 
     \b
     Example:

@@ -7,9 +7,11 @@ from typing import Any
 
 import click
 
-from torchrig._cli.options import JSON, keep_inputs, report_options, warn
+from torchrig._cli.helping import Command
+from torchrig._cli.options import JSON, keep_inputs, output_option, report_options, warn
 from torchrig._records.files import UnreadableError, printable, replace_file
 from torchrig._records.status import FAILED, FINE
+from torchrig._records.units import counted
 
 
 def _show_trace(file: Path, html: Path | None) -> None:
@@ -117,24 +119,31 @@ def _merge_stores(files: tuple[Path, ...], into: Path) -> int:
     for file in files:
         merged.add(store.read(file))
     store.write(merged, into)
-    print(f"Written to {into}, with the passes of {len(merged.tests)} tests")
+    print(f"Written to {into}, with the passes of {counted(len(merged.tests), 'test')}")
     return FINE
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("--timings", type=JSON, help="Write the durations, for --timings.")
-@click.option("--json", type=JSON, help="Write the merged record.")
-@click.option(
-    "--store", type=JSON, help="Merge the files, which are stores of --changed, into this."
+@output_option(
+    "--timings",
+    type=JSON,
+    help="Write how long each test or case took, for the --timings of `torchrig test` and "
+    "`torchrig bench`.",
+)
+@output_option("--json", type=JSON, help="Save the runs as one, such as the shards of a suite.")
+@output_option(
+    "--store",
+    type=JSON,
+    help="Show nothing. Merge FILES, which `torchrig test --changed --store` wrote, into this one.",
 )
 @report_options
 def show(files: tuple[Path, ...], **outputs: Any) -> int:
-    """Show a saved run or any PyTorch trace, in the terminal or as a page.
+    """Show a run that --json saved, or any PyTorch trace, in the terminal or as a web page.
 
-    Benchmark records of several commits give each case's history. Other records are merged.
-    The exit status is 1 if a shard or a test is missing or doubled,
-    and is not 0 for a comparison that is cut short or that compared nothing.
+    Benchmark runs of several commits give each case's history. Other runs are merged, as the
+    shards of one suite. The exit status is 1 if a shard or a test is missing or ran twice. Nor is
+    it 0 for a comparison that was cut short, or that compared nothing.
 
     \b
     Example:

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 
 import click
 
+from torchrig._cli.helping import Command, Row
+from torchrig._pytest.core_options import ONLY_HELP
+from torchrig._pytest.options import Heading
 from torchrig._pytest.registry import all_options
 
 _NAMES = {f"--{option.name}" for option in all_options() if option.metavar}
@@ -42,7 +45,7 @@ def pytest_arguments(words: list[str]) -> Iterator[str]:
         yield f"--rig-{name[2:]}={following}"
 
 
-class PassThrough(click.Command):
+class PassThrough(Command):
     """A command that reads only `--help`, and leaves every other word to pytest."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -54,15 +57,13 @@ class PassThrough(click.Command):
 class _TestCommand(PassThrough):
     """Its help lists the options that pytest will read."""
 
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        rows = []
+    def option_rows(self, ctx: click.Context) -> Iterator[tuple[Heading, Row]]:
+        yield Heading.CHOOSING, ("--rig-only ID", ONLY_HELP)
         for option in all_options():
             short = "-j, " if option.name == "jobs" else ""
-            argument = option.metavar or f"/ --no-{option.name}"
-            rows.append((f"{short}--{option.name} {argument}", option.help))
-        rows.append(("-h, --help", "Show this message and exit."))
-        with formatter.section("Options"):
-            formatter.write_dl(rows)
+            typed = f"{short}--{option.name} {option.metavar}".rstrip()
+            yield option.heading, (typed, option.help)
+        yield from super().option_rows(ctx)
 
 
 def _fix_hash_seed(words: list[str], seed: int | None) -> None:
@@ -77,9 +78,11 @@ def _fix_hash_seed(words: list[str], seed: int | None) -> None:
 
 @click.command(cls=_TestCommand, options_metavar="[OPTIONS] [PYTEST ARGS]")
 def test(words: list[str]) -> int:
-    """Run a pytest suite in disposable workers: the same as `pytest --rig`.
+    """Run a pytest suite in worker processes, so that a crash or a hang fails only one test.
 
-    Other arguments go to pytest, as does everything after `--`.
+    This is the same as `pytest --rig`. Arguments that are not listed here go to pytest, as does
+    everything after `--`. Each switch has a negative, such as --no-leaks. In pytest's
+    configuration file, an option such as --max-memory is rig_max_memory.
 
     \b
     Example:

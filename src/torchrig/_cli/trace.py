@@ -14,7 +14,9 @@ from types import ModuleType
 
 import click
 
-from torchrig._cli.options import JSON, Parsed, keep_inputs, warn
+from torchrig._cli.helping import Command, options_under
+from torchrig._cli.options import JSON, Parsed, keep_inputs, output_option, warn
+from torchrig._pytest.options import Heading
 from torchrig._records.status import FAILED, INTERRUPTED
 
 _OUTPUT = ("-o", "--output")
@@ -24,9 +26,10 @@ _RANKS_AND_SIZES = (
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
 _TERMINATED = 128 + signal.SIGTERM
+_choosing_option = options_under(Heading.CHOOSING)
 
 
-class _Command(click.Command):
+class _Command(Command):
     """Takes the first -o, before the script or after it. All else after it is the script's."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -142,10 +145,17 @@ def _status_of(program: Callable[[], object]) -> int:
 @click.command(cls=_Command, context_settings={"allow_interspersed_args": False})
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for python -m.")
-@click.option("--steps", type=Parsed("A:B", _parse_steps), help="Keep only these optimizer steps.")
-@click.option(
-    *_OUTPUT, type=JSON, default="trace.json", help="Default: trace.json; .gz compresses."
+@_choosing_option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for python -m.")
+@output_option(
+    "--steps",
+    type=Parsed("A:B", _parse_steps),
+    help="Keep only the optimizer steps from A to just before B, counting from 0.",
+)
+@output_option(
+    *_OUTPUT,
+    type=JSON,
+    default="trace.json",
+    help="Write the trace here (default: trace.json). A name that ends in .gz is compressed.",
 )
 def trace(
     script: str, args: tuple[str, ...], is_module: bool, steps: range | None, output: Path

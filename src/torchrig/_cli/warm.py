@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from torchrig._cli.helping import Group
 from torchrig._records.status import FAILED, FINE
 from torchrig._records.units import counted, format_duration, format_size, some_of
 
@@ -46,7 +47,7 @@ def _say(lines: list[str]) -> None:
     print(harmless(printable("\n".join(lines or ["No warm server is running."]))))
 
 
-@click.group()
+@click.group(cls=Group)
 def warm() -> None:
     """Show or stop the servers that `torchrig test --warm` has started.
 

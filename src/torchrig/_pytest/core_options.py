@@ -13,20 +13,22 @@ from torchrig._pytest.option_parsers import (
     timings_file,
     whole_number,
 )
-from torchrig._pytest.options import Option
+from torchrig._pytest.options import Heading, Option
 from torchrig._records.files import output_file
 from torchrig._records.units import parse_duration, parse_memory_cap
 
 DEFAULT_TIMEOUT = 300.0
 ISOLATIONS = ("worker", "file", "test")
 _STARTS = ("auto", "fork", "spawn")
-DEBUG_LOG_HELP = "Write a line for each start, order, reply, exit and decision."
+ONLY_HELP = "Run only the test with exactly this id, even if its name holds `::`. May be repeated."
+DEBUG_LOG_HELP = "Log what torchrig's own processes do, to see why a run hangs or starts slowly."
 
 _CORE: list[Option[Any]] = [
     Option(
         "jobs",
         0,
-        help="Workers at a time (default: by cores, memory and GPUs).",
+        help="Run N worker processes at a time (default: as the cores, memory and GPUs allow).",
+        heading=Heading.WORKERS,
         metavar="N",
         parse=number_of_jobs,
         without_workers="works",
@@ -36,7 +38,9 @@ _CORE: list[Option[Any]] = [
     Option(
         "isolate",
         ISOLATIONS[0],
-        help="The most that one process runs (default: worker).",
+        help="Give each file or each test a process of its own (default: worker, where a process "
+        "runs as many tests as it can).",
+        heading=Heading.WORKERS,
         metavar="|".join(ISOLATIONS),
         parse=one_of(*ISOLATIONS),
         without_workers="idle",
@@ -46,7 +50,9 @@ _CORE: list[Option[Any]] = [
     Option(
         "start",
         _STARTS[0],
-        help="How workers start (default: auto, the fastest safe way).",
+        help="Fork workers from a process that has done the imports, or spawn fresh interpreters "
+        "(default: auto, which forks where that is safe).",
+        heading=Heading.WORKERS,
         metavar="|".join(_STARTS),
         parse=one_of(*_STARTS),
         without_workers="works",
@@ -57,7 +63,9 @@ _CORE: list[Option[Any]] = [
     Option(
         "devices",
         None,
-        help="Give lanes different first GPUs (default), or not.",
+        help="With spread (the default), cuda:0 is another GPU in each worker. With all, every "
+        "worker sees the GPUs in the same order.",
+        heading=Heading.WORKERS,
         metavar="spread|all",
         parse=one_of("spread", "all"),
         without_workers="works",
@@ -66,7 +74,8 @@ _CORE: list[Option[Any]] = [
     Option(
         "ranks",
         0,
-        help="Run each test on N ranks, as torchrun would.",
+        help="Run each test in N processes at once, as torchrun would.",
+        heading=Heading.WORKERS,
         metavar="N",
         parse=number_of_ranks,
         is_harmless=True,
@@ -77,7 +86,9 @@ _CORE: list[Option[Any]] = [
     Option(
         "timeout",
         DEFAULT_TIMEOUT,
-        help="Limit per test, or 0 for none (default: 300 s with no work, 30 minutes in all).",
+        help="Fail a test that takes longer than this, such as 60 or 5m; 0 is no limit (default: "
+        "300 s of doing no work, or 30 minutes in all).",
+        heading=Heading.LIMITS,
         metavar="SECONDS",
         parse=parse_duration,
         without_workers="idle",
@@ -87,7 +98,9 @@ _CORE: list[Option[Any]] = [
     Option(
         "max-memory",
         0,
-        help="Cap on the memory of a worker and its children, such as 4GB.",
+        help="Fail a test whose process, with its children, holds more memory than this, such as "
+        "4GB.",
+        heading=Heading.LIMITS,
         metavar="SIZE",
         parse=parse_memory_cap,
         without_workers="idle",
@@ -97,7 +110,9 @@ _CORE: list[Option[Any]] = [
     Option(
         "retries",
         0,
-        help="Rerun a failure in a fresh worker, up to N times.",
+        help="Run a failed test again in a fresh process, up to N times. If it then passes, it is "
+        "reported as flaky.",
+        heading=Heading.FLAKY,
         metavar="N",
         parse=whole_number(0),
         changes_outcomes=False,
@@ -107,7 +122,9 @@ _CORE: list[Option[Any]] = [
     Option(
         "seed",
         0,
-        help="Each test's seed derives from it (default: random).",
+        help="Derive each test's random seed from N, to repeat a run (default: a random N, which "
+        "the header prints).",
+        heading=Heading.FLAKY,
         metavar="N",
         parse=whole_number(0),
         without_workers="works",
@@ -117,6 +134,7 @@ _CORE: list[Option[Any]] = [
         "hungriest",
         0,
         help="List the N tests with the highest peak memory.",
+        heading=Heading.CHECKS,
         metavar="N",
         parse=whole_number(0),
         changes_outcomes=False,
@@ -125,7 +143,9 @@ _CORE: list[Option[Any]] = [
     Option(
         "after",
         None,
-        help="If the tests pass, replay their failures in this record.",
+        help="If the chosen tests pass alone, run them again after the tests that came before "
+        "them in the run that --json saved to FILE.",
+        heading=Heading.FLAKY,
         metavar="FILE",
         parse=Path,
         without_workers="idle",
@@ -135,7 +155,9 @@ _CORE: list[Option[Any]] = [
     Option(
         "shard",
         None,
-        help="Run the I-th of N parts, I from 1.",
+        help="Split the tests into N parts and run the I-th, from 1/N to N/N. `torchrig show` "
+        "merges the parts' results.",
+        heading=Heading.SPLITTING,
         metavar="I/N",
         parse=parse_shard,
         changes_outcomes=False,
@@ -147,7 +169,9 @@ _CORE: list[Option[Any]] = [
     Option(
         "timings",
         None,
-        help="Durations to split and schedule by.",
+        help="Balance shards and workers by the durations in this file, which `torchrig show "
+        "--timings` writes.",
+        heading=Heading.SPLITTING,
         metavar="FILE",
         parse=timings_file,
         without_workers="works",
@@ -159,7 +183,8 @@ _CORE: list[Option[Any]] = [
     Option(
         "plan",
         False,
-        help="Print the schedule and its predicted time; run nothing.",
+        help="Print the order that tests would run in and the predicted time, and run nothing.",
+        heading=Heading.CHOOSING,
         changes_outcomes=False,
         in_repeats="refused",
         affects_listing=True,
@@ -167,7 +192,9 @@ _CORE: list[Option[Any]] = [
     Option(
         "watch",
         False,
-        help="Run again whenever a file is saved, last failures first.",
+        help="Whenever a file is saved, run the tests that it affects, with the last failures "
+        "first.",
+        heading=Heading.EDITING,
         changes_outcomes=False,
         in_commands=False,
         in_repeats="refused",
@@ -175,7 +202,9 @@ _CORE: list[Option[Any]] = [
     Option(
         "warm",
         False,
-        help="Start from a server that keeps installed packages imported between runs.",
+        help="Start sooner, from a background server that keeps torch and other installed "
+        "packages imported. `torchrig warm stop` ends it.",
+        heading=Heading.EDITING,
         without_workers="works",
         changes_outcomes=False,
         in_commands=False,
@@ -185,7 +214,9 @@ _CORE: list[Option[Any]] = [
     Option(
         "ray",
         None,
-        help="Run on a Ray cluster.",
+        help="Run the workers on the Ray cluster at HOST:PORT, or give auto for the one that this "
+        "machine is in.",
+        heading=Heading.SPLITTING,
         metavar="ADDRESS",
         parse=str,
         in_repeats="refused",
@@ -194,7 +225,8 @@ _CORE: list[Option[Any]] = [
     Option(
         "json",
         None,
-        help="Write the run's record.",
+        help="Save the results, for `torchrig show`, `torchrig replay` or your own scripts.",
+        heading=Heading.OUTPUT,
         metavar="FILE",
         parse=output_file,
         changes_outcomes=False,
@@ -206,7 +238,8 @@ _CORE: list[Option[Any]] = [
     Option(
         "html",
         None,
-        help="Write the run's report page.",
+        help="Write the results as one web page that works offline.",
+        heading=Heading.OUTPUT,
         metavar="FILE",
         parse=partial(output_file, suffix=".html"),
         changes_outcomes=False,
@@ -219,6 +252,7 @@ _CORE: list[Option[Any]] = [
         "debug-log",
         None,
         help=DEBUG_LOG_HELP,
+        heading=Heading.OUTPUT,
         metavar="FILE",
         parse=log_file,
         without_workers="works",

@@ -20,6 +20,22 @@ if TYPE_CHECKING:
 _Value = TypeVar("_Value")
 
 
+class Heading(Enum):
+    """A heading in `--help`. They are printed in this order."""
+
+    CHOOSING = "Choosing what runs"
+    WORKERS = "Worker processes"
+    MEASURING = "Measuring"
+    LIMITS = "Limits"
+    CHECKS = "Memory checks"
+    FLAKY = "Flaky tests"
+    COMPARING = "Comparing versions"
+    EDITING = "Quick runs after an edit"
+    SPLITTING = "Splitting a run between machines"
+    OUTPUT = "Output"
+    OTHER = "General options"
+
+
 class Need(Enum):
     """Something that the core does only if an option asks for it."""
 
@@ -49,6 +65,8 @@ class Option(Key[_Value]):
 
     _: KW_ONLY
     help: str
+    """It is for someone who has not read the manual, and names flags as `torchrig test` does."""
+    heading: Heading = Heading.OTHER
     metavar: str = ""
     """A switch has none. A FILE or a DIR is relative to where it was typed or configured."""
     parse: Callable[[Any], object] = parse_switch

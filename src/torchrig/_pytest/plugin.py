@@ -13,8 +13,8 @@ import pytest
 
 from torchrig._process.warm import current
 from torchrig._pytest import registry
-from torchrig._pytest.core_options import CORE_OPTIONS
-from torchrig._pytest.options import Option, typed_flags
+from torchrig._pytest.core_options import CORE_OPTIONS, ONLY_HELP
+from torchrig._pytest.options import Heading, Option, typed_flags
 from torchrig._pytest.plugin_names import CHILD, REPLAY, WATCHER
 
 _CONTROLLER = "torchrig-controller"
@@ -25,12 +25,26 @@ _MARKER_ARGUMENTS = (
 )
 
 
-def _add_option(parser: pytest.Parser, group: pytest.OptionGroup, option: Option[Any]) -> None:
+def _group(parser: pytest.Parser, heading: Heading) -> pytest.OptionGroup:
+    title = heading.value[0].lower() + heading.value[1:]
+    return parser.getgroup(f"torchrig-{heading.name.lower()}", f"torchrig: {title}")
+
+
+def _respelled(text: str) -> str:
+    """Name the flags in an option's help as pytest does, but for those in a quoted command."""
+    pieces = text.split("`")
+    pieces[::2] = [piece.replace(" --", " --rig-") for piece in pieces[::2]]
+    return "`".join(pieces)
+
+
+def _add_option(parser: pytest.Parser, option: Option[Any]) -> None:
+    group = _group(parser, option.heading)
+    text = _respelled(option.help)
     if option.metavar:
         action = "append" if option.repeats else "store"
-        group.addoption(option.flag, action=action, metavar=option.metavar, help=option.help)
+        group.addoption(option.flag, action=action, metavar=option.metavar, help=text)
     else:
-        group.addoption(option.flag, action="store_const", const=True, help=option.help)
+        group.addoption(option.flag, action="store_const", const=True, help=text)
         group.addoption(
             *option.negations,
             action="store_const",
@@ -39,18 +53,23 @@ def _add_option(parser: pytest.Parser, group: pytest.OptionGroup, option: Option
             help=argparse.SUPPRESS,
         )
     kind: Any = "linelist" if option.repeats else None
-    parser.addini(option.key, option.help, kind, default=None)
+    parser.addini(option.key, f"Default for {option.flag}", kind, default=None)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("torchrig", "running tests in disposable workers (torchrig)")
-    group.addoption("--rig", action="store_true", help="Run tests in disposable workers.")
-    group.addoption("--no-rig", action="store_false", dest="rig", help=argparse.SUPPRESS)
     group.addoption(
-        "--rig-only", action="append", metavar="ID", help="Select by the whole test id."
+        "--rig",
+        action="store_true",
+        help="Run tests in worker processes, so that a crash or a hang fails only one test. "
+        "The --rig-* options need it. Each switch has a negative: --no-rig, --rig-no-leaks.",
     )
-    for option in registry.all_options():
-        _add_option(parser, group, option)
+    group.addoption("--no-rig", action="store_false", dest="rig", help=argparse.SUPPRESS)
+    choosing = _group(parser, Heading.CHOOSING)
+    choosing.addoption("--rig-only", action="append", metavar="ID", help=ONLY_HELP)
+    order = list(Heading)
+    for option in sorted(registry.all_options(), key=lambda each: order.index(each.heading)):
+        _add_option(parser, option)
 
 
 def _should_control(config: pytest.Config, options: argparse.Namespace) -> bool:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from torchrig._pytest.options import Need, Option
+from torchrig._pytest.options import Heading, Need, Option
 from torchrig._pytest.registry import Feature, Part
 
 
@@ -17,7 +17,9 @@ def _command(value: Any) -> tuple[str, Path]:
 AGAINST: Option[str | None] = Option(
     "against",
     None,
-    help="Try each failure on this git ref too.",
+    help="Run each failed test at this git branch, tag or commit too, and say whether the failure "
+    "is new. One that is the same there does not fail the run.",
+    heading=Heading.COMPARING,
     metavar="REF",
     parse=str,
     changes_outcomes=False,
@@ -29,7 +31,9 @@ AGAINST: Option[str | None] = Option(
 AGAINST_PYTHON: Option[str | None] = Option(
     "against-python",
     None,
-    help="Or try it in this other environment.",
+    help="As --against, but with another Python or virtual environment, such as one with an older "
+    "torch.",
+    heading=Heading.COMPARING,
     metavar="PATH",
     parse=str,
     changes_outcomes=False,
@@ -41,7 +45,8 @@ AGAINST_PYTHON: Option[str | None] = Option(
 BISECT = Option(
     "bisect",
     False,
-    help="With --against, find the first bad commit of each new failure.",
+    help="With --against, find the commit that caused each new failure.",
+    heading=Heading.COMPARING,
     changes_outcomes=False,
     in_commands=False,
     in_repeats="if typed",
@@ -52,7 +57,9 @@ BISECT = Option(
 BUILD: Option[tuple[str, Path] | None] = Option(
     "build",
     None,
-    help="Build the project in place when need be, and each baseline.",
+    help="A shell command that builds the project in place. It runs when the sources have "
+    "changed, and for each commit that is compared.",
+    heading=Heading.COMPARING,
     metavar="COMMAND",
     parse=_command,
     changes_outcomes=False,

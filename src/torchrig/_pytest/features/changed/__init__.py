@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from torchrig._pytest.options import Key, Option
+from torchrig._pytest.options import Heading, Key, Option
 from torchrig._pytest.registry import Feature, Part
 from torchrig._records.files import output_file
 
@@ -17,7 +17,8 @@ def _pattern(value: object) -> str:
 CHANGED = Option(
     "changed",
     False,
-    help="Leave out the tests that passed, and whose inputs are as they were.",
+    help="Leave out each test that has passed, if no code or file that it used has changed since.",
+    heading=Heading.EDITING,
     changes_outcomes=False,
     in_commands=False,
     in_repeats="refused",
@@ -29,7 +30,8 @@ CHANGED = Option(
 IGNORE: Option[tuple[str, ...]] = Option(
     "changed-ignore",
     (),
-    help="A path, $VARIABLE or program that is no input. May be repeated.",
+    help="A path, '$VARIABLE' or program that --changed is to ignore. May be repeated.",
+    heading=Heading.EDITING,
     metavar="PATTERN",
     parse=_pattern,
     without_workers="works",
@@ -39,7 +41,8 @@ IGNORE: Option[tuple[str, ...]] = Option(
 STORE: Option[Path | None] = Option(
     "store",
     None,
-    help="Where --changed keeps those inputs.",
+    help="The file where --changed keeps what each test used (default: in pytest's cache).",
+    heading=Heading.EDITING,
     metavar="FILE",
     parse=output_file,
     without_workers="works",

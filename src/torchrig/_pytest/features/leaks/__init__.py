@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torchrig._pytest.option_parsers import parse_switch, strict_switch
-from torchrig._pytest.options import Need, Option
+from torchrig._pytest.options import Heading, Need, Option
 from torchrig._pytest.registry import Feature, Part
 
 if TYPE_CHECKING:
@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 LEAKS = Option(
     "leaks",
     False,
-    help="Fail tests that keep more memory each time they run.",
+    help="Fail each test that keeps more memory every time it runs, and say what holds that "
+    "memory.",
+    heading=Heading.CHECKS,
     changes_outcomes=False,  # The store of passes says for each whether it was checked.
     is_harmless=True,
     on_baselines="must agree",
@@ -23,7 +25,9 @@ LEAKS = Option(
 ALLOW_LEAK: Option[tuple[str, ...]] = Option(
     "allow-leak",
     (),
-    help="Let a leak pass if its test's id or its holder matches. May be repeated.",
+    help="Let a leak pass if this pattern matches the test's id, or the name of what holds the "
+    "memory. May be repeated.",
+    heading=Heading.CHECKS,
     metavar="GLOB",
     parse=str,
     without_workers="works",

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from torchrig._pytest.option_parsers import strict_switch
-from torchrig._pytest.options import Option
+from torchrig._pytest.options import Heading, Option
 from torchrig._pytest.registry import Feature, Part
 
 if TYPE_CHECKING:
@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 SANITIZE = Option(
     "sanitize",
     False,
-    help="Fill fresh tensors with NaN, and fail tests that write out of a tensor's bounds.",
+    help="Fail tests that write out of a tensor's bounds, and fill new tensors with NaN to expose "
+    "reads of what was never written.",
+    heading=Heading.CHECKS,
     is_harmless=True,
     on_baselines="must agree",
 )

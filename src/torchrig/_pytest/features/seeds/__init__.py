@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torchrig._pytest.option_parsers import whole_number
-from torchrig._pytest.options import Need, Option
+from torchrig._pytest.options import Heading, Need, Option
 from torchrig._pytest.registry import Feature, Part
 
 if TYPE_CHECKING:
@@ -14,7 +14,8 @@ _MOST_SEEDS = 10_000
 SEEDS = Option(
     "seeds",
     0,
-    help="Run each test under N seeds.",
+    help="Run each test that draws random numbers under N seeds, and name the seeds that fail.",
+    heading=Heading.FLAKY,
     metavar="N",
     parse=whole_number(1, _MOST_SEEDS),
     in_commands=False,
@@ -23,7 +24,8 @@ SEEDS = Option(
 RESEED = Option(
     "reseed",
     False,
-    help="Vary the seeds that tests set for themselves too, by the run's seed.",
+    help="Also vary the seeds that tests set for themselves, as with torch.manual_seed(0).",
+    heading=Heading.FLAKY,
     is_harmless=True,
     on_baselines="must agree",
 )
