@@ -30,6 +30,8 @@ def replay(words: list[str]) -> int:
     from torchrig._pytest.controller.repeating.replay import Replay, failures_in
     from torchrig._records import account, reading
     from torchrig._records.run import RunRecord
+    from torchrig._report import wording
+    from torchrig._report.terminal import summary
     from torchrig._report.text import harmless
 
     names = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
@@ -42,12 +44,12 @@ def replay(words: list[str]) -> int:
     for name in ids:
         if name not in failures:
             found = [test.outcome for test in saved.tests if test.id == name]
-            why = f"its outcome there is {found[0]}" if found else "it has no test with that id"
+            why = f"that test {wording.verb(found[0])}" if found else "it has no test with that id"
             raise click.UsageError(harmless(f"{record} holds no failure of {name}: {why}"))
     if not failures:
-        verdict = account.verdict(saved)
-        click.echo(f"No test failed in {record}, so there is nothing to replay. The run: {verdict}")
-        return FINE if verdict == "passed" else NOTHING_RAN
+        ending = summary.ending(saved)
+        click.echo(f"No test failed in {record}, so there is nothing to replay. {ending}")
+        return FINE if account.verdict(saved) == "passed" else NOTHING_RAN
     plan = Replay(saved, Path(record), set(ids) or failures, given)
     for line in plan.announcement():
         click.echo(harmless(f"torchrig: {line}"))

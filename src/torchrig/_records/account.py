@@ -61,6 +61,15 @@ def gap(record: BenchRecord) -> str | None:
     return NOTHING_COMPARED if _compared_nothing(record) and not record.has_failed else None
 
 
+def _why_it_stopped(record: RunRecord) -> str:
+    """Tell apart the causes that share the status of an interruption."""
+    if not record.complete and has_every_verdict(record):
+        return "incomplete"  # No test was cut short, so the record lacks some, as for a shard.
+    if record.collection_errors and all(test.outcome == "not-run" for test in record.tests):
+        return "collection failed"
+    return "interrupted"
+
+
 def verdict(record: BenchRecord | RunRecord) -> str:
     """Say in a word or two how the run ended."""
     if isinstance(record, BenchRecord):
@@ -73,4 +82,6 @@ def verdict(record: BenchRecord | RunRecord) -> str:
     status = record.exit_status or (FAILED if _counts_against(record) else FINE)
     if status == FINE and not (record.complete and has_every_verdict(record)):
         return "incomplete"
+    if status == INTERRUPTED:
+        return _why_it_stopped(record)
     return _WORDS[status] if 0 <= status < len(_WORDS) else f"exit status {status}"

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import UNSET, UnsetType
 
-from torchrig._records.units import format_size
+from torchrig._records.units import counted, format_size
 
 Place = Literal["cpu", "devices"]
 EVERYWHERE: tuple[Place, ...] = ("cpu", "devices")
@@ -81,7 +81,9 @@ def explanation(kept: list[Kept]) -> str:
     lines = list(map(str, kept[:_MOST_SHOWN]))
     rest = kept[_MOST_SHOWN:]
     if rest:
-        lines.append(f"and {by_device(total_by_device(rest))} in {len(rest)} smaller groups")
+        lines.append(
+            f"and {by_device(total_by_device(rest))} in {counted(len(rest), 'smaller group')}"
+        )
     return "\n".join(lines)
 
 

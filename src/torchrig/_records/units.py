@@ -63,8 +63,11 @@ def format_duration(seconds: float) -> str:
     return f"{seconds:.2f} s"
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def counted(number: int, noun: str, plural: str = "") -> str:
+    """Put the number before the noun, or before its `plural` where that is more than an s."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number} {plural or noun + 's'}"
 
 
 def some_of(names: Sequence[object], most: int = 5) -> str:

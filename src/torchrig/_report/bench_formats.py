@@ -11,6 +11,7 @@ import msgspec
 
 from torchrig._records import account
 from torchrig._records.bench import MEMORY_FIGURES, BenchRecord, Result, memory_figure
+from torchrig._records.units import counted
 from torchrig._report.terminal import causes
 from torchrig._report.terminal.bench_table import path, ratio
 from torchrig._report.text import harmless
@@ -91,7 +92,9 @@ def github_action(record: BenchRecord) -> list[dict[str, Any]]:
             "unit": "us",
             "value": each.median_s * 1e6,
             "range": f"\u00b1 {(each.high_s - each.low_s) / 2 * 1e6:.3g}",
-            "extra": "\n".join([f"{len(each.processes)} processes", *each.warnings]),
+            "extra": "\n".join(
+                [counted(len(each.processes), "process", "processes"), *each.warnings]
+            ),
         }
         for each in record.results
         if each.median_s is not None and each.low_s is not None and each.high_s is not None

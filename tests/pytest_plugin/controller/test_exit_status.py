@@ -191,7 +191,7 @@ def test_a_run_that_cannot_start_leaves_no_green_report(project, cause):
 def test_a_missing_shard_is_not_headed_passed(project):
     project.tests(TWO)
     project.rig("--shard=1/2")
-    assert markdown(project).startswith("### Tests (interrupted)")
+    assert markdown(project).startswith("### Tests (incomplete)")
 
 
 @pytest.mark.skipif(pytest.version_tuple < (8, 4), reason="pytest misses it too")

@@ -51,7 +51,7 @@ def test_it_says_when_tests_have_gone_or_the_failure_does_not_come_back(project,
     run = project.run("torchrig", "replay", "run.json")
     assert (run.status, "Not replayed" in run.output) == (5, True)
     run = project.run("torchrig", "replay", "run.json", "test_b.py::test_later")
-    assert (run.status, "its outcome there is passed" in run.output) == (4, True)
+    assert (run.status, "that test passed" in run.output) == (4, True)
 
 
 def test_a_record_without_sequences_is_replayed_by_its_times(project, red):

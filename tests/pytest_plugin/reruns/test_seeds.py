@@ -67,7 +67,7 @@ def test_runs_are_spent_only_where_they_can_differ(project, flags):
     assert {name: each["run"] for name, each in seeds(run).items()} == counts
     for name, count in Counter(project.notes()).items():
         assert count in ((1, 2) if name in once else (3,))  # A second run looks for cached draws.
-    assert "1 test with a fixed seed needed no other: test_it.py::test_fixed" in run.output
+    assert "1 test set a fixed seed: test_it.py::test_fixed" in run.output
     assert len(run.verdicts) == 15
 
 

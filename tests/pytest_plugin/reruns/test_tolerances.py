@@ -64,7 +64,7 @@ def test_each_kind_of_assertion_at_the_tests_own_line(project):
         "expects zeros": (0.5, False),
         "fails": (2, False),
     }
-    assert "1 line vacuous, since zeros would pass too" in run.output
+    assert "1 vacuous line, where zeros would pass too" in run.output
 
 
 def test_pytorchs_own_test_case(project):

@@ -134,9 +134,9 @@ def _untimed_at_the_end(by_case: Sequence[Sequence[Measured]], last: int) -> Ite
     labels = defaultdict(list)
     for *_, latest in by_case:
         if latest.position != last:
-            labels["not run"].append(latest.result.label)
+            labels["did not run"].append(latest.result.label)
         elif latest.result.status != "ok":
-            labels["failing" if latest.result.is_failure else "skipped"].append(latest.result.label)
+            labels["failed" if latest.result.is_failure else "skipped"].append(latest.result.label)
     for state, names in labels.items():
         yield f"At the latest commit, {counted(len(names), 'case')} {state}: {some_of(names)}"
 

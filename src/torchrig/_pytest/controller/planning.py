@@ -130,10 +130,11 @@ class Plan:
         seconds = queue.predict(self._placements, self._costs, self._bundles, self._jobs)
         seconds += self._known.session_fixtures_s * bool(ids)
         slow = sum(bundle.is_slow for bundle in self._bundles)
+        first = f"{slow} of them slow and started first" if slow else "with no slow one"
         unknown = sum(name not in self._known.tests for name in ids)
         guessed = f"; {counted(unknown, 'test')} with no timing, estimated" if unknown else ""
         yield (
-            f"{counted(len(self._bundles), 'bundle')}, {slow} of them slow and started first; "
+            f"{counted(len(self._bundles), 'bundle')}, {first}; "
             f"predicted {format_duration(seconds)} after collection, "
             f"with {counted(self._jobs, 'job')}{guessed}"
         )

@@ -7,6 +7,8 @@ import msgspec
 
 from torchrig._records import account
 from torchrig._records.bench import FAILING_CHANGES, Baseline, BenchRecord, Result
+from torchrig._records.units import counted
+from torchrig._report import wording
 from torchrig._report.pages.page import Table, render
 from torchrig._report.terminal import bench_table, causes
 from torchrig._report.text import harmless, legible
@@ -30,7 +32,7 @@ def _evidence(result: Result) -> str:
         parts.append("\n".join(f"{name}: {value}" for name, value in result.extra_info.items()))
     old = result.baseline
     if old is not None and old.status != "ok":
-        parts += [f"On the baseline, {old.status}: {old.message}", old.details]
+        parts += [f"On the baseline, it {wording.verb(old.status)}: {old.message}", old.details]
     return legible("\n\n".join(filter(None, parts)))
 
 
@@ -73,7 +75,7 @@ def page(record: BenchRecord) -> str:
     machine = record.machine
     facts = [
         bench_table.totals(record),
-        f"{machine.processor}, {machine.cores} cores",
+        f"{machine.processor}, {counted(machine.cores, 'core')}",
         *machine.devices.values(),
         f"commit {record.commit[:9]}{record.commit[40:]}" if record.commit else "",
         record.started,

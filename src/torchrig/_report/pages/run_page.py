@@ -87,9 +87,7 @@ def _tolerances(record: RunRecord) -> Table:
     )
     for each in record.tolerances:
         median = "" if each.median is None else explanations.share(each.median)
-        remark = (
-            "zeros would pass too, or all is NaN" if each.vacuous else explanations.advice(each)
-        )
+        remark = explanations.WHY_VACUOUS if each.vacuous else explanations.advice(each)
         cells = [explanations.share(each.used), median, f"{each.rtol:g}", f"{each.atol:g}"]
         keys = {"used": each.used, "median": each.median, "rtol": each.rtol, "atol": each.atol}
         table.add([each.line, *cells, remark, each.test], keys, _tone_of(each))

@@ -2,35 +2,51 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import get_args
 
 from torchrig._records import account
-from torchrig._records.run import Change, RunRecord, TestRecord, Tolerance
+from torchrig._records.run import Change, RunRecord, SeedsTried, TestRecord, Tolerance
 from torchrig._records.units import counted, some_of
 
 _MOST_LINES = 10
 CLOSE_TO_FAILING = 0.5
+WHY_VACUOUS = "zeros would pass too, or every value is NaN"
+_KINDS_OF_FAILURE: dict[Change, tuple[str, str]] = {
+    "newly-fails": ("new failure", "new failures"),
+    "fails-differently": ("changed failure", "changed failures"),
+    "added": ("failure of an added test", "failures of added tests"),
+    "unknown": ("failure that could not be compared", "failures that could not be compared"),
+    "fails-alike": ("old failure", "old failures"),
+}
+
+
+def _seeds_in_all(varied: list[SeedsTried]) -> str:
+    if not varied:
+        return "Seeds: no test depends on the run's seed, so no other was tried"
+    runs = {each.run for each in varied}
+    how_many = counted(max(runs), "seed")
+    if len(runs) > 1:
+        how_many = f"up to {how_many}"
+    failed = sum(bool(each.failed) for each in varied) or "none"
+    return f"Seeds: {counted(len(varied), 'test')} ran under {how_many}, and {failed} failed"
 
 
 def seeds(record: RunRecord) -> Iterator[str]:
     tried = [(test.id, test.seeds) for test in record.tests if test.seeds]
     if not tried:
         return
-    kinds = Counter(each.draws for _, each in tried)
-    varying = [(name, each) for name, each in tried if each.draws == "varying"]
-    failed = [(name, each) for name, each in varying if each.failed]
-    most = max(each.run for _, each in tried)
-    yield (
-        f"Seeds: {counted(len(varying), 'test')} ran under up to {counted(most, 'seed')}, "
-        f"and {len(failed)} failed; {kinds['nothing']} drew nothing, and needed no other"
-    )
-    for name, each in failed:
-        cause = ", but not by the seed" if each.repeats is False else ""
-        how_many = f"{len(each.failed)} of {each.run}{cause}"
-        yield f"  {name} failed under {how_many}: --seed {some_of(each.failed)}"
+    varied = [(name, each) for name, each in tried if each.draws == "varying"]
+    yield _seeds_in_all([each for _, each in varied])
+    for name, each in varied:
+        if each.failed:
+            cause = ", though the seed is not the cause" if each.repeats is False else ""
+            how_many = f"{len(each.failed)} of {counted(each.run, 'seed')}"
+            yield f"  {name} failed under {how_many}{cause}: --seed {some_of(each.failed)}"
+    not_random = sum(each.draws == "nothing" for _, each in tried)
+    if not_random:
+        yield f"  {counted(not_random, 'test')} drew no random numbers, so one seed was enough"
     fixed = [name for name, each in tried if each.draws == "fixed"]
     if fixed:
-        yield f"  {counted(len(fixed), 'test')} with a fixed seed needed no other: {some_of(fixed)}"
+        yield f"  {counted(len(fixed), 'test')} set a fixed seed: {some_of(fixed)}"
         yield "  To vary fixed seeds too, add --reseed."
 
 
@@ -59,7 +75,7 @@ def tolerances(record: RunRecord) -> Iterator[str]:
         )
     vacuous = [each for each in record.tolerances if each.vacuous]
     if vacuous:
-        yield f"{counted(len(vacuous), 'line')} vacuous, since zeros would pass too, or all is NaN:"
+        yield f"{counted(len(vacuous), 'vacuous line')}, where {WHY_VACUOUS}:"
         yield from (f"  {each.line} (atol={each.atol:g})" for each in vacuous[:_MOST_LINES])
         if vacuous[_MOST_LINES:]:
             yield f"  and {len(vacuous) - _MOST_LINES} more, which --json and --html list"
@@ -74,7 +90,9 @@ def change_of(test: TestRecord | None) -> str:
 
 def against(record: RunRecord) -> str:
     counts = Counter(test.change for test in record.tests)
-    parts = [f"{counts[name]} {name}" for name in get_args(Change) if name in counts]
+    parts = [
+        counted(counts[name], *nouns) for name, nouns in _KINDS_OF_FAILURE.items() if name in counts
+    ]
     nothing_new = "no new failure; " if account.has_only_old_failures(record) else ""
     return f"Against {record.baseline}: {nothing_new}{', '.join(parts)}" if parts else ""
 

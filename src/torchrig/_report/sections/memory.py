@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torchrig._records.leaks import LeakCheck, by_device
 from torchrig._records.run import RunRecord, TestRecord
 from torchrig._records.units import counted, format_size
+from torchrig._report import wording
 
 _LARGEST = 5
 _ORDER = ("leaked", "clean", "retained-once", "kept-by-torch", "allowed", "not-confirmed")
@@ -79,7 +80,7 @@ def hungriest(record: RunRecord, count: int) -> Iterator[str]:
         ]
         rows = sorted(rows, key=lambda row: -row[0])[:count]
         what = "resident memory above where each began" if resident else f"memory on {place}"
-        yield f"Hungriest {counted(len(rows), 'test')}, by peak {what}:"
+        yield f"{wording.ranked('Hungriest', len(rows))}, by peak {what}:"
         for size, peak, test_id in rows:
             total = f" ({format_size(peak)} in all)" if resident else ""
             yield f"  {format_size(size):>8}  {test_id}{total}"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from torchrig._records.bench import BenchRecord, Change, MemoryFigure, Result, Torch, memory_figure
 from torchrig._records.units import counted, format_duration, format_size, some_of
+from torchrig._report import wording
 from torchrig._report.terminal import causes
 from torchrig._report.text import aligned, harmless
 
@@ -37,6 +38,14 @@ _CHANGES: dict[Change, str] = {
     "newly-runs": "runs on current only",
     "newly-skips": "runs on baseline only",
     "unknown": "unknown",
+}
+_CHANGES_IN_TOTALS: dict[Change, str] = {
+    "added": "added",
+    "removed": "removed",
+    "newly-fails": "newly failing",
+    "newly-runs": "newly running",
+    "newly-skips": "no longer running",
+    "unknown": "not compared",
 }
 _RISEN: dict[MemoryFigure, str] = {
     "peak": "with a higher peak",
@@ -165,7 +174,9 @@ def notes(record: BenchRecord) -> Iterator[str]:
         if old is not None:
             if old.status != "ok" and old.message != result.message:
                 first_line = old.message.partition("\n")[0]
-                said[f"{old.status} on the baseline: {first_line}"].append(result.label)
+                said[f"{wording.verb(old.status)} on the baseline: {first_line}"].append(
+                    result.label
+                )
             if result.path_changed:
                 ways = (path(each.path) or "plain operators" for each in (old, result))
                 said[f"the path changed: {' -> '.join(ways)}"].append(result.label)
@@ -193,11 +204,18 @@ def _build(torch: Torch) -> str:
     return f"torch {torch.version}, {counted(torch.threads, 'thread')}"
 
 
+def _in_totals(record: BenchRecord, result: Result) -> str:
+    """Return the words that the last line counts this result under."""
+    if record.comparison is None:
+        return result.status
+    if result.change:
+        return _CHANGES_IN_TOTALS[result.change]
+    return result.verdict or result.status
+
+
 def totals(record: BenchRecord) -> str:
-    words = Counter(
-        (conclusion(each) if record.comparison else "") or each.status for each in record.results
-    )
-    parts = [f"{count} {word}" for word, count in words.items()]
+    words = Counter(_in_totals(record, each) for each in record.results)
+    parts = [wording.tally(count, word) for word, count in words.items()]
     risen = Counter(
         name
         for each in record.results
@@ -210,7 +228,11 @@ def totals(record: BenchRecord) -> str:
     if record.errors:
         parts.append(counted(len(record.errors), "file error"))
     build = "" if record.machine.torch is None else f"; {_build(record.machine.torch)}"
-    return ", ".join(parts or ["no cases"]) + build + ("" if record.complete else " (interrupted)")
+    return (
+        ", ".join(parts or ["no cases"])
+        + build
+        + ("" if record.complete else " (not the whole run)")
+    )
 
 
 def remarks(record: BenchRecord) -> Iterator[str]:

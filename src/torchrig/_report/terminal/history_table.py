@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from torchrig._records.bench import MemoryFigure
 from torchrig._records.history import CaseHistory, History, Mark
 from torchrig._records.units import counted, format_duration, format_size
+from torchrig._report import wording
 from torchrig._report.terminal.causes import MEMORY_WORDS
 from torchrig._report.text import aligned, harmless
 
@@ -83,7 +84,7 @@ def columns(history: History) -> dict[str, list[str]]:
 def what_stepped(mark: Mark) -> str:
     parts = []
     if mark.failure is not None:
-        parts.append(f"newly {mark.failure}")
+        parts.append(f"newly {wording.verb(mark.failure)}")
     if mark.ratio is not None:
         doubt = "perhaps " if mark.is_inconclusive else ""
         way = "slower" if mark.ratio > 1 else "faster"

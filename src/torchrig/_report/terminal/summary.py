@@ -10,10 +10,21 @@ from torchrig._records import account
 from torchrig._records.run import FAILURES, Failure, Outcome, RunRecord
 from torchrig._records.status import StartMethod
 from torchrig._records.units import counted, format_duration
+from torchrig._report import wording
 from torchrig._report.sections.listing import sections
 from torchrig._report.text import first_line
 
 _LISTED = 5
+_ENDINGS = {
+    "passed": "The run passed.",
+    "failed": "The run failed.",
+    "incomplete": "The run is incomplete.",
+    "interrupted": "The run was interrupted.",
+    "collection failed": "The run stopped at an error in collection.",
+    "internal error": "The run ended with an internal error.",
+    "did not start": "The run did not start.",
+    "nothing ran": "No test ran.",
+}
 START_METHODS = {
     StartMethod.AFTER_COLLECTION: "fork after collection",
     StartMethod.AFTER_TORCH: "fork after importing torch",
@@ -56,12 +67,12 @@ def messages(failures: Iterable[Failure]) -> list[str]:
 
 def totals(record: RunRecord) -> str:
     outcomes = Counter(test.outcome for test in record.tests)
-    parts = [f"{outcomes[name]} {name}" for name in get_args(Outcome) if name in outcomes]
+    parts = [wording.tally(outcomes[name], name) for name in get_args(Outcome) if name in outcomes]
     if record.unchanged:
         parts.append(f"{len(record.unchanged)} unchanged")
     if record.collection_errors:
         parts.append(counted(len(record.collection_errors), "collection error"))
-    return (", ".join(parts) or "none") + ("" if record.complete else " (not the whole run)")
+    return (", ".join(parts) or "no tests") + ("" if record.complete else " (not the whole run)")
 
 
 def heading(record: RunRecord) -> str:
@@ -71,6 +82,12 @@ def heading(record: RunRecord) -> str:
         verdict = "no new failure"
     is_shown = verdict == "failed" and any(test.outcome in FAILURES for test in record.tests)
     return f"Tests{'' if is_shown or verdict == 'passed' else f' ({verdict})'}: {totals(record)}"
+
+
+def ending(record: RunRecord) -> str:
+    """Say in a sentence how the run ended."""
+    verdict = account.verdict(record)
+    return _ENDINGS.get(verdict, f"The run ended with {verdict}.")
 
 
 def in_full(record: RunRecord, saved_as: str | None = None) -> Iterator[str]:
@@ -88,10 +105,9 @@ def in_full(record: RunRecord, saved_as: str | None = None) -> Iterator[str]:
     ran = [test for test in record.tests if test.started_s is not None]
     slowest = heapq.nlargest(_LISTED, ran, key=lambda test: test.duration_s)
     if slowest:
-        yield f"Slowest {counted(len(slowest), 'test')}:"
+        yield f"{wording.ranked('Slowest', len(slowest))}:"
         yield from (f"  {format_duration(test.duration_s):>8}  {test.id}" for test in slowest)
     yield from summary(record, _LISTED if ran else 0, saved_as)
-    verdict = account.verdict(record)
-    if verdict != "passed":
-        yield f"The run: {verdict}"
+    if account.verdict(record) != "passed":
+        yield ending(record)
     yield f"{totals(record)} in {format_duration(record.duration_s)}"

@@ -165,7 +165,7 @@ def notes(spans: Spans, pools: list[Pool]) -> Iterator[str]:
     for pool in pools:
         if pool.unmatched_frees:
             frees = counted(pool.unmatched_frees, "free")
-            yield f"On {pool.name}, {frees} of memory from before the trace is left out."
+            yield f"On {pool.name}, the trace leaves out {frees} of memory from before it began."
 
 
 def _rows(columns: Sequence[str], rows: list[Row], most: int = _MOST_ROWS) -> Iterator[str]:

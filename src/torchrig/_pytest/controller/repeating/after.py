@@ -24,20 +24,21 @@ def _say(text: str) -> None:
 
 def replay_what_passed(config: pytest.Config, path: Path, alone: RunRecord, status: int) -> int:
     """Replay the record's failures that passed `alone` or were not found, and return the status."""
-    outcome = "passed" if status == FINE else "was not found"
+    outcome = "passed alone" if status == FINE else "could not be found alone"
     try:
         recorded = reading.read(path, _say, RunRecord)
     except UnreadableError as error:
-        _say(f"it {outcome} alone, and what ran before it is not known: {error}")
+        _say(f"it {outcome}, and what ran before it is not known: {error}")
         return status
     named = {*(steady(test.id) for test in alone.tests), *alone.imports_s}
     if status != FINE:  # Its parameter may come from what another file's import registers.
         named = set(map(steady, Command(config, alone.seed, None).paths.values()))
     ids = [name for name in dict.fromkeys(failures_in(recorded)) if steady(name) in named]
     if not ids:
-        _say(f"it {outcome} alone, and {path} holds no failure of it")
+        _say(f"it {outcome}, and {path} holds no failure of it")
         return status
-    _say(f"{some_of(ids)} {outcome} alone, so it will run again after what ran before it")
+    which = "it" if len(ids) == 1 else "each"
+    _say(f"{some_of(ids)} {outcome}, so {which} will run again after what ran before it")
     typed = without_paths(map(str, config.invocation_params.args), config.option.file_or_dir)
     command = [sys.executable, "-m", "torchrig", "replay", str(path), *ids, "--", *typed]
     # pytest and the conftests can be loaded only once in a process.

@@ -225,7 +225,8 @@ def _by_line(tally: _Tally) -> str:
     for seed, result in sorted(tally.failed.items()):
         seeds_by_place[_place_of(result)].append(seed)
     lines = [
-        f"{len(seeds)} at {place}: --seed {some_of(seeds, _MOST_SEEDS_NAMED)}"
+        f"{counted(len(seeds), 'seed')} failed at {place}: "
+        f"--seed {some_of(seeds, _MOST_SEEDS_NAMED)}"
         for place, seeds in seeds_by_place.items()
     ]
     if tally.repeats and len(tally.failed) == tally.run > 1:
