@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torchrig._worker.errors import WorkerCrashed, WorkerError, WorkerOutOfMemory, WorkerTimeout
     from torchrig._worker.worker import Worker, isolated
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Backend",
     "Counter",
