@@ -129,7 +129,7 @@ def test_what_has_no_time_at_the_latest_commit_is_named():
     second.errors = ["bench_gone.py: ImportError\nTraceback"]
     second.commit += "-dirty"
     said = history_table.text(history([first, second]))
-    for words in ("newly skipped", "1 case not run: gone", "py: ImportError\n", "uncommitted"):
+    for words in ("newly skipped", "1 case did not run: gone", "py: ImportError\n", "uncommitted"):
         assert words in said
 
 
