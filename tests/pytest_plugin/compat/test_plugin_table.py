@@ -173,7 +173,7 @@ def test_the_manual_has_the_table(project):
     for each in distributions(path=[str(project.use_plugins())]):
         versions[each.name.replace("_", "-")] = each.version
     rows = "".join(f"| {name} | {versions[name]} | {tried[name]} |\n" for name in sorted(tried))
-    page = ROOT / "docs" / "plugins.md"
+    page = ROOT / "docs" / "reference" / "plugins.md"
     wanted = re.sub(r"(?<=What was tried \|\n\|---\|---\|---\|\n)(\|.*\n)*", rows, page.read_text())
     if os.environ.get("UPDATE_DOCS"):
         page.write_text(wanted)
