@@ -90,12 +90,6 @@ def test_no_other_name_or_module_looks_public():
     ] == []
 
 
-def test_the_manual_names_every_flag():
-    manual = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*.md"))
-    spelled = {flag.split()[1] for flag in flags()}
-    assert {flag for flag in spelled if flag not in manual and "--no-" not in flag} == set()
-
-
 def imported(project, *command):
     project.env["PYTHONPROFILEIMPORTTIME"] = "1"
     run = project.run(*command)

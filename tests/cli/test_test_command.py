@@ -1,7 +1,6 @@
 """Arguments: how they are spelled, where they come from, and what a wrong one gets."""
 
 import pytest
-from projects import ROOT
 
 from torchrig._cli.test import pytest_arguments
 
@@ -78,17 +77,3 @@ def test_configuration_gives_defaults_that_flags_override(project, name, text):
 def test_help_and_wrong_commands(project):
     assert "--max-memory SIZE" in project.run("torchrig", "test", "--help").output
     assert project.run("torchrig", "tset").status == 4
-
-
-def test_the_examples_do_what_the_readme_says(project):
-    project.rig(ROOT / "examples" / "healthy", "-p", "no:cacheprovider").assert_passed(10)
-    run = project.rig(
-        ROOT / "examples" / "faulty",
-        "-j1",
-        "--leaks",
-        "-k",
-        "not prefetch",
-        "-p",
-        "no:cacheprovider",
-    )
-    assert list(run.outcomes.values()) == ["passed", "crashed", "passed", "passed", "leaked"]

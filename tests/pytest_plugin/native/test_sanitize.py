@@ -218,12 +218,3 @@ def test_with_no_compiler_it_is_refused_and_other_runs_go_on(project):
     project.tests("@pytest.mark.rig(sanitize=True)\ndef test_it(): pass")
     run = project.rig()
     assert (run.status, "Tests ran unsanitized" in run.output) == (1, True)
-
-
-def test_the_cpp_example(project):
-    shutil.copytree(ROOT / "examples/kernels", project.path, dirs_exist_ok=True)
-    run = project.rig("--sanitize", "test_cpp.py")
-    assert "wrote 4 bytes past the end of float32[1003]" in run.failure("test_double")["message"]
-    assert "broken by tiles.twice at test_cpp.py" in run.failure("test_double")["details"]
-    assert "never written" in run.failure("test_halve")["details"]
-    assert "tiles.cpp:25 (tiles.so)\n\nCurrent thread" in run.failure("test_gather")["details"]

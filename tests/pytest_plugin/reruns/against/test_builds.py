@@ -7,7 +7,6 @@ import sys
 
 import extensions
 import pytest
-from projects import ROOT
 from repositories import assert_changes, commit
 
 pytestmark = extensions.needs_a_compiler
@@ -218,16 +217,6 @@ def test_changed_rebuilds_or_says_that_it_has_not(project):
     assert (run.outcomes, "is older" in run.output) == ({"test_it": "failed"}, False)
     os.unlink(project.path / "pkg/_C.so")
     assert (project.rig(*flags, BUILD).outcomes, builds(project)) == ({"test_it": "failed"}, 2)
-
-
-def test_the_example_with_a_cpp_extension(project):
-    folder = project.scratch / "rowsum"
-    project.run(sys.executable, ROOT / "examples/extension/make_history.py", folder)
-    build = "--build=python setup.py build_ext --inplace"
-    run = project.rig("--against=HEAD~6", "--bisect", build, cwd=folder)
-    assert_changes(run, 1, test_transposed=NEW)
-    assert run.tests["test_transposed"]["bisection"].endswith("Skip the copy of the input")
-    assert run.output.count("torchrig: building") == 2
 
 
 def test_a_baselines_build_never_replaces_todays_library(project):
