@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -11,6 +11,7 @@ from torchrig._pytest.options import Heading
 
 Row = tuple[str, str]
 """An option as it is typed, and what it does."""
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class HeadedOption(click.Option):
@@ -21,7 +22,7 @@ class HeadedOption(click.Option):
         self.heading = heading
 
 
-def options_under(heading: Heading) -> Callable[..., Any]:
+def options_under(heading: Heading) -> Callable[..., Callable[[_Function], _Function]]:
     """Return a `click.option` whose options stand under this heading."""
     return partial(click.option, cls=HeadedOption, heading=heading)
 
