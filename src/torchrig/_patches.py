@@ -50,6 +50,8 @@ FINALIZER = Patch("weakref:finalize._Info", "atexit")
 """An exiting fork must not run its parent's finalizers, which remove temporary folders."""
 STAT = Patch("os", "stat", "access", "readlink")
 """No audit event tells of a path that is looked for and not found."""
+PATH_TESTS = Patch("os.path", "exists", "isdir", "isfile")
+"""On Windows these are written in C, and do not call `os.stat`."""
 OLD_PATHLIB = Patch("pathlib:Path", "stat")
 """Before Python 3.11, pathlib keeps the `os.stat` that it found as it was imported."""
 VARIABLES = Patch("os:_Environ", "__getitem__", "__iter__")

@@ -28,9 +28,23 @@ def first_time(name="once"):
     return True
 
 
+def _meet_at_semaphores(path, is_inside):
+    kernel = ctypes.WinDLL("kernel32")
+    name = str(path).replace(os.sep, "/")
+    ours, theirs = (
+        kernel.CreateSemaphoreW(None, 0, 1000, f"{name}-{side}")
+        for side in (is_inside, not is_inside)
+    )
+    kernel.ReleaseSemaphore(ours, 1, None)
+    kernel.WaitForSingleObject(theirs, -1)
+
+
 def meet(event, side="inside", folder=None):
     """Block until the other side arrives: one side says "inside", the other anything else."""
     path = (folder or _project()) / f"{event}.fifo"
+    if os.name == "nt":
+        _meet_at_semaphores(path, is_inside=side == "inside")
+        return
     try:  # noqa: SIM105
         os.mkfifo(path)
     except FileExistsError:
@@ -39,7 +53,9 @@ def meet(event, side="inside", folder=None):
 
 
 def segfault():
-    ctypes.string_at(0)
+    if os.name == "nt":  # There ctypes would catch a fault in a function that it calls.
+        return ctypes.c_int.from_address(8).value
+    return ctypes.string_at(0)
 
 
 def hang():
@@ -47,6 +63,10 @@ def hang():
 
 
 def alive(pid):
+    if not os.path.isdir("/proc/self") or os.name == "nt":
+        import psutil
+
+        return psutil.pid_exists(pid)
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:

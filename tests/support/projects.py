@@ -12,11 +12,24 @@ from pathlib import Path
 
 import pytest
 import score
+import systems
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parent.parent
 _PLUGINS = Path(sys.prefix, "plugins")
 _OUTER_RUN = ("PYTEST_", "OMP_", "MKL_", "OPENBLAS_", "COV_", "CI", "PYTHONHASHSEED")
+_IMPORT_PATH = [SUPPORT, systems.LIKE_MACOS] if systems.IS_LIKE_MACOS else [SUPPORT]
+
+
+def _apart_from_this_process():
+    """Return the options of Popen with which a command gets signals of its own."""
+    if systems.IS_WINDOWS:
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    # A shell's background job ignores Ctrl-C, and its children would too.
+    return {
+        "start_new_session": True,
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    }
 
 
 class Run:
@@ -24,7 +37,7 @@ class Run:
         self.status = status
         self.output = output
         path = project.scratch / "record.json"
-        self.record = json.loads(path.read_text()) if path.exists() else None
+        self.record = json.loads(path.read_bytes()) if path.exists() else None
         self.tests = {
             test["id"].partition("::")[2] or test["id"]: test
             for test in (self.record["tests"] if "tests" in (self.record or ()) else [])
@@ -80,7 +93,7 @@ class Project:
             score.TAG_VARIABLE: self._tag,
             "TMPDIR": temporary,
             "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
-            "PYTHONPATH": str(SUPPORT),
+            "PYTHONPATH": os.pathsep.join(map(str, _IMPORT_PATH)),
             "COLUMNS": "200",
             "XDG_CACHE_HOME": str(self.scratch / "cache"),
             # Each test names the plugins that it is about, which also saves loading the rest.
@@ -90,7 +103,7 @@ class Project:
     def write(self, name, text):
         path = self.path / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(textwrap.dedent(text).lstrip("\n") + "\n")
+        path.write_text(textwrap.dedent(text).lstrip("\n") + "\n", encoding="utf-8")
         return path
 
     def tests(self, text, name="test_it.py"):
@@ -115,19 +128,21 @@ class Project:
 
     def repeat(self, command):
         """Run a printed command in a shell, beside the record that it may name."""
+        if systems.IS_WINDOWS:
+            batch = self.scratch / "repeat.bat"
+            batch.write_text(f"@{command}\n")
+            return self.finish(self.start("cmd", "/c", batch, keeps_record=True))
         return self.finish(self.start("bash", "-c", command, keeps_record=True))
 
     def start(self, *command, keeps_record=False, **options):
         for name in () if keeps_record else ("record.json", "junit.xml"):
             (self.scratch / name).unlink(missing_ok=True)
-        defaults = {"stdin": subprocess.DEVNULL, "cwd": self.path, "start_new_session": True}
+        defaults = {"stdin": subprocess.DEVNULL, "cwd": self.path, **_apart_from_this_process()}
         return subprocess.Popen(
             list(map(str, command)),
             env=self.env | {"PROJECT": str(self.path), "PROJECTS_PARENT": str(self.path.parent)},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            # A shell's background job ignores Ctrl-C, and its children would too.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             **defaults | options,
         )
 
@@ -136,7 +151,8 @@ class Project:
             output, _ = process.communicate(feed, timeout=240)
         finally:
             process.kill()
-        return Run(self, process.returncode, output.decode(errors="replace"))
+        text = output.decode(errors="replace").replace(os.linesep, "\n")
+        return Run(self, process.returncode, text)
 
     def run(self, *command, **options):
         return self.finish(self.start(*command, **options))

@@ -2,4 +2,4 @@
 
 from torchrig._probes import allocator
 
-allocator.FIRST_NODE_OFFSET = 72  # It holds a float there, so the pointer is wild.
+allocator.LIST_OFFSET = 72  # It holds a float there, so the pointer is wild.

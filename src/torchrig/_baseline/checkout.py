@@ -12,6 +12,7 @@ from torchrig._baseline.cache import Entry
 from torchrig._baseline.exporting import export
 from torchrig._baseline.imports import CodePaths
 from torchrig._baseline.limits import OffLimits
+from torchrig._baseline.links import link
 from torchrig._baseline.moving import Mover
 from torchrig._baseline.strays import Strays
 from torchrig._baseline.working_tree import WorkingTree, top_level_names
@@ -149,9 +150,9 @@ class Checkout:
         """Make a folder that stands for the installed packages, and say whether it has any."""
         self.links.mkdir()
         for path, own in self._own.items():
-            link = self.links / path.name
-            if path.parent in self.tree.install_folders and not link.is_symlink():
-                link.symlink_to(own)
+            place = self.links / path.name
+            if path.parent in self.tree.install_folders and not os.path.lexists(place):
+                link(own, place)
         return any(self.links.iterdir())
 
     def _folders_that_differ(self, on_the_import_path: Iterable[Path]) -> set[Path]:

@@ -15,6 +15,7 @@ from torchrig._baseline.checkout import Checkout
 from torchrig._baseline.checkouts import Checkouts
 from torchrig._baseline.imports import CodePaths
 from torchrig._baseline.limits import OffLimits
+from torchrig._baseline.links import link
 from torchrig._process.fork.fork_server import Site
 from torchrig._process.git import GitError, git
 from torchrig._process.hub import Hub
@@ -128,7 +129,7 @@ def against_python(given: str, ours: Version, scratch: Path) -> Version:
     lent.mkdir()
     for name in ("torchrig", *missing):
         folder = Path(str(importlib.import_module(name).__file__)).parent
-        (lent / name).symlink_to(folder, target_is_directory=True)
+        link(folder, lent / name)
     programs = os.pathsep.join([os.path.dirname(python), ours.env.get("PATH", "")])
     code = CodePaths(installed_first=True, caches=compiler_variables(scratch))
     env = {**ours.env, "PATH": programs}

@@ -95,6 +95,11 @@ def children(pid: int) -> list[int]:
     return found
 
 
+def multiprocessing_count() -> str:
+    """Return a text that changes with each child of multiprocessing's, however it is started."""
+    return str(getattr(sys.modules.get("multiprocessing.process"), "_process_counter", "count(1)"))
+
+
 def thread_clock(native_id: int) -> int:
     """Return the id of the clock on which Linux keeps one thread's time on a core."""
     return ~native_id << 3 | 6

@@ -8,6 +8,7 @@ import os
 import select
 import socket
 import struct
+import sys
 from collections import deque
 from collections.abc import Sequence
 from pickle import HIGHEST_PROTOCOL, PickleBuffer, dumps, loads  # Bound now: tests mock modules.
@@ -21,6 +22,16 @@ _NOTHING = memoryview(b"")
 _CHUNK = 1 << 16
 _SPIN_SECONDS = 100e-6
 _ROOM_FOR_DESCRIPTORS = 256
+
+IS_TCP = sys.platform == "win32"
+"""Windows makes a pair of sockets over loopback, and their numbers are no descriptors."""
+
+
+def connected_pair() -> tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair()
+    for end in ends if IS_TCP else ():
+        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return ends
 
 
 class GarbledError(Exception):

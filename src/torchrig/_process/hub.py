@@ -16,12 +16,13 @@ from typing import Any
 import psutil
 
 from torchrig._process import interpreter, tree
-from torchrig._process.channel import GarbledError
+from torchrig._process.channel import GarbledError, connected_pair
 from torchrig._process.link import Link
 from torchrig._process.process import TIME_TO_DUMP, Process, serials
 from torchrig._process.serving import Exited, Fork, Started
 
-_LONGEST_WAIT = 3600.0  # Selectors overflow on very long timeouts.
+_LONGEST_WAIT = 0.2 if sys.platform == "win32" else 3600.0
+"""Selectors overflow on very long timeouts, and on Windows Ctrl-C does not end their wait."""
 _TIME_TO_SWEEP = 5.0
 
 
@@ -37,7 +38,7 @@ class Hub:
         """Short steps that `wait` takes, one at a time, in place of blocking."""
         self._selector = selectors.DefaultSelector()
         self._interest: dict[Process, int] = {}
-        self._woken, self._wake = socket.socketpair()
+        self._woken, self._wake = connected_pair()
         self._wake.setblocking(False)
         self._selector.register(self._woken, selectors.EVENT_READ)
         self._interrupted = False
@@ -226,6 +227,7 @@ class Hub:
         self._finish(root, status)
 
     def _finish(self, process: Process, status: int | None) -> None:
+        process.await_last_words()
         while not process.channel.closed and self._read(process):
             pass  # Its last words may still be in the socket.
         process.channel.closed = True

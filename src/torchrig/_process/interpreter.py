@@ -18,8 +18,12 @@ from typing import Any, NoReturn, TypeAlias
 import psutil
 
 from torchrig._probes import native_threads
+from torchrig._process import signals, tree
 from torchrig._process.link import Link
 from torchrig._process.serving import fork, serve
+
+if sys.platform == "win32":
+    from torchrig._process.windows import handles
 
 Child: TypeAlias = "subprocess.Popen[bytes] | psutil.Process"
 AT_START = frozenset(name.partition(".")[0] for name in sys.modules)
@@ -36,33 +40,31 @@ def start(
     python: str | None,
 ) -> subprocess.Popen[bytes]:
     """Start an interpreter that takes `descriptors` as its Link."""
-    if sys.platform == "win32":
-        import msvcrt
-
-        # The channel is a socket, whose number is a handle already.
-        passed = [descriptors[0], *map(msvcrt.get_osfhandle, descriptors[1:])]
-        for handle in passed:
-            os.set_handle_inheritable(handle, True)
-        options = {
-            "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": passed}),
-            "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
-        }
-    else:
-        passed = list(descriptors)
-        options = {"pass_fds": passed, "start_new_session": True}
-    program = (
-        f"import sys; sys.path[:] = {list(map(str, path))!a}; from {__name__} import main; "
-        f"main({passed}, {os.getpid() if supervises else None})"
-    )
     flags = [] if python else subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    return subprocess.Popen(  # type: ignore[call-overload,no-any-return]
-        [python or sys.executable, *flags, "-c", program],
-        stdin=subprocess.DEVNULL,
-        stdout=descriptors[1],
-        stderr=descriptors[2],
-        env=env,
-        cwd=cwd,
-        **options,
+    python = python or sys.executable
+    controller = os.getpid() if supervises else None
+    options: dict[str, Any] = {"stdout": descriptors[1], "stderr": descriptors[2], "cwd": cwd}
+
+    def arguments(passed: Sequence[int]) -> list[str]:
+        program = (
+            f"import sys; sys.path[:] = {list(map(str, path))!a}; from {__name__} import main; "
+            f"main({list(passed)}, {controller})"
+        )
+        return [*flags, "-c", program]
+
+    if sys.platform == "win32":
+        channel, *files = descriptors
+        real_python = handles.behind_launcher(python)
+        if real_python != python:  # It tells the interpreter which venv it is in.
+            env = {**env, "__PYVENV_LAUNCHER__": python}
+        with handles.inheritable(files) as (passed, passing):
+            command = [real_python, *arguments(passed)]
+            process = tree.start_group(command, env=env, **options, **passing)
+        handles.give_channel(channel, process)
+        return process
+    command = [python, *arguments(descriptors)]
+    return tree.start_group(
+        command, env=env, stdin=subprocess.DEVNULL, pass_fds=descriptors, **options
     )
 
 
@@ -81,9 +83,8 @@ def copy(descriptors: Sequence[int], closing: socket.socket) -> psutil.Process:
 
 def main(descriptors: list[int], controller: int | None) -> None:
     if sys.platform == "win32":
-        import msvcrt
-
-        descriptors[1:] = [msvcrt.open_osfhandle(handle, 0) for handle in descriptors[1:]]
+        descriptors = handles.take(descriptors)
+    signals.listen()
     link = Link(descriptors)
     native_threads.excuse_torchs()
     if controller is None or serve(link, controller=controller):

@@ -19,11 +19,14 @@ _finalize: Any = weakref.finalize
 def shelter(descriptor: int) -> int:
     """Move a descriptor above the numbers that careless code closes or reuses."""
     if sys.platform == "win32":
-        return descriptor
-    import fcntl
+        from torchrig._process.windows import handles
 
-    floor = max(3, min(os.sysconf("SC_OPEN_MAX") - 32, 2048))
-    moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, floor)
+        moved = handles.high_copy(descriptor)
+    else:
+        import fcntl
+
+        floor = max(3, min(os.sysconf("SC_OPEN_MAX") - 32, 2048))
+        moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, floor)
     os.close(descriptor)
     return moved
 

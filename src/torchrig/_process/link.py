@@ -14,17 +14,12 @@ from typing import Any, NoReturn
 
 from torchrig._probes import locks
 from torchrig._probes.native import stacks
-from torchrig._process.channel import Channel
+from torchrig._process import signals
+from torchrig._process.channel import IS_TCP, Channel
 from torchrig._process.leaving import Leaving, shelter
 
 CHANNEL_LOST = 86
 """The exit status of a process that can no longer reach its controller."""
-
-DUMP_SIGNAL: int | None = getattr(signal, "SIGRTMAX", getattr(signal, "SIGUSR2", None))
-"""Makes a process write every thread's stack and die. The handler needs no GIL."""
-
-UNWIND_SIGNAL: int | None = DUMP_SIGNAL and DUMP_SIGNAL - 1
-"""Makes it write the stacks too, and then raise Unwinding in its main thread."""
 
 CAN_PAUSE = hasattr(signal, "SIGSTOP")
 
@@ -52,7 +47,8 @@ class Link:
         self._leaving.forget_the_parents()
 
     def _take(self, descriptors: Sequence[int]) -> None:
-        channel, self.stdout, self.stderr, self._stacks = map(shelter, descriptors)
+        channel = descriptors[0] if IS_TCP else shelter(descriptors[0])
+        self.stdout, self.stderr, self._stacks = map(shelter, descriptors[1:])
         self.channel = Channel(socket(fileno=channel), takes_descriptors=True)
         self.channel.socket.setblocking(True)
         self._pid = getpid()
@@ -64,16 +60,16 @@ class Link:
 
     def arm_stack_dumps(self) -> None:
         """Each signal writes the Python stacks, then the native frames, and then has its effect."""
-        if DUMP_SIGNAL is None or UNWIND_SIGNAL is None:
+        if signals.UNWIND is None:  # faulthandler takes the other for an abort.
             faulthandler.enable(self._stacks)
             return
         faulthandler.disable()
-        for number in (DUMP_SIGNAL, UNWIND_SIGNAL):
+        for number in (signals.DUMP, signals.UNWIND):
             faulthandler.unregister(number)
-        signal.signal(UNWIND_SIGNAL, self._unwind)
-        stacks.arm(self._stacks, DUMP_SIGNAL, UNWIND_SIGNAL)
+        signal.signal(signals.UNWIND, self._unwind)
+        stacks.arm(self._stacks, signals.DUMP, signals.UNWIND)
         faulthandler.enable(self._stacks)
-        for number in (DUMP_SIGNAL, UNWIND_SIGNAL):
+        for number in (signals.DUMP, signals.UNWIND):
             faulthandler.register(number, self._stacks, chain=True)
         stacks.widen_signal_stack()
 

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import monotonic, sleep
@@ -15,9 +16,9 @@ from typing import Any
 import psutil
 
 from torchrig._probes import locks
-from torchrig._process import debug_log, idling, tree
-from torchrig._process.channel import Channel
-from torchrig._process.link import CAN_PAUSE, CHANNEL_LOST, DUMP_SIGNAL, UNWIND_SIGNAL
+from torchrig._process import debug_log, idling, signals, tree
+from torchrig._process.channel import IS_TCP, Channel, connected_pair
+from torchrig._process.link import CAN_PAUSE, CHANNEL_LOST
 from torchrig._process.output import excerpt, open_log
 from torchrig._records.ending import Cause, Ending
 from torchrig._records.units import format_size
@@ -64,6 +65,19 @@ def over_cap(resident: int, cap: int) -> str:
     return f"{format_size(resident)} resident, over the cap of {format_size(cap)}"
 
 
+def _readable(stacks: str, cause: Cause) -> str:
+    """Prepare what a process wrote of its stacks for a report."""
+    if not stacks:
+        return ""
+    if sys.platform == "win32":
+        from torchrig._process.windows.signals import last_dump
+
+        return last_dump(stacks, was_asked_for=cause in ("timeout", "out-of-memory"))
+    from torchrig._process import native_frames
+
+    return (native_frames.without if cause == "killed" else native_frames.named)(stacks)
+
+
 class Process:
     """Made by a Hub, whose `wait` fills `channel.inbox`, enforces limits and sets `ending`."""
 
@@ -72,7 +86,7 @@ class Process:
     ) -> None:
         self.name = f"{role}-{next(serials)}"
         try:
-            ours, self._theirs = socket.socketpair()
+            ours, self._theirs = connected_pair()
             self._logs = [open_log() for _ in ("stdout", "stderr", "stacks")]
         except OSError as error:
             raise NoResourcesError(f"cannot open a process's channel and logs: {error}") from None
@@ -138,9 +152,17 @@ class Process:
     def started(self, pid: int) -> None:
         self.pid = pid
         self.note_start()
-        self._theirs.close()
+        if not IS_TCP:  # There its death would reset the connection, and lose its last words.
+            self._theirs.close()
         with contextlib.suppress(psutil.Error):
             self._handle = psutil.Process(pid)  # It refuses to signal a reused pid.
+
+    def await_last_words(self) -> None:
+        """Once it has died, make reads wait for what is on its way, and then find the end."""
+        if IS_TCP:
+            with contextlib.suppress(OSError):
+                self._theirs.shutdown(socket.SHUT_WR)
+                self.channel.socket.setblocking(True)
 
     def post(self, message: object) -> None:
         """It goes with the next that is sent."""
@@ -235,23 +257,22 @@ class Process:
         self.verdict = (cause, detail)
         debug_log.note(self.name, "decision", "end it:", cause, detail)
         self.lift_limits()
-        if not dump or DUMP_SIGNAL is None:
+        if not dump:
             self._kill(monotonic())
             return
         if cause == "out-of-memory":  # It must not go on growing.
-            self._signal(DUMP_SIGNAL)
+            self._signal(signals.DUMP)
         else:
             self._output = self._read_output()  # pytest would empty the logs.
             self.unwind()
-        self._signal(signal.SIGCONT)  # A stopped process runs no handler.
+        self._continue()  # A stopped process runs no handler.
         self._kill_at = monotonic() + TIME_TO_DUMP
 
     def unwind(self) -> None:
-        """Have it write its stacks, run its `finally` blocks and exit."""
+        """Have it write its stacks, run its `finally` blocks where it can, and exit."""
         if self.pid is not None:
             self._locks = locks.of_builds(tree.family(self.pid))
-        if UNWIND_SIGNAL is not None:
-            self._signal(UNWIND_SIGNAL)
+        self._signal(signals.UNWIND or signals.DUMP)
 
     def _read_output(self) -> tuple[str, str]:
         stdout, stderr, _ = self._logs
@@ -271,6 +292,11 @@ class Process:
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGCONT)
 
+    def _continue(self) -> None:
+        if self._handle is not None:
+            with contextlib.suppress(psutil.Error):
+                self._handle.resume()
+
     def _rouse(self) -> None:
         with contextlib.suppress(psutil.Error):
             if self._handle is not None and self._handle.status() == psutil.STATUS_STOPPED:
@@ -278,8 +304,7 @@ class Process:
 
     def _signal(self, number: int) -> None:
         if self._handle is not None:
-            with contextlib.suppress(psutil.Error, ValueError):
-                self._handle.send_signal(number)
+            signals.send(self._handle, number)
 
     def _kill(self, now: float) -> None:
         if self.parent is not None:
@@ -304,17 +329,12 @@ class Process:
         while root.parent is not None:
             root = root.parent
         swept = root is not self and root.ending is None
-        if not swept and self.pid is not None and hasattr(os, "killpg"):
+        if not swept and self.pid is not None:
             # Its group is all that can still be found, and keeps the id from being reused.
-            with contextlib.suppress(OSError):
-                os.killpg(self.pid, signal.SIGKILL)
+            tree.kill_group(self.pid)
         locks.remove_left(self._locks)
         stdout, stderr = self._output or self._read_output()
-        stacks = excerpt(self._logs[2], self._flood_folder())
-        if stacks:
-            from torchrig._process import native_frames
-
-            stacks = (native_frames.without if cause == "killed" else native_frames.named)(stacks)
+        stacks = _readable(excerpt(self._logs[2], self._flood_folder()), cause)
         if self.parent is not None and self.parent.is_supervisor and self.parent.ending is not None:
             stderr += self.parent.ending.stderr  # Why the interpreter did not start, perhaps.
         self.ending = Ending(cause, status, detail, stacks, stdout, stderr)

@@ -4,13 +4,18 @@ import contextlib
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 from collections.abc import Collection
+from typing import Any
 
 import psutil
 
 from torchrig._probes.machine import children as children
 from torchrig._probes.peaks import proportional_size
+
+if sys.platform == "win32":
+    from torchrig._process.windows import jobs
 
 LINUX = sys.platform == "linux"
 
@@ -33,6 +38,30 @@ def die_with(parent: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # It died before the request took hold.
         os._exit(1)
+
+
+def start_group(command: str | list[str], **options: Any) -> subprocess.Popen[bytes]:
+    """Start a process that `kill_group` can end with all that it starts, and Ctrl-C cannot."""
+    if sys.platform == "win32":
+        return jobs.start(command, **options)
+    return subprocess.Popen(command, start_new_session=True, **options)
+
+
+def ask_group_to_end(process: subprocess.Popen[bytes], seconds: float) -> None:
+    """Give it time to end by itself, where a signal can ask for that."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, signal.SIGTERM)
+            process.wait(seconds)
+
+
+def kill_group(pid: int) -> None:
+    """End all that is left of the group that this process began, even after its own death."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            jobs.end(pid)
+        else:
+            os.killpg(pid, signal.SIGKILL)
 
 
 def family(pid: int) -> list[psutil.Process]:

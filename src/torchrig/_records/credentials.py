@@ -2,9 +2,10 @@
 
 import os
 import re
-import shlex
 from collections.abc import Callable, Iterable
 from functools import partial
+
+from torchrig._records import shell
 
 MASK = "***"
 _SHORTEST_IN_A_TEXT = 8
@@ -137,8 +138,8 @@ def for_a_shell(arguments: Iterable[str]) -> str:
 
     def quote(word: str) -> str:
         pieces = word.split("\0")
-        pieces[::2] = [shlex.quote(text) if text else "" for text in pieces[::2]]
-        pieces[1::2] = [f'"${{{name}:?}}"' for name in pieces[1::2]]
-        return "".join(pieces) or "''"
+        if len(pieces) == 1:
+            return shell.quote(word)
+        return shell.with_variables(pieces[::2], pieces[1::2])
 
     return " ".join(map(quote, masked(arguments, mark)))

@@ -18,6 +18,31 @@ _PLUMBING = re.compile(
     r'\s+File "(.*[/\\](_pytest|pluggy|torchrig[/\\]_\w+)[/\\].*|<string>|<frozen importlib.*)"'
 )
 _HINTS = {"SIGKILL": "not sent by torchrig; the kernel sends it when memory runs out"}
+_FIRST_EXCEPTION_CODE = 0x80000000
+"""On Windows a crash leaves its exception code as the exit status. No other system has such."""
+_EXCEPTIONS = {
+    0x80000002: "EXCEPTION_DATATYPE_MISALIGNMENT",
+    0x80000003: "EXCEPTION_BREAKPOINT",
+    0xC0000005: "EXCEPTION_ACCESS_VIOLATION",
+    0xC0000006: "EXCEPTION_IN_PAGE_ERROR",
+    0xC0000017: "STATUS_NO_MEMORY",
+    0xC000001D: "EXCEPTION_ILLEGAL_INSTRUCTION",
+    0xC000008E: "EXCEPTION_FLT_DIVIDE_BY_ZERO",
+    0xC0000094: "EXCEPTION_INT_DIVIDE_BY_ZERO",
+    0xC0000095: "EXCEPTION_INT_OVERFLOW",
+    0xC0000096: "EXCEPTION_PRIV_INSTRUCTION",
+    0xC00000FD: "EXCEPTION_STACK_OVERFLOW",
+    0xC0000135: "STATUS_DLL_NOT_FOUND",
+    0xC0000139: "STATUS_ENTRYPOINT_NOT_FOUND",
+    0xC000013A: "STATUS_CONTROL_C_EXIT",
+    0xC0000142: "STATUS_DLL_INIT_FAILED",
+    0xC0000374: "STATUS_HEAP_CORRUPTION",
+    0xC0000409: "STATUS_STACK_BUFFER_OVERRUN, which abort() raises too",
+    0xE06D7363: "a C++ exception that nothing caught",
+}
+_FATAL_SIGNAL = re.compile(r"^Fatal Python error: (Aborted|Segmentation fault|Illegal|Floating).*")
+_STATUS_OF_A_RAISED_SIGNAL = 3
+"""That of Windows' C runtime."""
 
 
 @dataclass(frozen=True)
@@ -56,12 +81,21 @@ class Ending:
                 return f"crashed in {during}: the process's parent was killed"
         if self.detail or self.status is None:
             return f"crashed in {during}: {self.detail}"
-        if self.status >= 0:
-            return f"crashed in {during}: the process exited with status {self.status}"
-        number = -self.status
-        name = {each.value: each.name for each in signal.Signals}.get(number, f"signal {number}")
-        hint = _HINTS.get(name) or signal.strsignal(number)
-        return f"crashed in {during}: the process was killed by {name} ({hint})"
+        return f"crashed in {during}: the process {self._fate(self.status)}"
+
+    def _fate(self, status: int) -> str:
+        if status < 0:
+            names = {each.value: each.name for each in signal.Signals}
+            name = names.get(-status, f"signal {-status}")
+            return f"was killed by {name} ({_HINTS.get(name) or signal.strsignal(-status)})"
+        if status in _EXCEPTIONS:
+            return f"was ended by exception 0x{status:08X} ({_EXCEPTIONS[status]})"
+        if status >= _FIRST_EXCEPTION_CODE:
+            return f"exited with code 0x{status:08X}"
+        fatal = _FATAL_SIGNAL.match(self.stacks)
+        if fatal and status == _STATUS_OF_A_RAISED_SIGNAL:
+            return f"exited with status {status} ({fatal[0].partition(': ')[2]})"
+        return f"exited with status {status}"
 
     def users_stacks(self) -> str:
         """Return every thread's stack, less the frames of pytest and torchrig."""

@@ -1,10 +1,7 @@
 """Running the user's build command, with its progress shown and its output kept in a log."""
 
 import contextlib
-import os
-import signal
 import subprocess
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -12,6 +9,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from torchrig._probes.opens import CannotWatchError, OpenWatch
+from torchrig._process import tree
 from torchrig._records import credentials
 from torchrig._records.files import printable
 
@@ -36,14 +34,8 @@ def _last_lines(log: Path) -> list[str]:
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
     """End the shell and its compilers, which first get a moment to remove half-written files."""
-    if sys.platform == "win32":
-        process.kill()
-        return
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGTERM)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_SECONDS_TO_STOP)
-        os.killpg(process.pid, signal.SIGKILL)
+    tree.ask_group_to_end(process, _SECONDS_TO_STOP)
+    tree.kill_group(process.pid)
     process.wait()
 
 
@@ -81,7 +73,7 @@ class Builder(NamedTuple):
     def _follow(self, log: Path, env: Mapping[str, str]) -> int:
         self.folder.mkdir(parents=True, exist_ok=True)
         with log.open("wb") as output:
-            process = subprocess.Popen(
+            process = tree.start_group(
                 self.command,
                 shell=True,
                 cwd=self.folder,
@@ -89,7 +81,6 @@ class Builder(NamedTuple):
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,
             )
         started = last_news = monotonic()
         try:

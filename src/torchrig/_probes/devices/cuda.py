@@ -2,13 +2,13 @@
 
 import contextlib
 import ctypes
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import psutil
 
+from torchrig._probes import libraries
 from torchrig._probes.devices import cuda_graphs, nvml
 from torchrig._probes.devices.finding import Finder
 
@@ -36,7 +36,7 @@ class Cuda(Finder):
         if torch is not None and torch.version.hip:
             return bool(torch.cuda._initialized)
         with contextlib.suppress(OSError, AttributeError):
-            driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+            driver = libraries.if_loaded(libraries.CUDA_DRIVER)
             # This succeeds only after cuInit, whichever library called it.
             return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
         return False
@@ -71,7 +71,7 @@ class Cuda(Finder):
         if self.rooms([name for index, name in enumerate(self.visible()) if index in used]):
             return  # Another process could make a context there.
         with contextlib.suppress(OSError, AttributeError):
-            driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+            driver = libraries.if_loaded(libraries.CUDA_DRIVER)
             for index in used:
                 driver.cuDeviceGet(ctypes.byref(device := ctypes.c_int()), index)
                 driver.cuDevicePrimaryCtxReset_v2(device)

@@ -12,6 +12,7 @@ import weakref
 from typing import Any
 
 from torchrig import _patches
+from torchrig._probes import libraries
 
 _RELAXED = 2
 _USUAL_WORKSPACE = ":4096:2:16:8"
@@ -62,7 +63,7 @@ def holding_new_ones() -> contextlib.AbstractContextManager[object]:
 def leave_captures_alone() -> None:
     """Keep this thread's questions to the driver from breaking another library's capture."""
     with contextlib.suppress(OSError, AttributeError):
-        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+        driver = libraries.if_loaded(libraries.CUDA_DRIVER)
         driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
 
 

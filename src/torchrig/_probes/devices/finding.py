@@ -18,6 +18,7 @@ from typing import Any
 
 import msgspec
 
+from torchrig._probes import libraries
 from torchrig._probes.devices import nvml
 from torchrig._probes.installed import file_of
 from torchrig._records.devices import Room
@@ -26,7 +27,6 @@ _OF_CUDA = "CUDA_VISIBLE_DEVICES"
 _OF_HIP = "HIP_VISIBLE_DEVICES"
 _OF_ROCR = "ROCR_VISIBLE_DEVICES"
 _FOUND = "TORCHRIG_DEVICES_FOUND"
-_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _SURVEY = str(Path(__file__).with_name("survey.py"))
 _TIME_TO_SURVEY = 120
 
@@ -51,11 +51,10 @@ def _library() -> str | None:
 
 @functools.cache
 def _library_beside(file: str | None) -> str | None:
-    patterns = ("*c10_cuda.*", "*c10_hip.*") if file else ()
-    found = (
-        each for pattern in patterns for each in Path(str(file)).with_name("lib").glob(pattern)
-    )
-    return next(map(str, found), None)
+    if file is None:
+        return None
+    candidates = (libraries.of_torch(file, name) for name in ("c10_cuda", "c10_hip"))
+    return next((str(each) for each in candidates if each.exists()), None)
 
 
 def _is_rocm() -> bool:
@@ -66,7 +65,7 @@ def _is_rocm() -> bool:
 def _has_driver() -> bool:
     """Loading it starts nothing."""
     with contextlib.suppress(OSError):
-        ctypes.CDLL(_DRIVER)
+        ctypes.CDLL(libraries.CUDA_DRIVER)
         return True
     return False
 

@@ -24,22 +24,32 @@ class _Sizes(NamedTuple):
 
 
 def _available_on_host() -> int:
+    if sys.platform != "linux":
+        return 0
     found = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
     return 1024 * int(found[1]) if found else 0
+
+
+def _functions_behind(library: Path) -> ctypes.CDLL:
+    """Load the runtime that this library of torch's links to."""
+    if sys.platform == "win32":  # A DLL does not offer the functions of those that it needs.
+        return ctypes.CDLL(str(next(library.parent.glob("cudart64_*.dll"))))
+    ctypes.CDLL(str(library), mode=ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(None)
 
 
 class _Runtime:
     """CUDA's or HIP's, whose functions differ only in their prefix."""
 
     def __init__(self, library: str) -> None:
-        ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)
+        self._functions = _functions_behind(Path(library))
         is_hip = "c10_hip" in Path(library).name
         self._prefix = "hip" if is_hip else "cuda"
         self._integrated = 16 if is_hip else 18
         self._compute_mode = 6 if is_hip else 20
 
     def _function(self, name: str) -> Any:
-        return getattr(ctypes.CDLL(None), self._prefix + name)
+        return getattr(self._functions, self._prefix + name)
 
     def _attribute(self, which: int, index: int) -> int:
         value = ctypes.c_int()

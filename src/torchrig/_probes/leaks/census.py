@@ -7,6 +7,7 @@ the scan misses tensors that only C++ holds.
 import contextlib
 import functools
 import gc
+import os
 import sys
 import warnings
 import weakref
@@ -26,6 +27,8 @@ _MOST_COLLECTIONS = 10
 _slices: "weakref.WeakKeyDictionary[Any, tuple[int, int]]" = weakref.WeakKeyDictionary()
 """Storages that lie inside another, each with the address and size of that one."""
 _DISPLACED = "it runs a profiler, and this torch needs one to count memory"
+CAN_WEIGH_PROCESS = os.path.exists("/proc/self/statm")
+_ONLY_TENSORS = "memory outside tensors is not checked, since that needs Linux"
 _NO_STATISTICS = (
     "the CUDA allocator keeps no statistics, so a GPU tensor that only C++ holds is not seen "
     "until the allocator asks the driver for more"
@@ -235,6 +238,12 @@ def caveat(places: Collection[Place] = EVERYWHERE) -> str | None:
     is_blind = "devices" in places and devices.in_use() and not devices.current.has_statistics()
     caveats = [_counts_cpu(places) and cpu_counter().caveat, is_blind and _NO_STATISTICS]
     return "; ".join(each for each in caveats if isinstance(each, str)) or None
+
+
+def caveat_for_tests(places: Collection[Place] = EVERYWHERE) -> str | None:
+    """A test's check, unlike a block's, is also of the memory outside tensors."""
+    is_partial = "cpu" in places and not CAN_WEIGH_PROCESS
+    return "; ".join(filter(None, [caveat(places), _ONLY_TENSORS * is_partial])) or None
 
 
 def pause() -> None:

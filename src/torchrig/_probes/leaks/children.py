@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from torchrig._probes import machine
+from torchrig._probes import at_fork, machine
 
 _LEAST_SECONDS_TO_LOAD_TORCH = 0.2
 
@@ -34,16 +34,13 @@ class ChildWatch:
 
     def __init__(self) -> None:
         self._forks = 0
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(before=self._count_fork)
+        at_fork.register(before=self._count_fork)
 
     def _count_fork(self) -> None:
         self._forks += 1
 
     def _starts(self) -> object:
-        """The count is multiprocessing's, whose children may come from a fork server."""
-        made = getattr(sys.modules.get("multiprocessing.process"), "_process_counter", "count(1)")
-        return self._forks, str(made)
+        return self._forks, machine.multiprocessing_count()
 
     def _seconds_of_the_ended(self) -> float:
         times = os.times()

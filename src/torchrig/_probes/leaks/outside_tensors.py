@@ -5,19 +5,17 @@ import ctypes
 import functools
 import gc
 import mmap
-import os
 import sys
 import tracemalloc
 from collections.abc import Callable
 from os import O_RDONLY, close, read  # Bound now, since tests mock modules.
 from os import open as open_descriptor
-from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from torchrig._probes import devices
+from torchrig._probes import devices, libraries
 from torchrig._probes.installed import is_installed, short_path
-from torchrig._probes.leaks.census import Census
+from torchrig._probes.leaks.census import CAN_WEIGH_PROCESS, Census
 from torchrig._probes.leaks.growth import FEWEST_RUNS, MOST_RUNS
 from torchrig._records.leaks import OUTSIDE_TENSORS, Kept
 
@@ -50,8 +48,8 @@ def _malloc_info() -> Any:
 def _mkl_release(torch_file: str) -> Any:
     """Return None if this torch has no MKL."""
     with contextlib.suppress(OSError, AttributeError):
-        library = Path(torch_file).with_name("lib") / "libtorch_cpu.so"
-        return ctypes.CDLL(str(library), mode=os.RTLD_NOLOAD).mkl_serv_thread_free_buffers
+        library = libraries.if_loaded(libraries.of_torch(torch_file, "torch_cpu"))
+        return library.mkl_serv_thread_free_buffers
     return None
 
 
@@ -63,21 +61,24 @@ def _release_idle_buffers() -> None:
         release()
 
 
-def held_bytes() -> int:
-    """Return all the writable memory that is this process's own and in use, or 0 off Linux.
+def held_beside(tensor_bytes: int) -> int:
+    """Return the writable memory that is this process's own and in use, less its tensors'.
 
     Unlike the resident size, it counts what has not been touched, and not what has been freed.
+    Where it cannot be read it is always 0, and `census.caveat_for_tests` says so.
     """
+    if not CAN_WEIGH_PROCESS:
+        return 0
     _release_idle_buffers()
     try:
         descriptor = open_descriptor("/proc/self/statm", O_RDONLY)
-    except OSError:
+    except OSError:  # The test has used up the descriptors.
         return 0
     pages = int(read(descriptor, 256).split()[5])
     close(descriptor)
     info = _malloc_info()
     freed = int(info().free) if info else 0
-    return pages * mmap.PAGESIZE - freed
+    return pages * mmap.PAGESIZE - freed - tensor_bytes
 
 
 class Growth:
@@ -92,7 +93,7 @@ class Growth:
         census = self._take_census()
         elsewhere = {*census.driver, *devices.in_use()}
         tensors = sum(size for place, size in census.totals().items() if place not in elsewhere)
-        self._after_runs[self._count_runs()] = held_bytes() - tensors
+        self._after_runs[self._count_runs()] = held_beside(tensors)
         return census
 
     def _rise(self, step: Callable[[], object]) -> int:

@@ -56,7 +56,7 @@ class Screen:
     def _held_outside_tensors(self) -> int:
         if "cpu" not in self._places:
             return 0
-        return outside_tensors.held_bytes() - self._counts["cpu"]
+        return outside_tensors.held_beside(self._counts["cpu"])
 
     def _change(self) -> Counter[str]:
         census.collect_garbage()

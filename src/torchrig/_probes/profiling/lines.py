@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 from typing import Any, Protocol
 
 import torchrig
+from torchrig._probes import at_fork
 from torchrig._probes.installed import is_installed
 from torchrig._probes.profiling.compilers import hide_from_dynamo
 from torchrig._records.inputs import is_a_tools
@@ -123,5 +124,4 @@ def _leave_in_fork() -> None:
 def _hide_once() -> None:
     for each in (_hear_call, _hear_within):
         hide_from_dynamo(each, with_callees=True)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_leave_in_fork)
+    at_fork.register(after_in_child=_leave_in_fork)

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import socket
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
@@ -54,6 +55,8 @@ class Cluster:
     """A connection to a cluster, each of whose nodes gets a copy of the folder `root`."""
 
     def __init__(self, address: str, root: Path) -> None:
+        if sys.platform == "win32":
+            raise CannotStartError("--ray does not work on Windows")
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         try:
             import ray

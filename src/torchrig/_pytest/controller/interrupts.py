@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchrig._process.signals import stop_at_sigterm
+from torchrig._process.signals import STOPPING, stop_at_sigterm
 
 
 class Interrupts:
@@ -15,7 +15,7 @@ class Interrupts:
     def __init__(self, interrupt: Callable[[], object]) -> None:
         self._interrupt = interrupt
         self.came = False
-        self._sigterm: Any = None
+        self._earlier_handlers: dict[int, Any] = {}
 
     def _on_signal(self) -> None:
         self.came = True
@@ -33,8 +33,9 @@ class Interrupts:
             signal.signal(number, usual)  # A second one does not wait.
             self._on_signal()
 
-        if self._sigterm is None:
-            self._sigterm = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+        if not self._earlier_handlers:
+            for number in STOPPING:
+                self._earlier_handlers[number] = signal.getsignal(number) or signal.SIG_DFL
             stop_at_sigterm(self._on_signal)
         signal.signal(signal.SIGINT, on_ctrl_c)
         try:
@@ -44,5 +45,6 @@ class Interrupts:
 
     def close(self) -> None:
         """After one, a second SIGTERM may yet be on its way."""
-        if self._sigterm is not None and not self.came:
-            signal.signal(signal.SIGTERM, self._sigterm)
+        if not self.came:
+            for number, handler in self._earlier_handlers.items():
+                signal.signal(number, handler)

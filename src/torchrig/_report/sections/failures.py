@@ -1,12 +1,13 @@
 """What became of the tests that went wrong, and how to see each failure again."""
 
 import re
-import shlex
 from collections import Counter
 from collections.abc import Iterator
 
+from torchrig._records import shell
 from torchrig._records.run import FAILURES, Outcome, RunRecord, TestRecord
 from torchrig._records.units import counted, some_of
+from torchrig._report import wording
 from torchrig._report.text import first_line
 
 _MOST_WEIGHED = 20
@@ -15,16 +16,16 @@ _COLLISION = re.compile(
     r"FileExistsError|FileNotFoundError|BlockingIOError|Connection\w+Error|DistNetworkError"
     r"|already in use|EADDRINUSE|is locked|resource busy|Directory not empty"
 )
-_FAULTS: dict[Outcome, str] = {
-    "crashed": "crashed",
-    "timeout": "timed out",
-    "out-of-memory": "ran out of memory",
-}
+_FAULTS: tuple[Outcome, ...] = ("crashed", "timeout", "out-of-memory")
 
 
 def deaths(record: RunRecord) -> Iterator[str]:
     outcomes = Counter(test.outcome for test in record.tests)
-    counts = [f"{outcomes[name]} {verb}" for name, verb in _FAULTS.items() if name in outcomes]
+    counts = [
+        f"{counted(outcomes[name], 'test')} {wording.verb(name)}"
+        for name in _FAULTS
+        if name in outcomes
+    ]
     if counts:
         yield f"{', '.join(counts)}; {counted(record.workers_started, 'worker')} started"
 
@@ -32,7 +33,7 @@ def deaths(record: RunRecord) -> Iterator[str]:
 def flaky(record: RunRecord) -> Iterator[str]:
     tests = [test for test in record.tests if test.outcome == "flaky"]
     if tests:
-        yield f"{len(tests)} flaky, passing only on a retry:"
+        yield f"{counted(len(tests), 'flaky test')} passed only on a retry:"
     for test in tests:
         first = first_line(test.failures[0].message)
         yield f"  FLAKY {test.id} (attempt {test.attempts}; at first: {first})"
@@ -103,7 +104,7 @@ def ways_to_repeat(record: RunRecord, saved_as: str | None, options: str) -> Ite
     command = (failed[0].blame and failed[0].blame.command) or failed[0].reproduce
     yield f"Repeat {'the' if len(failed) == 1 else 'a'} failure: {command}"
     if saved_as is not None and any(len(each) > 1 for each in record.sequences):
-        command = shlex.join(["torchrig", "replay", saved_as, failed[0].id])
+        command = shell.join(["torchrig", "replay", saved_as, failed[0].id])
         yield f"Repeat it after the tests that its worker had run: {command} {options}".rstrip()
     if record.jobs > 1 and any(_may_have_collided(each, record) for each in failed[:_MOST_WEIGHED]):
         yield (

@@ -1,15 +1,28 @@
 """Where a group's ranks meet, and the variables that tell them so."""
 
+import functools
 import os
 import socket
 import sys
 import tempfile
 import uuid
 
+import psutil
+
 from torchrig._pytest.messages import STORE_VARIABLE
 
 _LOOPBACK = "127.0.0.1"
-_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
+
+
+@functools.cache
+def _loopback_interface() -> str:
+    """Its name differs by system, and on Windows by language."""
+    if sys.platform == "linux":
+        return "lo"
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == _LOOPBACK for each in addresses):
+            return name
+    return ""
 
 
 class Meeting:
@@ -24,11 +37,13 @@ class Meeting:
         self._port = str(self._socket.getsockname()[1])
         if sys.platform != "linux":  # Elsewhere two sockets cannot hold one address.
             self._socket.close()
-        self._store = tempfile.NamedTemporaryFile(prefix="torchrig-store-")  # noqa: SIM115
+        self._folder = tempfile.TemporaryDirectory(
+            prefix="torchrig-store-", ignore_cleanup_errors=True
+        )
 
     def close(self) -> None:
         self._socket.close()
-        self._store.close()
+        self._folder.cleanup()
 
     def variables(self, rank: int) -> dict[str, str]:
         """Those of `torchrun --nproc-per-node`, and what keeps the backends on loopback."""
@@ -41,8 +56,8 @@ class Meeting:
             "MASTER_ADDR": _LOOPBACK,
             "MASTER_PORT": self._port,
             **dict.fromkeys(("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
-            STORE_VARIABLE: self._store.name,
+            STORE_VARIABLE: os.path.join(self._folder.name, "store"),
             "TORCHELASTIC_RUN_ID": self._id,
-            **{f"{name}_SOCKET_IFNAME": _INTERFACE for name in ("GLOO", "NCCL", "TP")},
+            **{f"{name}_SOCKET_IFNAME": _loopback_interface() for name in ("GLOO", "NCCL", "TP")},
             "TORCH_FR_BUFFER_SIZE": os.environ.get("TORCH_FR_BUFFER_SIZE", "2000"),
         }

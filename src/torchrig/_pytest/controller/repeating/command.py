@@ -2,7 +2,6 @@
 
 import copy
 import os
-import shlex
 
 import pytest
 
@@ -10,7 +9,7 @@ from torchrig._pytest.compat import end_hooks
 from torchrig._pytest.controller.repeating.arguments import options_of, sort_by_harm
 from torchrig._pytest.options import typed_flags
 from torchrig._pytest.registry import all_options
-from torchrig._records import credentials
+from torchrig._records import credentials, shell
 from torchrig._records.files import printable
 from torchrig._schedule.events import Test
 
@@ -57,7 +56,7 @@ class Command:
         if after_others and self._saved_as is not None:
             words += ["--after", self._saved_as]
         opening = credentials.for_a_shell([*words, *_as_typed(options)])
-        return printable(f"{opening} {shlex.join(chosen)}")
+        return printable(f"{opening} {shell.join(chosen)}")
 
     def _choosing(self, test: Test) -> list[str]:
         """pytest cannot find by its id a test whose own name has `::` or `[` in it."""

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -15,11 +14,12 @@ from torchrig._pytest.controller.repeating.arguments import (
 )
 from torchrig._pytest.options import typed_flags
 from torchrig._pytest.plugin_names import REPLAY
-from torchrig._records import credentials
+from torchrig._records import credentials, shell
 from torchrig._records.files import printable
 from torchrig._records.run import FAILURES, RunRecord
 from torchrig._records.shards import steady
 from torchrig._records.units import counted, some_of
+from torchrig._report import wording
 from torchrig._schedule.events import Address, Test
 
 _WORTH_REPLAYING = (*FAILURES, "flaky")
@@ -104,7 +104,7 @@ class Replay:
     def announcement(self) -> Iterator[str]:
         yield f"replaying {self.path} with pytest {credentials.for_a_shell(self.arguments)}"
         if self._left_out:
-            options = ", ".join(shlex.join(credentials.masked(each)) for each in self._left_out)
+            options = ", ".join(shell.join(credentials.masked(each)) for each in self._left_out)
             yield f"left out, since it is not known to be harmless: {options}"
             yield "to use any of that, give it after the record and the ids"
 
@@ -154,8 +154,9 @@ class Replay:
             yield f"Not replayed, since it cannot be found from {os.getcwd()}: {some_of(self.gone)}"
         for number, test in enumerate(record.tests):
             if test.outcome not in (*FAILURES, "not-run"):
-                after = counted(len(self.earlier[number]), "earlier test")
-                how = f"after {after} its outcome was {test.outcome}"
+                earlier = len(self.earlier[number])
+                when = f"after {counted(earlier, 'earlier test')}" if earlier else "by itself"
+                how = f"it {wording.verb(test.outcome)} {when}"
                 yield f"The failure of {test.id} did not come back: {how}."
         broken = {error.id for error in record.collection_errors}
         for file in self._files:

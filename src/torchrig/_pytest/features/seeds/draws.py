@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any
 
 from torchrig import _patches
+from torchrig._probes import at_fork, machine
 from torchrig._probes.imports import after_import
 from torchrig._probes.installed import is_installed
 from torchrig._probes.leaks.census import unobserved
@@ -64,7 +65,8 @@ class DrawWatch:
         self._watch_the_system()
         after_import("numpy.random", self._watch_numpy)
         after_import("torch", self._watch_torch)
-        os.register_at_fork(before=self.vary)  # What a child draws is not seen.
+        at_fork.register(before=self.vary)  # What a child draws is not seen.
+        self._children = machine.multiprocessing_count()
 
     def vary(self) -> None:
         self._found = Draws.VARYING
@@ -79,6 +81,10 @@ class DrawWatch:
         """Say what has been drawn since the last time."""
         for stream in list(self._streams.values()):
             self._look(stream)
+        children = machine.multiprocessing_count()
+        if children != self._children:  # One that is spawned draws unseen too.
+            self._children = children
+            self.vary()
         found = self._found
         self._found = Draws.NOTHING
         return found

@@ -1,12 +1,13 @@
 """Hearing of the calls that read something: by audit events, and else by wrappers."""
 
 import contextlib
+import genericpath
 import importlib.util
 import linecache
 import os
 import pathlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import update_wrapper, wraps
 from types import FunctionType
 from typing import Any
@@ -74,6 +75,11 @@ def _heard(function: Callable[..., Any], hear: Callable[..., None], reads: Reads
     return wrapper
 
 
+def _in_python(names: Iterable[str]) -> dict[str, Any]:
+    """Return the versions of some functions of `os.path` that call `os.stat`."""
+    return {name: getattr(genericpath, name) for name in names}
+
+
 def _wrap(reads: Reads) -> None:
     def wrapped(owner: object, **hearers: Callable[..., None]) -> dict[str, Any]:
         return {name: _heard(getattr(owner, name), hear, reads) for name, hear in hearers.items()}
@@ -84,6 +90,8 @@ def _wrap(reads: Reads) -> None:
 
     hide_from_dynamo(_Looking.__call__, with_callees=True)
     _patches.STAT.put(os, **{name: _Looking(name, reads) for name in _patches.STAT.names})
+    if sys.platform == "win32":
+        _patches.PATH_TESTS.put(os.path, **_in_python(_patches.PATH_TESTS.names))
     if sys.version_info < (3, 11):
         _patches.OLD_PATHLIB.put(pathlib.Path, **wrapped(pathlib.Path, stat=reads.on_path_stat))
     readers = wrapped(os._Environ, __getitem__=reads.on_variable, __iter__=reads.on_variables)

@@ -27,6 +27,7 @@ LOG_VARIABLE = "TORCHRIG_INPUTS_LOG"
 _NOT_THE_TESTS = ("_pytest", "pluggy", "torchrig.", "coverage", "linecache", "importlib.metadata")
 _KNOWN_PROGRAMS = ("torch._inductor", "torch._dynamo", "triton", "platform", "ctypes.util", "uuid")
 _LAUNCHES = frozenset({"subprocess.Popen", "os.system", "os.exec", "os.spawn", "os.posix_spawn"})
+_SPAWNERS = ("popen_spawn_posix", "popen_spawn_win32")
 _READS_SOURCE = frozenset({"getsource", "getsourcelines", "findsource"})
 _IMPORT = dis.opmap["IMPORT_NAME"]
 _IMPORTERS = ("importlib._bootstrap", "_frozen", "zipimport")
@@ -56,6 +57,12 @@ def _full_path(path: object) -> str | None:
     return None
 
 
+def _first_word(command_line: str) -> str:
+    if command_line.startswith('"'):
+        return command_line.split('"')[1]
+    return command_line.partition(" ")[0]
+
+
 class Reads:
     """It tells the listener. Each handler first gets the frame of the call."""
 
@@ -77,6 +84,7 @@ class Reads:
             "ctypes.dlopen": lambda frame, path: self._on_path(frame, path, Kind.FILE),
             "sqlite3.connect": lambda frame, path: self._on_path(frame, path, Kind.FILE),
             "socket.connect": self._on_connect,
+            "_winapi.CreateProcess": self.on_spawn,
             HELD_IMPORT: self._on_held_import,
             **dict.fromkeys(_LAUNCHES, self._on_launch),
         }
@@ -262,14 +270,16 @@ class Reads:
             self._unseen("it uses the network")
 
     def on_spawn(self, frame: FrameType, *_: object) -> None:
-        if LOG_VARIABLE not in os.environ and module_of(frame).endswith("popen_spawn_posix"):
+        if LOG_VARIABLE not in os.environ and module_of(frame).endswith(_SPAWNERS):
             self._unseen("it starts a Python that could not be followed")
 
-    def _on_launch(self, frame: FrameType, program: object, *_: object) -> None:
+    def _on_launch(self, frame: FrameType, program: object, *rest: object) -> None:
         if module_of(reader_of(frame)).startswith((*_KNOWN_PROGRAMS, *_NOT_THE_TESTS)):
             return
         if module_of(frame) == "subprocess" and frame.f_code.co_name == "_posix_spawn":
             return  # It has been heard of as a Popen.
+        if program is None:  # On Windows, only the command line names it.
+            program = _first_word(str(rest[0]))
         command = os.fsdecode(program) if isinstance(program, str | bytes | os.PathLike) else ""
         name = os.path.basename(command if os.path.lexists(command) else command.partition(" ")[0])
         if name.startswith("python") and command.endswith(name):

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, ModuleType
 
+from torchrig._probes import at_fork
 from torchrig._probes.frames import stack_from
 from torchrig._probes.installed import file_of
 from torchrig._probes.opens import CannotWatchError, DataWatch
@@ -110,7 +111,7 @@ class Recorder:
         self._scopes[0].inputs |= {Input(Kind.SOURCE, each) for each in self._new_modules.values()}
         compilers.for_each_entrance(self._watch_entrance)
         self.reads = hooks.listen(self)
-        os.register_at_fork(after_in_child=self._on_fork)
+        at_fork.register(after_in_child=self._on_fork)
 
     def follow_children(self, folder: str) -> None:
         if self._log is None:

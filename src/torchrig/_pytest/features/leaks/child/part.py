@@ -79,7 +79,7 @@ class LeakChecker(ChildPart):
             from torchrig._probes.leaks import census
             from torchrig._pytest.features.leaks.child import watch  # noqa: F401 (for the forks)
 
-            self.context.link.post(News(Caveat(census.caveat())))
+            self.context.link.post(News(Caveat(census.caveat_for_tests())))
 
     def _start_watching(self) -> "LeakWatch":
         if self._watch is None:

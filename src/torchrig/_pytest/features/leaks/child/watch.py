@@ -77,7 +77,7 @@ class LeakWatch:
         if self._failure is not None:
             self.screen.abandon()
             return LeakCheck("not-checked", reason=self._failure)
-        return replace(self._unless_in_children(screened), caveat=census.caveat(places))
+        return replace(self._unless_in_children(screened), caveat=census.caveat_for_tests(places))
 
     def _unless_in_children(self, check: LeakCheck) -> LeakCheck:
         if check.verdict == "clean" and self._children.have_worked():
