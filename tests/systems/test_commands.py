@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from projects import ROOT
-from repositories import commit
+from repositories import assert_changes, commit
 
 
 def test_printed_commands_repeat_their_failures(project):
@@ -80,6 +80,38 @@ def test_against_names_a_new_failure_and_its_commit(project):
     run = project.rig("-j1", "--against=HEAD~", "--bisect")
     assert run.status == 1
     assert "Break it" in run.output
+
+
+@pytest.mark.parametrize(
+    ("deed", "doubt"),
+    [
+        ("pass", None),
+        (
+            "open(os.path.join(os.environ['PROJECTS_PARENT'], 'project', 'library.py')).close()",
+            "opened today's",
+        ),
+        ("subprocess.run([sys.executable, '-I', '-c', ''])", "started another program"),
+    ],
+    ids=["keeps to itself", "opens today's source", "starts a program"],
+)
+def test_an_old_failure_is_excused_only_if_python_saw_all(project, deed, doubt):
+    project.write("library.py", "VALUE = 1")
+    project.tests(f"import library\ndef test_it():\n    {deed}\n    assert False")
+    commit(project)
+    project.write("library.py", "VALUE = 22")
+    run = project.rig("-j1", "--against=HEAD")
+    assert_changes(run, int(bool(doubt)), test_it="unknown" if doubt else "fails-alike")
+    assert (doubt or "") in run.output
+
+
+def test_nothing_is_excused_if_a_file_differs_that_native_code_could_read(project):
+    project.write("weights.bin", "old")
+    project.tests("def test_it(): assert False")
+    commit(project)
+    project.write("weights.bin", "newer")
+    run = project.rig("-j1", "--against=HEAD")
+    assert_changes(run, 1, test_it="unknown")
+    assert "weights.bin differs" in run.output
 
 
 def test_ranks_reduce_together_and_a_crash_names_its_rank(project):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from torchrig._baseline import cache, sources
+from torchrig._baseline import cache, sources, told_opens
 from torchrig._baseline.building.kept import put_file
 from torchrig._baseline.cache import Entry
 from torchrig._baseline.exporting import export
@@ -194,4 +194,5 @@ class Checkout:
             variables=self.variables(env, keeps_new_files=not is_whole),
             links=str(self.links) if self._has_links else None,
             install_folders=list(map(str, self.tree.install_folders)),
+            opens_logs=told_opens.folder(),
         )

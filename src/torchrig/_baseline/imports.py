@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from torchrig import _patches
+from torchrig._baseline import told_opens
 from torchrig._probes import start_up
 from torchrig._probes.installed import is_installed
 
@@ -51,6 +52,8 @@ class CodePaths:
     """A folder with the ref's own for each installed copy of the project's packages."""
     install_folders: Sequence[str] = ()
     """The folders on the import path that hold installed code, in the working tree or not."""
+    opens_logs: str | None = None
+    """Where the ref's processes say what they open, on a system whose kernel does not."""
 
     def is_projects(self, path: Path) -> bool:
         """Say whether a real path is in the working tree, and not in a venv there."""
@@ -125,6 +128,8 @@ class CodePaths:
             sys.meta_path.insert(0, finder)
         if self.tree is not None:
             _follow_children(os.environ[CHILDRENS_VARIABLE])
+            if sys.platform != "linux":
+                told_opens.tell(self.opens_logs)
 
     def reclaim_caches(self) -> None:
         """A conftest may have named one folder for every version."""

@@ -1,4 +1,4 @@
-"""What a baseline must not touch, and hearing from the kernel whether it has."""
+"""What a baseline must not touch, and hearing whether it has."""
 
 import contextlib
 import glob
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from torchrig._baseline import told_opens
 from torchrig._probes.installed import short_path
 from torchrig._probes.opens import CannotWatchError, OpenWatch
 
@@ -72,9 +73,9 @@ class Witness:
     def __init__(self, paths: Iterable[Path]) -> None:
         self.paths = set(paths)
         self.heard: set[Path] = set()
-        self.why_deaf = ""
+        self._why_unwatched = ""
         self._lasting: set[Path] = set()
-        self._watch = OpenWatch(())
+        self._watch: OpenWatch | told_opens.ToldOpens = OpenWatch(())
         self._bytecode: list[int] | None = None
         self.look_again()
 
@@ -86,10 +87,17 @@ class Witness:
             return
         self._bytecode, self._meanings = bytecode, dict(_with_bytecode(self.paths))
         self._watch.close()
+        watch = OpenWatch if told_opens.folder() is None else told_opens.ToldOpens
         try:
-            self._watch = OpenWatch(self._meanings)
+            self._watch = watch(self._meanings)
         except CannotWatchError as error:
-            self.why_deaf = f"nothing proves that it kept to its own files, since {error}"
+            self._why_unwatched = str(error)
+
+    @property
+    def why_deaf(self) -> str:
+        """Say why it may have missed an opening, if it may."""
+        why = self._why_unwatched
+        return why and f"nothing proves that it kept to its own files, since {why}"
 
     def begin(self) -> None:
         """Forget what others have opened since it last listened."""
@@ -99,6 +107,8 @@ class Witness:
         """What a fork server opens `is_lasting`, since it counts for each of its forks."""
         opened = {self._meanings[path] for path in self._watch.take()}
         self.heard |= opened
+        if isinstance(self._watch, told_opens.ToldOpens):
+            self._why_unwatched = self._why_unwatched or self._watch.why_partial
         if is_lasting:
             self._lasting |= opened
 

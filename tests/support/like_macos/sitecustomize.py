@@ -37,7 +37,9 @@ def _deceiving(name, shown):
 
 def _show(module, **shown):
     properties = {name: _deceiving(name, value) for name, value in shown.items()}
-    module.__class__ = type("module", (ModuleType,), properties)
+    # importlib makes every module as `type(sys)(name)`.
+    making = {"__new__": lambda kind, *arguments: ModuleType(*arguments)}
+    module.__class__ = type("module", (ModuleType,), properties | making)
 
 
 def _is_hidden(path):
