@@ -19,7 +19,6 @@ smartquotes = False  # It would turn the two hyphens of a flag into a dash.
 
 default_role = "literal"  # Docstrings put code in single backquotes.
 autodoc_mock_imports = ["torch"]
-autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # They name private modules.
 autodoc_default_options = {"members": True, "undoc-members": True}
 

@@ -20,7 +20,8 @@ DOCS = ROOT / "docs"
 GUIDES = sorted(DOCS.glob("guides/*.md"))
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
 TUTORIAL = DOCS / "tutorial.md"
-PYTESTS_FLAGS = {"--cov", "--dist", "--junitxml", "--runslow"}
+MARKS = {DOCS / "guides" / "changed.md": pytest.mark.torchscript}
+PYTESTS_FLAGS = {"--cov", "--junitxml"}
 
 
 def name_of(page):
@@ -29,7 +30,8 @@ def name_of(page):
 
 def having(text):
     pages = [page for page in PAGES if text in page.read_text() and page != TUTORIAL]
-    return pytest.mark.parametrize("page", pages, ids=name_of)
+    cases = [pytest.param(page, marks=MARKS.get(page, ()), id=name_of(page)) for page in pages]
+    return pytest.mark.parametrize("page", cases)
 
 
 def blocks(page, language):
