@@ -69,7 +69,7 @@ def _make_repository(repository: Path, commit: str, into: Path, index: Path) -> 
         (ours / folder).mkdir(parents=True)
     for name, content in _files_of_a_borrower(repository).items():
         (ours / name).write_bytes(content)
-    (ours / "HEAD").write_text(f"{commit}\n")
+    (ours / "HEAD").write_bytes(f"{commit}\n".encode())
     index.rename(ours / "index")
     later = time.time() + 2  # git reads again each file that is as new as its index.
     os.utime(ours / "index", (later, later))

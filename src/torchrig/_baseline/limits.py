@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchrig._baseline import told_opens
+from torchrig._probes.file_stamps import changed_ns
 from torchrig._probes.installed import short_path
 from torchrig._probes.opens import CannotWatchError, OpenWatch
 
@@ -63,7 +64,7 @@ def _with_bytecode(paths: Iterable[Path]) -> Iterator[tuple[Path, Path]]:
 
 def _identity_of_bytecode(module: Path) -> int:
     with contextlib.suppress(OSError):
-        return os.stat(importlib.util.cache_from_source(str(module))).st_ctime_ns
+        return changed_ns(os.stat(importlib.util.cache_from_source(str(module))))
     return 0
 
 

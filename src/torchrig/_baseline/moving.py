@@ -8,6 +8,7 @@ from pathlib import Path
 from torchrig._baseline.working_tree import WorkingTree
 
 _REST_OF_A_PATH = r"[^:,;'\"\n]*"
+_START_OF_A_PATH = r"(?<!\w)[A-Za-z]:[\\/]" if os.name == "nt" else r"(?<![\w.~/-])/(?!/)"
 
 
 class Mover:
@@ -18,7 +19,7 @@ class Mover:
         self._tree = tree
         self._copy = copy
         self._replaced = replaced
-        start = rf"{re.escape(str(tree.root))}|(?<![\w.~/-])/(?!/)"
+        start = rf"{re.escape(str(tree.root))}|{_START_OF_A_PATH}"
         self._absolute_path = re.compile(f"(?:{start}){_REST_OF_A_PATH}")
 
     def _place_in_tree(self, text: str) -> Path | None:
@@ -40,7 +41,7 @@ class Mover:
         is_in_copy = os.path.lexists(self._copy / place)
         if tree.root / place in tree.install_folders or not (is_new or is_in_copy):
             return text
-        ending = "/" if text.endswith("/") else ""
+        ending = text[-1] if text.endswith(("/", os.sep)) else ""
         return f"{self._copy / place}{ending}"
 
     def text(self, text: str, *, keeps_new_files: bool = False) -> str:

@@ -1,13 +1,13 @@
 """What two versions of a benchmark have loaded, and whether there was anything to compare."""
 
 import itertools
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from torchrig._baseline.loaded import Loaded
 from torchrig._baseline.versions import RefusedError, Version
 from torchrig._probes.installed import is_installed, short_path
+from torchrig._records.paths import relative
 from torchrig._records.units import some_of
 
 SAME_FILES = "both versions imported the very same files, so nothing was compared"
@@ -68,7 +68,7 @@ class Proof:
 
     def warnings(self) -> list[str]:
         if self._uncompared:
-            named = some_of(list(map(os.path.relpath, self._uncompared)), _MOST_NAMED)
+            named = some_of(list(map(relative, self._uncompared)), _MOST_NAMED)
             return [f"both versions ran the working tree's {named}, whose change was not compared"]
         if self.compares_nothing:
             return [SAME_FILES]

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -15,6 +14,7 @@ from torchrig._bench.plan import BadInputError, Selection
 from torchrig._probes import devices
 from torchrig._records.bench import CaseInfo
 from torchrig._records.files import printable
+from torchrig._records.paths import relative
 
 _GIVEN = ("device", "mode")
 _LONGEST_VALUE = 60
@@ -76,7 +76,7 @@ def spell(value: object) -> str:
 
 
 def place(file: str, line: int) -> str:
-    return f"{os.path.relpath(file)}:{line}"
+    return f"{relative(file)}:{line}"
 
 
 def _choose(declared: tuple[str, ...], asked: tuple[str, ...], default: list[str]) -> list[str]:

@@ -2,10 +2,18 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterable
 
 Stamp = tuple[int, int]
 """When a file last changed, and its size."""
+
+
+def changed_ns(status: os.stat_result) -> int:
+    """Return when a file last changed. On Windows, `st_ctime` is when it was made."""
+    if sys.platform == "win32":
+        return max(status.st_mtime_ns, status.st_ctime_ns)
+    return status.st_ctime_ns
 
 
 def stamps(files: Iterable[str]) -> dict[str, Stamp]:
@@ -13,5 +21,5 @@ def stamps(files: Iterable[str]) -> dict[str, Stamp]:
     for file in files:
         with contextlib.suppress(OSError):
             status = os.stat(file)
-            found[file] = status.st_ctime_ns, status.st_size
+            found[file] = changed_ns(status), status.st_size
     return found

@@ -1,10 +1,8 @@
 """`--pdb` and `--trace`, under which tests run in pytest's own process, with a worker's seeds."""
 
-import os
 import random
 from collections.abc import Generator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -12,10 +10,11 @@ import pytest
 from torchrig._probes.seeds import Seeds
 from torchrig._pytest.compat import peers, private
 from torchrig._pytest.option_parsers import whole_number
+from torchrig._records.paths import relative
 
 
 def _file_of(node: pytest.Item | pytest.Collector) -> str:
-    return Path(os.path.relpath(node.path, node.config.rootpath)).as_posix()
+    return relative(node.path, node.config.rootpath)
 
 
 class SeededInProcess:

@@ -22,6 +22,7 @@ from torchrig._baseline.strays import Strays
 from torchrig._baseline.working_tree import WorkingTree
 from torchrig._probes import file_stamps
 from torchrig._records.files import replace_file
+from torchrig._records.paths import relative
 
 _SECONDS_IN_USE = 90 * 24 * 3600
 """An older library is taken for a toolkit's, which would be too large to copy."""
@@ -161,7 +162,7 @@ class KeptBuilds:
         folder = self._builder.folder
         settings = sources.Sources(copy, contents, command).settings()
         native = [item for item in sorted(contents.items()) if sources.is_always_a_source(item[0])]
-        place = os.path.relpath(folder, self._tree.root)
+        place = relative(folder, self._tree.root)
         return cache.key_of(command, place, settings, native)
 
     def put_into(
@@ -242,5 +243,5 @@ class KeptBuilds:
             )
         todays = sorted(differing & (opened or set()))
         if todays:
-            raise BuildError(f"the build of {label} opened today's {os.path.relpath(todays[0])}")
+            raise BuildError(f"the build of {label} opened today's {relative(todays[0])}")
         return opened

@@ -27,6 +27,7 @@ from torchrig._process.fork.preload import TorchImport, rare_collections
 from torchrig._process.interpreter import be_fork_server
 from torchrig._process.link import Link
 from torchrig._records.bench import CaseInfo
+from torchrig._records.paths import relative
 
 _MOST_TO_SURVEY = 100_000
 _MOST_TO_PASS_OVER = 10_000
@@ -69,7 +70,7 @@ class _File:
         if method.threads:
             after_import("torch", lambda: sys.modules["torch"].set_num_threads(method.threads))
         self._tests: Callable[[Selection], Iterable[Test]] = lambda _: ()
-        with rare_collections(), self.seeds.importing(os.path.relpath(path)):
+        with rare_collections(), self.seeds.importing(relative(path)):
             self._import(file.code)
         self._declared = [each for each in api.REGISTERED if each.file == str(path)]
         self.upcoming = self._cases()

@@ -28,6 +28,7 @@ from torchrig._process.fork.starter import Job, Starter
 from torchrig._process.hub import Hub
 from torchrig._records.bench import BenchRecord, CaseInfo
 from torchrig._records.files import printable
+from torchrig._records.paths import relative
 from torchrig._records.status import StartMethod
 
 _SLOTS_OF_ONE_FAMILY = _FEWEST_FAMILIES = 4
@@ -231,7 +232,7 @@ class Collectors:
         if self._handles[which, slot].seek(self._key, keeping=False):
             return
         if is_new:
-            where = os.path.relpath(self._files[which].path)
+            where = relative(self._files[which].path)
             raise BadInputError(f"{where}: each import makes other cases; one lacks {self._key[0]}")
         self._handles[which, slot].close()  # It has gone past the case.
         tasks.run(self._warm.hub, self._start(which, slot))

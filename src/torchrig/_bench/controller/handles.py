@@ -1,6 +1,5 @@
 """The controller's hold on one collector of a benchmark file, and on the workers for its cases."""
 
-import os
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -19,6 +18,7 @@ from torchrig._process.process import Process, time_to_import
 from torchrig._process.serving import Perform
 from torchrig._records.bench import CaseInfo
 from torchrig._records.ending import Ending
+from torchrig._records.paths import relative
 from torchrig._records.status import FORKS, StartMethod
 from torchrig._schedule.starting import Unsafe
 
@@ -93,7 +93,7 @@ class CollectorHandle:
         self._own_witness.end(is_lasting=True)
         self._process.lift_limits()
         if isinstance(answer, Ending):
-            raise BadInputError(f"{os.path.relpath(self._file.path)}: {answer.in_full(during)}")
+            raise BadInputError(f"{relative(self._file.path)}: {answer.in_full(during)}")
         if isinstance(answer, BadInputError):
             raise answer
         return answer

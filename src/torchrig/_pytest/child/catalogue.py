@@ -15,6 +15,7 @@ from torchrig._probes.seeds import Seeds
 from torchrig._process.link import Link
 from torchrig._pytest.child import parameters
 from torchrig._pytest.messages import Collecting, Launch, Role
+from torchrig._records.paths import relative
 from torchrig._records.shards import steady
 from torchrig._schedule.events import Address
 
@@ -43,7 +44,7 @@ def _family(address: Address) -> tuple[str, str, str]:
 
 @functools.cache
 def _relative(path: Path, root: Path) -> str:
-    return Path(os.path.relpath(path, root)).as_posix()
+    return relative(path, root)
 
 
 def _file_of(node: pytest.Item | pytest.Collector) -> str:

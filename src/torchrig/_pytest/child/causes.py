@@ -9,10 +9,11 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Generator, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import pytest
+
+from torchrig._records.paths import relative
 
 _MOST_FRAMES = 100
 _comparison: list[str] = []
@@ -34,7 +35,7 @@ def line_of(innermost_first: Iterable[tuple[str, int]], files: set[str]) -> tupl
 
 
 def place(file: str, number: int, root: str) -> str:
-    return f"{Path(os.path.relpath(file, root)).as_posix()}:{number}"
+    return f"{relative(file, root)}:{number}"
 
 
 def _within(error: BaseException) -> list[BaseException | None]:

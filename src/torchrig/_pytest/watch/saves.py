@@ -18,6 +18,7 @@ from torchrig._probes.file_stamps import Stamp, stamps
 from torchrig._probes.installed import is_installed
 from torchrig._pytest.project_files import is_projects_folder
 from torchrig._records.files import is_our_output
+from torchrig._records.paths import relative
 
 _CODE = (".py", ".so", ".pyd", ".dylib")
 _CONFIGURATION = (
@@ -167,5 +168,5 @@ class Edits:
         for path, runs in self._streaks.items():
             if runs >= (_RUNS_FOR_CODE if is_code(path) else _RUNS_FOR_DATA):
                 self._outputs.add(path)
-                say(f"{os.path.relpath(path)} changes during every run, and is taken for an output")
+                say(f"{relative(path)} changes during every run, and is taken for an output")
         return changed - self._outputs

@@ -30,6 +30,7 @@ from torchrig._pytest.project_files import forget_bytecode
 from torchrig._pytest.watch import holding, saves
 from torchrig._pytest.watch.saves import Edits
 from torchrig._records.ending import Ending
+from torchrig._records.paths import relative
 from torchrig._records.status import INTERRUPTED, WRONG_USAGE, StartMethod
 from torchrig._records.units import some_of
 
@@ -201,7 +202,7 @@ class _Watch:
             for path in saved:
                 forget_bytecode(path)
             print()
-            _say(f"{some_of(sorted(map(os.path.relpath, saved)), 1)} changed")
+            _say(f"{some_of(sorted(map(relative, saved)), 1)} changed")
             run = self._start_run(standby, saved)
         return WRONG_USAGE
 

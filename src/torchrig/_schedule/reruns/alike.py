@@ -46,7 +46,9 @@ class Likeness:
     def __init__(self, projects: Iterable[str], roots: Iterable[str], temporary: str) -> None:
         """`projects` hold some version's code. A path below one of `roots` counts from there."""
         self._projects = tuple(projects)
-        longest_first = sorted(set(roots), key=len, reverse=True)
+        # A message may have the `repr` of a Windows path.
+        spellings = {each for root in roots for each in (root, root.replace("\\", "\\\\"))}
+        longest_first = sorted(spellings, key=len, reverse=True)
         self._roots = re.compile("|".join(rf"{re.escape(each)}\b" for each in longest_first))
         self._temporary = re.compile(rf"{re.escape(temporary)}[/\\]([^\s'\"]*[/\\])?([^\s'\"]*)")
 

@@ -1,7 +1,6 @@
 """The commands that repeat this run's failures."""
 
 import copy
-import os
 
 import pytest
 
@@ -11,6 +10,7 @@ from torchrig._pytest.options import typed_flags
 from torchrig._pytest.registry import all_options
 from torchrig._records import credentials, shell
 from torchrig._records.files import printable
+from torchrig._records.paths import relative
 from torchrig._schedule.events import Test
 
 _OURS = {f"--{option.name}" for option in all_options()}
@@ -38,12 +38,12 @@ class Command:
         here = config.invocation_params.dir
         typed = config.option.file_or_dir
         self.paths = {
-            printable(word): printable(os.path.relpath(here / path, config.rootpath) + rest + names)
+            printable(word): printable(relative(here / path, config.rootpath) + rest + names)
             for word in typed
             for path, rest, names in [word.partition("::")]
         }
         if not typed and here != config.rootpath:
-            self.paths[""] = printable(os.path.relpath(here, config.rootpath))
+            self.paths[""] = printable(relative(here, config.rootpath))
         self._options = options_of(map(str, config.invocation_params.args), typed)
 
     def with_seed(self, seed: int) -> "Command":
@@ -100,4 +100,4 @@ class Command:
 
     def _argument(self, path: str, names: str = "") -> str:
         config = self._config
-        return os.path.relpath(config.rootpath / path, config.invocation_params.dir) + names
+        return relative(config.rootpath / path, config.invocation_params.dir) + names

@@ -9,11 +9,13 @@ import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from torchrig._probes.file_stamps import changed_ns
 from torchrig._pytest.features.changed.controller.reading.outlines import outline
 from torchrig._pytest.features.changed.controller.reading.words import digest
 from torchrig._pytest.features.changed.probes import tree
 from torchrig._pytest.project_files import forget_bytecode
 from torchrig._records.files import printable
+from torchrig._records.paths import relative
 from torchrig._records.store import Outline
 
 MISSING = ""
@@ -49,7 +51,7 @@ class Files:
     def _name_of(self, path: str) -> str:
         full = os.path.normpath(self.root / path)
         is_inside = os.path.join(full, "").startswith(self._top)
-        return printable(Path(os.path.relpath(full, self.root) if is_inside else full).as_posix())
+        return printable(Path(relative(full, self.root) if is_inside else full).as_posix())
 
     @functools.cached_property
     def unhidden(self) -> list[str]:
@@ -110,5 +112,5 @@ class Files:
 
     def has_changed_since(self, name: str, moment: float) -> bool:
         with contextlib.suppress(OSError, ValueError):
-            return (self.root / name).stat().st_ctime >= moment
+            return changed_ns((self.root / name).stat()) >= moment * 1e9
         return False

@@ -9,6 +9,7 @@ import pytest
 
 from torchrig._pytest import registry
 from torchrig._pytest.compat import private
+from torchrig._records.paths import relative
 
 _OF_PYTEST_WITH_NO_EFFECT = re.compile(
     r"-[qvxl]+|-r\w+|-j\d+|-n\w+|-ptorchrig|--(rig|quiet|verbose|exitfirst|no-header|showlocals"
@@ -69,7 +70,7 @@ class Invocation:
         self.filters: list[str] = []
         self.ignores: list[str] = []
         self.paths: list[str] = []
-        self.folder = os.path.relpath(here, root)
+        self.folder = relative(here, root)
         words = iter(_words(config, addopts))
         next_may_be_a_value = False
         for word in words:
@@ -82,7 +83,7 @@ class Invocation:
                 if not has_value:
                     next(words, None)
             elif flag in _CHOOSE_FILES:
-                self.ignores.append(os.path.relpath(here / (value or next(words, "")), root))
+                self.ignores.append(relative(here / (value or next(words, "")), root))
             elif flag in _CHOOSE_TESTS or word[:2] in _CHOOSE_TESTS or flag in _GO_BY_THE_LAST_RUN:
                 self.filters.append(word)
                 if word in _CHOOSE_TESTS:
@@ -91,7 +92,7 @@ class Invocation:
                 self.options.append(word.replace(str(root), ""))
                 next_may_be_a_value = _may_take_the_next_word(config, word)
             else:
-                self.paths.append(os.path.relpath(here / word, root))
+                self.paths.append(relative(here / word, root))
         is_partial = any("::" in each or each.startswith("..") for each in self.paths)
         self.goes_by_the_last_run = not set(self.filters).isdisjoint(_GO_BY_THE_LAST_RUN)
         self.can_be_listed = not (is_partial or self.goes_by_the_last_run)
