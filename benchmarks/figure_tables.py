@@ -68,7 +68,10 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _paragraph(text: str) -> str:
-    return textwrap.fill(text, 100, break_on_hyphens=False, break_long_words=False)
+    """Wrap the text, but not inside a piece of code."""
+    joined = re.sub(r"`[^`]*`", lambda code: code[0].replace(" ", "\0"), text)
+    wrapped = textwrap.fill(joined, 100, break_on_hyphens=False, break_long_words=False)
+    return wrapped.replace("\0", " ")
 
 
 def _rounds(figures: dict) -> str:
@@ -314,15 +317,19 @@ def _headline(by_step: dict[str, dict]) -> list[str]:
     return [" ".join(sentences)]
 
 
-def _place(result: dict) -> str:
+def _commit(result: dict) -> str:
+    return f"commit `{result['commit'][:7]}`"
+
+
+def _machine(result: dict) -> str:
     machine = result["machine"]
-    cores = _count(machine["cores"], "core")
-    return f"at commit `{result['commit'][:7]}` on {machine['system']} with {cores}"
+    return f"{machine['architecture']} {machine['system']} with {_count(machine['cores'], 'core')}"
 
 
 def _short_origin(results: dict[str, dict]) -> str:
-    places = dict.fromkeys(map(_place, results.values()))
-    return f"These were measured {', and '.join(places)}."
+    commits = dict.fromkeys(map(_commit, results.values()))
+    machines = dict.fromkeys(map(_machine, results.values()))
+    return f"These were measured at {' and '.join(commits)}, on {' and '.join(machines)}."
 
 
 def _full_origin(results: dict[str, dict]) -> str:
@@ -331,8 +338,9 @@ def _full_origin(results: dict[str, dict]) -> str:
     fetched = {}
     for step, result in results.items():
         versions = ", ".join(" ".join(pair) for pair in result["versions"].items())
-        architecture = result["machine"]["architecture"]
-        origin = f"on {result['date']} {_place(result)} ({architecture}), using {versions}"
+        origin = (
+            f"on {result['date']} at {_commit(result)}, on {_machine(result)}, using {versions}"
+        )
         steps_by_origin[origin].append(step)
         fetched |= dict.fromkeys(result["figures"].get("fetched", ()))
     sentences = [

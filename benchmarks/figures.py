@@ -90,7 +90,7 @@ STEPS = (
     Step("checks", "checks", 4.5, _ONE_SUITE, reads=_SUITES),
     _comparing("quiet", 4),
     _changed("einops", 4.5),
-    _changed("pytorch_optimizer", 5),
+    _changed("pytorch_optimizer", 6),
     _changed("torchkbnufft", 3),
     _comparing("busy", 5.5),
     Step("trivial-tests", "trivial_tests", 1.5, {"rounds": 1, "files": 2}, peers=_XDIST),

@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import NoReturn
 
 import suites
 
@@ -43,9 +44,17 @@ def test_it(n):
 
 @dataclass(frozen=True)
 class Finished:
+    command: Sequence[str]
     seconds: float
     status: int
     output: str
+
+    def end_the_benchmark(self) -> NoReturn:
+        sys.exit(f"{self.command} exited with {self.status}:\n{self.output}")
+
+    def require(self, status: int) -> None:
+        if self.status != status:
+            self.end_the_benchmark()
 
 
 @dataclass(frozen=True)
@@ -80,13 +89,13 @@ class Suite:
         done = subprocess.run(
             [*command, *self.args], cwd=self.cwd, env=self.env, capture_output=True, text=True
         )
-        return Finished(time.perf_counter() - start, done.returncode, done.stdout + done.stderr)
+        seconds = time.perf_counter() - start
+        return Finished(command, seconds, done.returncode, done.stdout + done.stderr)
 
     def seconds(self, command: Sequence[str], status: int = 0) -> float:
         """Time the command, and end the benchmark unless it exits with this status."""
         finished = self.run(command)
-        if finished.status != status:
-            sys.exit(f"{command} exited with {finished.status}:\n{finished.output}")
+        finished.require(status)
         return finished.seconds
 
     def outcomes(self, command: Sequence[str], status: int = 0) -> list[tuple[str, str, str]]:
@@ -106,7 +115,7 @@ class Suite:
             record = Path(folder, "record.json")
             finished = self.run([*command, f"{flag}={record}"])
             if finished.status not in (0, 1) or not record.exists():
-                sys.exit(f"{command} exited with {finished.status}:\n{finished.output}")
+                finished.end_the_benchmark()
             return finished.seconds, json.loads(record.read_text())
 
 
@@ -133,6 +142,16 @@ def warm_up(suite: Suite, command: Sequence[str]) -> None:
     for _ in range(3):
         suite.seconds(command)
         warm_status(suite)
+
+
+def warm_seconds(suite: Suite, command: Sequence[str]) -> float:
+    """Time a `--warm` command. A run that had to start cold counts too, and its reason is shown."""
+    finished = suite.run(command)
+    finished.require(status=0)
+    for line in finished.output.splitlines():
+        if "this run is cold" in line:
+            print(line, flush=True)
+    return finished.seconds
 
 
 def in_turn(rounds: int, *measures: Callable[[], float]) -> list[list[float]]:

@@ -14,7 +14,17 @@ from pathlib import Path
 
 import psutil
 import suites
-from harness import CACHE, PYTEST, TORCHRIG, WARM, Suite, own_warm_servers, samples, warm_up
+from harness import (
+    CACHE,
+    PYTEST,
+    TORCHRIG,
+    WARM,
+    Suite,
+    own_warm_servers,
+    samples,
+    warm_seconds,
+    warm_up,
+)
 
 SOURCES = {
     "with torch": "import torch\n\ndef test_it():\n    assert torch.ones(3).sum() == 3\n",
@@ -58,7 +68,7 @@ def _times(made: Suite, rounds: int) -> dict[str, list[float]]:
         warm_up(suite, WARM)
         measures = {
             "torchrig": partial(suite.seconds, TORCHRIG),
-            "warm": partial(suite.seconds, WARM),
+            "warm": partial(warm_seconds, suite, WARM),
             "pytest": partial(suite.seconds, PYTEST),
             "hot reloading": partial(hot.seconds, PYTEST),
         }

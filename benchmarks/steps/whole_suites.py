@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import suites
-from harness import PYTEST, TORCHRIG, WARM, Suite, own_warm_servers, samples, warm_up
+from harness import PYTEST, TORCHRIG, WARM, Suite, own_warm_servers, samples, warm_seconds, warm_up
 
 COMMANDS = {
     "torchrig": [*TORCHRIG, "-j2"],
@@ -29,6 +29,7 @@ def _one_suite(name: str, rounds: int) -> dict:
                 differences = sorted(set(found) ^ set(expected))
                 sys.exit(f"{name}: the outcomes of {tool} are not pytest's: {differences}")
         measures = {tool: partial(suite.seconds, command) for tool, command in COMMANDS.items()}
+        measures["warm"] = partial(warm_seconds, suite, COMMANDS["warm"])
         return {"tests": len(expected), "seconds": samples(rounds, measures)}
 
 
