@@ -1,10 +1,11 @@
 """What code a process has loaded."""
 
-import contextlib
 import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from torchrig._baseline.sources import is_library
 from torchrig._probes.installed import file_of, is_installed
@@ -30,10 +31,12 @@ class Loaded:
 
 
 def _mapped_files() -> set[str]:
-    """Only Linux lists them. psutil would weigh each too, which takes ten times as long."""
-    with contextlib.suppress(FileNotFoundError):
+    """macOS does not list them."""
+    if sys.platform == "linux":  # psutil would weigh each too, which takes ten times as long.
         lines = Path("/proc/self/maps").read_bytes().splitlines()
         return set(map(os.fsdecode, {line.split(maxsplit=5)[-1] for line in lines}))
+    if sys.platform == "win32":
+        return {each.path for each in psutil.Process().memory_maps()}
     return set()
 
 

@@ -40,7 +40,8 @@ class Waits:
         self._files: list[FileIO] = []
         # Longer turns help threads that wait for each other, and only make a lone one noisier.
         self._slice_s = 0.0 if is_team else math.inf
-        for path in sorted(Path("/proc/self/task").glob("*/schedstat"))[:_MOST_THREADS_WATCHED]:
+        threads = Path("/proc/self/task").glob("*/schedstat") if sys.platform == "linux" else ()
+        for path in sorted(threads)[:_MOST_THREADS_WATCHED]:
             with contextlib.suppress(OSError):
                 self._files.append(FileIO(path))
 

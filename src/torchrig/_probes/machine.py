@@ -80,7 +80,7 @@ def default_compile_processes(count: int) -> None:
         _patches.INDUCTOR.put(config, compile_threads=count)
 
 
-_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+_LISTS_CHILDREN = sys.platform == "linux" and os.path.exists("/proc/thread-self/children")
 
 
 def children(pid: int) -> list[int]:

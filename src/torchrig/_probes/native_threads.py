@@ -34,7 +34,7 @@ def others() -> set[str]:
 def excuse_torchs() -> None:
     """torch is made to be forked, whatever threads its import starts."""
     earlier: set[str] = set()
-    if "torch" not in sys.modules:
+    if sys.platform == "linux" and "torch" not in sys.modules:
         before_import("torch", lambda: earlier.update(others()))
         after_import("torch", lambda: _excused.update(others() - earlier))
 

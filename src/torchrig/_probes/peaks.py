@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 from mmap import PAGESIZE
 from os import O_RDONLY, O_WRONLY, close, read, write  # Bound now, since tests mock modules.
 from os import open as open_descriptor
@@ -66,17 +67,18 @@ class Meter:
     """Resident peaks need Linux; elsewhere they are left out, never given as zero."""
 
     def __init__(self) -> None:
-        self._first = _resident()
+        self._first = _resident() if sys.platform == "linux" else None
         self.before: int | None = None
 
     def reset(self) -> None:
-        self.before = _resident_now() if _reset_resident_peak() else None
+        is_reset = self._first is not None and _reset_resident_peak()
+        self.before = _resident_now() if is_reset else None
         for index in devices.current.used():
             devices.current.reset_peak(index)
 
     def read(self) -> tuple[dict[str, int], int | None, int]:
         """Return the peaks since the reset, the size at it, and the bytes gained in all."""
-        sizes = _resident()
+        sizes = self._first and _resident()
         peaks = {name: devices.current.peak(index) for name, index in devices.in_use().items()}
         if sizes is None or self._first is None:
             return peaks, self.before, 0

@@ -7,7 +7,6 @@ the scan misses tensors that only C++ holds.
 import contextlib
 import functools
 import gc
-import os
 import sys
 import warnings
 import weakref
@@ -27,7 +26,7 @@ _MOST_COLLECTIONS = 10
 _slices: "weakref.WeakKeyDictionary[Any, tuple[int, int]]" = weakref.WeakKeyDictionary()
 """Storages that lie inside another, each with the address and size of that one."""
 _DISPLACED = "it runs a profiler, and this torch needs one to count memory"
-CAN_WEIGH_PROCESS = os.path.exists("/proc/self/statm")
+CAN_WEIGH_PROCESS = sys.platform == "linux"
 _ONLY_TENSORS = "memory outside tensors is not checked, since that needs Linux"
 _NO_STATISTICS = (
     "the CUDA allocator keeps no statistics, so a GPU tensor that only C++ holds is not seen "

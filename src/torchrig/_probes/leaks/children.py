@@ -12,11 +12,13 @@ from torchrig._probes import at_fork, machine
 _LEAST_SECONDS_TO_LOAD_TORCH = 0.2
 
 
-def _has_loaded_torch(pid: int) -> bool:
+def _may_have_loaded_torch(pid: int) -> bool:
+    if sys.platform != "linux":
+        return True
     try:
         return b"libtorch" in Path(f"/proc/{pid}/maps").read_bytes()
     except OSError:
-        return sys.platform != "linux"
+        return False
 
 
 def _switches_of_descendants(pid: int) -> dict[int, int]:
@@ -58,4 +60,4 @@ class ChildWatch:
             return True
         switches = _switches_of_descendants(os.getpid())
         awake = (pid for pid, count in switches.items() if count != self._switches.get(pid))
-        return any(map(_has_loaded_torch, awake))
+        return any(map(_may_have_loaded_torch, awake))

@@ -4,9 +4,9 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from time import time_ns
 from typing import Any, NamedTuple
 
+from torchrig._probes.profiling.clock import time_ns
 from torchrig._probes.tensors import tensors_in
 
 

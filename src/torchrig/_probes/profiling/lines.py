@@ -4,13 +4,13 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from time import time_ns
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
 import torchrig
 from torchrig._probes import at_fork
 from torchrig._probes.installed import is_installed
+from torchrig._probes.profiling.clock import time_ns
 from torchrig._probes.profiling.compilers import hide_from_dynamo
 from torchrig._records.inputs import is_a_tools
 

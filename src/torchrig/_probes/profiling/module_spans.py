@@ -6,12 +6,12 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from threading import get_native_id
-from time import time_ns
 from types import FrameType, MethodType
 from typing import Any, NamedTuple
 
 from torchrig import _patches
 from torchrig._probes.profiling import kinds, lines
+from torchrig._probes.profiling.clock import time_ns
 from torchrig._probes.profiling.compilers import hide_from_dynamo
 from torchrig._records.files import printable
 

@@ -7,9 +7,9 @@ import threading
 from collections import Counter as Tally
 from collections.abc import Callable, Iterable, Iterator
 from threading import get_native_id
-from time import time_ns
 from typing import Any, NamedTuple, TypeVar
 
+from torchrig._probes.profiling.clock import time_ns
 from torchrig._probes.profiling.compilers import hide_from_dynamo
 from torchrig._records.traces.trace_file import DEVICE_TYPES
 

@@ -13,7 +13,6 @@ import threading
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from pathlib import Path
-from time import time_ns
 from typing import Any
 
 import msgspec
@@ -23,6 +22,7 @@ from torchrig._probes import allocator, machine
 from torchrig._probes.imports import after_import
 from torchrig._probes.installed import short_path
 from torchrig._probes.profiling import held_blocks, late_start, module_spans, reported
+from torchrig._probes.profiling.clock import time_ns
 from torchrig._probes.profiling.held_blocks import Held
 from torchrig._probes.profiling.kinds import Block
 from torchrig._probes.profiling.other_threads import OtherThreads

@@ -211,6 +211,8 @@ class Worker:
     @property
     def has_unexplained_failures(self) -> bool:
         """Say whether a hook has added to the session's count, though no report has failed."""
+        if self._is_collecting:  # An error of torchrig's own has ended the collection.
+            return False
         is_explained = self._failed_reports or self._catalogue.has_errors
         return bool(self._session.testsfailed) and not is_explained
 

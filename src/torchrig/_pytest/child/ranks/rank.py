@@ -13,14 +13,14 @@ from torchrig import _patches
 from torchrig._probes import devices
 from torchrig._probes.frames import module_of, stack_from
 from torchrig._probes.imports import after_import
-from torchrig._process import tree
 from torchrig._process.link import Link
 from torchrig._pytest.child.ranks import recorder, store
-from torchrig._pytest.child.ranks.whereabouts import Watch
 from torchrig._pytest.compat import private
 from torchrig._pytest.messages import Again, Identity
 from torchrig._records.units import counted
 
+if sys.platform == "linux":
+    from torchrig._pytest.child.ranks.whereabouts import Watch
 _Result = TypeVar("_Result")
 _GLOO_AND_NCCL = "cpu:gloo,cuda:nccl"
 _PYTESTS_REPR = "_pytest._io.saferepr"
@@ -82,7 +82,7 @@ class Rank:
         devices.current.comes_to_rest = _queued_work_ends_soon
         if devices.current.visible():
             after_import("torch", _leave_device_values_unread)
-        self._watch = Watch(link) if tree.LINUX else None
+        self._watch = Watch(link) if sys.platform == "linux" else None
 
     def pytest_runtest_setup(self) -> None:
         """pytest calls this after it has read the skip markers, and before any fixture."""

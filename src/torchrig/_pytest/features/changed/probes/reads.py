@@ -57,6 +57,12 @@ def _full_path(path: object) -> str | None:
     return None
 
 
+def _variable_name(key: str | bytes) -> str:
+    """Windows ignores the case, and Python lists every name there in capitals."""
+    name = os.fsdecode(key)
+    return name.upper() if os.name == "nt" else name
+
+
 def _first_word(command_line: str) -> str:
     if command_line.startswith('"'):
         return command_line.split('"')[1]
@@ -106,7 +112,7 @@ class Reads:
         callers = [each.f_code.co_name for each in _between(frame, reader)]
         is_a_step = "__iter__" in callers or self._copying == (reader.f_code, reader.f_lasti)
         if not is_a_step:
-            what = Input(Kind.VARIABLE, os.fsdecode(key))
+            what = Input(Kind.VARIABLE, _variable_name(key))
             self.listener.read(what, by_project=runs_own_code(reader))
 
     def on_variables(self, frame: FrameType, environment: object) -> None:
@@ -145,7 +151,7 @@ class Reads:
     def _on_setting(self, frame: FrameType, name: str | bytes, *_: object) -> None:
         setter = reader_of(frame)
         if runs_own_code(setter) or module_of(setter) == "_pytest.monkeypatch":
-            self.listener.set_variable(os.fsdecode(name))
+            self.listener.set_variable(_variable_name(name))
 
     def on_import(self, frame: FrameType, name: str, package: Any = None, level: int = 0) -> None:
         """No source names it, and it runs no code if it is loaded already, or is not found."""
