@@ -59,6 +59,7 @@ class DrawWatch:
         self._varying: set[int] = set()
         self._found = Draws.NOTHING
         self._is_ours = False
+        self._children = machine.multiprocessing_count()
         for name in _patches.RANDOM.names:
             method = self._around(getattr(_random.Random, name), self._of_random, name)
             _patches.RANDOM.force(_random.Random, **{name: method})
@@ -66,7 +67,6 @@ class DrawWatch:
         after_import("numpy.random", self._watch_numpy)
         after_import("torch", self._watch_torch)
         at_fork.register(before=self.vary)  # What a child draws is not seen.
-        self._children = machine.multiprocessing_count()
 
     def vary(self) -> None:
         self._found = Draws.VARYING
