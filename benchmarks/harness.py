@@ -21,6 +21,8 @@ from typing import NoReturn
 
 import suites
 
+import torchrig
+
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "torchrig-benchmarks"
 MORE_SUITES = Path(__file__).with_name("more_suites.json")
 # As on a developer's machine, every tool may cache its bytecode.
@@ -199,8 +201,9 @@ def machine() -> dict[str, str | int | None]:
 
 def versions(*packages: str) -> dict[str, str]:
     """Return the versions of Python, of what every benchmark uses, and of these packages."""
-    installed = {name: version(name) for name in ("torchrig", "torch", "pytest", *packages)}
-    return {"Python": platform.python_version(), **installed}
+    installed = {name: version(name) for name in ("torch", "pytest", *packages)}
+    # An editable install's metadata keeps the version that it was installed with.
+    return {"torchrig": torchrig.__version__, "Python": platform.python_version(), **installed}
 
 
 def describe_machine() -> None:
