@@ -67,6 +67,7 @@ def test_a_page_shows_what_its_commands_print(project, reader, page):
     ("shown", "printed", "is_same"),
     [
         ("1 passed in 2.45s", "1 passed in 10.98s", True),
+        ("1 passed in 2.45s", "1 passed in 67.33s (0:01:07)", True),
         ("1 passed in 2.45s", "2 passed in 2.45s", False),
         ("1 passed", "a warning\n1 passed", False),
         ("1 passed", "1 passed\na warning", False),

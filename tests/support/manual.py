@@ -17,7 +17,7 @@ _BLOCK = re.compile(
 )
 _COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n", re.MULTILINE)
 _VARYING = {
-    r"\d+(\.\d+)? ?(ns|us|ms|s)\b": "TIME",
+    r"\d+(\.\d+)? ?(ns|us|ms|s)\b( \(\d+:\d\d:\d\d\))?": "TIME",
     r"\d+\.\d+x( \(\S+ \.\. \S+\))?": "RATIO",
     r"\b0x[0-9a-f]+\b": "ADDRESS",
     r"\b[0-9a-f]{7}([0-9a-f]{2})?\b(?![.\]])": "COMMIT",
