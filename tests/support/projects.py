@@ -18,6 +18,7 @@ SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parent.parent
 _PLUGINS = Path(sys.prefix, "plugins")
 _OUTER_RUN = ("PYTEST_", "OMP_", "MKL_", "OPENBLAS_", "COV_", "CI", "PYTHONHASHSEED")
+_SECONDS_FOR_A_COMMAND = 1200 if systems.IS_WINE else 240
 _IMPORT_PATH = [SUPPORT, systems.LIKE_MACOS] if systems.IS_LIKE_MACOS else [SUPPORT]
 
 
@@ -148,7 +149,7 @@ class Project:
 
     def finish(self, process, feed=None):
         try:
-            output, _ = process.communicate(feed, timeout=240)
+            output, _ = process.communicate(feed, timeout=_SECONDS_FOR_A_COMMAND)
         finally:
             process.kill()
         text = output.decode(errors="replace").replace(os.linesep, "\n")
