@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import psutil
 import pytest
 import score
 from helpers import alive
@@ -24,7 +25,8 @@ SLEEPER = "[sys.executable, '-c', 'import threading; threading.Event().wait()']"
 
 def test_no_worker_is_forked(project):
     project.tests("""
-        def test_it(): note(os.getppid())
+        import psutil
+        def test_it(): note(psutil.Process().ppid())
     """)
     process = project.start_rig("-j1")
     run = project.finish(process)
@@ -152,9 +154,10 @@ def test_what_a_test_has_started_ends_with_its_worker(project, ending):
 @pytest.mark.windows
 def test_no_process_outlives_a_controller_that_is_killed(project):
     project.tests(f"""
+        import psutil
         def test_it():
             subprocess.Popen({SLEEPER}, creationflags=subprocess.DETACHED_PROCESS)
-            note(os.getppid())
+            note(psutil.Process().ppid())
             meet("running")
             hang()
     """)
@@ -162,7 +165,7 @@ def test_no_process_outlives_a_controller_that_is_killed(project):
     project.wait_for("running")
     assert len(score.tagged_pids(project.env[score.TAG_VARIABLE])) >= 3
     (controller,) = project.notes()
-    score.psutil.Process(controller).kill()
+    psutil.Process(controller).kill()
     project.finish(process)
     assert project.survivors() == []
 

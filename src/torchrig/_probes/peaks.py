@@ -57,7 +57,7 @@ def _resident_now() -> int | None:
 
 def proportional_size(process: psutil.Process) -> int:
     """Return resident bytes, with each shared page divided among its users."""
-    with contextlib.suppress(psutil.AccessDenied):
+    with contextlib.suppress(psutil.AccessDenied, OSError):
         sizes = process.memory_full_info()
         return int(getattr(sizes, "pss", sizes.uss))
     return process.memory_info().rss

@@ -27,7 +27,7 @@ def work_of(pids: Iterable[int]) -> Work:
     moved = 0
     for pid in pids:
         for member in tree.family(pid):
-            with contextlib.suppress(psutil.Error, AttributeError):
+            with contextlib.suppress(psutil.Error, AttributeError, OSError):
                 times = member.cpu_times()
                 seconds += times.user + times.system + times.children_user + times.children_system
                 counters = member.io_counters()

@@ -73,7 +73,11 @@ def answer_calls(cap: int, link: Link) -> None:
     # Unbuffered, so that a crash loses nothing.
     sys.stdout, sys.stderr = (
         io.TextIOWrapper(
-            io.FileIO(each, "w", closefd=False), "utf-8", "backslashreplace", write_through=True
+            io.FileIO(each, "w", closefd=False),
+            "utf-8",
+            "backslashreplace",
+            newline="\n",  # The caller's own stream will translate it.
+            write_through=True,
         )
         for each in (1, 2)
     )
