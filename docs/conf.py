@@ -12,7 +12,6 @@ project = "torchrig"
 release = torchrig.__version__
 
 extensions = ["myst_parser", "sphinx.ext.autodoc", "torchrig_manual"]
-exclude_patterns = ["figures/*"]  # The measurements behind figures.md.
 myst_heading_anchors = 4
 highlight_language = "text"
 smartquotes = False  # It would turn the two hyphens of a flag into a dash.

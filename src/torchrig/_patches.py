@@ -50,7 +50,7 @@ FINALIZER = Patch("weakref:finalize._Info", "atexit")
 """An exiting fork must not run its parent's finalizers, which remove temporary folders."""
 STAT = Patch("os", "stat", "access", "readlink")
 """No audit event tells of a path that is looked for and not found."""
-PATH_TESTS = Patch("os.path", "exists", "isdir", "isfile")
+PATH_TESTS = Patch("os.path", "exists", "lexists", "isdir", "isfile", "islink")
 """On Windows these are written in C, and do not call `os.stat`."""
 OLD_PATHLIB = Patch("pathlib:Path", "stat")
 """Before Python 3.11, pathlib keeps the `os.stat` that it found as it was imported."""

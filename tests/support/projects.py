@@ -22,14 +22,19 @@ _SECONDS_FOR_A_COMMAND = 1200 if systems.IS_WINE else 240
 _IMPORT_PATH = [SUPPORT, systems.LIKE_MACOS] if systems.IS_LIKE_MACOS else [SUPPORT]
 
 
+def _restore_signals():
+    """A shell's background job ignores Ctrl-C, as nohup does hang-ups, and its children would too."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def _apart_from_this_process():
     """Return the options of Popen with which a command gets signals of its own."""
     if systems.IS_WINDOWS:
         return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-    # A shell's background job ignores Ctrl-C, and its children would too.
     return {
         "start_new_session": True,
-        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        "preexec_fn": _restore_signals,
     }
 
 

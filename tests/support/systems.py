@@ -11,13 +11,8 @@ IS_WINDOWS = sys.platform == "win32"
 IS_LINUX = sys.platform == "linux" and not IS_LIKE_MACOS
 IS_WINE = IS_WINDOWS and "WINEPREFIX" in os.environ
 
-_HAS = {"linux": IS_LINUX, "posix": not IS_WINDOWS, "windows": IS_WINDOWS, "not_wine": not IS_WINE}
-_NAMES = {
-    "linux": "Linux",
-    "posix": "a POSIX system",
-    "windows": "Windows",
-    "not_wine": "what Wine lacks",
-}
+_HAS = {"linux": IS_LINUX, "posix": not IS_WINDOWS, "windows": IS_WINDOWS}
+_NAMES = {"linux": "Linux", "posix": "a POSIX system", "windows": "Windows"}
 
 
 def why_skipped(item):

@@ -71,6 +71,18 @@ def test_changed_hears_of_code_files_variables_and_children(project):
     assert failing_after_a_change()[0] == {"test_code", "test_variable", "test_looks"}
 
 
+def test_changed_hears_of_a_copy_that_opens_no_file(project):
+    """shutil copies so on Windows, by a call that Wine lacks."""
+    project.write("template.py", "SIZE = 1")
+    project.tests("""
+        def test_copies(tmp_path): sys.audit("_winapi.CopyFile2", "template.py", str(tmp_path / "a"), 0)
+        def test_apart(): pass
+    """)
+    project.rig("--changed", "-j1").assert_passed(2)
+    project.write("template.py", "SIZE = 22")
+    assert project.rig("--changed", "-j1").outcomes == {"test_copies": "passed"}
+
+
 def test_against_names_a_new_failure_and_its_commit(project):
     project.write("library.py", "VALUE = 1")
     project.tests("import library\ndef test_it(): assert library.VALUE == 1")
@@ -96,12 +108,23 @@ def test_against_names_a_new_failure_and_its_commit(project):
 )
 def test_an_old_failure_is_excused_only_if_python_saw_all(project, deed, doubt):
     project.write("library.py", "VALUE = 1")
-    project.tests(f"import library\ndef test_it():\n    {deed}\n    assert False")
+    project.tests(f"import library\ndef test_it():\n    {deed}\n    assert object() is None")
     commit(project)
     project.write("library.py", "VALUE = 22")
     run = project.rig("-j1", "--against=HEAD")
     assert_changes(run, int(bool(doubt)), test_it="unknown" if doubt else "fails-alike")
     assert (doubt or "") in run.output
+
+
+def test_a_new_file_with_no_suffix_is_not_lent_to_the_baseline(project):
+    project.write("cases/one", "good")
+    project.tests("""
+        from pathlib import Path
+        def test_it(): assert all("good" in each.read_text() for each in Path("cases").iterdir())
+    """)
+    commit(project)
+    project.write("cases/two", "bad")
+    assert_changes(project.rig("-j1", "--against=HEAD"), 1, test_it="newly-fails")
 
 
 def test_nothing_is_excused_if_a_file_differs_that_native_code_could_read(project):
@@ -148,9 +171,11 @@ def test_a_leak_check_says_what_it_cannot_see(project):
         def test_leaks(): KEPT.append(torch.ones(100))
         def test_fills(): OLD[:] = [torch.ones(1_000_000)]
         def test_frees(): OLD.clear()
+        def test_delegates(): subprocess.run([sys.executable, "-c", "import torch"], check=True)
     """)
     run = project.rig("--leaks", "-j1", "--tolerances")
-    assert list(run.outcomes.values()) == ["leaked", "passed", "passed"], run.output
+    assert list(run.outcomes.values()) == ["leaked", *["passed"] * 3], run.output
+    assert run.tests["test_delegates"]["leak_check"]["verdict"] == "not-checked"
     assert run.tests["test_frees"]["leak_check"]["verdict"] == "clean"
     assert "memory outside tensors is not checked" in run.record["leak_caveat"]
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import signal
 
 import psutil
 import pytest
@@ -167,6 +168,16 @@ def test_no_process_outlives_a_controller_that_is_killed(project):
     (controller,) = project.notes()
     psutil.Process(controller).kill()
     project.finish(process)
+    assert project.survivors() == []
+
+
+@pytest.mark.posix
+def test_closing_the_terminal_ends_the_workers(project):
+    project.tests("def test_it():\n    meet('running')\n    hang()")
+    process = project.start_rig("-j1")
+    project.wait_for("running")
+    process.send_signal(signal.SIGHUP)
+    assert project.finish(process).status == 2
     assert project.survivors() == []
 
 

@@ -1,5 +1,6 @@
 """What code a process has loaded."""
 
+import contextlib
 import os
 import sys
 from dataclasses import dataclass
@@ -33,8 +34,9 @@ class Loaded:
 def _mapped_files() -> set[str]:
     """macOS does not list them."""
     if sys.platform == "linux":  # psutil would weigh each too, which takes ten times as long.
-        lines = Path("/proc/self/maps").read_bytes().splitlines()
-        return set(map(os.fsdecode, {line.split(maxsplit=5)[-1] for line in lines}))
+        with contextlib.suppress(FileNotFoundError):
+            lines = Path("/proc/self/maps").read_bytes().splitlines()
+            return set(map(os.fsdecode, {line.split(maxsplit=5)[-1] for line in lines}))
     if sys.platform == "win32":
         return {each.path for each in psutil.Process().memory_maps()}
     return set()

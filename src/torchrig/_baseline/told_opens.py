@@ -13,14 +13,13 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from torchrig._probes.frames import module_of, stack_from
+from torchrig._probes.frames import describes_the_machine
 from torchrig._probes.installed import short_path
 
 _SOURCE = (".py", ".pyc")
 _LISTINGS = ("os.listdir", "os.scandir")
 _LAUNCHES = ("subprocess.Popen", "os.system", "os.exec", "os.spawn", "os.posix_spawn")
-_EVENTS = frozenset({"open", *_LISTINGS, *_LAUNCHES})
-_DESCRIBE_THE_MACHINE = ("platform", "ctypes.util", "cpuinfo", "pytest_benchmark")
+_EVENTS = frozenset({"open", "_winapi.CopyFile2", *_LISTINGS, *_LAUNCHES})
 _A_PROGRAM = b"*"
 _ONLY_LINUX = "only Linux says which files are opened outside Python"
 
@@ -37,8 +36,7 @@ def folder() -> str | None:
 
 def _entry(event: str, subject: object, frame: FrameType) -> bytes | None:
     if event in _LAUNCHES:
-        is_known = any(module_of(f).startswith(_DESCRIBE_THE_MACHINE) for f in stack_from(frame))
-        return None if is_known else _A_PROGRAM
+        return None if describes_the_machine(frame) else _A_PROGRAM
     if isinstance(subject, int):
         return None
     path = os.fsdecode(subject or os.curdir)  # type: ignore[arg-type]
@@ -50,6 +48,8 @@ def _entry(event: str, subject: object, frame: FrameType) -> bytes | None:
 @functools.cache
 def tell(logs: str | None) -> None:
     """Have this process log what it opens. Today's version has no `logs`, but pays the same."""
+    from torchrig._probes.profiling.compilers import hide_from_dynamo
+
     open_descriptor = os.open
     write = os.write
     close = os.close
@@ -66,6 +66,7 @@ def tell(logs: str | None) -> None:
                 write(descriptor, entry + b"\0")
                 close(descriptor)
 
+    hide_from_dynamo(hear, with_callees=True)
     sys.addaudithook(hear)
 
 

@@ -101,6 +101,8 @@ class WorkingTree:
     def _is_compiled(self, file: Path) -> bool:
         if sources.is_library(file.name):
             return True
+        if os.name == "nt":  # There every file counts as executable.
+            return file.suffix.lower() == ".exe"
         with contextlib.suppress(OSError):
             if not file.suffix and os.access(file, os.X_OK) and file.is_file():
                 with file.open("rb") as program:

@@ -146,7 +146,7 @@ def _status_of(program: Callable[[], object]) -> int:
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 @_choosing_option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for python -m.")
-@output_option(
+@_choosing_option(
     "--steps",
     type=Parsed("A:B", _parse_steps),
     help="Keep only the optimizer steps from A to just before B, counting from 0.",

@@ -32,6 +32,7 @@ _EVENTS = {
     "os.mkdir": (Act.MAKES, 0),
     "os.link": (Act.MAKES, 1),
     "os.symlink": (Act.MAKES, 1),
+    "_winapi.CopyFile2": (Act.MAKES, 1),
     "os.rename": (Act.MAKES, 1),
     "sqlite3.connect": (Act.MAKES, 0),
     "os.remove": (Act.REMOVES, 0),

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
+_DESCRIBE_THE_MACHINE = ("platform", "ctypes.util", "cpuinfo", "pytest_benchmark.utils")
 _PREFIX = re.compile(r"[A-Z][A-Z0-9_]+")
 
 
@@ -15,6 +16,11 @@ def stack_from(frame: FrameType | None) -> Iterator[FrameType]:
 
 def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
+
+
+def describes_the_machine(frame: FrameType) -> bool:
+    """Say whether this is within a library that runs programs only to learn about the machine."""
+    return any(module_of(each).startswith(_DESCRIBE_THE_MACHINE) for each in stack_from(frame))
 
 
 def _prefixes(frame: FrameType) -> Iterator[str]:

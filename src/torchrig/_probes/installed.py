@@ -6,17 +6,23 @@ import sys
 import sysconfig
 
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
-_LIBRARIES = tuple(
-    os.path.join(folder, "")
-    for folder in dict.fromkeys(
-        [
-            *map(sysconfig.get_path, ("purelib", "platlib")),
-            *site.getsitepackages(),
-            site.getusersitepackages(),
-            *map(sysconfig.get_path, ("stdlib", "platstdlib")),
-        ]
-    )
-)
+
+
+def _library_folders() -> list[str]:
+    folders = [
+        *map(sysconfig.get_path, ("purelib", "platlib")),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        *map(sysconfig.get_path, ("stdlib", "platstdlib")),
+    ]
+    if sys.platform != "win32":
+        return folders
+    # There `site` lists the prefix itself, which may hold a project, and `Lib` may be spelled `lib`.
+    own = [os.path.join(sys.base_prefix, name) for name in ("DLLs", "lib")]
+    return [each for each in (*folders, *own) if each not in site.PREFIXES]
+
+
+_LIBRARIES = tuple(os.path.join(folder, "") for folder in dict.fromkeys(_library_folders()))
 
 
 def is_installed(path: str | os.PathLike[str]) -> bool:

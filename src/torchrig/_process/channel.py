@@ -20,6 +20,8 @@ _MESSAGE = b"rigM"
 _BUFFER = b"rigB"
 _NOTHING = memoryview(b"")
 _CHUNK = 1 << 16
+_MOST_AT_ONCE = 1 << 30
+"""macOS refuses a call for more than 2 GiB."""
 _SPIN_SECONDS = 100e-6
 _ROOM_FOR_DESCRIPTORS = 256
 
@@ -90,6 +92,8 @@ class Channel:
             try:
                 if descriptors:
                     sent = socket.send_fds(self.socket, [data], descriptors)
+                elif len(data) > _MOST_AT_ONCE:
+                    sent = self.socket.send(memoryview(data)[:_MOST_AT_ONCE])
                 else:
                     sent = self.socket.send(data)
             except BlockingIOError:
@@ -117,7 +121,7 @@ class Channel:
         data = b""
         try:
             if self._unfilled:
-                count = self.socket.recv_into(self._unfilled)
+                count = self.socket.recv_into(self._unfilled[:_MOST_AT_ONCE])
                 self._unfilled = self._unfilled[count:]
             elif self.takes_descriptors:
                 data, ancillary, _, _ = self.socket.recvmsg(_CHUNK, _ROOM_FOR_DESCRIPTORS)

@@ -24,6 +24,9 @@ else:
     DUMP = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
     UNWIND = signal.SIGUSR1 if DUMP == signal.SIGUSR2 else DUMP - 1
     STOPPING = (signal.SIGTERM,)
+    # Without supervisors, nothing else would end the workers when a terminal is closed.
+    if sys.platform != "linux" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        STOPPING += (signal.SIGHUP,)
 
 
 def listen() -> None:
@@ -31,6 +34,8 @@ def listen() -> None:
     if sys.platform == "win32":
         for number in (DUMP, signal.SIGINT):
             events.listen(number)
+        # It reaches all on the console, and is the controller's to act on.
+        signal.signal(signal.SIGBREAK, lambda *_: None)
 
 
 def send(process: psutil.Process, number: int) -> None:

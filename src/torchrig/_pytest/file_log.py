@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from torchrig._probes.appending import append
 from torchrig._probes.installed import is_installed
 
 VARIABLE = "PYTEST_TORCHRIG_FILE_LOG"
@@ -20,9 +21,6 @@ def note_files() -> None:
     log = os.environ[VARIABLE]
     seen: set[tuple[bytes, str]] = set()
     absolute = os.path.abspath
-    open_ = os.open
-    write = os.write
-    close = os.close
 
     def note(kind: bytes, file: object) -> None:
         if (
@@ -32,12 +30,7 @@ def note_files() -> None:
             is_wanted = not (is_installed(path) or path.endswith(">") or "__pycache__" in path)
             if is_wanted and (kind, path) not in seen:
                 seen.add((kind, path))
-                descriptor = open_(log, os.O_WRONLY | os.O_APPEND)
-                write(
-                    descriptor,
-                    kind + os.fsencode(path) + b"\0",
-                )
-                close(descriptor)
+                append(log, kind + os.fsencode(path) + b"\0")
 
     def hear(event: str, args: Any) -> None:
         if event in _EVENTS:

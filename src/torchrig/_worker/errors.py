@@ -12,7 +12,9 @@ class WorkerError(Exception):
     signal: Signals | None = None
     """The signal that killed it, unless torchrig sent that."""
     exit_status: int | None = None
+    """The status with which it exited by itself. On Windows, a crash leaves its exception code."""
     stacks: str = ""
+    """Every thread's stack as it ended, if it could write them."""
     output: str = ""
     """The last call's standard output, then its standard error."""
 

@@ -99,6 +99,7 @@ class Worker:
 
     @property
     def pid(self) -> int:
+        """The id of the process, which changes at each restart."""
         assert self._process.pid is not None
         return self._process.pid
 

@@ -71,6 +71,7 @@ class Counter:
             _totals.setdefault(name, 0)
 
     def add(self, n: int = 1) -> None:
+        """Count `n` more."""
         n = _whole(n, "an amount to add")
         with _lock:
             _totals[self.name] += n
@@ -156,6 +157,7 @@ class Backend:
 
     @_opaque
     def allocated(self, address: int, size: int) -> None:
+        """Report a block of `size` bytes. The address must not be in use."""
         address = operator.index(address)
         size = _whole(size, "a size")
         with _lock:
@@ -167,6 +169,7 @@ class Backend:
 
     @_opaque
     def freed(self, address: int) -> None:
+        """Report that the block at this address has gone."""
         address = operator.index(address)
         with _lock:
             size = self._blocks.pop(address, None)

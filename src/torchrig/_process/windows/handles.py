@@ -59,7 +59,10 @@ def take(handles: Sequence[int]) -> list[int]:
     channel = socket.fromshare(sys.stdin.buffer.read())
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
-    return [channel.detach(), *(msvcrt.open_osfhandle(each, os.O_APPEND) for each in handles)]
+    files = [msvcrt.open_osfhandle(each, os.O_APPEND) for each in handles]
+    if any(map(os.isatty, files)):  # A console takes any letter, and this stream's code page not.
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    return [channel.detach(), *files]
 
 
 def _is_open(descriptor: int) -> bool:

@@ -13,7 +13,7 @@ _ENVIRONMENT = re.compile(r"environ\(\{.*\}\)")
 """pytest shows all of it beside a variable, and each version has some of its own."""
 _NOT_FINITE = re.compile(r"(?<![a-z])-?(?:nan|inf)(?![a-z])", re.IGNORECASE)
 _BY_CHANCE = re.compile(
-    r"\b0x[0-9a-f]+\b|\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"
+    r"\b0x[0-9a-fA-F]+\b|\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"
     r"|\b(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{8,}\b|\btmp[a-z0-9_]{8}\b|\bgw\d+\b"
 )
 _RANKS_OR_NUMBER = re.compile(

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from types import CodeType
 
 from torchrig._probes import start_up
+from torchrig._probes.appending import append
 from torchrig._pytest.features.changed.probes import hooks
 from torchrig._pytest.features.changed.probes.callers import is_own
 from torchrig._pytest.features.changed.probes.calls import Calls, follow_calls, functions_in
@@ -31,9 +32,7 @@ class Writer:
 
     def _write(self, *fields: object) -> None:
         with contextlib.suppress(OSError):
-            descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
-            os.write(descriptor, f"{(os.getpid(), *fields)!a}\n".encode())
-            os.close(descriptor)
+            append(self._path, f"{(os.getpid(), *fields)!a}\n".encode())
 
     def _ran(self, code: CodeType) -> None:
         if is_own(code.co_filename) and code.co_name != "<module>":

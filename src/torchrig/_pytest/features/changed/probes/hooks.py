@@ -76,8 +76,8 @@ def _heard(function: Callable[..., Any], hear: Callable[..., None], reads: Reads
 
 
 def _in_python(names: Iterable[str]) -> dict[str, Any]:
-    """Return the versions of some functions of `os.path` that call `os.stat`."""
-    return {name: getattr(genericpath, name) for name in names}
+    """Return the versions of some functions of `os.path` that are written in Python."""
+    return {name: getattr(genericpath, name) for name in names if hasattr(genericpath, name)}
 
 
 def _wrap(reads: Reads) -> None:

@@ -90,6 +90,7 @@ class Reads:
             "ctypes.dlopen": lambda frame, path: self._on_path(frame, path, Kind.FILE),
             "sqlite3.connect": lambda frame, path: self._on_path(frame, path, Kind.FILE),
             "socket.connect": self._on_connect,
+            "_winapi.CopyFile2": self._on_copy,
             "_winapi.CreateProcess": self.on_spawn,
             HELD_IMPORT: self._on_held_import,
             **dict.fromkeys(_LAUNCHES, self._on_launch),
@@ -234,6 +235,11 @@ class Reads:
             self._on_path(frame, path, Kind.FILE)
         elif not module_of(frame).startswith("torchrig.") and (name := _full_path(path)):
             self.listener.opened(name, replaces=replaces)
+
+    def _on_copy(self, frame: FrameType, source: object, copy: object, *_: object) -> None:
+        """On Windows, shutil opens neither file."""
+        self._on_open(frame, source, None, os.O_RDONLY)
+        self._on_open(frame, copy, None, os.O_WRONLY | os.O_TRUNC)
 
     def _on_rename(self, frame: FrameType, old: object, new: object, *_: object) -> None:
         name = _full_path(new)
