@@ -17,7 +17,7 @@ def _library_folders() -> list[str]:
     ]
     if sys.platform != "win32":
         return folders
-    # There `site` lists the prefix itself, which may hold a project, and `Lib` may be spelled `lib`.
+    # There `site` lists the prefix too, which may hold a project, and `Lib` may be spelled `lib`.
     own = [os.path.join(sys.base_prefix, name) for name in ("DLLs", "lib")]
     return [each for each in (*folders, *own) if each not in site.PREFIXES]
 
