@@ -10,7 +10,7 @@ import pytest
 import score
 from helpers import alive
 from projects import ROOT
-from systems import IS_WINDOWS
+from systems import IS_WINDOWS, IS_WINE
 
 CORPUS = ROOT / "tests" / "corpus" / "faults"
 EXPECTED = json.loads((CORPUS / "expected.json").read_text())
@@ -53,7 +53,9 @@ def test_a_fault_of_the_corpus(project, name):
         "conftest.py",
     )
     timeout = 20 if name == "import_hang" else 120
-    run = project.rig("-j1", "--max-memory=1GB", f"--timeout={timeout}", name)
+    # Wine does not tell which pages are shared, so there each of three processes counts torch's.
+    cap = "2GB" if IS_WINE and "dataloader" in name else "1GB"
+    run = project.rig("-j1", f"--max-memory={cap}", f"--timeout={timeout}", name)
     expected = EXPECTED[name]
     wanted = {key: value for key, value in expected.items() if key[0] != "_"}
     assert score.verdict_problems(run.junit, wanted) == [], run.output
@@ -81,6 +83,13 @@ def test_a_crash_is_named_with_its_stack_and_its_last_output(project):
     assert "in test_reads_nothing" in run.failure("test_reads_nothing")["details"]
     assert "last words" in run.output
     assert "abort" in run.failure("test_aborts")["message"].lower()
+
+
+def test_a_test_that_closes_pytests_descriptors_fails_alone(project):
+    project.tests("def test_closes(): os.closerange(3, 256)\ndef test_after(): pass")
+    run = project.rig("-j1")
+    assert run.outcomes == {"test_closes": "error", "test_after": "passed"}, run.output
+    assert "faults" not in run.record
 
 
 def test_a_timeout_has_a_stack_whatever_holds_the_process(project):

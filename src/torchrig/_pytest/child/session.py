@@ -263,6 +263,9 @@ class Child:
             os.dup2(self._link.terminal[0], 0)
         last_order = self._worker.work(identity)
         self._end.begin(self._config, self._worker.memory, last_order)
+        if not private.has_own_descriptors(self._config) and not self._end.has_hooks(self._config):
+            self.finish()  # A test has closed them, and pytest's own end would die of that.
+            self._link.leave()
         return last_order
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

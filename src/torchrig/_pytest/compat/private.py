@@ -113,6 +113,16 @@ def own_descriptors(config: pytest.Config) -> list[int]:
     return numbers if dumps is None else [*numbers, dumps]
 
 
+def has_own_descriptors(config: pytest.Config) -> bool:
+    """Say whether those are all still open."""
+    try:
+        for descriptor in own_descriptors(config):
+            os.fstat(descriptor)
+    except (OSError, ValueError):
+        return False
+    return True
+
+
 def cache_folder(config: pytest.Config) -> Path:
     """It is needed before pytest's own cache is set up."""
     named = configuration(config).get("cache_dir", ".pytest_cache")
