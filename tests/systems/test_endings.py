@@ -88,7 +88,7 @@ def test_a_crash_is_named_with_its_stack_and_its_last_output(project):
 def test_a_test_that_closes_pytests_descriptors_fails_alone(project):
     project.tests("def test_closes(): os.closerange(3, 256)\ndef test_after(): pass")
     run = project.rig("-j1")
-    assert run.outcomes == {"test_closes": "error", "test_after": "passed"}, run.output
+    assert run.outcomes == {"test_closes": "failed", "test_after": "passed"}, run.output
     assert "faults" not in run.record
 
 
