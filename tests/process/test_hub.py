@@ -10,13 +10,14 @@ from torchrig._process import tasks
 from torchrig._process.hub import Hub
 
 
-@pytest.fixture(params=["supervisors", "direct"])
+@pytest.fixture(params=[pytest.param("supervisors", marks=pytest.mark.linux), "direct"])
 def hub(request):
     me = psutil.Process()
-    before = me.num_fds(), me.children()
+    count_descriptors = getattr(me, "num_fds", int)  # Windows has no such count.
+    before = count_descriptors(), me.children()
     with contextlib.closing(Hub(use_supervisors=request.param == "supervisors")) as made:
         yield made
-    assert (me.num_fds(), me.children()) == before
+    assert (count_descriptors(), me.children()) == before
 
 
 def receive(hub, process):
@@ -38,6 +39,7 @@ def test_everything_said_before_death_arrives_before_the_ending(hub):
     assert (ending.cause, ending.status, ending.stderr) == ("exit", 5, "goodbye")
 
 
+@pytest.mark.posix
 def test_a_peer_stopped_in_mid_message_holds_up_nobody(hub):
     stuck, healthy = (hub.spawn(job, os.environ) for job in (jobs.stop_in_mid_message, jobs.echo))
     healthy.send("still here")
@@ -46,6 +48,7 @@ def test_a_peer_stopped_in_mid_message_holds_up_nobody(hub):
     assert receive(hub, stuck).cause == "timeout"
 
 
+@pytest.mark.linux
 def test_a_stopped_fork_server_does_not_hide_its_forks_death():
     with contextlib.closing(Hub()) as hub:
         fork_server = hub.spawn(jobs.fork_server, os.environ)

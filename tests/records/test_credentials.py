@@ -34,6 +34,7 @@ def test_a_credential_is_masked(typed, kept):
     assert masked(typed.split()) == kept.split()
 
 
+@pytest.mark.posix
 def test_one_in_a_header_or_with_a_variables_value_is_masked(monkeypatch):
     monkeypatch.setenv("MY_SECRET", "open sesame")
     assert masked(["Authorization: Token abc"]) == ["Authorization: ***"]
@@ -62,6 +63,7 @@ def test_other_arguments_stay(typed, tmp_path, monkeypatch):
     assert masked(typed.split()) == typed.split()
 
 
+@pytest.mark.posix
 def test_a_command_takes_credentials_from_variables_and_fails_without_them():
     words = ["printf", "%s|", "", "it's $HOME", "--hub-token=abc", "--u=https://a:b@c.invalid/d e"]
     command = for_a_shell(words)

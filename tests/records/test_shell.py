@@ -2,7 +2,7 @@
 
 import pytest
 
-from torchrig._records.shell import quote_for_windows
+from torchrig._records.shell import quote_for_windows, with_variables
 
 
 @pytest.mark.parametrize(
@@ -21,3 +21,8 @@ from torchrig._records.shell import quote_for_windows
 )
 def test_a_word_stays_one_word_and_stays_text(word, spelled):
     assert quote_for_windows(word) == spelled
+
+
+@pytest.mark.windows
+def test_a_credential_comes_from_powershells_variable():
+    assert with_variables(["--url=$a", "@b"], ["TOKEN"]) == '"--url=`$a${env:TOKEN}@b"'

@@ -88,6 +88,7 @@ def test_what_cannot_be_pickled_still_arrives_readably(worker):
     assert worker.call(int, "7") == 7
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("fault", "kind", "number", "status"),
     [
@@ -146,7 +147,7 @@ def test_isolated_gives_each_call_a_fresh_process():
         return helpers.segfault() if crash else os.getpid()
 
     assert len({pid(), pid(), os.getpid()}) == 3
-    with pytest.raises(WorkerCrashed, match=r"in pid\(\).*SIGSEGV"):
+    with pytest.raises(WorkerCrashed, match=r"in pid\(\).*(SIGSEGV|ACCESS_VIOLATION)"):
         pid(crash=True)
 
 
@@ -221,6 +222,7 @@ def test_from_a_parent_that_has_used_cuda(worker):
     assert (result.device.type, result.tolist()) == ("cuda", [-1, -1])
 
 
+@pytest.mark.linux
 def test_later_starts_fork_warm_with_their_own_draws_and_surroundings(project):
     project.write("shy.py", "import sys\nassert 'torch' not in sys.modules\nimport torch")
     project.write("picky.py", "import os\nos.environ['OMP_NUM_THREADS'] = '1'\nimport torch")
@@ -262,6 +264,7 @@ def test_later_starts_fork_warm_with_their_own_draws_and_surroundings(project):
     assert (run.status, run.output) == (0, "")
 
 
+@pytest.mark.linux
 def test_a_warm_start_changes_no_import_order_folder_or_memory_limit(project):
     project.write(
         "shy.py", "import sys\nassert 'torch' not in sys.modules\nimport torch\nprint('loaded')"
