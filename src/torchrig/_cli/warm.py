@@ -1,6 +1,7 @@
 """`torchrig warm`."""
 
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ _SECONDS_TO_ANSWER = 60.0
 
 def _answers(question: str) -> Iterator[tuple[str, dict[str, Any] | None]]:
     """Yield each living server's socket with its answer, and remove the sockets of dead ones."""
-    if not hasattr(os, "pidfd_open"):
+    if sys.platform != "linux":
         return
     from torchrig._process.warm import address, starting
 

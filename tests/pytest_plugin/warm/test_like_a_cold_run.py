@@ -10,6 +10,8 @@ import subprocess
 import pytest
 from warm_projects import why_cold
 
+from torchrig._process import pidfds
+
 
 def test_torch_is_held_and_the_projects_code_is_not(project, warm):
     project.write("lib.py", "VALUE = 1")
@@ -153,7 +155,7 @@ def test_a_signal_to_the_client_ends_the_run(project, warm, number, status):
     warm.warm_up()
     client = project.start_rig("--warm", "-j1")
     project.wait_for("in")
-    worker = os.pidfd_open(*project.notes())
+    worker = pidfds.of(*project.notes())
     client.send_signal(number)
     assert project.finish(client).status == status
     assert select.select([worker], [], [], 60)[0]

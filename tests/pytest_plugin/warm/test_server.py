@@ -12,12 +12,13 @@ import pytest
 from projects import ROOT
 from warm_projects import why_cold
 
+from torchrig._process import pidfds
 from torchrig._process.warm import address
 
 
 def has_ended(pid):
     try:
-        process = os.pidfd_open(pid)
+        process = pidfds.of(pid)
     except ProcessLookupError:
         return True
     with os.fdopen(process):

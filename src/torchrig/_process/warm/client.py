@@ -9,6 +9,7 @@ import select
 import sys
 import time
 
+from torchrig._process import pidfds
 from torchrig._process.warm import address
 
 TYPE_CHECKING = False
@@ -57,9 +58,7 @@ def _forward_signals(process: int) -> "dict[int, Any]":
 
     def forward(number: int, frame: object) -> None:
         try:
-            _signal.pidfd_send_signal(
-                process, _signal.SIGSTOP if number == _signal.SIGTSTP else number
-            )
+            pidfds.send_signal(process, _signal.SIGSTOP if number == _signal.SIGTSTP else number)
         except ProcessLookupError:
             return
         if number == _signal.SIGTSTP:
@@ -122,7 +121,7 @@ class _Handover:
             answer = _first_answer(connection)
             if answer is None or "pid" not in answer:
                 return answer
-            process = os.pidfd_open(answer["pid"])
+            process = pidfds.of(answer["pid"])
             address.send(connection, {"ask": "go"})
             return _last_answer(connection, process)
         except (ConnectionError, ProcessLookupError):
@@ -163,8 +162,10 @@ class _Handover:
 
 
 def _why_never() -> str | None:
-    if sys.platform != "linux" or not hasattr(os, "fork") or not hasattr(os, "pidfd_open"):
+    if sys.platform != "linux" or not hasattr(os, "fork"):
         return "a warm server needs Linux"
+    if not pidfds.are_available():
+        return "a warm server needs Linux 5.3 or later, and a sandbox that allows pidfd_open"
     if None in (sys.__stdin__, sys.__stdout__, sys.__stderr__):
         return "a standard stream is closed"
     if sys.gettrace() is not None or {"coverage.cmdline", "pydevd", "debugpy"} & sys.modules.keys():

@@ -19,7 +19,7 @@ from torchrig._probes.held import holder, learning, modules
 from torchrig._probes.held.events import StaleError
 from torchrig._probes.held.holder import Holder, Refusals
 from torchrig._probes.held.learning import Conditions, Import, Lessons
-from torchrig._process import serving
+from torchrig._process import pidfds, serving
 from torchrig._process.leaving import Leaving
 from torchrig._process.warm import address, run, starting
 from torchrig._process.warm.state import State
@@ -214,7 +214,7 @@ class Server:
             begun = run.Run(self._holder, self._state, connection, self._leaving)
             begun.live(request, log, descriptors)
         was_warm = bool(self._holder.holdings.by_name)
-        self._runs[os.pidfd_open(pid)] = _Run(pid, connection, log, was_warm)
+        self._runs[pidfds.of(pid)] = _Run(pid, connection, log, was_warm)
         self._runs_served += 1
         return None
 
