@@ -4,12 +4,13 @@ import subprocess
 from pathlib import Path
 
 import torch
+from torch.utils.cpp_extension import include_paths, library_paths
 
 SOURCE = Path(__file__).with_name("tiles.cpp")
 LIBRARY = SOURCE.with_suffix(".so")
-TORCH = Path(torch.__file__).parent
 if not LIBRARY.exists():
-    flags = ["-g1", "-std=c++20", "-shared", "-fPIC", f"-I{TORCH}/include", f"-L{TORCH}/lib"]
+    flags = ["-g1", "-std=c++20", "-shared", "-fPIC", *(f"-I{each}" for each in include_paths())]
+    flags += [f"-L{each}" for each in library_paths()]
     subprocess.run(["c++", *flags, "-o", LIBRARY, SOURCE, "-ltorch_cpu", "-lc10"], check=True)
 torch.ops.load_library(LIBRARY)
 

@@ -98,7 +98,7 @@ def test_under_plain_pytest_with_a_plugin_of_the_projects_own(project, watch):
     project.write("plugin.py", plugin.format(2))
     assert "edition 2" in running.next_run()
     project.tests("def test_it(): segfault()")
-    assert "1 crashed" in running.next_run()
+    assert "1 test crashed" in running.next_run()
 
 
 def test_no_save_is_missed_and_the_suites_own_files_start_no_runs(project, watch):
