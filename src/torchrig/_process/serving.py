@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from torchrig._probes.forking import keeping_thread_count, prepare_to_fork, use_huge_pages
-from torchrig._process import pidfds, tree
+from torchrig._process import linux_calls, tree
 from torchrig._process.leaving import flush_streams
 from torchrig._process.link import Link
 
@@ -89,7 +89,7 @@ class _Loop:
         self._controller = None
         if controller is not None:
             with contextlib.suppress(OSError):
-                self._controller = pidfds.of(controller)
+                self._controller = linux_calls.pidfd_open(controller)
                 self._selector.register(self._controller, selectors.EVENT_READ)
 
     def run(self) -> bool:

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 from warm_projects import why_cold
 
-from torchrig._process import pidfds
+from torchrig._process import linux_calls
 
 
 def test_torch_is_held_and_the_projects_code_is_not(project, warm):
@@ -155,7 +155,7 @@ def test_a_signal_to_the_client_ends_the_run(project, warm, number, status):
     warm.warm_up()
     client = project.start_rig("--warm", "-j1")
     project.wait_for("in")
-    worker = pidfds.of(*project.notes())
+    worker = linux_calls.pidfd_open(*project.notes())
     client.send_signal(number)
     assert project.finish(client).status == status
     assert select.select([worker], [], [], 60)[0]

@@ -12,13 +12,13 @@ import pytest
 from projects import ROOT
 from warm_projects import why_cold
 
-from torchrig._process import pidfds
+from torchrig._process import linux_calls
 from torchrig._process.warm import address
 
 
 def has_ended(pid):
     try:
-        process = pidfds.of(pid)
+        process = linux_calls.pidfd_open(pid)
     except ProcessLookupError:
         return True
     with os.fdopen(process):

@@ -7,6 +7,8 @@ import stat
 import sys
 import zlib
 
+from torchrig._process import linux_calls
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -112,7 +114,7 @@ def receive(connection: _socket.socket) -> "tuple[Any, list[int]]":
 
 def in_a_file(value: "Any") -> int:
     """Return a file with no name, for what may be too long for a message."""
-    descriptor = os.memfd_create("torchrig")
+    descriptor = linux_calls.memfd_create("torchrig")
     with open(descriptor, "wb", closefd=False) as file:
         marshal.dump(value, file)
     return descriptor

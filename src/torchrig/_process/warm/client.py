@@ -9,7 +9,7 @@ import select
 import sys
 import time
 
-from torchrig._process import pidfds
+from torchrig._process import linux_calls
 from torchrig._process.warm import address
 
 TYPE_CHECKING = False
@@ -58,7 +58,9 @@ def _forward_signals(process: int) -> "dict[int, Any]":
 
     def forward(number: int, frame: object) -> None:
         try:
-            pidfds.send_signal(process, _signal.SIGSTOP if number == _signal.SIGTSTP else number)
+            linux_calls.pidfd_send_signal(
+                process, _signal.SIGSTOP if number == _signal.SIGTSTP else number
+            )
         except ProcessLookupError:
             return
         if number == _signal.SIGTSTP:
@@ -121,7 +123,7 @@ class _Handover:
             answer = _first_answer(connection)
             if answer is None or "pid" not in answer:
                 return answer
-            process = pidfds.of(answer["pid"])
+            process = linux_calls.pidfd_open(answer["pid"])
             address.send(connection, {"ask": "go"})
             return _last_answer(connection, process)
         except (ConnectionError, ProcessLookupError):
@@ -164,7 +166,7 @@ class _Handover:
 def _why_never() -> str | None:
     if sys.platform != "linux" or not hasattr(os, "fork"):
         return "a warm server needs Linux"
-    if not pidfds.are_available():
+    if not linux_calls.has_pidfds():
         return "a warm server needs Linux 5.3 or later, and a sandbox that allows pidfd_open"
     if None in (sys.__stdin__, sys.__stdout__, sys.__stderr__):
         return "a standard stream is closed"

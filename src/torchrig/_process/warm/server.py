@@ -19,7 +19,7 @@ from torchrig._probes.held import holder, learning, modules
 from torchrig._probes.held.events import StaleError
 from torchrig._probes.held.holder import Holder, Refusals
 from torchrig._probes.held.learning import Conditions, Import, Lessons
-from torchrig._process import pidfds, serving
+from torchrig._process import linux_calls, serving
 from torchrig._process.leaving import Leaving
 from torchrig._process.warm import address, run, starting
 from torchrig._process.warm.state import State
@@ -207,14 +207,14 @@ class Server:
             if not modules.is_holdable(file):
                 self._retire()
                 return {"cold": f"Python starts with the project's {file}"}
-        log = os.memfd_create("torchrig-imports")
+        log = linux_calls.memfd_create("torchrig-imports")
         pid = serving.fork()
         if not pid:
             self._leave_for_a_run()
             begun = run.Run(self._holder, self._state, connection, self._leaving)
             begun.live(request, log, descriptors)
         was_warm = bool(self._holder.holdings.by_name)
-        self._runs[pidfds.of(pid)] = _Run(pid, connection, log, was_warm)
+        self._runs[linux_calls.pidfd_open(pid)] = _Run(pid, connection, log, was_warm)
         self._runs_served += 1
         return None
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torchrig._probes.hash_seeds import FAMILIES, hash_seed, seed_in
-from torchrig._process import pidfds
+from torchrig._process import linux_calls
 from torchrig._process.warm import address
 from torchrig._process.warm.state import State
 
@@ -72,7 +72,7 @@ def remove_if_dead(path: str) -> bool:
 
 def await_exit(pid: int) -> None:
     with contextlib.suppress(ProcessLookupError):
-        process = pidfds.of(pid)
+        process = linux_calls.pidfd_open(pid)
         select.select([process], [], [], _SECONDS_TO_ANSWER)
         os.close(process)
 
