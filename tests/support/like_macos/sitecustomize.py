@@ -38,7 +38,10 @@ def _deceiving(name, shown):
 def _show(module, **shown):
     properties = {name: _deceiving(name, value) for name, value in shown.items()}
     # importlib makes every module as `type(sys)(name)`.
-    making = {"__new__": lambda kind, *arguments: ModuleType(*arguments)}
+    making = {
+        "__new__": lambda kind, *arguments: ModuleType(*arguments),
+        "__reduce__": lambda module: (__import__, (module.__name__,)),
+    }
     module.__class__ = type("module", (ModuleType,), properties | making)
 
 
