@@ -88,6 +88,35 @@ def test_kinds_of_overrun_and_the_tests_after_them(kernels):
     assert "allocated at test_it.py:33 in spill" in run.failure("test_in_an_operator")["details"]
 
 
+def test_the_search_for_the_line_takes_an_import_in_one_step(kernels):
+    kernels.write("heavy.py", "import sys\nIS_STEPPED = sys._getframe().f_trace is not None")
+    write(
+        kernels,
+        """
+        def test_it():
+            import heavy
+            assert not heavy.IS_STEPPED
+            call("fill", torch.zeros(8), 0, 9, 1.0)
+    """,
+    )
+    details = kernels.rig("--sanitize").failure("test_it")["details"]
+    assert "its guard was first broken by native.py" in details
+
+
+def test_a_search_for_the_line_that_is_cut_short_says_so(kernels):
+    write(
+        kernels,
+        """
+        def test_it():
+            if sys.gettrace(): os._exit(1)
+            call("fill", torch.zeros(8), 0, 9, 1.0)
+    """,
+    )
+    failure = kernels.rig("--sanitize").failure("test_it")
+    assert failure["message"].startswith("wrote 4 bytes past the end")
+    assert "did not get that far" in failure["details"]
+
+
 @pytest.mark.parametrize("flags", [[], ["--sanitize"], ["--sanitize", "--start=spawn"]])
 def test_the_marker_opts_in_and_out(kernels, flags):
     write(

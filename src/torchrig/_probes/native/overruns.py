@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from torchrig._probes.frames import module_of
 from torchrig._probes.leaks import census, sites
 from torchrig._probes.native.guards import Damage, Guards
 from torchrig._probes.profiling.compilers import hide_from_dynamo
@@ -16,6 +17,7 @@ from torchrig._records.overruns import Allocation, Overrun
 
 _INNERMOST_LINES = 3
 _RUNNERS = ("_pytest.", "pluggy.")
+_IMPORT = ("importlib._bootstrap", "_find_and_load")
 _OPERATOR_CALL = ("torch._ops", "__call__")
 
 
@@ -82,7 +84,7 @@ class Origins:
 def _lines_down_to(frame: FrameType | None) -> str | None:
     """Name the innermost of the user's lines, and the test's own."""
     own = []
-    while frame is not None and not str(frame.f_globals.get("__name__")).startswith(_RUNNERS):
+    while frame is not None and not module_of(frame).startswith(_RUNNERS):
         if sites.is_users(frame):
             own.append(frame)
         frame = frame.f_back
@@ -90,14 +92,21 @@ def _lines_down_to(frame: FrameType | None) -> str | None:
     return ", called from ".join(map(sites.line_of, shown)) or None
 
 
+def _function_of(frame: FrameType) -> tuple[str, str]:
+    return module_of(frame), frame.f_code.co_name
+
+
 def _is_users_call_of_an_operator(frame: FrameType) -> bool:
     """Say whether this frame is a call through `torch.ops` in the user's own code."""
-    is_a_call = (frame.f_globals.get("__name__"), frame.f_code.co_name) == _OPERATOR_CALL
-    return is_a_call and frame.f_back is not None and sites.is_users(frame.f_back)
+    caller = frame.f_back
+    return _function_of(frame) == _OPERATOR_CALL and caller is not None and sites.is_users(caller)
 
 
 class Vigil:
-    """Checks the blocks of one size after each line and each operator, until one is damaged."""
+    """Checks the blocks of one size after each line and each operator, until one is damaged.
+
+    An import counts as one line: to step through torch's lazy ones would take minutes.
+    """
 
     def __init__(
         self,
@@ -114,6 +123,7 @@ class Vigil:
         self._line: str | None = None
         self._sites: dict[census.Address, sites.Site] = {}
         self._is_busy = False
+        self._importing_threads: set[int] = set()
         self.overruns: list[Overrun] = []
 
     def _look(self, operator: str | None = None) -> None:
@@ -133,8 +143,11 @@ class Vigil:
             self._is_busy = False
 
     def _trace(self, frame: FrameType, event: str, _: object) -> Any:
-        if self.overruns:
+        if self.overruns or threading.get_ident() in self._importing_threads:
             return None
+        if _function_of(frame) == _IMPORT:
+            self._importing_threads.add(threading.get_ident())
+            return self._trace_import
         if _is_users_call_of_an_operator(frame):
             self._look()
             return self._trace_operator
@@ -143,6 +156,11 @@ class Vigil:
         self._look()
         self._line = _lines_down_to(frame.f_back if event == "return" else frame)
         return self._trace
+
+    def _trace_import(self, frame: FrameType, event: str, _: object) -> Any:
+        if event == "return":
+            self._importing_threads.discard(threading.get_ident())
+        return self._trace_import
 
     def _trace_operator(self, frame: FrameType, event: str, _: object) -> Any:
         """Name an operator with one kernel for all devices, which no dispatch mode sees."""
@@ -158,8 +176,8 @@ class Vigil:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        hide_from_dynamo(Vigil._trace, with_callees=True)
-        hide_from_dynamo(Vigil._trace_operator, with_callees=True)
+        for tracer in (Vigil._trace, Vigil._trace_import, Vigil._trace_operator):
+            hide_from_dynamo(tracer, with_callees=True)
         self._guards.leave_room()
         before = sys.gettrace()
         with self._origins.listening(), contextlib.ExitStack() as stack:

@@ -26,6 +26,9 @@ _SECONDS_TO_WATCH = 30
 _SLOWDOWN = 10
 _WHOLLY_FILLED = PartlyFilled(ALL_REGIONS, ALL_REGIONS, zeroes_the_rest=False)
 _NOT_AGAIN = "It did not do so again when it was rerun alone, so the line that did it is not known."
+_CUT_SHORT = (
+    "Its rerun, which is slower, did not get that far, so the line that did it is not known."
+)
 
 
 def _has_passed(attempt: Attempt) -> bool:
@@ -76,19 +79,17 @@ class Reruns:
         return await self._explain_failure(bisected)
 
     async def _explain_overrun(self, overran: Overran) -> Diagnosis:
-        size = overran.overruns[0].allocation.size
-        return self._of_overruns(overran, await self._watch(size))
+        rerun = await self._run(WatchGuards(overran.overruns[0].allocation.size))
+        return self._of_overruns(overran, rerun)
 
-    async def _watch(self, size: int) -> Overran | None:
-        return first_of(Overran, (await self._run(WatchGuards(size))).findings)
-
-    def _of_overruns(self, overran: Overran, again: Overran | None) -> Diagnosis:
+    def _of_overruns(self, overran: Overran, rerun: Attempt) -> Diagnosis:
+        again = first_of(Overran, rerun.findings)
         shown = again or overran
         sizes = {each.allocation.size for each in shown.overruns}
         others = [each for each in overran.overruns if each.allocation.size not in sizes]
         details = [explanation([*shown.overruns, *others]).partition("\n")[2]]
         if again is None:
-            details.append(_NOT_AGAIN)
+            details.append(_NOT_AGAIN if rerun.ending is None else _CUT_SHORT)
         if self._failure is not None:
             details.append(self._failure.details)
         who = "" if shown.rank is None else f"rank {shown.rank} "
@@ -97,9 +98,11 @@ class Reruns:
     async def _explain_death(self) -> Diagnosis:
         """A long overrun can crash a process far from the write. Otherwise the stack says where."""
         failure = self._failure
-        has_crashed = failure is not None and failure.outcome == "crashed"
-        if has_crashed and (overran := await self._watch(0)) is not None:
-            return self._of_overruns(overran, overran)
+        if failure is not None and failure.outcome == "crashed":
+            rerun = await self._run(WatchGuards(0))
+            overran = first_of(Overran, rerun.findings)
+            if overran is not None:
+                return self._of_overruns(overran, rerun)
         if failure is None or not _has_passed(await self._run(Unsanitized())):
             return Diagnosis()
         if _has_passed(await self._run(_WHOLLY_FILLED)):
