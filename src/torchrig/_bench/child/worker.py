@@ -1,14 +1,11 @@
 """What one fresh process does with one case: set it up, then time it or check it."""
 
 import contextlib
-import random
-import statistics
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -20,28 +17,23 @@ from torchrig._bench.cases import Case, Test
 from torchrig._bench.child import observing, outputs, sanitizing, timing, weighing, workloads
 from torchrig._bench.child.inputs import Inputs
 from torchrig._bench.child.outputs import Answer, WrongError
-from torchrig._bench.child.timing import Stopwatch, waiter
+from torchrig._bench.child.sampling import Sampler
+from torchrig._bench.child.timing import waiter
 from torchrig._bench.child.workloads import Prepared
-from torchrig._bench.messages import Core, Order, Ready, Sample, Tried, Trying
+from torchrig._bench.messages import Order, Sample, Tried, Trying
 from torchrig._bench.plan import BadInputError, Method
-from torchrig._probes import cores, devices
+from torchrig._probes import devices
 from torchrig._probes.leaks import census, growth, holders
-from torchrig._probes.profiling import compilers, tracing
+from torchrig._probes.profiling import compilers
 from torchrig._probes.seeds import Seeds
 from torchrig._process.fork.preload import preloadable
 from torchrig._process.link import Link
-from torchrig._records.bench import ProcessSamples, Status, Torch
+from torchrig._records.bench import Status, Torch
 from torchrig._records.leaks import EVERYWHERE, by_device, explanation, total_by_device
 
-_SAMPLING_SECONDS = 0.025
-_FEWEST_BLOCKS = 3
 _CALLS_TO_LIST = 2
 _NOT_APART = "it was not checked apart from what earlier variants wrote"
-_UNSETTLED = "it was still getting quicker after {:.0f} s, so its time has not settled"
-_NOT_HELD = "it waits for the device or leaves work on other streams, so its device time is rough"
-_THROTTLED = "the GPU's clock was lowered while it was timed, and did not recover"
 _NO_EAGER_ANSWER = "it was not checked against its eager run, which cannot be repeated exactly"
-_RECOMPILED = "it recompiled while being timed; TORCH_LOGS=recompiles says why"
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
@@ -113,8 +105,7 @@ class Worker:
             self._weigh(self._case, weighing.Scales())
         else:
             timing.shift_heap()
-            self._cores = cores.CoreChoice()
-            self._time(self._first_calls(self._case))
+            self._time(self._case)
         if order.first and (torch := sys.modules.get("torch")):
             facts = torch.version.git_version, torch.version.cuda, torch.get_num_threads()
             build = Torch(str(torch.__version__), *facts)
@@ -129,7 +120,6 @@ class Worker:
 
     def _run_test(self, test: Test) -> None:
         def measure(made: object) -> tuple[object, list[float]]:
-            self._cores = cores.CoreChoice()
             results: list[object] = []
             case = Case(test.info, lambda _: made)
             if scales is not None:
@@ -137,7 +127,7 @@ class Worker:
             elif self._method.check:
                 self._first_calls(case, results.append)
             else:
-                self._time(self._first_calls(case, results.append))
+                self._time(case, results.append)
             if self.samples[""].status != "ok":
                 raise WrongError(self.samples[""].message)
             self._link.send(Trying("", self._variants, self.mode))
@@ -293,114 +283,10 @@ class Worker:
                 del prepared
                 scales.reset()
 
-    def _time(self, ready: dict[str, Prepared]) -> None:
-        watches: dict[str, Stopwatch] = {}
-        self._set_up_s, known = perf_counter() - self._started, self._order.settling_s
-        stay = partial(self._cores.take, None)
-        for name, prepared in ready.items():
-            with self._blaming(name):
-                sample = self.samples[name]
-                watch = Stopwatch(prepared, self._case.info.device, self._method, stay)
-                settling_s = None if known is None else known.get(name, 0.0)
-                sample.settling_s = watch.warm_up(sample.first_call, settling_s)
-                if not watch.has_settled:
-                    sample.warnings.append(_UNSETTLED.format(sample.settling_s))
-                watches[name] = watch
-        if not watches:
-            return
-        self._waits = cores.Waits(is_team=self._cores.is_team)
-        with self._blaming(*watches), contextlib.closing(self._waits):
-            if self._order.paced:
-                self._take_turns(watches, ready)
-            else:
-                self._sample(watches)
-        if self._order.profiles:
-            return
-        yardstick = timing.yardstick()
-        for name, watch in watches.items():
-            sample = self.samples[name]
-            if sample.status == "ok":
-                with self._blaming(name):
-                    self._time_on_devices(watch, sample, yardstick)
-                    if self._order.first:
-                        self._observe(ready[name], sample)
-                        self._trace(ready[name], name)
-
-    def _time_on_devices(self, watch: Stopwatch, sample: Sample, yardstick: float) -> None:
-        times = sample.timings.times_s
-        cold = watch.device_times(_SAMPLING_SECONDS, statistics.median(times))
-        sample.timings = ProcessSamples(watch.length, times, cold.seconds, yardstick)
-        if cold.seconds:
-            sample.timings.device_is_held = cold.is_held
-        if cold.seconds and not cold.is_held:
-            sample.warnings.append(_NOT_HELD)
-        if watch.clocks.has_stayed_slow:
-            sample.warnings.append(_THROTTLED)
-
-    def _sample(self, watches: dict[str, Stopwatch]) -> None:
-        """Alternate the variants' blocks in random order, so that drift falls on all alike."""
-        names = list(watches)
-        shuffle = random.SystemRandom().shuffle
-        seconds = max(
-            _SAMPLING_SECONDS, self._method.least_measured / self._method.fewest_processes
+    def _time(self, case: Case, keep: Callable[[object], object] = id) -> None:
+        sampler = Sampler(
+            case.info, self._order, self._method, self._link, self.samples, self._blaming
         )
-        end = perf_counter() + seconds * len(names)
-        rounds = 0
-        while rounds < _FEWEST_BLOCKS or perf_counter() < end:
-            rounds += 1
-            shuffle(names)
-            for name in names:
-                self._time_block(name, watches[name])
-
-    def _take_turns(self, watches: dict[str, Stopwatch], ready: dict[str, Prepared]) -> None:
-        blocks = {name: (watch.length, watch.per_call) for name, watch in watches.items()}
-        self._link.send_and_pause(Ready(blocks, Core(cores.current())))
-        while (turn := self._link.receive()) is not None:
-            self._cores.take(turn.core.number)
-            watch = watches[turn.variant]
-            watch.length = turn.length
-            watch.wake()
-            if self._order.profiles:
-                profile = observing.profile(ready[turn.variant], turn.length)
-                self.samples[turn.variant].profiles += [profile] if profile else []
-            else:
-                self._time_block(turn.variant, watch)
-            self._link.send_and_pause(Core(cores.current()))
-
-    def _time_block(self, name: str, watch: Stopwatch) -> None:
-        sample = self.samples[name]
-        compilations = compilers.compilations()
-        seconds, held_up = watch.clear_block(self._waits)
-        sample.timings.times_s.append(seconds)
-        sample.held_up.append(held_up)
-        if compilers.compilations() > compilations and _RECOMPILED not in sample.warnings:
-            sample.warnings.append(_RECOMPILED)
-
-    def _trace(self, prepared: Prepared, variant: str) -> None:
-        folder = self._method.traces
-        if folder is not None:
-            info = self._case.info
-            warnings = self.samples[variant].warnings
-            label = " ".join([info.id, variant, info.device, self.mode, info.compiler])
-            file = Path(folder, tracing.file_name(label, info.location.rpartition(":")[0]))
-            traced = tracing.quietly(file, lambda why: warnings.append(f"it has no trace: {why}"))
-            with prepared.round(), traced:
-                prepared.call()
-
-    def _observe(self, prepared: Prepared, sample: Sample) -> None:
-        with prepared.round():
-            missed = observing.observe(prepared.call, sample)
-        if missed is not None:
-            sample.warnings.append(f"its path and its CPU memory were not seen: {missed}")
-            return
-        asked = self._case.info.compiler not in ("eager", "jit")
-        # A compiled backward runs in no region, so there only its graph can be seen.
-        ran = compilers.graphs() and (prepared.leaves or "compile.executed" in sample.path)
-        if compilers.recompile_limit_hits() and (asked or sample.compiled):
-            sample.warnings.append(
-                "it fell back to eager after too many recompiles; TORCH_LOGS=recompiles says why"
-            )
-        elif asked and not ran:
-            sample.warnings.append(
-                "it fell back to eager: no compiled code ran; TORCH_LOGS=graph_breaks says why"
-            )
+        ready = self._first_calls(case, keep)
+        self._set_up_s = perf_counter() - self._started
+        sampler.time(ready, self.mode)

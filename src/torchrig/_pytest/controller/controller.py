@@ -23,6 +23,8 @@ from torchrig._pytest.controller.collection_reports import report_collection
 from torchrig._pytest.controller.collector_handle import Listener
 from torchrig._pytest.controller.ending.exit_status import ExitStatus
 from torchrig._pytest.controller.ending.farewell import unsaid
+from torchrig._pytest.controller.ending.saving import RecordSaver
+from torchrig._pytest.controller.ending.stops import deciding_exit, raise_stops
 from torchrig._pytest.controller.gpus import Gpus
 from torchrig._pytest.controller.interrupts import Interrupts
 from torchrig._pytest.controller.live_run import LiveRun
@@ -37,9 +39,8 @@ from torchrig._pytest.hooks import ControllerContext, ControllerPart
 from torchrig._pytest.messages import Collected
 from torchrig._pytest.options import Need
 from torchrig._pytest.plugin_names import REPLAY, WATCHER
-from torchrig._records import account, credentials
+from torchrig._records import account
 from torchrig._records.ending import Ending
-from torchrig._records.files import printable
 from torchrig._records.status import (
     FAILED,
     FINE,
@@ -52,7 +53,7 @@ from torchrig._records.units import counted
 from torchrig._report import outputs
 from torchrig._report.terminal import summary
 from torchrig._schedule.dispatcher import Dispatcher
-from torchrig._schedule.events import Address, Stop, Test
+from torchrig._schedule.events import Address, Test
 
 _HOOKS_RUN_EVERYWHERE = (
     "As under xdist, a session's hooks run in each worker and in the controller. If one makes or "
@@ -69,17 +70,6 @@ def _raise_if_misuse(ending: Ending | None) -> None:
         "A worker said this, and plugins take torchrig's workers for xdist's. "
         "To run the tests in one process, use pytest --no-rig."
     )
-
-
-def _deciding_exit(stops: list[Stop]) -> Stop | None:
-    """Return the worst `pytest.exit` of any worker, unless it would hide another kind of stop."""
-    exits = [stop for stop in stops if stop.how == "exit"]
-    if not exits:
-        return None
-    worst = max(exits, key=lambda stop: INTERRUPTED if stop.status is None else stop.status)
-    if worst.status == FINE and len(exits) < len(stops):
-        return None
-    return worst
 
 
 class Controller:
@@ -137,7 +127,7 @@ class Controller:
         """How many tests must have run for the run to pass."""
         self._wanted_status = 0
         self._is_forgiven = False
-        self._has_ended = False
+        self._saver = RecordSaver(config, settings, self._record, self._started)
 
     def _make_parts(self) -> list[ControllerPart]:
         """Return each feature's part. None looks at the project before it has been built."""
@@ -233,20 +223,13 @@ class Controller:
                 status = self._go_on_after(WRONG_USAGE)
                 if status != WRONG_USAGE:
                     return status
-            self._add_late_error(error)
+            if isinstance(error, FileNotFoundError) and self._reporter is not None:
+                self._reporter.write_line(f"torchrig: {_HOOKS_RUN_EVERYWHERE}", red=True)
+            self._saver.add_late_error(error)
             raise
-        if self._has_ended and isinstance(status, int):
-            status = self._take_last_status(status)
+        if isinstance(status, int):
+            status = self._saver.take_last_status(status)
         return self._go_on_after(FINE) if status == FINE else status
-
-    def _take_last_status(self, status: int) -> int:
-        """Return the run's status, which a hook may have changed after the record was saved."""
-        if status == FINE and self._record.faults:
-            return self._record.exit_status or FAILED
-        if status != self._record.exit_status:
-            with contextlib.suppress(pytest.exit.Exception):
-                self._save(status)
-        return status
 
     def _go_on_after(self, status: int) -> int:
         """Return the status of the replay that `--after` asks for, or else the one given."""
@@ -337,6 +320,7 @@ class Controller:
     ) -> None:
         self._collected = collected
         self._place = RecordPlace(self._config, self._settings)
+        self._saver.place = self._place
         self._command = Command(self._config, self._settings.seed, self._place.name)
         self._blocking_errors = report_collection(
             session, collected, self._record, faults, self._command
@@ -373,7 +357,9 @@ class Controller:
         session.testsfailed += len(self._record.faults)
         self._wanted_status = lanes.results.wanted_status
         self._is_forgiven = 0 < session.testsfailed == lanes.results.most_forgiven
-        self._stop_as_asked(session, lanes)
+        if lanes.owed is not None and deciding_exit(lanes.stops) is not None:
+            self._owed = lanes.owed
+        raise_stops(session, lanes.stops)
         if is_blocked:
             raise session.Interrupted(f"{counted(session.testsfailed, 'error')} during collection")
 
@@ -475,21 +461,6 @@ class Controller:
                 self._hub.before_waiting = flush
             lane.run_lanes(lanes, reporter)
 
-    def _stop_as_asked(self, session: pytest.Session, lanes: LaneContext) -> None:
-        """End the session as a test or a hook has asked, in whichever process that was."""
-        deciding = _deciding_exit(lanes.stops)
-        if deciding is not None:
-            if lanes.owed is not None:
-                self._owed = lanes.owed
-            pytest.exit(deciding.reason, deciding.status)
-        for stop in lanes.stops:
-            if stop.how != "exit":
-                setattr(session, stop.how, stop.reason)
-        if session.shouldfail:
-            raise session.Failed(session.shouldfail)
-        if session.shouldstop:
-            raise session.Interrupted(session.shouldstop)
-
     def pytest_report_teststatus(self, report: Any) -> tuple[str, str, Any] | None:
         if report.outcome == "rerun":
             return "rerun", "R", ("RERUN", {"yellow": True})
@@ -533,12 +504,12 @@ class Controller:
             status = session.exitstatus if stop.returncode is None else stop.returncode
             raise
         finally:  # A closed pipe or another reporter's failure must not cost the record.
-            self._has_ended = True
+            self._saver.has_ended = True
             for part in self._parts:
                 for warning in part.rig_finish(int(status)):
                     self._warn(warning)
             History(self._config).add(self._record, self._collected)
-            self._save(int(status))
+            self._saver.save(int(status))
 
     def _settle(self, session: pytest.Session) -> None:
         """Decide the exit status, and show it to every reporter. A hook may yet overrule it."""
@@ -570,30 +541,3 @@ class Controller:
         self._record.notes.append(warning)
         if self._reporter is not None:
             self._reporter.write_line(warning, yellow=True)
-
-    def _add_late_error(self, error: Exception) -> None:
-        """Mend the record of a run that is about to end with a hook's exception."""
-        if isinstance(error, FileNotFoundError) and self._reporter is not None:
-            self._reporter.write_line(f"torchrig: {_HOOKS_RUN_EVERYWHERE}", red=True)
-        if self._has_ended and not isinstance(error, OSError):
-            self._record.faults.append(printable(f"A hook raised {error!r} as the session ended."))
-            with contextlib.suppress(pytest.exit.Exception):
-                self._save(WRONG_USAGE if isinstance(error, pytest.UsageError) else FAILED)
-
-    def _save(self, status: int) -> None:
-        record = self._record
-        record.exit_status = status
-        record.duration_s = round(time.time() - self._started, 3)
-        mask = credentials.masking_those_in(map(str, self._config.invocation_params.args))
-        if mask:
-            record.rewrite_evidence(mask)
-        if self._command is not None:
-            self._place.keep(record)
-        failures = []
-        for kind, path in (("json", self._settings.json), ("html", self._settings.html)):
-            try:
-                outputs.write(record, {kind: path})
-            except OSError as error:
-                failures.append(f"could not write {path}: {error.strerror}")
-        if failures:
-            pytest.exit("; ".join(failures), pytest.ExitCode.INTERNAL_ERROR)
