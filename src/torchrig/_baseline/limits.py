@@ -108,8 +108,7 @@ class Witness:
         """What a fork server opens `is_lasting`, since it counts for each of its forks."""
         opened = {self._meanings[path] for path in self._watch.take()}
         self.heard |= opened
-        if isinstance(self._watch, told_opens.ToldOpens):
-            self._why_unwatched = self._why_unwatched or self._watch.why_partial
+        self._why_unwatched = self._why_unwatched or self._watch.why_partial
         if is_lasting:
             self._lasting |= opened
 

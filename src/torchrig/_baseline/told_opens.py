@@ -13,13 +13,12 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from torchrig._probes.frames import describes_the_machine
+from torchrig._probes.frames import LAUNCHES, describes_the_machine
 from torchrig._probes.installed import short_path
 
 _SOURCE = (".py", ".pyc")
 _LISTINGS = ("os.listdir", "os.scandir")
-_LAUNCHES = ("subprocess.Popen", "os.system", "os.exec", "os.spawn", "os.posix_spawn")
-_EVENTS = frozenset({"open", "_winapi.CopyFile2", *_LISTINGS, *_LAUNCHES})
+_EVENTS = frozenset({"open", "_winapi.CopyFile2", *_LISTINGS, *LAUNCHES})
 _A_PROGRAM = b"*"
 _ONLY_LINUX = "only Linux says which files are opened outside Python"
 
@@ -35,7 +34,7 @@ def folder() -> str | None:
 
 
 def _entry(event: str, subject: object, frame: FrameType) -> bytes | None:
-    if event in _LAUNCHES:
+    if event in LAUNCHES:
         return None if describes_the_machine(frame) else _A_PROGRAM
     if isinstance(subject, int):
         return None

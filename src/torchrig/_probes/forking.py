@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchrig._probes import devices, machine, native_threads
+from torchrig._probes import devices, libraries, machine, native_threads
 
 _OPENMP_RUNTIMES = ("libgomp", "libomp", "libiomp")
 _OMP_PAUSE_SOFT = 1
@@ -33,7 +33,7 @@ def openmp_runtimes(modules_loaded: int) -> list[ctypes.CDLL]:
     for path in map(os.fsdecode, mapped):
         if os.path.basename(path).startswith(_OPENMP_RUNTIMES):
             with contextlib.suppress(OSError):
-                runtimes.append(ctypes.CDLL(path, mode=os.RTLD_NOLOAD))
+                runtimes.append(libraries.if_loaded(path))
     return runtimes
 
 

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
+LAUNCHES = frozenset({"subprocess.Popen", "os.system", "os.exec", "os.spawn", "os.posix_spawn"})
+"""The audit events that Python raises as it starts another program."""
 _DESCRIBE_THE_MACHINE = ("platform", "ctypes.util", "cpuinfo", "pytest_benchmark.utils")
 _PREFIX = re.compile(r"[A-Z][A-Z0-9_]+")
 
@@ -18,9 +20,17 @@ def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
+def is_within(frame: FrameType, packages: tuple[str, ...]) -> bool:
+    """Say whether it runs one of these modules, or a module inside one."""
+    module = module_of(frame)
+    if not module.startswith(packages):
+        return False
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
+
+
 def describes_the_machine(frame: FrameType) -> bool:
     """Say whether this is within a library that runs programs only to learn about the machine."""
-    return any(module_of(each).startswith(_DESCRIBE_THE_MACHINE) for each in stack_from(frame))
+    return any(is_within(each, _DESCRIBE_THE_MACHINE) for each in stack_from(frame))
 
 
 def _prefixes(frame: FrameType) -> Iterator[str]:

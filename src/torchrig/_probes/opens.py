@@ -105,6 +105,9 @@ def _watching(paths: Iterable[_Path]) -> tuple[_Inotify, dict[int, list[_Path]]]
 class OpenWatch:
     """Hears each opening of some files, and each listing of some folders, but not by whom."""
 
+    why_partial = ""
+    """Why it may have missed an opening. The kernel misses none."""
+
     def __init__(self, paths: Iterable[Path]) -> None:
         self._inotify: _Inotify | None = None
         existing = [path for path in paths if os.path.isfile(path) or os.path.isdir(path)]

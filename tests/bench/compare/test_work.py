@@ -1,6 +1,7 @@
 """A change of a case's operators is named, whatever its time says."""
 
 import pytest
+import torch
 from repositories import commit
 
 from torchrig._bench.messages import Profile
@@ -78,6 +79,9 @@ def test_a_dtype_and_the_tensors_of_a_list_are_work(project):
         def case(name): return getattr(lib, name)
     """)
     run = project.bench("bench_it.py", "--against=HEAD", "--budget=0", "--margin=5000")
-    assert [each.get("work") for each in run.record["results"]] == ["other", "other"]
+    typed, joined = run.record["results"]
+    assert typed["work"] == "other"
     assert "double[4]" in run.output
-    assert "[9-tensors,18-elements]" in run.output
+    if hasattr(torch._C._autograd._KinetoEvent, "structured_input_shapes"):
+        assert joined["work"] == "other"
+        assert "[9-tensors,18-elements]" in run.output

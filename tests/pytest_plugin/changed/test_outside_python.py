@@ -188,3 +188,25 @@ def test_a_childs_own_module_comes_before_one_that_the_recorder_has_loaded(proje
     assert selected(project) == {"it"}
     edit(project, f"tools/{name}.py", "True", "False")
     goes_red(project)
+
+
+@pytest.mark.parametrize("module", ["coverage_metrics", "triton_kernels", "platforms"])
+def test_a_module_that_is_only_named_like_a_tool_is_followed(project, module):
+    project.write(
+        f"{module}.py",
+        """
+        import os, subprocess
+        def mode(): return os.environ.get("LIB_MODE", "fast")
+        def ask(): return subprocess.call(["true"])
+    """,
+    )
+    project.tests(f"""
+        import {module} as lib
+        def test_variable(): assert lib.mode() == "fast"
+        def test_program(): assert lib.ask() == 0
+        def test_neither(): pass
+    """)
+    selected(project)
+    project.env["LIB_MODE"] = "slow"
+    run = project.rig("--changed", "-j1")
+    assert run.outcomes == {"test_variable": "failed", "test_program": "passed"}

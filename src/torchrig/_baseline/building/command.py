@@ -71,6 +71,7 @@ class Builder(NamedTuple):
         return opened
 
     def _follow(self, log: Path, env: Mapping[str, str]) -> int:
+        """Return its status. A server that it leaves, such as sccache, is kept for the next."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with log.open("wb") as output:
             process = tree.start_group(

@@ -8,11 +8,10 @@ from pathlib import Path
 import psutil
 
 from torchrig._probes import at_fork, machine
-from torchrig._probes.frames import describes_the_machine
+from torchrig._probes.frames import LAUNCHES, describes_the_machine
 from torchrig._probes.profiling.compilers import hide_from_dynamo
 
 _LEAST_SECONDS_TO_LOAD_TORCH = 0.2
-_LAUNCHES = frozenset({"subprocess.Popen", "os.system", "os.spawn"})
 
 
 def _may_have_loaded_torch(pid: int) -> bool:
@@ -38,21 +37,21 @@ class ChildWatch:
     """Tells whether any child that could hold tensors has worked since `begin`."""
 
     def __init__(self) -> None:
-        self._launches = 0
+        self._forks_and_launches = 0
         at_fork.register(before=self._count_fork)
         if sys.platform == "win32":  # It does not tell how long ended children have worked.
             hide_from_dynamo(ChildWatch._count_launch, with_callees=True)
             sys.addaudithook(self._count_launch)
 
     def _count_launch(self, event: str, arguments: object) -> None:
-        if event in _LAUNCHES and not describes_the_machine(sys._getframe()):
-            self._launches += 1
+        if event in LAUNCHES and not describes_the_machine(sys._getframe()):
+            self._forks_and_launches += 1
 
     def _count_fork(self) -> None:
-        self._launches += 1
+        self._forks_and_launches += 1
 
     def _starts(self) -> object:
-        return self._launches, machine.multiprocessing_count()
+        return self._forks_and_launches, machine.multiprocessing_count()
 
     def _seconds_of_the_ended(self) -> float:
         times = os.times()

@@ -3,13 +3,12 @@
 import contextlib
 import ctypes
 import functools
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torchrig import _patches
-from torchrig._probes import devices
+from torchrig._probes import devices, libraries
 from torchrig._probes.imports import after_import
 from torchrig._probes.native import building
 from torchrig._probes.native.building import UnavailableError
@@ -74,10 +73,6 @@ def _address_of(function: Any) -> int | None:
     return ctypes.cast(function, ctypes.c_void_p).value
 
 
-def _loaded(name: str) -> ctypes.CDLL:
-    return ctypes.CDLL(name, mode=os.RTLD_NOLOAD)
-
-
 class Guards:
     """This process's allocators, once torch has been imported. Make it with `guards`."""
 
@@ -99,7 +94,7 @@ class Guards:
     def _attach(self) -> None:
         torch = sys.modules["torch"]
         try:
-            c10 = _loaded("libc10.so")
+            c10 = libraries.if_loaded("libc10.so")
             for field, symbol in _CPU_FUNCTIONS.items():
                 setattr(self._state, field, _address_of(c10[symbol]))
             if torch.version.cuda:
@@ -119,7 +114,7 @@ class Guards:
 
     def _attach_cuda(self, torch: Any) -> None:
         everywhere = ctypes.CDLL(None)
-        c10 = _loaded("libc10_cuda.so")
+        c10 = libraries.if_loaded("libc10_cuda.so")
         for name in _CUDA_FUNCTIONS:  # In the loader's own order.
             setattr(self._state, name, _address_of(getattr(everywhere, name, None) or c10[name]))
         self._has_cuda = True

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
-from torchrig._probes.frames import module_of, stack_from, variable_prefixes
+from torchrig._probes.frames import LAUNCHES, is_within, module_of, stack_from, variable_prefixes
 from torchrig._probes.imports import HELD_IMPORT
 from torchrig._pytest.features.changed.probes.callers import (
     is_a_librarys_import,
@@ -24,9 +24,8 @@ from torchrig._pytest.features.changed.probes.packages import is_dependency
 from torchrig._records.inputs import Input, Kind
 
 LOG_VARIABLE = "TORCHRIG_INPUTS_LOG"
-_NOT_THE_TESTS = ("_pytest", "pluggy", "torchrig.", "coverage", "linecache", "importlib.metadata")
+_NOT_THE_TESTS = ("_pytest", "pluggy", "torchrig", "coverage", "linecache", "importlib.metadata")
 _KNOWN_PROGRAMS = ("torch._inductor", "torch._dynamo", "triton", "platform", "ctypes.util", "uuid")
-_LAUNCHES = frozenset({"subprocess.Popen", "os.system", "os.exec", "os.spawn", "os.posix_spawn"})
 _SPAWNERS = ("popen_spawn_posix", "popen_spawn_win32")
 _READS_SOURCE = frozenset({"getsource", "getsourcelines", "findsource"})
 _IMPORT = dis.opmap["IMPORT_NAME"]
@@ -93,7 +92,7 @@ class Reads:
             "_winapi.CopyFile2": self._on_copy,
             "_winapi.CreateProcess": self.on_spawn,
             HELD_IMPORT: self._on_held_import,
-            **dict.fromkeys(_LAUNCHES, self._on_launch),
+            **dict.fromkeys(LAUNCHES, self._on_launch),
         }
         """By audit event. While it is empty, nothing at all is heard."""
 
@@ -108,7 +107,7 @@ class Reads:
 
     def on_variable(self, frame: FrameType, environment: object, key: str | bytes) -> None:
         reader = reader_of(frame)
-        if module_of(reader).startswith(_NOT_THE_TESTS):
+        if is_within(reader, _NOT_THE_TESTS):
             return
         callers = [each.f_code.co_name for each in _between(frame, reader)]
         is_a_step = "__iter__" in callers or self._copying == (reader.f_code, reader.f_lasti)
@@ -120,7 +119,7 @@ class Reads:
         """A library that picks variables by a prefix is taken to want no others."""
         reader = reader_of(frame)
         self._copying = reader.f_code, reader.f_lasti  # `dict(os.environ)` now reads each one.
-        if module_of(reader).startswith(_NOT_THE_TESTS):
+        if is_within(reader, _NOT_THE_TESTS):
             return
         by_project = runs_own_code(reader)
         prefixes = variable_prefixes(reader)
@@ -190,7 +189,7 @@ class Reads:
         """The project's own code may care for comments too. A library is taken not to."""
         reader = reader_of(frame.f_back or frame) if module_of(frame) == "linecache" else frame
         reader = reader_of(reader)
-        if not is_own(filename) or module_of(reader).startswith(_NOT_THE_TESTS):
+        if not is_own(filename) or is_within(reader, _NOT_THE_TESTS):
             return
         subject = frame.f_locals.get("object") if frame.f_code.co_name == "findsource" else None
         if runs_own_code(reader):
@@ -218,7 +217,7 @@ class Reads:
         if reader.f_code.co_name == "get_data" and module_of(reader).startswith(_IMPORTERS):
             reader = reader_of(reader.f_back or reader)  # A loader reads data for anyone.
         module = module_of(reader)
-        if module.startswith(_NOT_THE_TESTS) or (name := _full_path(path)) is None:
+        if is_within(reader, _NOT_THE_TESTS) or (name := _full_path(path)) is None:
             return
         is_source = name.endswith((".py", ".pyc"))
         is_import = module.startswith(_IMPORTERS) and (is_source or kind is not Kind.FILE)
@@ -258,13 +257,13 @@ class Reads:
 
     def _on_attribute(self, frame: FrameType, function: FunctionType, name: str) -> None:
         """Compilers read a function's code, which Python then never runs."""
-        if module_of(frame).startswith(_NOT_THE_TESTS):
+        if is_within(frame, _NOT_THE_TESTS):
             return
         code = function.__code__
         if not is_own(code.co_filename):
             return
         reader = reader_of(frame)
-        if not module_of(reader).startswith(_NOT_THE_TESTS):
+        if not is_within(reader, _NOT_THE_TESTS):
             between = _between(frame, reader)
             names = {each.f_code.co_name for each in between if module_of(each) == "inspect"}
             is_whole = name == "__code__" and (not names or names & _READS_SOURCE)
@@ -276,7 +275,8 @@ class Reads:
 
     def _on_connect(self, frame: FrameType, _: object, address: object) -> None:
         is_pytests = any(
-            module_of(each).startswith("pytest_") for each in (frame, reader_of(frame))
+            module_of(each).startswith("pytest_") and not runs_own_code(each)
+            for each in (frame, reader_of(frame))
         )
         if isinstance(address, tuple) and not is_pytests:
             self._unseen("it uses the network")
@@ -286,7 +286,7 @@ class Reads:
             self._unseen("it starts a Python that could not be followed")
 
     def _on_launch(self, frame: FrameType, program: object, *rest: object) -> None:
-        if module_of(reader_of(frame)).startswith((*_KNOWN_PROGRAMS, *_NOT_THE_TESTS)):
+        if is_within(reader_of(frame), (*_KNOWN_PROGRAMS, *_NOT_THE_TESTS)):
             return
         if module_of(frame) == "subprocess" and frame.f_code.co_name == "_posix_spawn":
             return  # It has been heard of as a Popen.
