@@ -228,7 +228,9 @@ def fixture_names(item: pytest.Item) -> set[str]:
 
 
 def is_autouse(fixturedef: Any, request: Any) -> bool:
-    return fixturedef.argname in request._fixturemanager._getautousenames(request._pyfuncitem)
+    item = request._pyfuncitem
+    test = item if pytest.version_tuple >= (8, 1) else item.nodeid
+    return fixturedef.argname in request._fixturemanager._getautousenames(test)
 
 
 def forget_failure() -> None:
