@@ -110,14 +110,19 @@ def _trivial_tests(figures: dict) -> list[str]:
     return [_table(headings, [row]), _rounds(figures)]
 
 
+def _cost_of_one_more(
+    figures: dict, what: str, peer: str, commands: list[str], sizes: str
+) -> list[str]:
+    row = [f"One more {what}", *_against(figures["seconds"], peer, "torchrig")]
+    return [_table(["Cost of", *commands], [row]), f"{_rounds(figures)} {sizes}"]
+
+
 def _crash(figures: dict) -> list[str]:
-    row = ["One more crash", *_against(figures["seconds"], "xdist", "torchrig")]
-    crashes = figures["crashes"]
-    sizes = f"A round has {crashes['torchrig']} crashes under torchrig, and {crashes['xdist']}"
-    return [
-        _table(["Cost of", "`pytest -n1`", "`torchrig test -j1`"], [row]),
-        f"{_rounds(figures)} {sizes} under xdist.",
-    ]
+    sizes = "A round has {torchrig} crashes under torchrig, and {xdist} under xdist."
+    commands = ["`pytest -n1`", "`torchrig test -j1`"]
+    return _cost_of_one_more(
+        figures, "crash", "xdist", commands, sizes.format(**figures["crashes"])
+    )
 
 
 def _checks(figures: dict) -> list[str]:
@@ -252,13 +257,9 @@ def _traces(figures: dict) -> list[str]:
 
 
 def _ranks(figures: dict) -> list[str]:
-    row = ["One more test", *_against(figures["seconds"], "spawn", "torchrig")]
-    added = figures["added"]
-    sizes = f"A round adds {added['torchrig']} tests under torchrig, and {added['spawn']}"
-    return [
-        _table(["Cost of", "`torch.multiprocessing.spawn`", "`rig(ranks=4)`"], [row]),
-        f"{_rounds(figures)} {sizes} under pytest.",
-    ]
+    sizes = "A round adds {torchrig} tests under torchrig, and {spawn} under pytest."
+    commands = ["`torch.multiprocessing.spawn`", "`rig(ranks=4)`"]
+    return _cost_of_one_more(figures, "test", "spawn", commands, sizes.format(**figures["added"]))
 
 
 def _workers(figures: dict) -> list[str]:
