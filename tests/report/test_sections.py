@@ -49,6 +49,17 @@ def test_each_report_has_the_command_the_holder_and_the_blame(report):
     assert [each for each in wanted if each not in text] == []
 
 
+def test_the_page_points_to_a_table_where_the_terminal_has_a_list():
+    record = run_record([run.TestRecord(id="a", outcome="passed", pollution=["default dtype"])])
+    assert "which no later test saw (see below)" in REPORTS["page"](record)
+
+
+def test_the_hungriest_include_one_that_ran_out_of_memory():
+    light = run.TestRecord(id="light", outcome="passed", peak_bytes={"resident": 1000})
+    lines = list(summary.summary(run_record([light, failed("greedy", "out-of-memory")]), 1))
+    assert "Out of memory, and so of unknown peak: greedy" in lines
+
+
 def test_a_flood_of_notes_crowds_no_fault_out_of_the_comment():
     record = run_record([failed("a", "failed")])
     record.notes += [f"Note {number}" for number in range(20_000)]

@@ -131,7 +131,8 @@ def _operator_options(command: Any) -> Any:
 )
 @_measuring_option(
     "--noise/--no-noise",
-    help="Compare the code with itself, to find the smallest change that this machine can detect.",
+    help="Compare cases with themselves, to find the smallest change that this machine can "
+    "detect. With no path, it uses five cases of its own.",
 )
 @_measuring_option(
     "--check/--no-check", help="Time nothing. Run each case once, to test that it works."

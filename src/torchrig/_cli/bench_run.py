@@ -162,7 +162,10 @@ def _files(options: dict[str, Any]) -> dict[str, Path | None]:
 
 def run_bench(options: dict[str, Any]) -> int:
     if not (options["paths"] or options["noise"] or _USUAL_FOLDER.is_dir()):
-        raise click.UsageError("name the benchmark files or folders to run")
+        raise click.UsageError(
+            "there is no benchmarks/ folder here; make one with a bench_*.py in it, "
+            "or name the files or folders to run"
+        )
     options["paths"] = options["paths"] or [NOISE_CASES if options["noise"] else _USUAL_FOLDER]
     stop_at_sigterm()
     keep_inputs([*options["paths"], options["timings"] and options["timings"][0]], _files(options))
@@ -229,6 +232,8 @@ def _run(options: dict[str, Any], held: contextlib.ExitStack) -> int:
         no_filters = {"--list", *map(str, options["paths"])}
         typed = (word for word in options["arguments"] if word not in no_filters)
         cause = f"matches {' '.join(typed)}"
+        if not selection.wants_device("cpu"):
+            cause += "; a benchmark with no `device` parameter runs only on the CPU"
         if selection == Selection():
             cause = "is declared with @torchrig.benchmark, uses the benchmark fixture, "
             cause += "or is tagged short for operator_benchmark"

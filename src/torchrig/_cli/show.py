@@ -142,8 +142,9 @@ def show(files: tuple[Path, ...], **outputs: Any) -> int:
     """Show a run that --json saved, or any PyTorch trace, in the terminal or as a web page.
 
     Benchmark runs of several commits give each case's history. Other runs are merged, as the
-    shards of one suite. The exit status is 1 if a shard or a test is missing or ran twice. Nor is
-    it 0 for a comparison that was cut short, or that compared nothing.
+    shards of one suite. The exit status says whether the run is whole, and not whether it passed.
+    It is not 0 if a shard or a test is missing or ran twice, or if a comparison was cut short or
+    compared nothing.
 
     \b
     Example:

@@ -80,9 +80,9 @@ def _fix_hash_seed(words: list[str], seed: int | None) -> None:
 def test(words: list[str]) -> int:
     """Run a pytest suite in worker processes, so that a crash or a hang fails only one test.
 
-    This is the same as `pytest --rig`. Arguments that are not listed here go to pytest, as does
-    everything after `--`. Each switch has a negative, such as --no-leaks. In pytest's
-    configuration file, an option such as --max-memory is rig_max_memory.
+    Arguments that are not listed here go to pytest, as does everything after `--`. Each switch
+    has a negative, such as --no-leaks. `pytest --rig` does the same, but there --max-memory is
+    --rig-max-memory, and in pytest's configuration file it is rig_max_memory.
 
     \b
     Example:

@@ -165,8 +165,9 @@ class ControllerContext:
     @property
     def only_looks(self) -> bool:
         """Say whether the run lists tests or sets them up, and calls none."""
-        option = self.config.option
-        return bool(self.settings.plan or option.collectonly or getattr(option, "setuponly", False))
+        # Before pytest 9, `option` is empty until the conftests have been loaded.
+        given = vars(self.config.known_args_namespace) | vars(self.config.option)
+        return bool(self.settings.plan or given["collectonly"] or given.get("setuponly"))
 
 
 class ControllerPart:

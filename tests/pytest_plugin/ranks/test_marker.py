@@ -117,7 +117,8 @@ def test_groups_that_run_at_once_keep_apart_and_on_loopback(project, start):
                 dist.destroy_process_group()
             dist.init_process_group("gloo")
             if rank() == 0: meet("both", side)
-            assert {each.laddr.ip.removeprefix("::ffff:") for each in psutil.Process().net_connections()} == {"127.0.0.1"}
+            own = [each for each in psutil.net_connections() if each.pid == os.getpid()]
+            assert {each.laddr.ip.removeprefix("::ffff:") for each in own} == {"127.0.0.1"}
             note([os.environ["MASTER_PORT"], str(tmp_path), torch.rand(1).item()])
             dist.barrier()
     """

@@ -132,6 +132,14 @@ def test_no_save_is_missed_and_the_suites_own_files_start_no_runs(project, watch
     assert [value for value, _ in project.notes()][-3:] == ["4", "2", "3"]
 
 
+def test_passes_count_from_a_plain_run_to_a_watch_and_back(project, watch):
+    project.tests("def test_first(): pass")
+    project.rig("--changed", "-j1").assert_passed(1)
+    project.tests("def test_second(): pass", "test_more.py")
+    assert "1 passed, 1 unchanged" in watch().next_run()
+    assert project.rig("--changed", "-j1").outcomes == {}
+
+
 def test_a_wrong_argument_ends_the_watch(project):
     assert project.run("torchrig", "test", "--watch", "--shard=5/4").status == 4
 

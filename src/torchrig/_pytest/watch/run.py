@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from torchrig._probes.file_stamps import stamps
+from torchrig._probes.hash_seeds import hash_seed
 from torchrig._probes.held.modules import is_holdable
 from torchrig._probes.installed import loaded_files
 from torchrig._process.hub import Hub
@@ -73,6 +74,8 @@ def run(args: list[str], seed: int, link: Link) -> None:
     for descriptor, shared in enumerate(link.terminal):
         os.dup2(shared, descriptor)
     sys.argv[1:] = args
+    if os.environ.get("PYTHONHASHSEED") == hash_seed(seed):
+        del os.environ["PYTHONHASHSEED"]  # The watch has set it, so it is no input of the tests.
     note_files()
     observer = _Observer(link)
     with contextlib.closing(Launcher(args, [], seed, watched=True, as_copy=True)) as launcher:

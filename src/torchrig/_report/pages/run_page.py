@@ -1,5 +1,7 @@
 """The page for a test run."""
 
+import re
+
 from torchrig._records.leaks import by_device, explanation
 from torchrig._records.run import RunRecord, TestRecord, Tolerance
 from torchrig._records.units import counted, format_duration, format_size
@@ -124,7 +126,10 @@ def page(record: RunRecord) -> str:
     ]
     notes = []
     for section in sections(record):
-        notes += section.lines[:1] if section.name in _IN_TABLES else section.lines
+        is_in_a_table = section.name in _IN_TABLES
+        notes += (
+            [re.sub(":$", " (see below)", section.lines[0])] if is_in_a_table else section.lines
+        )
     tables = {
         "failures": _failures(record),
         "leaks": _leaks(record),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torchrig._records.leaks import LeakCheck, by_device
 from torchrig._records.run import RunRecord, TestRecord
-from torchrig._records.units import counted, format_size
+from torchrig._records.units import counted, format_size, some_of
 from torchrig._report import wording
 
 _LARGEST = 5
@@ -84,3 +84,6 @@ def hungriest(record: RunRecord, count: int) -> Iterator[str]:
         for size, peak, test_id in rows:
             total = f" ({format_size(peak)} in all)" if resident else ""
             yield f"  {format_size(size):>8}  {test_id}{total}"
+    unranked = [test.id for test in record.tests if test.outcome == "out-of-memory"]
+    if unranked:
+        yield f"Out of memory, and so of unknown peak: {some_of(unranked)}"

@@ -109,11 +109,11 @@ class Likeness:
         """Say whether it has failed, and the other has each of its failures."""
         return bool(failed.symptoms) and not self.new_symptoms(failed, other, is_exact=is_exact)
 
-    def differing_line(self, old: Symptom, new: Symptom) -> str | None:
+    def differing_line(self, old: Symptom, new: Symptom, *, is_exact: bool = False) -> str | None:
         """Return the first line of the old message that the new one lacks."""
-        known = self._message(new, is_exact=False)
+        known = self._message(new, is_exact=is_exact)
         for line in old.message.splitlines():
-            for steady in self._message(old._replace(message=line), is_exact=False):
+            for steady in self._message(old._replace(message=line), is_exact=is_exact):
                 if not any(_is_same_line(steady, each) for each in known):
                     return line.strip()
         return None

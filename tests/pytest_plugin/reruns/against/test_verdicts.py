@@ -391,3 +391,18 @@ def test_ctrl_c_leaves_nothing_behind(project):
     assert_changes(project.finish(process), 2, test_it="unknown")
     assert [each for each in os.listdir(project.env["TMPDIR"]) if "torchrig" in each] == []
     assert list(project.scratch.glob("cache/torchrig/*/")) == []
+
+
+def test_an_old_failure_whose_numbers_have_moved_shows_the_baselines(project):
+    project.write("lib.py", "ERROR = 0.25")
+    project.tests("""
+        import lib
+        def test_moved(): raise ValueError(f"not close\\ndifference: {lib.ERROR}")
+        def test_steady(): raise ValueError(f"{object()} is off by 3")
+    """)
+    commit(project)
+    project.write("lib.py", "ERROR = 1000.0")
+    run = project.rig("--against=main")
+    assert (run.status, changes(run)) == (0, {"test_moved": ALIKE, "test_steady": ALIKE})
+    assert "fails-alike; on the baseline: its numbers differ: difference: 0.25" in run.output
+    assert not run.tests["test_steady"].get("on_baseline")

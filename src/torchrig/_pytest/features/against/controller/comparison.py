@@ -40,6 +40,17 @@ def _difference(likeness: Likeness, today: RerunResult, there: RerunResult) -> s
     return first_line(old.headline if is_first else printable(f"... {line}"))
 
 
+def _other_numbers(likeness: Likeness, today: RerunResult, there: RerunResult) -> str:
+    """Quote the baseline's first line whose numbers are not today's, if there is one."""
+    for new in likeness.new_symptoms(today, there, is_exact=True):
+        for old in there.symptoms:
+            if _part(old) == _part(new):
+                line = likeness.differing_line(old, new, is_exact=True)
+                if line is not None:
+                    return first_line(printable(f"its numbers differ: {line}"))
+    return ""
+
+
 class Comparison:
     """The failures of one run, by their indices."""
 
@@ -119,7 +130,8 @@ class Comparison:
             record.on_baseline = _difference(likeness, today[seed], there[seed])
         elif record.change == "newly-fails" and len(set(changes.values())) > 1:
             record.on_baseline = f"it fails too, but not under seed {seed}"
-        if record.change == "fails-alike":
+        elif record.change == "fails-alike":
+            record.on_baseline = _other_numbers(likeness, today[seed], there[seed])
             record.bisection = ""
 
     def _try_added(self, added: Sequence[int]) -> None:
