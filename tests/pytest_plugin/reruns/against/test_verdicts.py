@@ -390,7 +390,7 @@ def test_ctrl_c_leaves_nothing_behind(project):
     process.send_signal(signal.SIGINT)
     assert_changes(project.finish(process), 2, test_it="unknown")
     assert [each for each in os.listdir(project.env["TMPDIR"]) if "torchrig" in each] == []
-    assert list(project.scratch.glob("cache/torchrig/*/")) == []
+    assert list(filter(os.path.isdir, project.scratch.glob("cache/torchrig/*"))) == []
 
 
 def test_an_old_failure_whose_numbers_have_moved_shows_the_baselines(project):
