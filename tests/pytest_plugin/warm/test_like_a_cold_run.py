@@ -87,6 +87,24 @@ def test_what_an_import_does_is_done_again(project, warm):
     assert warm.run("-Werror::FutureWarning").status == project.rig("-Werror::FutureWarning").status
 
 
+def test_an_imports_temporary_files_cost_no_cold_run(project, warm):
+    warm.install(
+        "templates.py",
+        """
+        import atexit, tempfile
+        FOLDER = tempfile.TemporaryDirectory()
+        atexit.register(FOLDER.cleanup)
+        with tempfile.TemporaryDirectory() as spent, tempfile.NamedTemporaryFile() as file:
+            open(os.path.join(spent, "probe"), "w").close()
+            os.stat(os.path.join(spent, "probe")), os.stat(file.name)
+        """,
+    )
+    project.tests("import templates\ndef test_it(): assert os.path.isdir(templates.FOLDER.name)")
+    warm.warm_up()
+    runs = [warm.run(), warm.run()]
+    assert [(run.status, why_cold(run)) for run in runs] == [(0, None), (0, None)]
+
+
 def test_it_has_the_callers_surroundings(project, warm):
     project.tests(
         """

@@ -154,6 +154,7 @@ class Holder:
                         self._recorder.import_ahead(each.name)
                 self._recorder.attempted.add(each.name)
         self.holdings.hide()
+        self._stamps.forget_spent_temporaries()
         self._forget_the_project()
         gc.enable()
 

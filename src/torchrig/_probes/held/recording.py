@@ -10,6 +10,7 @@ import itertools
 import operator
 import os
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -36,7 +37,7 @@ NOT_INSTALLED = "it is not in site-packages, but at "
 _NOT_FILES = ("/proc/", "/sys/", "/dev/")
 _HEARD = frozenset(
     {"open", "os.listdir", "os.scandir", "os.mkdir", "os.putenv", "os.unsetenv"}
-    | {"ctypes.dlopen", "ctypes.dlsym"}
+    | {"ctypes.dlopen", "ctypes.dlsym", "tempfile.mkdtemp", "tempfile.mkstemp"}
 )
 _WRITES = os.O_WRONLY | os.O_RDWR
 
@@ -332,7 +333,9 @@ class Recorder:
             self._note(events.ReadFolder(os.getcwd()))
 
     def _on_exit(self, frame: FrameType, function: Any, /, *args: Any, **kwargs: Any) -> None:
-        if module_of(frame) != "weakref":  # Its finalizers remove what the server still needs.
+        """Have each run call it too, unless it would remove what the server still needs."""
+        is_a_cleanup = isinstance(getattr(function, "__self__", None), tempfile.TemporaryDirectory)
+        if not is_a_cleanup and module_of(frame) != "weakref":
             self._note(events.RegisteredForExit(function, args, kwargs))
 
     def _full_path(self, path: Any) -> str | None:
@@ -379,6 +382,8 @@ class Recorder:
                     self._on_listing(sys._getframe(1), *args)
                 case "os.mkdir":
                     self._stamps.forget(os.path.abspath(os.fsdecode(args[0])))
+                case "tempfile.mkdtemp" | "tempfile.mkstemp":
+                    self._stamps.add_temporary(os.path.abspath(os.fsdecode(args[0])))
                 case "os.putenv" | "os.unsetenv":
                     self._holdings.written_variables.add(os.fsdecode(args[0]))
                     self._note(events.SetVariable(args[0], args[1] if args[1:] else None))

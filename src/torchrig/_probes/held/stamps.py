@@ -44,6 +44,7 @@ class Stamps:
         self._stamps: dict[Callable[[str], object], dict[str, object]] = {
             reader: {} for reader in (_of_any_listing, _of_metadata, _of_presence, _of_contents)
         }
+        self._temporaries: set[str] = set()
 
     def _add(self, reader: Callable[[str], object], path: str) -> None:
         if path not in self._stamps[reader]:
@@ -75,6 +76,18 @@ class Stamps:
         """An import has written it."""
         for stamps in self._stamps.values():
             stamps.pop(path, None)
+
+    def add_temporary(self, path: str) -> None:
+        """An import is making a file or a folder with a random name."""
+        self._temporaries.add(path)
+
+    def forget_spent_temporaries(self) -> None:
+        """Forget those that the imports have removed again, with all that was in them."""
+        spent = tuple(os.path.join(t, "") for t in self._temporaries if not os.path.lexists(t))
+        self._temporaries.clear()
+        for path in {path for stamps in self._stamps.values() for path in stamps}:
+            if os.path.join(path, "").startswith(spent):
+                self.forget(path)
 
     def first_change(self) -> str | None:
         """Say what has changed, if anything has."""
