@@ -22,3 +22,13 @@ def test_a_new_library_is_suspect_unless_torchrig_compiled_it_for_itself(
     strays = Strays(WorkingTree(root), since=time.time() - 60)
 
     assert strays.holds(library) != is_torchrigs
+
+
+def test_one_folder_of_the_import_path_may_be_inside_another(tmp_path, monkeypatch):
+    (inner := tmp_path / "site" / "vendor").mkdir(parents=True)
+    (library := inner / "kernels.so").touch()
+    (root := tmp_path / "project").mkdir()
+    monkeypatch.syspath_prepend(inner)
+    monkeypatch.syspath_prepend(inner.parent)
+
+    assert library in Strays(WorkingTree(root), since=time.time() - 60).in_reach

@@ -86,7 +86,7 @@ class Strays:
 
     def _is_foreign(self, path: Path) -> bool:
         for folder in self._tree.install_folders:
-            if path.is_relative_to(folder):
+            if folder in path.parents:
                 first = path.relative_to(folder).parts[0]
                 if folder / first.partition(".")[0] in self._foreign:
                     return True
